@@ -1,0 +1,192 @@
+"""The one checkpoint format, for every engine and process count. See docs/formats.md."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import SoftFileLease
+from safetensors import safe_open
+from torch import Tensor
+
+from rwkvtrain import files, recipes, tensorfile
+from rwkvtrain.config import Settings
+from rwkvtrain.data.tokenizers import Tokenizer
+from rwkvtrain.engine.base import MOMENTS, Engine, LossScale
+from rwkvtrain.errors import NewerFormatError, RunError, UserError
+from rwkvtrain.models import weights
+from rwkvtrain.models.spec import ModelSpec
+
+FORMAT = 1
+STATE, CHECKSUMS, CONFIG = "state.json", "checksums.json", "config.yaml"
+SHARD_BYTES = 2 << 30
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    windows: int = 0  # the position in the data order
+    tokens: int = 0
+    skipped: int = 0
+    stuck: int = 0  # skipped steps in a row that a lower loss scale cannot explain
+    valid_loss: float | None = None
+    best_valid_loss: float | None = None
+    best_step: int | None = None
+    wandb_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a resumed run is compared with."""
+
+    data: dict[str, str]  # fingerprints by flag
+    first_weights: str | None  # the hash of --load_model's files
+    processes: int
+    # Before any adjustment to keep the global batch:
+    asked_batch_size: int
+    asked_grad_accum: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    progress: Progress
+    identity: Identity
+    loss_scale: LossScale | None
+    optimizer_files: list[str]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Checkpoint":
+        state = files.read_versioned_json(folder / STATE, FORMAT)
+        scale = state["loss_scale"] and LossScale(**state["loss_scale"])
+        progress, identity = Progress(**state["progress"]), Identity(**state["identity"])
+        return cls(folder, progress, identity, scale, state["optimizer"])
+
+    def restore(self, engine: Engine) -> None:
+        """Give its optimizer state to an engine that was started on its weights."""
+        if updates := self.progress.step - self.progress.skipped:
+            with ExitStack() as stack:
+                shards = [
+                    stack.enter_context(safe_open(self.folder / name, "pt"))
+                    for name in self.optimizer_files
+                ]
+                owners = {key: shard for shard in shards for key in shard.keys()}  # noqa: SIM118
+                engine.restore_moments(
+                    updates, lambda name, moment: owners[key := f"{name}.{moment}"].get_tensor(key)
+                )
+        if self.loss_scale:
+            engine.restore_loss_scale(self.loss_scale)
+
+
+def find_damage(folder: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything."""
+    try:
+        checksums = files.read_versioned_json(folder / CHECKSUMS, FORMAT)["sha256"]
+        for name, expected in checksums.items():
+            if files.file_sha256(folder / name) != expected:
+                return f"{name} does not match its checksum"
+    except NewerFormatError:
+        raise
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (UserError, KeyError, AttributeError):
+        return f"{CHECKSUMS} is damaged"
+    except OSError as error:
+        return f"it cannot be read: {error.strerror}"
+    return None
+
+
+@dataclass(frozen=True)
+class Writer:
+    """All processes call these together. Rank 0 writes, and holds one tensor at a time."""
+
+    engine: Engine
+    settings: Settings
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    identity: Identity
+    lock: SoftFileLease | None  # rank 0's hold on the run's folder
+
+    def save_final(self, target: Path) -> None:
+        with self._publishing(target) as draft:
+            self._write_model(draft, math.inf)
+
+    def save_checkpoint(self, target: Path, progress: Progress) -> None:
+        engine = self.engine
+        keys = [(name, moment) for name in engine.shapes for moment in MOMENTS]
+        shapes = {f"{name}.{moment}": engine.shapes[name] for name, moment in keys}
+        with self._publishing(target) as draft:
+            self._write_model(draft, SHARD_BYTES)
+            optimizer_files = []
+            if progress.step > progress.skipped:
+                moments = (engine.gather(name, moment) for name, moment in keys)
+                optimizer_files = _write_shards(draft, "optimizer", shapes, moments, SHARD_BYTES)
+            if draft:
+                self._write_state(draft, progress, optimizer_files)
+
+    def _write_model(self, draft: Path | None, shard_bytes: float) -> None:
+        tensors = (self._finite(name) for name in self.engine.shapes)
+        names = _write_shards(draft, "model", self.engine.shapes, tensors, shard_bytes)
+        if draft:
+            weights.write_record(draft, self.spec, self.settings.ctx_len, self.tokenizer, names)
+
+    def _finite(self, name: str) -> Tensor:
+        if not (tensor := self.engine.gather(name)).isfinite().all():
+            raise RunError(
+                f"Training has diverged: {name} is no longer finite, so nothing was saved over "
+                "the good weights. Run again with --resume and a lower --lr_init."
+            )
+        return tensor
+
+    def _write_state(self, draft: Path, progress: Progress, optimizer_files: list[str]) -> None:
+        scale = self.engine.loss_scale()
+        state: dict[str, Any] = {
+            "format": FORMAT,
+            "progress": dataclasses.asdict(progress),
+            "identity": dataclasses.asdict(self.identity),
+            "loss_scale": scale and dataclasses.asdict(scale),
+            "optimizer": optimizer_files,
+        }
+        files.write_json(draft / STATE, state)
+        files.write_atomically(draft / CONFIG, recipes.dump(self.settings))
+        checksums = {path.name: files.file_sha256(path) for path in sorted(draft.iterdir())}
+        files.write_json(draft / CHECKSUMS, {"format": FORMAT, "sha256": checksums})
+
+    @contextmanager
+    def _publishing(self, target: Path) -> Iterator[Path | None]:
+        if self.engine.world.rank:
+            yield None
+        else:
+            try:
+                with files.publish_folder(target, replace=True) as draft:
+                    yield draft
+                    if self.lock and self.lock.compromise:
+                        raise RunError(
+                            f"This run lost its lock on {self.settings.proj_dir} while it was "
+                            "suspended, and another may be writing there. If none is, use --resume."
+                        )
+            except OSError as error:
+                raise RunError(
+                    f"Cannot write {target}: {error.strerror}. Earlier checkpoints are intact. "
+                    "Make room, or lower --keep_last, then run again with --resume."
+                ) from None
+        self.engine.total(0)  # nobody goes on, or exits, before the folder is in place
+
+
+def _write_shards(
+    draft: Path | None,
+    stem: str,
+    shapes: tensorfile.Shapes,
+    tensors: Iterator[Tensor],
+    limit: float,
+) -> list[str]:
+    shards = tensorfile.plan_shards(stem, shapes, limit)
+    if draft:
+        for name, shard in shards.items():
+            tensorfile.write(draft / name, shard, tensors)
+    for _ in tensors:  # the other ranks only take part in gathering
+        pass
+    return list(shards)

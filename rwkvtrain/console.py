@@ -1,0 +1,85 @@
+"""Messages for the user, printed by one process of a launch."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+LINE_SECONDS = 10
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def say(message: str) -> None:
+    if rank() == 0:
+        tqdm.write(message, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    if rank() == 0:
+        tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+def report_error(message: str) -> None:
+    """Print from the first process of this node that fails.
+
+    That need not be rank 0: an error may be one process's own, and the launcher ends all the
+    others as soon as one exits.
+    """
+    # torch's launcher makes a folder for each launch, with a subfolder for each process.
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    if error_file.endswith(".json"):
+        try:
+            (Path(error_file).parent.parent / "rwkvtrain-reported").touch(exist_ok=False)
+        except FileExistsError:
+            return
+        except OSError:
+            pass
+    print(f"error: {message}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(label: str, total: int, unit: str = "") -> Iterator[Callable[[int], object]]:
+    """Yield a function that counts work: on a bar, or in a line now and then off a terminal.
+
+    Short jobs show nothing. Bytes (unit "B") are shown by any rank, since only one reads them.
+    """
+    if rank() and unit != "B":
+        yield int
+    elif sys.stderr.isatty():
+        options: dict[str, Any] = {"unit": unit, "unit_scale": True} if unit else {}
+        with tqdm(desc=label, total=total, leave=False, delay=0.5, **options) as bar:
+            yield bar.update
+    else:
+        started = printed = time.monotonic()
+        done = 0
+
+        def advance(amount: int) -> None:
+            nonlocal done, printed
+            done += amount
+            if (now := time.monotonic()) - printed >= LINE_SECONDS and 0 < done < total:
+                left = duration((total - done) / done * (now - started))
+                print(f"{label}: {done / total:.0%}, {left} left", file=sys.stderr, flush=True)
+                printed = now
+
+        yield advance
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -1,0 +1,1 @@
+"""From the user's files to batches of token ids. Nothing here imports torch."""

@@ -1,0 +1,169 @@
+"""The token cache. Its keys hold content, tokenizer and options: never a path or a host."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from rwkvtrain import console, files
+from rwkvtrain.config import Settings
+from rwkvtrain.data import binidx, building, ids, learning, vocabulary
+from rwkvtrain.data.corpus import FORMAT, Corpus, Facts, open_corpus
+from rwkvtrain.data.cutting import LONGEST_PIECE
+from rwkvtrain.data.sources import Source
+from rwkvtrain.data.tokenizers import Tokenizer
+from rwkvtrain.errors import NewerFormatError, UserError
+
+
+def load_corpus(sources: list[Source], tokenizer: Tokenizer, settings: Settings) -> Corpus:
+    """The sources as tokens, built now unless any process has built them before."""
+    if len(sources) == 1 and sources[0].format == "binidx":
+        corpus = _in_place(sources[0], tokenizer, settings)
+    else:
+        corpus = _from_cache(sources, tokenizer, settings)
+    _show_foreign_sample(sources, tokenizer)
+    _report_losses(corpus.facts, building.describe(sources))
+    return corpus
+
+
+def learned_tokenizer(
+    name: str, sources: list[Source], settings: Settings, model_vocab_size: int | None
+) -> Tokenizer:
+    bpe_size = settings.vocab_size or learning.DEFAULT_BPE_SIZE
+
+    def build(draft: Path) -> None:
+        texts = building.read_texts(sources, settings, f"Learning the {name} tokenizer")
+        if name == "char":
+            vocabulary.save(learning.learn_characters(texts, model_vocab_size), draft)
+        else:
+            vocabulary.save(learning.learn_bpe(texts, bpe_size), draft)
+
+    size = model_vocab_size if name == "char" else bpe_size
+    key = files.digest(_content_key(sources, settings), size)
+    folder = settings.cache / "tokenizers" / f"{name}-{key}"
+    _build_once(folder, build)
+    return vocabulary.load(str(folder))
+
+
+def _from_cache(sources: list[Source], tokenizer: Tokenizer, settings: Settings) -> Corpus:
+    hashed_at = _stamps(sources)
+
+    def build(draft: Path) -> None:
+        building.build_corpus(draft / "tokens", sources, tokenizer, settings)
+        vocabulary.save(tokenizer, draft)
+        if _stamps(sources) != hashed_at:
+            raise UserError(
+                f"{building.describe(sources)} changed while it was read. Wait until it is "
+                "complete, and run again."
+            )
+
+    def open_built() -> Corpus:
+        pair = binidx.open_pair(folder / "tokens.bin", folder / "tokens.idx")
+        if not (facts := Facts.beside(folder / "tokens")):
+            raise UserError(f"{folder / 'tokens.json'} is missing or damaged.")
+        return open_corpus(pair, facts)
+
+    content = _content_key(sources, settings)
+    key = files.digest(content, tokenizer.fingerprint, tokenizer.chat_template)
+    folder = (settings.cache / "tokens" / key).absolute()
+    built = _build_once(folder, build)
+    try:
+        corpus = open_built()
+    except NewerFormatError:
+        raise
+    except (UserError, FileNotFoundError):
+        with files.lease(folder.with_name(f".{key}.repair")):
+            try:  # another process may have repaired it meanwhile
+                return open_built()
+            except (UserError, FileNotFoundError):
+                console.warn(f"The token cache {folder} is damaged, and is built again.")
+                files.remove_folder(folder)
+                built, corpus = _build_once(folder, build), open_built()
+    return dataclasses.replace(corpus, cached=not built)
+
+
+def _in_place(source: Source, tokenizer: Tokenizer, settings: Settings) -> Corpus:
+    """A single Megatron pair is checked once, and never copied."""
+    corpus = ids.open_megatron(source, tokenizer)
+    hashes = _hashes([source], settings)
+    checked = settings.cache / "checked" / files.digest(hashes, tokenizer.vocab_size)
+    _build_once(checked, lambda _: ids.check_megatron(source, corpus, tokenizer))
+    if not corpus.facts.chat:
+        corpus.facts.fingerprint = files.digest(hashes[0])
+    return corpus
+
+
+def _content_key(sources: list[Source], settings: Settings) -> str:
+    readings = [(source.format, source.encoding) for source in sources]
+    options = (settings.doc_separator, settings.text_key)
+    return files.digest(FORMAT, _hashes(sources, settings), readings, options)
+
+
+def _stamps(sources: list[Source]) -> list[tuple[str, int, int, int, int]]:
+    stats = [(path, path.stat()) for source in sources for path in source.files]
+    return [
+        (str(p.absolute()), s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for p, s in stats
+    ]
+
+
+def _hashes(sources: list[Source], settings: Settings) -> list[str]:
+    """Each file's SHA-256, remembered for as long as the file system shows no change."""
+
+    def build(draft: Path) -> None:
+        # A file could change again, unnoticed, within the same tick of the file system's clock.
+        newest = max(stamp[-1] for stamp in stamps)
+        tick = 0.02 if newest % 10**9 else 2.0
+        time.sleep(min(tick, max(0.0, newest / 1e9 + tick - time.time())))
+        with console.progress("Hashing", building.total_bytes(sources), "B") as advance:
+            sums = [files.file_sha256(path, advance) for source in sources for path in source.files]
+        files.write_json(draft / "sha256.json", sums)
+
+    stamps = _stamps(sources)
+    folder = settings.cache / "hashes" / files.digest(stamps)
+    _build_once(folder, build)
+    try:
+        return json.loads((folder / "sha256.json").read_bytes())
+    except (FileNotFoundError, ValueError):  # a cleaner of scratch disks has been here
+        files.remove_folder(folder)
+        return _hashes(sources, settings)
+
+
+def _build_once(folder: Path, build: Callable[[Path], None]) -> bool:
+    try:
+        return files.build_once(folder, build)
+    except OSError as error:
+        if error.filename and not str(error.filename).startswith(str(folder.parent.parent)):
+            raise
+        raise UserError(
+            f"Cannot write the cache in {folder.parent}: {error.strerror}. "
+            "Make room there, or pass another --cache_dir."
+        ) from None
+
+
+def _show_foreign_sample(sources: list[Source], tokenizer: Tokenizer) -> None:
+    for source in [source for source in sources if source.format in ids.FORMATS][:3]:
+        if source.format == "npy":
+            start = ids.open_array(source.path).flat[:40]
+        elif (corpus := ids.open_megatron(source, tokenizer)).facts.tokenizer is None:
+            start = corpus.tokens[:40]
+        else:
+            continue
+        console.say(
+            f"{source.path} does not record its tokenizer. With this one it starts "
+            f"{tokenizer.decode(start.tolist())!r}. If that is nonsense, pass another --tokenizer."
+        )
+
+
+def _report_losses(facts: Facts, name: str) -> None:
+    if facts.unseen:
+        examples = " ".join(map(ascii, list(facts.unseen)[:5]))
+        characters = console.count(sum(facts.unseen.values()), "character")
+        console.warn(f"{name}: {characters} not in the vocabulary, read as unknown: {examples}")
+    if facts.forced_cuts:
+        console.warn(
+            f"{name}: in {console.count(facts.forced_cuts, 'place')}, over {LONGEST_PIECE:,} "
+            "characters had no word border. Tokens at those cuts may differ from a whole encoding."
+        )
+    if facts.empty_files:
+        console.warn(f"{name}: skipped {console.count(facts.empty_files, 'empty file')}.")

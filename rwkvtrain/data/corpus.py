@@ -1,0 +1,96 @@
+"""A tokenised corpus on disk: a .bin/.idx pair and, if it is ours, these side files.
+
+PREFIX.json     format version, fingerprints, and counts
+PREFIX.mask     chat data only: a byte per token, 1 where the token is scored
+PREFIX.answers  chat data only: per example, the position of its first scored token (i32)
+"""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from rwkvtrain import files
+from rwkvtrain.data import binidx
+from rwkvtrain.errors import UserError
+
+FORMAT = 1
+_IS_SPACE = np.isin(np.arange(256), list(b" \t\n\r\v\f"))
+
+
+@dataclass
+class Facts:
+    fingerprint: str = ""  # of the tokens and the mask
+    tokenizer: str | None = None  # its fingerprint; unknown for other tools' files
+    text_bytes: int | None = None
+    words: int | None = None  # words and line ends, as WikiText counts them
+    unanswered: int = 0  # conversations that were dropped for holding no answer
+    forced_cuts: int = 0
+    unseen: dict[str, int] = field(default_factory=dict)
+    empty_files: int = 0
+    chat: bool = False
+
+    def save(self, prefix: Path) -> None:
+        record = {"made_by": "rwkvtrain", "format": FORMAT} | dataclasses.asdict(self)
+        files.write_json(Path(f"{prefix}.json"), record)
+
+    @classmethod
+    def beside(cls, prefix: Path) -> "Facts | None":
+        """None for other tools' pairs, where a .json of that name may be the source text."""
+        path = Path(f"{prefix}.json")
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            if b'"made_by": "rwkvtrain"' not in file.read(64):
+                return None
+        record = files.read_versioned_json(path, FORMAT)
+        return cls(**{item.name: record[item.name] for item in dataclasses.fields(cls)})
+
+
+@dataclass(frozen=True)
+class Corpus:
+    pair: binidx.Pair
+    facts: Facts
+    mask: np.ndarray | None = None
+    answers: np.ndarray | None = None
+    cached: bool = True
+
+    @property
+    def prefix(self) -> Path:
+        return self.pair.data_file.with_suffix("")
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.pair.tokens
+
+
+def open_corpus(pair: binidx.Pair, facts: Facts) -> Corpus:
+    if not facts.chat:
+        return Corpus(pair, facts)
+    mask = _side_file(pair.data_file.with_suffix(".mask"), np.dtype(bool), len(pair.tokens))
+    answers = _side_file(pair.data_file.with_suffix(".answers"), np.dtype("<i4"), pair.documents)
+    return Corpus(pair, facts, mask, answers)
+
+
+def _side_file(path: Path, dtype: np.dtype, count: int) -> np.ndarray:
+    if not path.is_file() or path.stat().st_size != count * dtype.itemsize:
+        raise UserError(f"{path} is missing or cut short. Copy the prefix's whole folder.")
+    return np.memmap(path, dtype, "r")
+
+
+class TextCounter:
+    """Bytes and words of a text that arrives in parts."""
+
+    def __init__(self) -> None:
+        self.bytes = self.words = 0
+        self._in_word = False
+
+    def add(self, data: bytes, ends_document: bool = False) -> None:
+        if data:
+            space = _IS_SPACE.take(np.frombuffer(data, np.uint8))
+            starts = np.count_nonzero(space[:-1] > space[1:]) + (not (space[0] or self._in_word))
+            self.bytes += len(data)
+            self.words += int(starts) + data.count(b"\n")
+            self._in_word = not space[-1]
+        self._in_word &= not ends_document

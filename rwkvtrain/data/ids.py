@@ -1,0 +1,93 @@
+"""Sources that are token ids already: Megatron pairs and .npy arrays."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rwkvtrain.data import binidx
+from rwkvtrain.data.corpus import Corpus, Facts, open_corpus
+from rwkvtrain.data.sources import Source
+from rwkvtrain.data.tokenizers import Tokenizer
+from rwkvtrain.errors import UserError, first_line
+
+FORMATS = ("binidx", "npy")
+
+
+@dataclass(frozen=True)
+class Ids:
+    """The next part of a document, or one whole chat example with its mask."""
+
+    tokens: np.ndarray
+    ends_document: bool
+    mask: np.ndarray | None = None
+
+
+def open_megatron(source: Source, tokenizer: Tokenizer) -> Corpus:
+    assert source.index
+    pair = binidx.open_pair(source.path, source.index)
+    facts = Facts.beside(source.path.with_suffix("")) or Facts()
+    if facts.tokenizer not in (None, tokenizer.fingerprint):
+        raise UserError(
+            f"{source.path} was made with another tokenizer (fingerprint {facts.tokenizer}, not "
+            f"{tokenizer.fingerprint}). Run `rwkvtrain prepare` on the text with this one, or "
+            f"pass --tokenizer {source.path.parent}."
+        )
+    return open_corpus(pair, facts)
+
+
+def check_megatron(source: Source, corpus: Corpus, tokenizer: Tokenizer) -> None:
+    assert source.index
+    binidx.check_index(corpus.pair, source.index)
+    with source.path.open("rb") as file:
+        for start in range(0, len(corpus.tokens), binidx.CHUNK):
+            chunk = np.fromfile(file, corpus.tokens.dtype, binidx.CHUNK)
+            _check_range(chunk, start, source.path, tokenizer)
+
+
+def read_ids(source: Source, tokenizer: Tokenizer) -> Iterator[Ids]:
+    mask = None
+    if source.format == "npy":
+        array = open_array(source.path)
+        tokens = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        ends = iter(range(array.shape[-1], array.size + 1, array.shape[-1]))
+    else:
+        corpus = open_megatron(source, tokenizer)
+        assert source.index
+        binidx.check_index(corpus.pair, source.index)
+        tokens, mask, ends = corpus.tokens, corpus.mask, corpus.pair.document_ends()
+    start = 0
+    for end in ends:
+        while start < end:
+            stop = end if mask is not None else min(end, start + binidx.CHUNK)
+            _check_range(part := tokens[start:stop], start, source.path, tokenizer)
+            yield Ids(part, stop == end, None if mask is None else mask[start:stop])
+            start = stop
+
+
+def open_array(path: Path) -> np.ndarray:
+    """One document, or a document per row."""
+    try:
+        array = np.lib.format.open_memmap(path, "r")  # never unpickles
+    except Exception as error:  # a damaged header fails in many ways
+        raise UserError(
+            f"{path} does not open as a NumPy array ({first_line(error)}). Save the token ids "
+            "with numpy.save, uncompressed, as one array of integers."
+        ) from None
+    if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.size:
+        raise UserError(
+            f"{path} holds {array.dtype} in the shape {array.shape}. Save token ids as a "
+            "non-empty array of integers with one or two dimensions."
+        )
+    return array
+
+
+def _check_range(tokens: np.ndarray, start: int, path: Path, tokenizer: Tokenizer) -> None:
+    if int(tokens.min()) < 0 or int(tokens.max()) >= tokenizer.vocab_size:
+        wide = tokens.astype(np.float64)
+        at = int(((wide < 0) | (wide >= tokenizer.vocab_size)).argmax())
+        raise UserError(
+            f"{path}: token {start + at:,} has id {tokens[at]}, outside the vocabulary of "
+            f"{tokenizer.vocab_size:,}. Pass the --tokenizer that the file was made with."
+        )

@@ -1,0 +1,118 @@
+"""Show hardware, versions and each backend's self-check, with the cure for what is wrong."""
+
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+from rwkvtrain import __version__, command, files
+from rwkvtrain.config import Settings
+from rwkvtrain.errors import UserError
+
+_PACKAGES = ("torch", "accelerate", "deepspeed", "transformers", "ninja", "wandb", "cuda-bindings")
+
+
+def diagnose(settings: Settings) -> dict[str, Any]:
+    import torch
+
+    from rwkvtrain import hardware
+
+    problems = []
+    device, precision = torch.device("cpu"), None
+    try:
+        if not torch.cuda.is_available() and (unused := hardware.unused_gpu_problem()):
+            raise UserError(unused)
+        device = hardware.choose_device(settings.device)
+        precision = hardware.choose_precision(settings.precision, hardware.capability(device))
+    except UserError as error:
+        problems.append(str(error))
+    backends = {
+        name: _check_backend(name, settings, device) for name in ("cuda", "cpu", "reference")
+    }
+    problems += [
+        f"The {name} backend: {found['detail']}."
+        for name, found in backends.items()
+        if found["status"] == "failed"
+    ]
+    if sys.platform == "linux" and (failure := _deepspeed_failure()):
+        problems.append(f"DeepSpeed does not import ({failure}). Run: pip install -U deepspeed")
+    versions = {"rwkvtrain": __version__, "python": platform.python_version()}
+    versions |= {name: _version(name) for name in _PACKAGES}
+    return {
+        "ok": not problems,
+        "hardware": {
+            "system": platform.platform(),
+            "cpu": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}",
+            "threads": torch.get_num_threads(),
+            "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            "gpus": hardware.installed_gpus(),
+            "device": hardware.describe(device),
+            "precision": precision,
+        },
+        "versions": versions | {"torch CUDA": torch.version.cuda or "none"},
+        "cache": str(files.cache_home()),
+        "backends": backends,
+        "problems": problems,
+    }
+
+
+def _check_backend(name: str, settings: Settings, device: Any) -> dict[str, str]:
+    import torch
+
+    from rwkvtrain import hardware
+    from rwkvtrain.ops import choice
+    from rwkvtrain.ops.backend import BackendError
+
+    if name == "cuda" and device.type != "cuda":
+        return {"status": "absent", "detail": "no GPU is in use"}
+    place = device if name == "cuda" else torch.device("cpu")
+    try:
+        backend = choice.build_backend(name, settings.t_max, place)
+        errors = {p: choice.self_check(backend, place, t) for p, t in hardware.DTYPES.items()}
+    except BackendError as error:
+        return {"status": "failed", "detail": str(error)}
+    found = ", ".join(f"{precision} {error:.0e}" for precision, error in errors.items())
+    return {"status": "ok", "detail": f"{backend.description}; error against float64: {found}"}
+
+
+def _deepspeed_failure() -> str | None:
+    trial = subprocess.run(
+        [sys.executable, "-c", "import deepspeed"], capture_output=True, text=True
+    )
+    return (trial.stderr.strip().splitlines() or ["it crashed"])[-1] if trial.returncode else None
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _describe(report: dict[str, Any]) -> str:
+    machine = report["hardware"]
+    rows = [
+        ("system", machine["system"]),
+        ("CPU", f"{machine['cpu']}, {machine['memory_bytes'] / 2**30:.0f} GiB"),
+        *(
+            ("GPU", "{name}, {0}, driver {driver_version}".format(gpu["memory.total"], **gpu))
+            for gpu in machine["gpus"]
+        ),
+        ("trains on", f"{machine['device']}, {machine['precision'] or 'see below'}"),
+        *report["versions"].items(),
+        ("cache", report["cache"]),
+        *((f"{n} kernels", f"{b['status']}: {b['detail']}") for n, b in report["backends"].items()),
+    ]
+    verdict = [f"Problem: {problem}" for problem in report["problems"]] or ["No problems found."]
+    return "\n".join([*(f"{name:19}{value}" for name, value in rows), "", *verdict])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.execute(lambda words: command.report("doctor", words, diagnose, _describe), argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Processes, precision and the optimizer. Only this package imports Accelerate and DeepSpeed."""

@@ -1,0 +1,149 @@
+"""Start an engine through Accelerate, and explain its failures."""
+
+import atexit
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rwkvtrain.config import Settings
+from rwkvtrain.engine.base import Engine
+from rwkvtrain.engine.meeting import World
+from rwkvtrain.engine.plain import PlainEngine
+from rwkvtrain.engine.zero_config import EngineConfig, ModelSize
+from rwkvtrain.errors import RunError, UserError, first_line
+from rwkvtrain.models.loss import Objective
+
+_SETUP_SECONDS = 300.0  # at least, since processes build their optimizers at different speeds
+_LOST_PEER = re.compile(
+    r"timed out|Connection (closed|reset)|Broken pipe|Read error", re.IGNORECASE
+)
+
+
+@contextmanager
+def start_engine(
+    objective: Objective,
+    settings: Settings,
+    config: EngineConfig,
+    world: World,
+    device: torch.device,
+) -> Iterator[Engine]:
+    from accelerate.state import AcceleratorState, GradientState
+
+    with _own_environment(device, world, zero=config.stage > 0), _lost_peers_explained(settings):
+        try:
+            engine = _build(objective, settings, config, world, device)
+            _set_timeouts(engine, settings.timeout)
+            yield engine
+            engine.total(0)  # nobody leaves while another may still be receiving
+            engine.close()
+        finally:
+            # Accelerate keeps one state per process, which would bind any later run to this one's.
+            AcceleratorState._reset_state(reset_partial_state=True)
+            GradientState._reset_state()
+
+
+def _build(
+    objective: Objective,
+    settings: Settings,
+    config: EngineConfig,
+    world: World,
+    device: torch.device,
+) -> Engine:
+    from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
+
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    wait = timedelta(seconds=max(settings.timeout, _SETUP_SECONDS))
+    options: dict[str, Any] = {
+        "mixed_precision": "no" if settings.precision == "fp32" else settings.precision,
+        "gradient_accumulation_steps": settings.grad_accum,
+    }
+    if world.size > 1 or config.stage:
+        options["kwargs_handlers"] = [InitProcessGroupKwargs(backend=backend, timeout=wait)]
+        if not dist.is_initialized():
+            store = dist.HashStore() if world.size == 1 else None
+            dist.init_process_group(
+                backend, store=store, rank=world.rank, world_size=world.size, timeout=wait
+            )
+            atexit.register(_leave)
+    if not config.stage:
+        accelerator = Accelerator(cpu=device.type == "cpu", **options)
+        return PlainEngine(_checked(accelerator, world), world, objective, settings)
+
+    from rwkvtrain.engine import zero
+
+    if device.type == "cpu":
+        zero.adapt_to_cpu()
+    sizes = [parameter.numel() for parameter in objective.parameters()]
+    size = ModelSize(sum(sizes), max(sizes), objective.model.spec.n_embd)
+    plugin = DeepSpeedPlugin(config.resolve(settings, world.size, size), zero3_init_flag=False)
+    accelerator = Accelerator(deepspeed_plugin=plugin, **options)
+    return zero.ZeroEngine(_checked(accelerator, world), world, objective, settings)
+
+
+def _checked(accelerator: Any, world: World) -> Any:
+    if accelerator.num_processes != world.size:
+        raise UserError(
+            f"{world.size} processes were launched, but Accelerate sees only "
+            f"{accelerator.num_processes}. Start them with `accelerate launch` or torchrun."
+        )
+    return accelerator
+
+
+def _set_timeouts(engine: Engine, seconds: float) -> None:
+    # On every group: DeepSpeed makes its own for gradients, which ignore the first one's limit.
+    engine.total(0)
+    if dist.is_initialized():
+        for group in dist.distributed_c10d._world.pg_map:
+            group.set_timeout(timedelta(seconds=seconds))
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _own_environment(device: torch.device, world: World, zero: bool) -> Iterator[None]:
+    """Hide the launcher's options from Accelerate: EngineConfig has already applied them."""
+    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+        raise UserError(
+            "The launcher asks for FSDP, which is not supported. Use --deepspeed zero3."
+        )
+    ours = {"ACCELERATE_TORCH_DEVICE": "cpu"} if device.type == "cpu" else {}
+    hidden = [name for name in os.environ if name.startswith("ACCELERATE_")]
+    if world.size == 1 and not zero:
+        hidden.append("LOCAL_RANK")
+    else:
+        ours |= {"RANK": str(world.rank), "WORLD_SIZE": str(world.size)}
+        ours["LOCAL_RANK"] = os.environ.get("LOCAL_RANK", "0")
+    touched = {*hidden, *ours, "ACCELERATE_USE_DEEPSPEED"}
+    before = {name: os.environ.pop(name, None) for name in touched}
+    os.environ.update(ours)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+
+@contextmanager
+def _lost_peers_explained(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        atexit.unregister(_leave)  # an orderly exit would wait for the others
+        if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+            raise RunError(
+                f"Another process died, or stalled for longer than --timeout {settings.timeout:g} "
+                f"({first_line(error).rpartition('] ')[2][:120]}). See its log, then run again "
+                "with --resume."
+            ) from None
+        raise

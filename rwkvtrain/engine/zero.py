@@ -1,0 +1,108 @@
+"""DeepSpeed ZeRO, stages 1 to 3. All use of DeepSpeed's private state is in this file."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import deepspeed
+import torch
+import torch.nn.functional as F
+from deepspeed import utils as fragments
+from torch import Tensor
+
+from rwkvtrain.config import Settings
+from rwkvtrain.engine.base import MOMENTS, Engine, LossScale, empty_adam_state, make_optimizer
+from rwkvtrain.engine.meeting import World
+from rwkvtrain.models.loss import Objective
+
+
+def adapt_to_cpu() -> None:
+    # Gloo is enough, and the shared-memory op would take minutes to build.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # fp16 is slow on most CPUs, but it works, and lets a V100 set-up be rehearsed.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+class ZeroEngine(Engine):
+    def __init__(
+        self, accelerator: Any, world: World, objective: Objective, settings: Settings
+    ) -> None:
+        super().__init__(accelerator, world, objective)
+        # DeepSpeed rounds the parameters to 16 bits first, and copies its masters from those.
+        unrounded = {name: parameter.data for name, parameter in self.parameters.items()}
+        optimizer = make_optimizer(objective.model, settings)
+        self._deepspeed, _ = accelerator.prepare(objective, optimizer)
+        self._wrapped, self._zero = self._deepspeed, self._deepspeed.optimizer
+        self._optimizer = self._zero.optimizer
+        self._stage = int(self._deepspeed.zero_optimization_stage())
+        offload = " with optimizer offload" if self._deepspeed.zero_use_cpu_optimizer() else ""
+        self.description = f"DeepSpeed ZeRO-{self._stage}{offload}"
+        self._scaler = None
+        if settings.precision != "fp32":
+            for name, value in unrounded.items():
+                self._scatter(name, None, value)
+        if settings.precision == "fp16":
+            self._scaler = self._zero.loss_scaler
+            self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
+        self._create_adam_state(0)
+
+    def _update(self) -> float:
+        # Accelerate's backward has already made DeepSpeed take the step.
+        if getattr(self._zero, "overflow", False):
+            return math.inf
+        return float(self._deepspeed.get_global_grad_norm())
+
+    def gather(self, name: str, moment: str | None = None) -> Tensor:
+        parameter = self.parameters[name]
+        if moment:
+            return fragments.safe_get_full_optimizer_state(parameter, moment).detach()
+        return fragments.safe_get_full_fp32_param(parameter).detach()
+
+    def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
+        self._create_adam_state(updates)
+        for name in self.parameters:
+            for moment in MOMENTS:
+                self._scatter(name, moment, read(name, moment))
+
+    def loss_scale(self) -> LossScale | None:
+        if not (scaler := self._scaler):
+            return None
+        if not scaler.dynamic:
+            return LossScale(float(scaler.cur_scale), 0)
+        good_steps = scaler.cur_iter - scaler.last_overflow_iter - 1
+        return LossScale(float(scaler.cur_scale), good_steps, scaler.cur_hysteresis)
+
+    def restore_loss_scale(self, saved: LossScale) -> None:
+        if (scaler := self._scaler) and scaler.dynamic:
+            scaler.cur_scale, scaler.cur_hysteresis = saved.scale, saved.hysteresis
+            scaler.cur_iter, scaler.last_overflow_iter = saved.good_steps, -1
+
+    def close(self) -> None:
+        self._deepspeed.destroy()
+        self._accelerator.deepspeed_engine_wrapped = None
+        super().close()
+
+    def _create_adam_state(self, updates: int) -> None:
+        # Made ahead of the first step, because DeepSpeed would link each parameter to its share
+        # of the state after stepping only the first group.
+        if self._stage == 3:
+            shards = self._zero.fp32_partitioned_groups_flat
+        else:
+            shards = [shard for group in self._optimizer.param_groups for shard in group["params"]]
+        for shard in shards:
+            state = self._optimizer.state[shard] = empty_adam_state(shard, updates)
+            if not isinstance(self._optimizer, torch.optim.AdamW):  # DeepSpeed's CPU optimizer
+                state["step"] = updates
+        if self._stage != 3:
+            self._zero._hp_optimizer_states_linked = False
+            self._zero._lazy_init_hp_params_optimizer_state()
+
+    def _scatter(self, name: str, moment: str | None, value: Tensor) -> None:
+        parameter: Any = self.parameters[name]
+        if self._stage != 3:
+            parameter.set_full_hp_param(value, moment)
+            return
+        # The stage 3 setter for whole tensors fails when their size does not divide evenly.
+        size = parameter.ds_tensor.ds_numel
+        share = value.flatten()[size * self.world.rank :][:size]
+        self._zero.set_local_hp_param(F.pad(share, (0, size - len(share))), parameter, moment)

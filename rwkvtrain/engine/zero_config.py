@@ -1,0 +1,203 @@
+"""Reconcile a DeepSpeed JSON, the launcher's options and our flags. No conflict passes silently."""
+
+import copy
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from rwkvtrain import console, files, flags
+from rwkvtrain.config import ALTERNATIVES, Settings
+from rwkvtrain.engine import zero_json
+from rwkvtrain.engine.zero_json import Json, lookup
+from rwkvtrain.errors import UserError
+
+_MIRRORED = {
+    "train_micro_batch_size_per_gpu": "batch_size",
+    "gradient_accumulation_steps": "grad_accum",
+    "gradient_clipping": "grad_clip",
+    "optimizer.params.lr": "lr_init",
+    "optimizer.params.eps": "adam_eps",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "lr_init",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+    "scheduler.params.total_num_steps": "max_steps",
+}
+_LAUNCHER_SETTINGS = {
+    "ACCELERATE_MIXED_PRECISION": "precision",
+    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "grad_accum",
+    "ACCELERATE_GRADIENT_CLIPPING": "grad_clip",
+}
+_LAUNCHER_ZERO = {
+    "ACCELERATE_DEEPSPEED_ZERO_STAGE": "zero_optimization.stage",
+    "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": "zero_optimization.offload_optimizer.device",
+    "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "zero_optimization.offload_param.device",
+}
+_SECTIONS = {"fp16": ("fp16",), "bf16": ("bf16", "bfloat16")}
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    largest_tensor: int
+    width: int
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """What the user gave besides flags. Without a JSON, `json` is empty."""
+
+    name: str = ""
+    json: Json = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, settings: Settings) -> "EngineConfig":
+        launched = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+        theirs = _from_launcher("ACCELERATE_DEEPSPEED_CONFIG_FILE") if launched else None
+        names = [name for name in (settings.deepspeed, theirs) if name]
+        if not names and not launched:
+            return cls()
+        paths = [files.find_config("--deepspeed", name, "deepspeed", ".json") for name in names]
+        found = [zero_json.read(path) for path in paths] or [
+            {"zero_optimization": {"stage": "auto"}}
+        ]
+        if found[0] != found[-1]:
+            raise UserError(
+                f"--deepspeed names {names[0]}, but `accelerate launch` names {names[1]}. Keep one."
+            )
+        config = cls(names[0] if names else "", found[0])
+        config._take_launcher_options()
+        return config
+
+    @property
+    def stage(self) -> int:
+        stage = lookup(self.json, "zero_optimization.stage")
+        return 2 if stage == "auto" else int(stage or 0)
+
+    @property
+    def label(self) -> str:
+        return self.name or "accelerate launch"
+
+    def apply(self, settings: Settings, processes: int) -> Settings:
+        """Take the values that the flags left open, and refuse those that contradict them."""
+        origins: dict[str, str] = {}
+        for name, text, where in self._pinned():
+            value = flags.convert(name, [text], where)
+            rivals = next((group for group in ALTERNATIVES if name in group), (name,))
+            for rival in settings.given.intersection(rivals):
+                found = getattr(settings, rival)
+                if found != "auto" and (rival, found) != (name, value):
+                    raise _conflict(
+                        f"{where} is {text}", f"{origins.get(rival, f'--{rival}')} is {found}"
+                    )
+            if name not in settings.given or getattr(settings, name) == "auto":
+                console.say(f"Taking --{name} {value} from {where}")
+                settings, origins[name] = settings.with_choices(**{name: value}), where
+        for precision, key, enabled in self._precision_switches():
+            if enabled is False and settings.precision == precision:
+                raise _conflict(f"{key} in {self.label} is false", f"--precision is {precision}")
+        return self._apply_global_batch(settings, processes)
+
+    def resolve(self, settings: Settings, processes: int, size: ModelSize) -> Json:
+        """The JSON for DeepSpeed, with nothing left on "auto"."""
+        config = copy.deepcopy(self.json)
+        # Both have become settings: the run's own AdamW and schedule carry them out.
+        config.pop("optimizer", None)
+        config.pop("scheduler", None)
+        config |= {
+            "train_micro_batch_size_per_gpu": settings.batch_size,
+            "gradient_accumulation_steps": settings.grad_accum,
+            "train_batch_size": settings.batch_size * settings.grad_accum * processes,
+            "gradient_clipping": settings.grad_clip,
+        }
+        # torch's fused AdamW needs no build, unlike DeepSpeed's CPU optimizer.
+        config.setdefault("zero_force_ds_cpu_optimizer", False)
+        config["bf16"] = {"check_grad_overflow": True} | config.pop(
+            "bfloat16", config.get("bf16", {})
+        )
+        for precision in _SECTIONS:
+            config.setdefault(precision, {})["enabled"] = settings.precision == precision
+        config["fp16"]["auto_cast"] = False  # the inputs are token ids
+        zero = config["zero_optimization"]
+        zero["stage"] = self.stage
+        bucket = min(max(size.largest_tensor, size.parameters // 6), 200_000_000)
+        automatic = {
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": 6 * bucket,
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_param_persistence_threshold": 10 * size.width,
+        }
+        zero |= {key: value for key, value in automatic.items() if zero.get(key) == "auto"}
+        return zero_json.without_auto(config)
+
+    def _pinned(self) -> Iterator[tuple[str, str, str]]:
+        """(setting, value, where) for each value that is fixed outside the flags."""
+        for variable, name in _LAUNCHER_SETTINGS.items():
+            if text := _from_launcher(variable):
+                option = variable.removeprefix("ACCELERATE_").lower()
+                # Accelerate's questionnaire writes an accumulation of 1 into every config.
+                if (name, text) != ("grad_accum", "1"):
+                    yield name, text, f"accelerate launch's {option}"
+        values = {key: (name, lookup(self.json, key)) for key, name in _MIRRORED.items()}
+        if isinstance(betas := lookup(self.json, "optimizer.params.betas"), list):
+            values |= {f"optimizer.params.betas[{i}]": (f"beta{i + 1}", betas[i]) for i in (0, 1)}
+        if kind := lookup(self.json, "scheduler.type"):
+            values["scheduler.type"] = ("lr_schedule", zero_json.SCHEDULERS[kind])
+        for precision, key, enabled in self._precision_switches():
+            if enabled is True:
+                values[key] = ("precision", precision)
+        for key, (name, value) in values.items():
+            if value not in (None, "auto"):
+                yield name, str(value), f"{key} in {self.label}"
+
+    def _precision_switches(self) -> Iterator[tuple[str, str, Any]]:
+        for precision, sections in _SECTIONS.items():
+            for section in sections:
+                yield precision, f"{section}.enabled", lookup(self.json, f"{section}.enabled")
+
+    def allowed_precision(self, preferred: str) -> str:
+        """For `--precision auto`: the hardware's best, unless the JSON switches that off."""
+        switches = {name: on for name, _, on in self._precision_switches() if on is not None}
+        if switches.get(preferred) is not False:
+            return preferred
+        return "fp16" if switches.get("fp16") == "auto" else "fp32"
+
+    def _apply_global_batch(self, settings: Settings, processes: int) -> Settings:
+        total = self.json.get("train_batch_size", "auto")
+        if total == "auto":
+            return settings
+        where = f"train_batch_size in {self.label}"
+        total = flags.convert("batch_size", [str(total)], where)
+        if "batch_size" not in settings.given:
+            size = max(1, total // (processes * settings.grad_accum))
+            settings = settings.with_choices(batch_size=size)
+        if "grad_accum" not in settings.given:
+            turns = max(1, total // (processes * settings.batch_size))
+            settings = settings.with_choices(grad_accum=turns)
+        if settings.batch_size * settings.grad_accum * processes != total:
+            ours = f"--batch_size {settings.batch_size} x --grad_accum {settings.grad_accum}"
+            raise _conflict(f"{where} is {total}", f"{ours} x {processes} processes is not")
+        return settings
+
+    def _take_launcher_options(self) -> None:
+        for variable, key in _LAUNCHER_ZERO.items():
+            if text := _from_launcher(variable):
+                if (found := lookup(self.json, key)) not in (None, "auto") and str(found) != text:
+                    raise _conflict(
+                        f"{key} in {self.label} is {found}", f"the launcher's is {text}"
+                    )
+                *sections, last = key.split(".")
+                node = self.json
+                for section in sections:
+                    node = node.setdefault(section, {})
+                node[last] = int(text) if text.isdecimal() else text
+        zero_json.check(self.json, self.label)
+
+
+def _from_launcher(variable: str) -> str | None:
+    text = os.environ.get(variable, "")
+    return None if text.lower() in ("", "no", "none", "auto") else text
+
+
+def _conflict(first: str, second: str) -> UserError:
+    return UserError(f'{first}, but {second}. Make them agree, or set the JSON\'s value to "auto".')

@@ -1,0 +1,31 @@
+"""Errors that end a command with a short message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """Something that the user can mend. The message gives the cause and the cure."""
+
+    exit_status = 1
+
+
+class UserError(RunError, ValueError):
+    """A mistake in a flag, a file or the installation."""
+
+    exit_status = 2
+
+
+class NewerFormatError(UserError):
+    """A later release wrote this file. It is not damaged, so it must be left alone."""
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that names the closest known word, with a leading space; or nothing."""
+    closest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {prefix}{closest[0]}?" if closest else ""
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,36 @@
+"""Train a model: `accelerate launch -m rwkvtrain.finetune`, or `run` from Python."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rwkvtrain import command, flags
+
+if TYPE_CHECKING:
+    from rwkvtrain.trainer import Result
+
+
+def run(argv: Sequence[object] = (), /, **settings: object) -> "Result":
+    """Train with the command's flags, as a list, as keywords or both; keywords win.
+
+    The result has `proj_dir`, `final` (None if stopped early), `steps`, `tokens`, `valid_loss`
+    and `test_loss`. A mistake in the settings or files raises ValueError.
+    """
+    if isinstance(argv, str):
+        raise TypeError("argv is a list of words, such as ['--data_file', 'text.txt']")
+    started = time.monotonic()
+    words = [str(word) for word in argv]
+    flags.parse("finetune", words, keywords=settings)  # --help and typos need not wait for torch
+
+    from rwkvtrain.run import train
+
+    return train(lambda base: flags.parse("finetune", words, base, settings), started)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.execute(lambda words: (signal := run(words).signal) and 128 + signal, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

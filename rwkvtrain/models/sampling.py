@@ -1,0 +1,59 @@
+"""Draw tokens from a model, one at a time, from its recurrent state."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from rwkvtrain.config import Settings
+from rwkvtrain.data.tokenizers import UNKNOWN, Tokenizer
+from rwkvtrain.errors import RunError
+from rwkvtrain.models.stack import LanguageModel
+
+_PROMPT_SPAN = 1024
+_CONTEXT_TOKENS = 8
+
+
+@torch.no_grad()
+def sample_tokens(
+    model: LanguageModel, prompt: list[int], vocab_size: int, settings: Settings
+) -> Iterator[int]:
+    """Ids from `vocab_size` on are padding, and are never drawn."""
+    generator = torch.Generator().manual_seed(settings.seed)
+    device = next(model.parameters()).device
+    pending, state = prompt, None
+    for _ in range(settings.max_new_tokens):
+        for span in torch.tensor([pending], device=device).split(_PROMPT_SPAN, dim=1):
+            hidden, state = model.hidden(span, state)
+        logits = model.head(hidden[0, -1])[:vocab_size].double().cpu()
+        pending = [pick(logits, settings, generator)]
+        yield pending[0]
+
+
+def pick(logits: Tensor, settings: Settings, generator: torch.Generator) -> int:
+    if not logits.isfinite().all():
+        raise RunError("The model's output is not finite. Try --precision fp32.")
+    if settings.temperature == 0:
+        return int(logits.argmax())
+    scaled = (logits - logits.max()) / settings.temperature
+    chances, ids = scaled.softmax(0).sort(descending=True, stable=True)
+    chances = chances[: settings.top_k or None]
+    chances = chances[chances.cumsum(0) - chances < settings.top_p * chances.sum()]
+    return int(ids[torch.multinomial(chances, 1, generator=generator)])
+
+
+def stream_text(tokens: Iterable[int], prompt: list[int], tokenizer: Tokenizer) -> Iterator[str]:
+    """Decode as tokens arrive, holding back the bytes of an unfinished character."""
+    # Decoding after a few known tokens keeps the spaces that some tokenizers drop at a start.
+    context = prompt[-_CONTEXT_TOKENS:]
+    fresh: list[int] = []
+
+    def fresh_text() -> str:
+        return tokenizer.decode(context + fresh)[len(tokenizer.decode(context)) :]
+
+    for token in tokens:
+        fresh.append(token)
+        if not (text := fresh_text()).endswith(UNKNOWN):
+            yield text
+            context, fresh = (context + fresh)[-_CONTEXT_TOKENS:], []
+    yield fresh_text().rstrip(UNKNOWN)

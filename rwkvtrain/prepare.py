@@ -1,0 +1,58 @@
+"""Tokenise data ahead of a run."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rwkvtrain import command, console
+from rwkvtrain.config import Settings
+from rwkvtrain.errors import UserError
+
+
+def prepare(settings: Settings) -> dict[str, Any]:
+    from rwkvtrain.data import loading, rows
+
+    given = [flag for flag in loading.SPLITS if getattr(settings, flag)]
+    if not given:
+        raise UserError("No data. Pass --data_file with a text file, or wikitext-2.")
+    model = None
+    if settings.load_model:  # only then is torch needed
+        from rwkvtrain.models import opening
+
+        stored = opening.read_stored(settings)
+        model = opening.vocabulary_of(stored)
+        settings = settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len)
+    tokenizer = loading.choose_tokenizer(settings, model, given[0], loading.SPLITS[given[0]])
+    results: dict[str, dict[str, Any]] = {}
+    for flag in given:
+        corpus = loading.load(settings, flag, tokenizer)
+        results[flag] = {
+            "prefix": str(corpus.prefix.absolute()),
+            "tokens": len(corpus.tokens),
+            "documents": corpus.pair.documents,
+            "cached": corpus.cached,
+            "vocab_size": tokenizer.vocab_size,
+        }
+        if corpus.facts.chat:
+            examples = rows.Examples(rows.Part.whole(corpus), settings.ctx_len, f"--{flag}")
+            console.say(examples.summary())
+            results[flag] |= {"cut": examples.cut, "dropped": examples.left_out}
+    return results[given[0]] | {loading.SPLITS[flag]: results[flag] for flag in given[1:]}
+
+
+def _describe(result: dict[str, Any]) -> str:
+    parts = {"": result} | {f"{key}: ": result[key] for key in ("valid", "test") if key in result}
+    return "\n".join(
+        f"{label}{console.count(part['tokens'], 'token')} in "
+        f"{console.count(part['documents'], 'document')}, "
+        f"{'ready already' if part['cached'] else 'tokenised now'}: {part['prefix']}"
+        for label, part in parts.items()
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.execute(lambda words: command.report("prepare", words, prepare, _describe), argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

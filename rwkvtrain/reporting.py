@@ -1,0 +1,144 @@
+"""Where a run's numbers go: the terminal, metrics.jsonl and wandb."""
+
+import json
+import math
+import os
+import sys
+import time
+from collections import deque
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import yaml
+from tqdm import tqdm
+
+from rwkvtrain import console, files, recipes
+from rwkvtrain.checkpoint import Progress
+from rwkvtrain.config import Settings
+from rwkvtrain.engine.base import LossScale, StepResult
+from rwkvtrain.errors import UserError, first_line
+from rwkvtrain.schedule import Schedule
+from rwkvtrain.scoring import Score, perplexity
+
+_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {desc}"
+
+
+class Reporter(ExitStack):
+    """Does nothing on ranks other than 0."""
+
+    def __init__(self, metrics: Path, schedule: Schedule, progress: Progress) -> None:
+        super().__init__()
+        self._schedule, self._progress, self._settings = schedule, progress, schedule.settings
+        self._active = console.rank() == 0
+        self._wandb: Any = None
+        self._bar: tqdm[Any] | None = None
+        self._unlogged_tokens = self._unlogged_seconds = 0.0
+        self._printed = -math.inf
+        self._step_ends = deque([time.monotonic()], maxlen=200)
+        self.tokens = self.seconds = 0.0  # of this process's life, without validation and saves
+        if not self._active:
+            return
+        _rewind(metrics, progress.step)
+        self._file = self.enter_context(metrics.open("a", encoding="utf-8"))
+        if self._settings.wandb:
+            self._wandb = self.enter_context(_start_wandb(self._settings, progress.wandb_id))
+            progress.wandb_id = self._wandb.id
+        if sys.stdout.isatty():
+            self._bar = self.enter_context(
+                tqdm(
+                    total=schedule.steps,
+                    initial=progress.step,
+                    file=sys.stdout,
+                    bar_format=_BAR,
+                    dynamic_ncols=True,
+                )
+            )
+
+    def step(self, result: StepResult, lr: float, seconds: float, scale: LossScale | None) -> None:
+        progress, every = self._progress, self._settings.log_every
+        self.tokens += result.tokens
+        self.seconds += seconds
+        self._unlogged_tokens += result.tokens
+        self._unlogged_seconds += seconds
+        if not self._active:
+            return
+        rate = self._unlogged_tokens / self._unlogged_seconds
+        last = progress.step == self._schedule.steps
+        due = last or progress.step % (every or 1) == 0
+        if due:
+            record = {"loss": result.loss, "lr": lr, "grad_norm": result.grad_norm}
+            record |= {"tokens_per_s": round(rate, 1), "skipped": progress.skipped}
+            self._record(record | ({"loss_scale": scale.scale} if scale else {}))
+            self._unlogged_tokens = self._unlogged_seconds = 0.0
+        status = self._status(result.loss, lr, rate)
+        if self._bar is not None:
+            self._bar.set_description_str(status, refresh=False)
+            self._bar.update()
+        elif due and (every or last or time.monotonic() - self._printed >= console.LINE_SECONDS):
+            console.say(f"step {progress.step}/{self._schedule.steps}  {status}")
+            self._printed = time.monotonic()
+
+    def score(self, split: str, score: Score) -> None:
+        if self._active:
+            ppl = perplexity(score.loss)
+            self._record({f"{split}_loss": score.loss, f"{split}_ppl": ppl})
+            shown = f"{split} loss {score.loss:.4f}  ppl {ppl or math.inf:,.2f}"
+            console.say(f"step {self._progress.step}/{self._schedule.steps}  {shown}")
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that no line of the steps in it can be lost."""
+        if self._active:
+            os.fsync(self._file.fileno())
+
+    def _status(self, loss: float, lr: float, rate: float) -> str:
+        progress, ends = self._progress, self._step_ends
+        ends.append(time.monotonic())
+        if progress.step == self._schedule.start_step + 2:
+            ends.popleft()  # the first step is slow
+        left = (ends[-1] - ends[0]) / (len(ends) - 1) * (self._schedule.steps - progress.step)
+        parts = [f"loss {loss:.4f}", f"lr {lr:.2e}", f"{rate:,.0f} tokens/s"]
+        parts += [f"{progress.skipped} skipped"] if progress.skipped else []
+        return "  ".join([*parts, f"{console.duration(left)} left"])
+
+    def _record(self, values: dict[str, Any]) -> None:
+        progress = self._progress
+        record: dict[str, Any] = {"step": progress.step, "tokens": progress.tokens}
+        record |= {k: v if v is not None and math.isfinite(v) else None for k, v in values.items()}
+        self._file.write(json.dumps(record) + "\n")
+        self._file.flush()
+        if self._wandb:
+            self._wandb.log(record, step=progress.step)
+
+
+def _rewind(metrics: Path, step: int) -> None:
+    """Drop the lines that a resumed run will write again, and any that a kill has torn."""
+    kept = []
+    for line in metrics.read_bytes().splitlines() if metrics.is_file() and step else ():
+        try:
+            record = json.loads(line)
+            if record["step"] <= step and "test_loss" not in record:
+                kept.append(json.dumps(record) + "\n")
+        except (ValueError, KeyError, TypeError):
+            continue
+    files.write_atomically(metrics, "".join(kept))
+
+
+def _start_wandb(settings: Settings, run_id: str | None) -> Any:
+    import wandb
+
+    try:
+        return wandb.init(
+            project=settings.wandb,
+            id=run_id,
+            resume="allow" if run_id else None,
+            name=Path(settings.proj_dir).name,
+            dir=settings.proj_dir,
+            config=yaml.safe_load(recipes.dump(settings)),
+            settings=wandb.Settings(console="off"),
+        )
+    except wandb.Error as error:
+        raise UserError(
+            f"wandb does not start: {first_line(error)}. Run `wandb login`, or set "
+            "WANDB_MODE=offline to log to disk."
+        ) from None
