@@ -147,8 +147,8 @@ extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
     load_steps(v, value, place, begin);
     load_steps(r, gate, place, begin);
     load_steps(g, grad_output, place, begin);
-    const auto sums = scan(load_sums(saved, place, tile, tiles),
-                           reduce_chunk(k, v, w, place, begin), threadIdx.y, sums_board);
+    const Sums chunk = reduce_chunk(k, v, w, place, begin);
+    const auto sums = scan(load_sums(saved, place, tile, tiles), chunk, threadIdx.y, sums_board);
 
     Sums past = sums.before;
     Pull pulls[STEPS] = {}, chunk_pull = {0.f, 0.f, 1.f};
@@ -175,10 +175,11 @@ extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
       entering[i] = step.now;
       past = join(past, token);
     }
+    // The product of the steps' factors, with one rounding instead of one per step.
+    chunk_pull.factor = __expf((sums.before.top - sums.through.top) + chunk.decay);
     // The scan and the replay round `top` differently; this converts between their scales.
     const Pull rescale = {0.f, 0.f, __expf(past.top - sums.through.top)};
-    const auto pulled =
-        scan(carried, join(rescale, chunk_pull), CHUNKS - 1 - threadIdx.y, pull_board);
+    const auto pulled = scan(carried, chunk_pull, CHUNKS - 1 - threadIdx.y, pull_board);
     carried = pulled.total;
 
     Pull after = join(pulled.before, rescale);

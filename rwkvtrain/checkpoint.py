@@ -31,6 +31,7 @@ class Progress:
     windows: int = 0  # the position in the data order
     tokens: int = 0
     skipped: int = 0
+    last_update: int = 0  # the latest step that was not skipped
     stuck: int = 0  # skipped steps in a row that a lower loss scale cannot explain
     valid_loss: float | None = None
     best_valid_loss: float | None = None

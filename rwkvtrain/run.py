@@ -108,7 +108,7 @@ def _prepare(
 ) -> Job:
     if not settings.data_file:
         raise UserError("No training data. Pass --data_file with a text file, or wikitext-2.")
-    config = EngineConfig.read(settings)
+    config = EngineConfig.read(settings, on_cpu=device.type == "cpu")
     settings = _with_precision(config.apply(settings, world.size), config, device)
     asked = settings.batch_size, settings.grad_accum
     first_weights = stored = None

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import math
+import shlex
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,24 +52,20 @@ class Trainer:
     started: float  # on the monotonic clock
 
     def __post_init__(self) -> None:
-        self._saved_at = time.monotonic()
-        self._proven_step = 0  # the newest checkpoint whose weights have given a finite loss
-        self._saved_step = self.progress.step
+        self._saved_at, self._saved_step = time.monotonic(), self.progress.step
+        self._pruning_due = True
 
     def train(self, stop: StopRequest) -> Result:
-        settings, schedule, progress = self.settings, self.schedule, self.progress
-        if progress.step == 0 and self.data.valid:
-            self._validate(self.data.valid)
-        while progress.step < schedule.steps:
+        progress, steps, valid = self.progress, self.schedule.steps, self.data.valid
+        if valid and progress.step == 0:
+            self._validate(valid)
+        while progress.step < steps:
             result = self._step()
-            last = progress.step == schedule.steps
-            sound = self._check_health(result, last)
-            best = (
-                sound
-                and self.data.valid
-                and self._due_validation()
-                and self._validate(self.data.valid)
-            )
+            self._stop_if_diverged(result)
+            if not result.skipped:
+                self._prune()  # only now has the newest checkpoint proved that it trains
+            last, sound = progress.step == steps, math.isfinite(result.loss)
+            best = valid and sound and self._due_validation() and self._validate(valid)
             signal, out_of_time, timer = self._shared_wishes(stop)
             leaving = bool(signal or out_of_time) and not last
             if last or (sound and (leaving or best or timer or self._due_save())):
@@ -79,53 +76,51 @@ class Trainer:
         self.writer.save_final(self.folder.final)
         test_loss = self._score("test", self.data.test).loss if self.data.test else None
         counts = progress.step, progress.tokens, progress.valid_loss
-        return Result(Path(settings.proj_dir), self.folder.final, *counts, test_loss)
+        return Result(self.folder.path, self.folder.final, *counts, test_loss)
 
     def _step(self) -> StepResult:
         settings, progress, engine = self.settings, self.progress, self.engine
-        began, world = time.monotonic(), engine.world
-        step, scale = progress.step + 1, engine.loss_scale()
-        # Dropout is a function of the step too, so there is no generator state to save.
-        torch.manual_seed(int(files.digest(settings.seed, step, world.rank)[:15], 16))
+        began, world, step = time.monotonic(), engine.world, progress.step + 1
         shape = settings.batch_size, settings.grad_accum, world.rank, world.size
         batches = Sampler(self.data.rows, settings.seed, *shape).batches(progress.windows)
-        result = engine.train_step(batches, lr := self.schedule.lr(step))
-
+        lr = self.schedule.lr(step)
+        while True:
+            # Dropout is a function of the step too, so there is no generator state to save.
+            torch.manual_seed(int(files.digest(settings.seed, step, world.rank)[:15], 16))
+            scale = engine.loss_scale()
+            result = engine.train_step(batches, lr)
+            curable = math.isfinite(result.loss) and scale and scale.gave_way(engine.loss_scale())
+            # The first step is repeated until the loss scale fits, so the search costs no data.
+            if not (step == 1 and result.skipped and curable):
+                break
         progress.step, progress.windows = step, self.schedule.windows_after(step)
         progress.tokens += result.tokens
         progress.skipped += result.skipped
-        lowered = scale and (now := engine.loss_scale()) and 1 <= now.scale < scale.scale
-        curable = lowered and math.isfinite(result.loss)
+        progress.last_update = progress.last_update if result.skipped else step
         progress.stuck = progress.stuck + 1 if result.skipped and not curable else 0
         self.reporter.step(result, lr, time.monotonic() - began, scale)
         return result
 
-    def _check_health(self, result: StepResult, last: bool) -> bool:
-        """Whether the weights are fit to be saved. Stops a run that cannot recover."""
-        progress, sound = self.progress, math.isfinite(result.loss)
-        if sound and not result.skipped and self._proven_step != self._saved_step:
-            self._proven_step = self._saved_step
-            self._prune()
-        never_updated = progress.skipped == progress.step
-        if progress.stuck >= MOST_STUCK_STEPS or (last and (never_updated or progress.stuck > 1)):
-            raise RunError(self._divergence_advice(sound))
-        return sound
-
-    def _divergence_advice(self, finite_loss: bool) -> str:
+    def _stop_if_diverged(self, result: StepResult) -> None:
+        progress, finite = self.progress, math.isfinite(result.loss)
+        idle = progress.step - progress.last_update
+        doubtful = progress.stuck > 1 or idle >= min(progress.step, MOST_STUCK_STEPS)
+        ends_badly = doubtful and progress.step == self.schedule.steps
+        if progress.stuck < MOST_STUCK_STEPS and not ends_badly:
+            return
+        # Weights that give no finite loss were ruined by the last update.
+        good = [step for step in self.folder.steps() if step < progress.last_update + finite]
+        again = "Start again in a new --proj_dir"
+        if good:
+            folder = shlex.quote(str(self.folder.checkpoint(good[-1])))
+            again = f"The last good checkpoint is intact: pass --resume {folder}"
         cures = "a lower --lr_init or a longer --warmup_steps"
         if self.settings.precision == "fp16":
-            cures += ", or with --precision bf16 or fp32, which do not overflow"
-        good = self.folder.checkpoint(self._proven_step)
-        again = (
-            f"The last good checkpoint is intact: pass --resume {good}"
-            if good.is_dir()
-            else ("Start again in a new --proj_dir")
-        )
-        what = "gradient overflows" if finite_loss else "loss is NaN or infinite"
-        skipped = console.count(self.progress.skipped, "step")
-        return (
-            f"Stopped at step {self.progress.step}: the {what} on every step ({skipped} skipped). "
-            f"{again}, with {cures}."
+            cures += ", or with --precision bf16 or fp32, which have more range"
+        what = "gradient overflows" if finite else "loss is NaN or infinite"
+        raise RunError(
+            f"Stopped at step {progress.step}: the {what} on every step since step "
+            f"{progress.last_update + 1}. {again}, with {cures}."
         )
 
     def _due_validation(self) -> bool:
@@ -182,11 +177,12 @@ class Trainer:
         self.reporter.sync()
         self.writer.save_checkpoint(self.folder.checkpoint(self.progress.step), self.progress)
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
+        self._pruning_due = True
 
     def _prune(self) -> None:
-        # Not at once after a save: the update before it may have ruined the weights.
-        if self.engine.world.rank == 0:
+        if self._pruning_due and self.engine.world.rank == 0:
             self.folder.prune(self.settings.keep_last, self.progress.best_step)
+        self._pruning_due = False
 
     def _stop(self, signal: int) -> Result:
         progress = self.progress
@@ -195,4 +191,4 @@ class Trainer:
             files.write_atomically(self.folder.stopped, f"{why}\n")
         console.say(f"Stopped by {why}; saved at step {self._saved_step}. Continue with --resume.")
         counts = progress.step, progress.tokens, progress.valid_loss
-        return Result(Path(self.settings.proj_dir), None, *counts, signal=signal)
+        return Result(self.folder.path, None, *counts, signal=signal)

@@ -38,6 +38,12 @@ class LossScale:
     good_steps: int  # since the last overflow
     hysteresis: int = 1
 
+    def gave_way(self, later: "LossScale | None") -> bool:
+        """Whether an overflow has moved the scale towards a useful lower value."""
+        if later is None or later.scale < 1:
+            return False
+        return (later.scale, later.hysteresis) < (self.scale, self.hysteresis)
+
 
 class Engine(ABC):
     """Every process must call the same methods in the same order."""

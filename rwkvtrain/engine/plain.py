@@ -14,7 +14,7 @@ from rwkvtrain.engine.meeting import World
 from rwkvtrain.models.loss import Objective
 
 # As in the DeepSpeed presets.
-FIRST_SCALE, GROWTH_INTERVAL = 2.0**14, 500
+FIRST_SCALE, GROWTH_INTERVAL = 2.0**16, 200
 
 
 class PlainEngine(Engine):

@@ -51,13 +51,14 @@ class EngineConfig:
     json: Json = field(default_factory=dict)
 
     @classmethod
-    def read(cls, settings: Settings) -> "EngineConfig":
+    def read(cls, settings: Settings, on_cpu: bool) -> "EngineConfig":
         launched = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         theirs = _from_launcher("ACCELERATE_DEEPSPEED_CONFIG_FILE") if launched else None
         names = [name for name in (settings.deepspeed, theirs) if name]
         if not names and not launched:
             return cls()
         paths = [files.find_config("--deepspeed", name, "deepspeed", ".json") for name in names]
+        zero_json.import_deepspeed(on_cpu)
         found = [zero_json.read(path) for path in paths] or [
             {"zero_optimization": {"stage": "auto"}}
         ]

@@ -2,6 +2,8 @@
 
 import importlib.util
 import logging
+import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -53,13 +55,16 @@ _UNSUPPORTED_VALUES = {
 }
 
 
-def import_deepspeed() -> Any:
+def import_deepspeed(on_cpu: bool) -> None:
     if importlib.util.find_spec("deepspeed") is None:
         raise UserError("DeepSpeed is not installed. Run `pip install deepspeed` on Linux.")
+    if on_cpu:
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    # DeepSpeed calls functions that torch has renamed; users can do nothing about that.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.WARNING)
-    return deepspeed
 
 
 def lookup(config: Json, key: str) -> Any:
@@ -85,7 +90,6 @@ def read(path: Path) -> Json:
             raise UserError(f'{path} sets "{twice[0]}" twice. Keep one.')
         return dict(pairs)
 
-    import_deepspeed()
     import hjson  # DeepSpeed's own reader, which allows comments
 
     try:

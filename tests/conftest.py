@@ -1,0 +1,69 @@
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from rwkvtrain.data.english import english_text
+from rwkvtrain.ops.backend import Backend
+from rwkvtrain.ops.choice import build_backend
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    os.environ["OMP_NUM_THREADS"] = "1"  # test workers and their launches share the cores
+    torch.set_num_threads(1)
+    if "RWKVTRAIN_CACHE" not in os.environ:  # workers inherit it, and so share their builds
+        folder = os.environ["RWKVTRAIN_CACHE"] = tempfile.mkdtemp(prefix="rwkvtrain-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "checkpoints").is_dir():
+        pytest.skip("needs the reference checkpoints and corpora in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "english.txt"
+    path.write_bytes(english_text()[:40_000].encode())
+    return path
+
+
+@functools.cache
+def cuda_backend(t_max=1024):
+    """On a real GPU where there is one, and else in the emulator."""
+    pytest.importorskip("cuda.bindings", reason="needs the cuda-check extra")
+    if torch.cuda.is_available():
+        return build_backend("cuda", t_max, torch.device("cuda", 0))
+    from tests.emulator import EmulatedBackend
+
+    return EmulatedBackend(t_max)
+
+
+@functools.cache
+def cpu_backend():
+    return build_backend("cpu", 1024, torch.device("cpu"))
+
+
+@pytest.fixture(params=["reference", "cpu", "cuda"])
+def backend(request):
+    return {"reference": Backend, "cpu": cpu_backend, "cuda": cuda_backend}[request.param]()

@@ -1,0 +1,72 @@
+"""The CUDA backend on CPU tensors: real NVRTC, real launch code, and a stand-in driver."""
+
+import ctypes
+import functools
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from rwkvtrain.ops import cuda, nvrtc
+from rwkvtrain.ops.build import cached_build
+
+HERE = Path(__file__).parent
+ORDERS = ("ascending", "reversed", "shuffled")
+SANITIZERS = {
+    None: [],
+    "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    "thread": ["-fsanitize=thread"],
+}
+
+
+def _compile(label, main, others, flags):
+    def build(folder):
+        for name, text in (others | {"main.cpp": main}).items():
+            (folder / name).write_text(text)
+        command = ["g++", "-std=c++17", "-O1", "-g1", "-shared", "-fPIC", "main.cpp", *flags]
+        result = subprocess.run([*command, "-o", "built.so"], cwd=folder, capture_output=True)
+        assert result.returncode == 0, result.stderr.decode()
+
+    return cached_build(f"emulator-{label}", (main, others, flags), build) / "built.so"
+
+
+@functools.cache
+def driver():
+    """Loaded under libcuda's name, so that cuda.bindings takes it for the real one."""
+    headers = [found for root in sys.path for found in Path(root).glob("nvidia/*/include/cuda.h")]
+    flags = [f"-I{headers[0].parent}", "-Wl,-soname,libcuda.so.1", "-ldl"]
+    library = ctypes.CDLL(str(_compile("driver", (HERE / "driver.cpp").read_text(), {}, flags)))
+    library.emulator_set_architecture(70 if 70 in nvrtc.architectures() else 80)
+    return library
+
+
+class EmulatedBackend(cuda.CudaBackend):
+    def __init__(self, t_max=1024, order="shuffled", sanitizer=None, sabotage=None):
+        """`sabotage` is a pair of texts: a bug to plant in the source, to test the emulator."""
+        driver()
+        super().__init__(torch.device("cpu"), t_max)
+        self.order, self.sanitizer, self.sabotage = order, sanitizer, sabotage
+
+    def stream(self):
+        return 0
+
+    def launch(self, *arguments):
+        driver().emulator_set_order(ORDERS.index(self.order))
+        super().launch(*arguments)
+
+    def cubin(self, op, dtype):
+        image = super().cubin(op, dtype)
+        sources = cuda.sources(op)
+        if self.sabotage:
+            assert any(self.sabotage[0] in text for text in sources.values())
+            sources = {name: text.replace(*self.sabotage) for name, text in sources.items()}
+        kernels = re.findall(r"__launch_bounds__\((.*)\)\s+(\w+)\(", sources[f"{op.name}.cu"])
+        main = f'#include "device.h"\n#include "{op.name}.cu"\n'
+        main += "".join(f"EXPORT_KERNEL({name}, {bound})\n" for bound, name in kernels)
+        sources["device.h"] = (HERE / "device.h").read_text()
+        flags = [*cuda.defines(dtype, self.t_max), *SANITIZERS[self.sanitizer]]
+        twin = _compile(op.name, main, sources, flags)
+        assert driver().emulator_register(image, len(image), bytes(twin))
+        return image

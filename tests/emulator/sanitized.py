@@ -1,0 +1,20 @@
+"""Run by test_cuda.py in a process that has the sanitizer's runtime preloaded."""
+
+import os
+import sys
+
+import torch
+
+from rwkvtrain.ops.backend import OPS
+from tests.emulator import EmulatedBackend
+from tests.ops.cases import assert_matches_float64
+
+os.environ.pop("LD_PRELOAD")  # not for the compilers that this starts
+torch.set_num_threads(1)
+sanitizer, *sabotage = sys.argv[1:]
+backend = EmulatedBackend(150, "ascending", sanitizer, tuple(sabotage))
+for op in OPS:
+    for dtype in [torch.float32] if sabotage else [torch.float32, torch.float16]:
+        # A partly idle block, a partial chunk, two tiles and two spans.
+        assert_matches_float64(backend, op, (2, 171, 19), dtype)
+print("all clean")

@@ -1,0 +1,186 @@
+"""Real launches on the real engines. Each fixture is one launch that holds many runs."""
+
+import json
+
+import pytest
+import torch
+
+from rwkvtrain import files
+from tests import worker
+from tests.runs import TINY, assert_same_bits, curve, final_weights, launch_many, metrics
+
+pytest.importorskip("deepspeed")
+pytestmark = pytest.mark.xdist_group("engines")
+
+PRESETS = sorted(path.stem for path in (files.bundled("configs") / "deepspeed").glob("*.json"))
+ENGINES = {"ddp": None, "zero2": "zero2", "zero3": "zero3", "offload": "zero2-offload"}
+# With dropout, accumulation and mini-epochs; step 13 lies inside the second pass.
+ROUGH = {"model_type": "SpikeGPT", "dropout": 0.1, "batch_size": 2, "grad_accum": 2}
+ROUGH |= {"n_epoch": 4, "epoch_length_fixed": 40, "weight_decay": 0.1, "max_steps": None}
+FP16 = {"precision": "fp16", "overflow_at": [4, 13, 16]}
+EXACT = {
+    **{name: {"deepspeed": preset} for name, preset in ENGINES.items()},
+    "ddp-fp16": FP16,
+    "zero2-fp16": FP16 | {"deepspeed": "zero2", "grad_cp": True},
+    "zero3-fp16": FP16 | {"deepspeed": "zero3", "grad_cp": True},
+    "zero2-bf16": {"deepspeed": "zero2-bf16"},
+}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, text_file):
+    folder = tmp_path_factory.mktemp("engines")
+    text = text_file.read_bytes()
+    (folder / "train.txt").write_bytes(text[: 80 * 16 + 5])
+    (folder / "valid.txt").write_bytes(text[5000:5300])
+    # As bytes in RWKV's chat form, an answer of n characters has n + 4 scored tokens.
+    rows = [{"prompt": "Say it", "response": "x" * length} for length in (1, 46, 196, 9)]
+    rows[3]["prompt"] = "y" * 238  # its answer is cut after one token
+    (folder / "chat.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "zero1.json").write_text('{"zero_optimization": {"stage": 1}}')
+    return folder
+
+
+def entry(home, name, **settings):
+    # An odd width, so that shards need padding; a global batch of 8 on two processes.
+    common = TINY | {"n_embd": 21, "max_steps": 20, "warmup_steps": 3, "eval_every": 10}
+    paths = {"data_file": home / "train.txt", "valid_file": home / "valid.txt"}
+    return common | paths | {"proj_dir": home / name} | settings
+
+
+def chat(home, name, **settings):
+    data = {"data_file": home / "chat.jsonl", "valid_file": None, "ctx_len": 256}
+    return entry(home, name, **data, max_steps=4, **settings)
+
+
+@pytest.fixture(scope="module")
+def one(home):
+    worker.run(**entry(home, "one", batch_size=8, device="cpu"))
+    for size in (4, 2, 1):
+        worker.run(
+            **chat(home, f"chat-{size}", batch_size=size, grad_accum=4 // size, device="cpu")
+        )
+    return home
+
+
+@pytest.fixture(scope="module")
+def four_first(home):
+    runs = [
+        entry(home, "v100", batch_size=2, deepspeed="zero2-v100"),
+        entry(home, "elastic", batch_size=2, deepspeed="zero2", signal_at=4),
+        entry(home, "ddp4-alone", **ROUGH | {"batch_size": 1}),
+        entry(home, "ddp4-resumed", **ROUGH | {"batch_size": 1}, signal_at=13),
+        entry(home, "ddp4-resumed", **ROUGH | {"batch_size": 1}, resume=True),
+    ]
+    return launch_many(4, runs, home)
+
+
+@pytest.fixture(scope="module")
+def two(home, four_first):
+    runs = [entry(home, name, deepspeed=preset) for name, preset in ENGINES.items()]
+    runs += [
+        entry(home, "zero1", deepspeed=home / "zero1.json", batch_size=2, grad_accum=2),
+        entry(home, "accumulated", deepspeed="zero2", batch_size=1, grad_accum=4, grad_cp=True),
+        entry(home, "bf16", deepspeed="zero2-bf16"),
+        chat(home, "chat-ddp", batch_size=2),
+        chat(home, "chat-zero2", batch_size=1, grad_accum=2, deepspeed="zero2"),
+        entry(home, "elastic", batch_size=2, deepspeed="zero3", resume=True, signal_at=8),
+        entry(home, "elastic", batch_size=2, deepspeed="zero2-offload", resume=True, signal_at=11),
+    ]
+    for name, settings in EXACT.items():
+        runs.append(entry(home, f"{name}-alone", **ROUGH | settings))
+        runs.append(entry(home, f"{name}-resumed", **ROUGH | settings, signal_at=13))
+        runs.append(entry(home, f"{name}-resumed", **ROUGH | settings, resume=True))
+    for preset in ("zero2", "zero3"):
+        still = {"precision": "fp16", "lr_init": 0, "load_model": home / "ddp/final"}
+        runs.append(entry(home, f"{preset}-masters", deepspeed=preset, max_steps=3, **still))
+    lasting = {"overflow_at": list(range(6, 60)), "fails_with": "overflows on every step"}
+    runs.append(
+        entry(home, "lasting", deepspeed="zero2-v100", max_steps=60, save_every=4, **lasting)
+    )
+    return launch_many(2, runs, home)
+
+
+@pytest.fixture(scope="module")
+def elastic(home, two):
+    worker.run(**entry(home, "elastic", batch_size=2, resume=True, signal_at=14, device="cpu"))
+    launch_many(4, [entry(home, "elastic", batch_size=2, deepspeed="zero2", resume=True)], home)
+    return home / "elastic"
+
+
+def windows(home, name, rank):
+    return json.loads((home / f"{name}.rank{rank}.json").read_text())
+
+
+@pytest.mark.parametrize("name", [*ENGINES, "zero1", "accumulated"])
+def test_every_engine_follows_one_process(one, two, name):
+    for key in ("loss", "valid_loss", "grad_norm", "lr", "tokens"):
+        assert curve(one / name, key) == pytest.approx(curve(one / "one", key), abs=1e-4), key
+    assert curve(one / name)[-1] < curve(one / name)[0] - 1
+
+
+def test_the_engines_are_the_ones_asked_for(two, four_first):
+    for name in ("DDP", "ZeRO-1", "ZeRO-2", "ZeRO-2 with optimizer offload", "ZeRO-3"):
+        assert f"{name}, fp32, 2 processes" in two.stdout
+    assert "ZeRO-2, bf16, 2 processes" in two.stdout
+    assert "ZeRO-2, fp16, 4 processes" in four_first.stdout
+    assert PRESETS == ["zero2", "zero2-bf16", "zero2-offload", "zero2-v100", "zero3"]
+
+
+@pytest.mark.parametrize("name", ["v100", "bf16"])
+def test_half_precision_presets_follow_fp32(one, two, name):
+    assert curve(one / name) == pytest.approx(curve(one / "one"), rel=0.02)
+    assert {tensor.dtype for tensor in final_weights(one / name).values()} == {torch.float32}
+
+
+def test_four_processes_share_no_window_and_cover_the_schedule(one, four_first):
+    seen = [windows(one, "v100", rank) for rank in range(4)]
+    for step, batch in windows(one, "one", 0).items():
+        assert [row for ranks in seen for row in ranks[step]] == batch
+    first_pass = [bytes(row) for ranks in seen for s in range(1, 11) for row in ranks[str(s)]]
+    text = (one / "train.txt").read_bytes()
+    assert sorted(first_pass) == sorted(text[at : at + 16] for at in range(0, 80 * 16, 16))
+    assert [line["step"] for line in metrics(one / "v100")] == list(range(1, 21))
+    assert curve(one / "v100", "lr")[-1] == pytest.approx(3e-4)
+
+
+@pytest.mark.parametrize("name", [*EXACT, "ddp4"])
+def test_a_resumed_run_ends_on_the_same_bits(home, two, name):
+    assert_same_bits(home / f"{name}-alone", home / f"{name}-resumed")
+    assert (home / f"{name}-resumed/checkpoints/step-00000013").is_dir()
+    assert windows(home, f"{name}-alone", 1) == windows(home, f"{name}-resumed", 1)
+
+
+@pytest.mark.parametrize("name", ["ddp-fp16", "zero2-fp16", "zero3-fp16"])
+def test_one_rank_s_overflow_is_skipped_and_counted(home, two, name):
+    lines = {line["step"]: line for line in metrics(home / f"{name}-resumed")}
+    for step in FP16["overflow_at"]:
+        assert lines[step]["grad_norm"] is None
+        assert lines[step]["skipped"] == lines[step - 1]["skipped"] + 1
+        assert lines[step + 1]["loss_scale"] == lines[step]["loss_scale"] / 2
+
+
+def test_lasting_overflow_stops_the_run_and_keeps_its_checkpoint(home, two):
+    assert len(metrics(home / "lasting")) < 60
+    assert not (home / "lasting/final").exists()
+    assert (home / "lasting/checkpoints/step-00000004").is_dir()
+
+
+@pytest.mark.parametrize("preset", ["zero2", "zero3"])
+def test_fp16_masters_start_from_the_unrounded_weights(home, two, preset):
+    found, loaded = final_weights(home / f"{preset}-masters"), final_weights(home / "ddp")
+    torch.testing.assert_close(found, loaded, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["chat-2", "chat-1", "chat-ddp", "chat-zero2"])
+def test_uneven_rows_give_the_same_update_however_they_are_batched(one, two, name):
+    for key in ("loss", "grad_norm"):
+        assert curve(one / name, key) == pytest.approx(curve(one / "chat-4", key), rel=1e-5)
+    found, expected = final_weights(one / name), final_weights(one / "chat-4")
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+def test_four_two_one_four_processes_over_four_engines(one, two, elastic):
+    assert curve(elastic) == pytest.approx(curve(one / "one"), abs=1e-5)
+    assert curve(elastic, "lr") == curve(one / "one", "lr")
+    assert "Keeping the global batch of 8 with --batch_size 2 and --grad_accum 2" in two.stdout

@@ -1,0 +1,65 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rwkvtrain.data.rows import IGNORE, collate
+from rwkvtrain.models import loss
+from tests.models.live import live_model, random_tokens
+
+
+def case(tokens, vocab_size, seed=0, dtype=torch.float64):
+    torch.manual_seed(seed)
+    hidden, head = torch.randn(1, tokens, 8), torch.randn(vocab_size, 8)
+    targets = torch.randint(vocab_size, (1, tokens))
+    return hidden.to(dtype).requires_grad_(), head.to(dtype).requires_grad_(), targets
+
+
+@given(st.integers(1, 40), st.integers(1, 400), st.floats(0, 1), st.integers(0, 99))
+def test_equals_the_loss_on_full_logits(monkeypatch, tokens, slice_logits, masked, seed):
+    monkeypatch.setattr(loss, "SLICE_LOGITS", slice_logits)
+    hidden, head, targets = case(tokens, 20, seed)
+    targets[torch.rand(targets.shape) < masked] = IGNORE
+    logits = hidden @ head.T
+    entropy = F.cross_entropy(logits[0], targets[0], reduction="sum")
+    total = entropy + 0.01 * logits.amax(-1)[targets != IGNORE].square().sum()
+
+    found = loss.sliced_loss(hidden, head, targets, 0.01)
+    torch.testing.assert_close(found, (total, entropy))
+    torch.testing.assert_close(*(torch.autograd.grad(y, (hidden, head)) for y in (found[0], total)))
+
+
+def test_the_gradient_follows_loss_scaling_penalty_included():
+    hidden, head, targets = case(30, 50, dtype=torch.float32)
+
+    def gradient(scale, penalty):
+        total, _ = loss.sliced_loss(hidden, head, targets, penalty)
+        return torch.autograd.grad(total * scale, head)[0] / scale
+
+    assert torch.equal(gradient(1024, 0.01), gradient(1, 0.01))
+    assert not torch.allclose(gradient(1, 0.01), gradient(1, 0), atol=1e-3)
+
+
+def test_small_slopes_survive_fp16_when_scaled():
+    hidden, head, targets = case(16, 5000, dtype=torch.float16)
+    total, _ = loss.sliced_loss(hidden, head, targets, 0)
+    exact, _ = loss.sliced_loss(hidden.double(), head.double(), targets, 0)
+    found, expected = (torch.autograd.grad(y * 1024, head)[0].float() for y in (total, exact))
+    assert ((found - expected).abs() / expected.abs()).median() < 0.01
+
+
+def test_padding_and_masked_rows_change_nothing():
+    objective = loss.Objective(live_model(), 5e-5)
+    short, long = random_tokens(6).numpy(), random_tokens(40).numpy()
+
+    def score(*rows):
+        total, _ = objective(*map(torch.from_numpy, collate(rows)))
+        return total, torch.autograd.grad(total, list(objective.parameters()))
+
+    alone = score((short[:-1], short[1:]))
+    masked = (long, long * 0 + IGNORE)
+    torch.testing.assert_close(score((short[:-1], short[1:]), masked), alone, rtol=1e-4, atol=1e-5)
+    total, gradients = score(masked)
+    assert total.item() == pytest.approx(0)
+    assert not any(gradient.any() for gradient in gradients)

@@ -1,0 +1,96 @@
+"""The files in ../shared against values from independent implementations."""
+
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import rwkvtrain
+from rwkvtrain.models.loss import Objective
+from rwkvtrain.ops import choice
+from tests.runs import command, json_of
+
+TYPES = {
+    "rwkv4-trained": "RWKV-4",
+    "rwkv4-random": "RWKV-4",
+    "spikegpt-trained": "SpikeGPT",
+    "spikegpt-ffnpre-random": "SpikeGPT-ffnPre",
+}
+
+
+@pytest.fixture
+def wiki_head(shared, tmp_path):
+    path = tmp_path / "head.txt"
+    path.write_bytes((shared / "data/wikitext-2/wiki.test.raw").read_bytes()[:16385])
+    return path
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_logits_loss_and_gradients(shared, backend, name, monkeypatch):
+    device = getattr(backend, "device", "cpu")
+    model = rwkvtrain.load_model(shared / f"checkpoints/{name}.pth", TYPES[name], device=device)
+    monkeypatch.setattr(choice, "choose", lambda *_: choice.Choice(backend, ""))
+    expected = load_file(shared / f"checkpoints/{name}.expected.safetensors", str(device))
+    tokens, targets = expected["tokens"], expected["targets"]
+    assert (model(tokens).logits - expected["logits"]).abs().max() <= 1e-4
+
+    loss = Objective(model)(tokens, targets)[0] / targets.numel()
+    assert loss.item() == pytest.approx(expected["loss"].item(), abs=1e-5)
+    if model.spec.spiking:
+        loss.backward()
+        for key, parameter in model.named_parameters():
+            wanted = expected[f"grad.{key}"]
+            assert (parameter.grad - wanted).abs().max() <= 1e-4 * wanted.abs().max(), key
+
+
+@pytest.mark.parametrize("kernel", ["auto", "reference"])
+@pytest.mark.parametrize(
+    ("name", "loss", "last_digit"),
+    [("rwkv4-trained", 2.72952, 1e-5), ("spikegpt-trained", 1.890, 1e-3)],
+)
+def test_evaluate_finds_the_type_and_the_loss(
+    shared, wiki_head, capsys, kernel, name, loss, last_digit
+):
+    model = shared / f"checkpoints/{name}.pth"
+    flags = ["--data_file", wiki_head, "--ctx_len", 64, "--batch_size", 32, "--kernel", kernel]
+    result = json_of(capsys, "evaluate", "--load_model", model, *flags)
+    assert result["loss"] == pytest.approx(loss, abs=last_digit)
+    assert result["tokens"] == 16384
+    assert result["bits_per_byte"] == pytest.approx(result["loss"] / math.log(2))
+    assert result["protocol"]["model_type"] == TYPES[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "message"),
+    [
+        ("spikegpt-trained", "rwkv", "as SpikeGPT (binary embedding), which scores best"),
+        ("spikegpt-trained", "RWKV-4", "scores clearly better as SpikeGPT (binary embedding)"),
+        ("rwkv4-trained", "spikegpt", "scores clearly better as RWKV-4"),
+        ("rwkv4-random", "RWKV", "better than chance"),
+    ],
+)
+def test_the_probe_says_what_it_found(shared, wiki_head, capsys, name, model_type, message):
+    flags = ["--data_file", wiki_head, "--model_type", model_type]
+    model = shared / f"checkpoints/{name}.pth"
+    status, _, err = command(capsys, "evaluate", "--load_model", model, *flags)
+    assert status == 0
+    assert message in err
+
+
+@pytest.mark.parametrize("name", ["rwkv4-trained", "spikegpt-trained"])
+def test_load_model_probes_without_any_data(shared, name):
+    assert rwkvtrain.load_model(shared / f"checkpoints/{name}.pth").spec.model_type == TYPES[name]
+
+
+@pytest.mark.parametrize("version", [5, 6, 7])
+def test_later_versions_are_refused_by_name(shared, version):
+    with pytest.raises(ValueError, match=f"RWKV-{version}"):
+        rwkvtrain.load_model(shared / f"checkpoints/rwkv{version}-random.pth")
+
+
+def test_half_precision_stays_close(shared):
+    model = rwkvtrain.load_model(shared / "checkpoints/rwkv4-trained.pth")
+    expected = load_file(shared / "checkpoints/rwkv4-trained.expected.safetensors")
+    _, entropy = Objective(model.to(torch.float16))(expected["tokens"], expected["targets"])
+    assert entropy / expected["targets"].numel() == pytest.approx(expected["loss"].item(), rel=2e-3)

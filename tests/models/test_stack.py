@@ -1,0 +1,83 @@
+import copy
+import math
+
+import pytest
+import torch
+
+from rwkvtrain.config import Settings
+from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.spec import new_spec
+from rwkvtrain.models.stack import Block, LanguageModel
+from tests.models.live import live_model, random_tokens
+
+each_type = pytest.mark.parametrize(
+    "model_type", ["RWKV-4", "RWKV-ffnPre", "SpikeGPT", "SpikeGPT-ffnPre"]
+)
+
+
+def gradients(model, loss):
+    return torch.autograd.grad(loss, list(model.parameters()))
+
+
+@each_type
+def test_carried_state_gives_the_same_logits_and_gradients(model_type):
+    model, tokens = live_model(model_type), random_tokens(2, 64)
+    whole = model(tokens).logits
+    pieces, state = [], None
+    for part in tokens.split(16, dim=1):
+        before = state and [
+            [{k: v.clone() for k, v in s.items()} for s in block] for block in state
+        ]
+        logits, new_state = model(part, state)
+        torch.testing.assert_close(state, before, rtol=0, atol=0)
+        pieces, state = [*pieces, logits], new_state
+    joined = torch.cat(pieces, dim=1)
+    torch.testing.assert_close(joined, whole, rtol=0, atol=1e-4)
+    found, expected = (gradients(model, y.square().mean()) for y in (joined, whole))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+
+
+@each_type
+def test_grad_cp_changes_no_bit_even_with_dropout(model_type):
+    model, tokens = live_model(model_type), random_tokens(2, 20)
+    model.dropout, found = 0.1, []
+    for model.grad_cp in (False, True):
+        torch.manual_seed(0)
+        found.append(gradients(model, Objective(model)(tokens, tokens)[0]))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("model_type", ["RWKV-4", "SpikeGPT"])
+@pytest.mark.parametrize("autocast", [False, True], ids=["halved weights", "autocast"])
+def test_under_fp16_the_residual_and_the_state_stay_fp32(model_type, autocast):
+    model, seen = live_model(model_type), []
+    for module in model.modules():
+        if isinstance(module, Block):
+            module.register_forward_hook(lambda _, __, output: seen.append(output[0].dtype))
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        logits, state = (model if autocast else copy.deepcopy(model).half())(random_tokens(1, 8))
+    assert logits.dtype == torch.float16
+    assert seen == [torch.float32] * 2
+    assert {x.dtype for block in state for mixer in block for x in mixer.values()} == {
+        torch.float32
+    }
+
+
+def test_rwkv4_starts_from_the_published_values():
+    model = LanguageModel.from_scratch(new_spec(Settings(n_layer=3, n_embd=8), 256), seed=0)
+    att, ffn = model.blocks[1].mixers
+    assert att.time_decay[3].item() == pytest.approx(-5 + 8 * (3 / 7) ** 1.35)
+    assert (att.time_first[:3] - math.log(0.3)).tolist() == pytest.approx([0, 0.5, -0.5], abs=1e-6)
+    assert att.time_mix_v[0, 0, 4].item() == pytest.approx(0.5 ** (2 / 3) + 0.15)
+    assert att.time_mix_r[0, 0, 4].item() == pytest.approx(0.5 ** (1 / 3))
+    assert model.emb.weight.abs().max() <= 1e-4
+    torch.testing.assert_close(model.head.weight.T @ model.head.weight, 8 * torch.eye(8))
+    torch.testing.assert_close(ffn.key.weight.T @ ffn.key.weight, 4 * torch.eye(8))
+    for silent in (att.key, att.receptance, att.output, ffn.receptance, ffn.value):
+        assert not silent.weight.any()
+
+
+def test_the_reference_shape_has_the_published_size():
+    spec = new_spec(Settings(model_type="SpikeGPT", n_layer=18, n_embd=768), 50277)
+    with torch.device("meta"):
+        assert sum(p.numel() for p in LanguageModel(spec).parameters()) == 215_399_424

@@ -1,0 +1,93 @@
+"""Building, sharing and choosing the native backend."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from rwkvtrain.errors import UserError
+from rwkvtrain.ops import choice, cpu
+from rwkvtrain.ops.backend import OPS, Backend, BackendError
+from tests.ops.cases import assert_matches_float64
+
+CPU = torch.device("cpu")
+
+
+def choose(name):
+    return choice.choose.__wrapped__(name, 1024, CPU, torch.float32)
+
+
+def compiler(tmp_path, monkeypatch, script):
+    path = tmp_path / "my compiler"
+    path.write_text(f"#!/bin/bash\n{script}\n")
+    path.chmod(0o755)
+    monkeypatch.setenv("CXX", f"'{path}'")
+
+
+def test_auto_takes_the_native_backend_and_says_so():
+    chosen = choose("auto")
+    assert chosen.backend.name == "cpu"
+    assert chosen.summary.startswith("cpu (native C++")
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        (None, "was not found"),
+        ("echo licence expired >&2; exit 1", "licence expired"),
+        ('[[ " $* " == *" -c "* ]] && { echo "error: no memory"; exit 1; }; g++ "$@"', "no memory"),
+    ],
+)
+def test_without_a_working_compiler(tmp_path, monkeypatch, script, reason):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    if script:
+        compiler(tmp_path, monkeypatch, script)
+    chosen = choose("auto")
+    assert chosen.backend.name == "reference"
+    assert reason in chosen.summary
+    assert "Install g++" in chosen.summary
+    assert "\n" not in chosen.summary
+    with pytest.raises(UserError, match=f"--kernel cpu cannot be used.*{reason}"):
+        choose("cpu")
+
+
+def test_cuda_by_name_does_not_fall_back():
+    with pytest.raises(UserError, match="not on a GPU"):
+        choose("cuda")
+
+
+def test_the_self_check_refuses_a_wrong_kernel():
+    class Wrong(Backend):
+        def _run(self, op, inputs, state):
+            output, state = super()._run(op, inputs, state)
+            return output * 1.001, state
+
+    with pytest.raises(BackendError, match="wkv4 is off"):
+        choice.self_check(Wrong(), CPU, torch.float32)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86 flags")
+def test_a_plain_cpu_without_openmp_gets_its_own_build(tmp_path, monkeypatch):
+    refuse = '[[ " $* " == *" -fopenmp "* || "$*" == *=native* ]] && exit 1; g++ "$@"'
+    compiler(tmp_path, monkeypatch, refuse)
+    backend = cpu.CpuBackend()
+    assert "128-bit, one thread" in backend.description
+    for op in OPS:
+        assert_matches_float64(backend, op, (2, 40, 11))
+
+
+def test_processes_share_one_build_and_import_builds_nothing(tmp_path, monkeypatch):
+    log, cache = tmp_path / "calls", tmp_path / "my $cache"
+    compiler(tmp_path, monkeypatch, f'echo "$*" >> "{log}"; g++ "$@"')
+    environment = os.environ | {"RWKVTRAIN_CACHE": str(cache)}
+    subprocess.run([sys.executable, "-c", "import rwkvtrain.run"], env=environment, check=True)
+    assert not log.exists()
+    assert not cache.exists()
+
+    code = "from rwkvtrain.ops.cpu import CpuBackend; CpuBackend()"
+    processes = [subprocess.Popen([sys.executable, "-c", code], env=environment) for _ in range(3)]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    assert log.read_text().count("-c wkv4.cpp") == 1

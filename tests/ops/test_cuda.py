@@ -1,0 +1,119 @@
+"""What can be proved about the CUDA kernels without a GPU, and that the proof can fail."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from rwkvtrain.ops.backend import OPS, WKV4, BackendError
+from tests.conftest import cuda_backend
+from tests.ops.cases import assert_matches_float64
+
+cuda = pytest.importorskip("rwkvtrain.ops.cuda", reason="needs the cuda-check extra")
+emulator = pytest.importorskip("tests.emulator")
+
+each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+emulated = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
+NO_BARRIER = ("__syncthreads();  // round written", "")
+OVERRUN = ("return step < length;", "return step <= length;")
+
+
+@each_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("arch", [70, 80, 90])
+def test_compiles_without_stack_or_spills(op, dtype, arch):
+    if arch not in cuda.nvrtc.architectures():
+        pytest.skip("CUDA 13 cannot target sm_70")
+    options = cuda.defines(dtype, 1024)
+    log = cuda.nvrtc.compile_cubin(f"{op.name}.cu", cuda.sources(op), options, arch).log
+    assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log) == ["0"] * 6
+    assert max(map(int, re.findall(r"(\d+) bytes smem", log))) <= 48 << 10
+    assert "warning" not in log
+
+
+def test_a_card_that_nvrtc_cannot_target_is_explained():
+    with pytest.raises(BackendError, match=r"cannot compile for sm_30.*setup\.sh"):
+        cuda.nvrtc.compile_cubin("wkv4.cu", cuda.sources(WKV4), [], 30)
+
+
+@each_op
+@pytest.mark.parametrize(("t_max", "length"), [(1, 5), (20, 75), (1024, 2100)])
+def test_t_max_is_no_ceiling(op, t_max, length):
+    assert_matches_float64(cuda_backend(t_max), op, (2, length, 19))
+
+
+def test_launches_from_a_thread_without_a_context():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(assert_matches_float64, cuda_backend(), WKV4, (1, 9, 4)).result()
+
+
+@emulated
+def test_one_launch_per_span_and_no_context_left_behind():
+    backend, driver = cuda_backend(20), emulator.driver()
+    before = driver.emulator_launches()
+    assert_matches_float64(backend, WKV4, (1, 41, 4))
+    assert driver.emulator_launches() - before == 2 * 3
+    assert driver.emulator_open_contexts() == 0
+
+
+@emulated
+@each_op
+@pytest.mark.parametrize("order", emulator.ORDERS)
+def test_every_thread_order(op, order):
+    assert_matches_float64(emulator.EmulatedBackend(order=order), op, (2, 300, 21))
+
+
+@emulated
+def test_thread_orders_expose_a_missing_barrier():
+    broken = emulator.EmulatedBackend(order="reversed", sabotage=NO_BARRIER)
+    with pytest.raises(AssertionError, match="off by"):
+        assert_matches_float64(broken, WKV4, (2, 300, 21))
+
+
+def run_sanitized(sanitizer, sabotage=()):
+    name = {"address": "libasan.so", "thread": "libtsan.so"}[sanitizer]
+    paths = [
+        subprocess.check_output(["g++", f"-print-file-name={library}"], text=True).strip()
+        for library in (name, "libstdc++.so")
+    ]
+    if not paths[0].startswith("/"):
+        pytest.skip(f"g++ has no {name}")
+    builtins = (p for root in sys.path for p in Path(root).glob("nvidia/*/lib/libnvrtc-builtins*"))
+    environment = os.environ | {
+        # The sanitizers' dlopen does not search beside the library that calls it.
+        "LD_LIBRARY_PATH": ":".join(str(path.parent) for path in builtins),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "TSAN_OPTIONS": "halt_on_error=1",
+    }
+    # Older sanitizers cannot cope with the address randomisation of newer kernels.
+    fixed = ["setarch", platform.machine(), "-R"]
+    fixed = fixed if subprocess.run([*fixed, "true"], capture_output=True).returncode == 0 else []
+    command = [*fixed, "env", f"LD_PRELOAD={':'.join(paths)}", sys.executable]
+    command += ["-m", "tests.emulator.sanitized", sanitizer, *sabotage]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+
+
+@emulated
+@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+def test_clean_under_the_sanitizers(sanitizer):
+    result = run_sanitized(sanitizer)
+    assert result.returncode == 0, result.stderr
+    assert "all clean" in result.stdout
+
+
+@emulated
+@pytest.mark.parametrize(
+    ("sanitizer", "bug", "report"),
+    [("address", OVERRUN, "heap-buffer-overflow"), ("thread", NO_BARRIER, "data race")],
+)
+def test_the_sanitizers_catch_planted_bugs(sanitizer, bug, report):
+    result = run_sanitized(sanitizer, bug)
+    assert result.returncode != 0
+    assert report in result.stderr
+    assert "wkv4" in result.stderr

@@ -1,0 +1,85 @@
+"""Helpers for tests that train: small runs, in this process or in a real launch."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from rwkvtrain.__main__ import main
+
+ROOT = Path(__file__).parents[1]
+TINY = {"n_layer": 2, "n_embd": 24, "ctx_len": 16, "batch_size": 4, "lr_init": 3e-3}
+CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def as_flags(**settings):
+    return [f"--{name}={value}" for name, value in settings.items() if value is not None]
+
+
+def tiny_flags(proj_dir, data_file, **settings):
+    return as_flags(**TINY | {"proj_dir": proj_dir, "data_file": data_file} | settings)
+
+
+def command(capsys, *words):
+    """(exit status, stdout, stderr) of `rwkvtrain WORDS`, run in this process."""
+    capsys.readouterr()
+    status = main([str(word) for word in words])
+    return status, *capsys.readouterr()
+
+
+def refused(capsys, *words):
+    """The message of a command that must end as a user's mistake."""
+    status, _, err = command(capsys, *words)
+    assert status == 2, err
+    assert err.count("error: ") == 1
+    return err
+
+
+def json_of(capsys, *words):
+    status, out, err = command(capsys, *words, "--json")
+    assert status == 0, err
+    return json.loads(out)
+
+
+def metrics(proj_dir, key="loss"):
+    lines = (Path(proj_dir) / "metrics.jsonl").read_text().splitlines()
+    return [record for record in map(json.loads, lines) if key in record]
+
+
+def curve(proj_dir, key="loss"):
+    return [record[key] for record in metrics(proj_dir, key)]
+
+
+def final_weights(proj_dir):
+    return load_file(Path(proj_dir) / "final" / "model.safetensors")
+
+
+def assert_same_bits(first, second):
+    torch.testing.assert_close(final_weights(first), final_weights(second), rtol=0, atol=0)
+    assert curve(first, "step") == curve(second, "step")
+    assert curve(first) == curve(second)
+
+
+def launcher(processes, *options):
+    """The start of an `accelerate launch` command."""
+    words = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", str(processes)]
+    return [*words, "--main_process_port", "0", *map(str, options or ["--multi_gpu"])]
+
+
+def execute(words, env=None, **options):
+    options = {"cwd": ROOT, "timeout": 900, "capture_output": True, "text": True} | options
+    return subprocess.run(list(map(str, words)), env=os.environ | CPU_ONLY | (env or {}), **options)
+
+
+def launch_many(processes, runs, folder):
+    """Several runs in one launch, since starting is the slow part. See tests/worker.py."""
+    plan = folder / f"plan-{processes}.json"
+    plan.write_text(json.dumps(runs, default=str))
+    start = launcher(processes) if processes > 1 else [sys.executable]
+    result = execute([*start, "-m", "tests.worker", plan])
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+    return result

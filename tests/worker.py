@@ -1,0 +1,70 @@
+"""Runs a list of trainings in each process of a launch, on the real engines, with planted faults.
+
+Besides settings, an entry may have:
+  signal_at    the last rank gets SIGTERM during this step
+  overflow_at  steps at which the last rank's gradient is infinite
+  stall_at     the last rank sleeps in the middle of this step, before backward
+  fails_with   a part of the error that the run must end with
+Each rank records the windows that it trained on in PROJ_DIR.rankN.json.
+"""
+
+import json
+import math
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+from rwkvtrain import finetune
+from rwkvtrain.engine.base import Engine
+from rwkvtrain.errors import RunError
+from rwkvtrain.models.loss import Objective
+from rwkvtrain.trainer import Trainer
+
+
+def run(signal_at=None, overflow_at=(), stall_at=None, fails_with=None, **settings):
+    rank = int(os.environ.get("RANK", 0))
+    faulty = rank == int(os.environ.get("WORLD_SIZE", 1)) - 1
+    record = Path(f"{settings['proj_dir']}.rank{rank}.json")
+    seen = json.loads(record.read_text()) if record.exists() else {}
+    step = 0
+    real_step, real_train_step, real_forward = Trainer._step, Engine.train_step, Objective.forward
+
+    def counting_step(self):
+        nonlocal step
+        step = self.progress.step + 1
+        if faulty and step == signal_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return real_step(self)
+
+    def recording_step(self, batches, lr):
+        seen[str(step)] = [inputs.tolist() for rows in batches for inputs, _ in rows]
+        return real_train_step(self, batches, lr)
+
+    def faulty_forward(self, *batch):
+        loss, entropy = real_forward(self, *batch)
+        if faulty and step == stall_at:
+            time.sleep(120)
+        return loss * math.inf if faulty and step in overflow_at else loss, entropy
+
+    with (
+        patch.object(Trainer, "_step", counting_step),
+        patch.object(Engine, "train_step", recording_step),
+        patch.object(Objective, "forward", faulty_forward),
+    ):
+        try:
+            result = finetune.run(**settings)
+        except RunError as error:
+            if not fails_with or fails_with not in str(error):
+                raise
+            return None
+    assert not fails_with, "the run should have failed"
+    record.write_text(json.dumps(seen))
+    return result
+
+
+if __name__ == "__main__":
+    for entry in json.loads(Path(sys.argv[1]).read_text()):
+        run(**entry)
