@@ -22,7 +22,7 @@ def split_id(name: str) -> tuple[str, str] | None:
 def download(repository: str, filename: str, flag: str) -> Path | None:
     """The file's place in the Hub's cache, or None if the repository has no such file."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError
 
     # Asking the cache first keeps nodes without a network from waiting for a time-out.
     with _explained(repository, flag):
@@ -30,8 +30,12 @@ def download(repository: str, filename: str, flag: str) -> Path | None:
             return Path(cached) if isinstance(cached, str) else None
         try:
             return Path(hf_hub_download(repository, filename))
-        except RemoteEntryNotFoundError:
-            return None
+        except EntryNotFoundError as error:
+            # Mirrors answer a plain 404, which the client reports as a network failure.
+            answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+            if any(answer is not None and answer.status_code == 404 for answer in answers):
+                return None
+            raise
 
 
 def list_files(repository: str, flag: str) -> list[str]:

@@ -38,6 +38,11 @@ class RunFolder:
         """Exists after a clean stop short of the end; job scripts requeue on it."""
         return self.path / "stopped"
 
+    @property
+    def stop_request(self) -> Path:
+        """Whoever creates it asks the run to save and stop."""
+        return self.path / "stop"
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08}"
 
@@ -53,7 +58,8 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         lock = self._acquire(self.path / ".lock")
         try:
-            self.stopped.unlink(missing_ok=True)
+            for marker in (self.stopped, self.stop_request):
+                marker.unlink(missing_ok=True)
             yield lock
         finally:
             lock.release()

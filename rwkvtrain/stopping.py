@@ -13,7 +13,7 @@ import torch
 from rwkvtrain.config import Settings
 from rwkvtrain.errors import UserError
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 @dataclass
@@ -35,7 +35,7 @@ def signals_deferred() -> Iterator[StopRequest]:
             raise KeyboardInterrupt
 
     in_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, note) for number in _SIGNALS if in_main}
+    before = {number: signal.signal(number, note) for number in STOP_SIGNALS if in_main}
     try:
         yield request
     finally:

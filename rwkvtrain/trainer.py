@@ -1,11 +1,11 @@
 """The training loop."""
 
+import itertools
 import math
 import shlex
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from signal import SIGTERM, Signals
 
 import torch
 
@@ -21,7 +21,7 @@ from rwkvtrain.reporting import Reporter
 from rwkvtrain.runfolder import RunFolder
 from rwkvtrain.schedule import Schedule
 from rwkvtrain.scoring import Score, score_share
-from rwkvtrain.stopping import StopRequest
+from rwkvtrain.stopping import STOP_SIGNALS, StopRequest
 
 MOST_STUCK_STEPS = 10
 
@@ -66,12 +66,11 @@ class Trainer:
                 self._prune()  # only now has the newest checkpoint proved that it trains
             last, sound = progress.step == steps, math.isfinite(result.loss)
             best = valid and sound and self._due_validation() and self._validate(valid)
-            signal, out_of_time, timer = self._shared_wishes(stop)
-            leaving = bool(signal or out_of_time) and not last
-            if last or (sound and (leaving or best or timer or self._due_save())):
+            why, timer = self._shared_wishes(stop)
+            if last or (sound and (why or best or timer or self._due_save())):
                 self._save()
-            if leaving:
-                return self._stop(signal)
+            if why and not last:
+                return self._stop(why)
         self._prune()
         self.writer.save_final(self.folder.final)
         test_loss = self._score("test", self.data.test).loss if self.data.test else None
@@ -136,20 +135,17 @@ class Trainer:
         by_step = bool(every) and step % every == 0
         return by_step or self.schedule.ends_epoch(step, self.settings.epoch_save_frequency)
 
-    def _shared_wishes(self, stop: StopRequest) -> tuple[int, bool, bool]:
-        """(signal, out of time, time to save). What one process wants, all do at the same step."""
-        now, limit, interval = (
-            time.monotonic(),
-            self.settings.time_limit,
-            self.settings.save_interval,
-        )
-        wishes = (
-            bool(stop.number),
-            0 < limit <= now - self.started,
-            0 < interval <= now - self._saved_at,
-        )
-        signalled, out_of_time, timer = self.engine.total(*wishes)
-        return (stop.number or SIGTERM) if signalled else 0, out_of_time > 0, timer > 0
+    def _shared_wishes(self, stop: StopRequest) -> tuple[str | None, bool]:
+        """(why to stop, whether to save). What one process wants, all do at the same step."""
+        settings, now = self.settings, time.monotonic()
+        reasons = {
+            **{signal.name: stop.number == signal for signal in STOP_SIGNALS},
+            "--time_limit": 0 < settings.time_limit <= now - self.started,
+            "its stop file": self.engine.world.rank == 0 and self.folder.stop_request.exists(),
+        }
+        timer = 0 < settings.save_interval <= now - self._saved_at
+        *votes, timers = self.engine.total(*reasons.values(), timer)
+        return next(itertools.compress(reasons, votes), None), timers > 0
 
     def _validate(self, rows: Rows) -> bool:
         """Return whether this is the best score of the run."""
@@ -184,11 +180,12 @@ class Trainer:
             self.folder.prune(self.settings.keep_last, self.progress.best_step)
         self._pruning_due = False
 
-    def _stop(self, signal: int) -> Result:
+    def _stop(self, why: str) -> Result:
         progress = self.progress
-        why = Signals(signal).name if signal else "--time_limit"
         if self.engine.world.rank == 0:
             files.write_atomically(self.folder.stopped, f"{why}\n")
+            self.folder.stop_request.unlink(missing_ok=True)
         console.say(f"Stopped by {why}; saved at step {self._saved_step}. Continue with --resume.")
         counts = progress.step, progress.tokens, progress.valid_loss
+        signal = next((signal.value for signal in STOP_SIGNALS if signal.name == why), 0)
         return Result(self.folder.path, None, *counts, signal=signal)

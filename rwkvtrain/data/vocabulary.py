@@ -32,7 +32,7 @@ def load(name: str) -> Tokenizer:
     if name.lower() == "world" or path.name == "rwkv_vocab_v20230424.txt":
         return WorldTokenizer()
     if name.lower() == "neox":
-        return _from_hub(NEOX_REPOSITORY)
+        return _from_hub(NEOX_REPOSITORY, extras=())
     if path.is_dir():
         return saved_in(path) or _from_folder(path)
     if path.is_file():
@@ -56,10 +56,10 @@ def saved_in(folder: Path) -> Tokenizer | None:
     return load(kind) if kind in ("bytes", "world") else _from_folder(folder)
 
 
-def _from_hub(repository: str) -> Tokenizer:
+def _from_hub(repository: str, extras: tuple[str, ...] = _HUB_FILES) -> Tokenizer:
     if not (path := hub.download(repository, "tokenizer.json", "--tokenizer")):
         return _converted(repository)
-    for name in _HUB_FILES:
+    for name in extras:
         hub.download(repository, name, "--tokenizer")
     return _from_file(path)
 

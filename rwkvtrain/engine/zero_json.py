@@ -33,7 +33,8 @@ _SECTIONS = {
 _CHECKED_BY_DEEPSPEED = "tensorboard wandb comet csv_monitor flops_profiler comms_logger timers aio"
 _UNSUPPORTED_SECTIONS = (
     "amp torch_autocast tensor_parallel pipeline compile hybrid_engine elasticity autotuning "
-    "nebula compression_training curriculum_learning data_efficiency sparse_attention sparse_gradients"
+    "nebula compression_training curriculum_learning data_efficiency sparse_attention "
+    "sparse_gradients"
 )
 _NO_SHARDED_STATE = "checkpoints could not read the optimizer's state"
 _UNSUPPORTED_VALUES = {

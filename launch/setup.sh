@@ -1,0 +1,69 @@
+#!/usr/bin/env bash
+# Creates .venv in the checkout, with the torch build that suits this machine's GPU.
+#
+#   launch/setup.sh [dev]         install; `dev` adds the test tools
+#   launch/setup.sh --torch-build print the build that would be chosen
+#
+# PYTHON names the interpreter, and TORCH_BUILD (cpu, cu126 or cu130) overrides the choice.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+torch=torch==2.13.0
+
+choose_build() {
+  local cards
+  if ! command -v nvidia-smi >/dev/null || ! nvidia-smi -L >/dev/null 2>&1; then
+    echo cpu
+  # Drivers too old to report a compute capability are too old for CUDA 13 as well.
+  elif ! cards=$(nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader); then
+    echo cu126
+  else
+    # CUDA 13 needs sm_75 and driver 580, so a V100 (sm_70) gets CUDA 12.6, which ends at sm_90.
+    LC_ALL=C awk -F', *' '$1 + 0 < 7.5 || ($2 + 0 < 580 && $1 + 0 < 10) { old = 1 }
+      END { print (old ? "cu126" : "cu130") }' <<<"$cards"
+  fi
+}
+
+build=${TORCH_BUILD:-$(choose_build)}
+case ${1:-} in
+  --torch-build) echo "$build" && exit ;;
+  "" | dev) ;;
+  *) echo "usage: launch/setup.sh [dev | --torch-build]" >&2 && exit 2 ;;
+esac
+
+stamp=.venv/installed-$build-$(cksum <pyproject.toml | cut -d' ' -f1)
+[[ -e $stamp${1:-} ]] && exit
+
+if [[ ! -x .venv/bin/pip ]]; then
+  python=${PYTHON:-python3}
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
+    echo "error: rwkvtrain needs Python 3.10 or later. Name one: PYTHON=python3.12 $0" >&2
+    exit 2
+  fi
+  "$python" -m venv .venv
+fi
+
+install() { .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@"; }
+
+found=$(.venv/bin/python -c 'import torch
+print("cu" + torch.version.cuda.replace(".", "") if torch.version.cuda else "cpu")' 2>/dev/null || true)
+# A CUDA build is kept on a machine without a GPU: that may be a cluster's login node.
+if [[ -z $found || ($found != "$build" && $build != cpu) ]]; then
+  echo "Installing $torch ($build) into .venv. This takes a few minutes."
+  index=https://download.pytorch.org/whl/$build
+  case $build in
+    # A local wheel folder, as many clusters have, comes before any download.
+    cpu) install --no-deps --no-index "$torch" 2>/dev/null ||
+      install --no-deps --index-url "$index" "$torch" || install "$torch" ;;
+    *) install --index-url "$index" "$torch+$build" ;;
+  esac
+fi
+
+extras=
+if [[ ${1:-} == dev ]]; then
+  extras='[dev]'
+  .venv/bin/python -m pip show --quiet cuda-bindings 2>/dev/null || extras='[dev,cuda-check]'
+fi
+echo "Installing rwkvtrain$extras into .venv."
+install --editable ".$extras"
+touch "$stamp" "$stamp${1:-}"
