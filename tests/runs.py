@@ -2,13 +2,16 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
+from rwkvtrain import finetune
 from rwkvtrain.__main__ import main
 
 ROOT = Path(__file__).parents[1]
@@ -22,6 +25,11 @@ def as_flags(**settings):
 
 def tiny_flags(proj_dir, data_file, **settings):
     return as_flags(**TINY | {"proj_dir": proj_dir, "data_file": data_file} | settings)
+
+
+def train(proj_dir, data_file, **settings):
+    """A tiny run in this process."""
+    return finetune.run(tiny_flags(proj_dir, data_file, **{"max_steps": 8} | settings))
 
 
 def command(capsys, *words):
@@ -62,6 +70,19 @@ def assert_same_bits(first, second):
     torch.testing.assert_close(final_weights(first), final_weights(second), rtol=0, atol=0)
     assert curve(first, "step") == curve(second, "step")
     assert curve(first) == curve(second)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(condition):
+    for _ in range(15_000):
+        if found := condition():
+            return found
+        time.sleep(0.02)
+    raise TimeoutError
 
 
 def launcher(processes, *options):

@@ -1,10 +1,11 @@
 """Runs a list of trainings in each process of a launch, on the real engines, with planted faults.
 
 Besides settings, an entry may have:
-  signal_at    the last rank gets SIGTERM during this step
-  overflow_at  steps at which the last rank's gradient is infinite
-  stall_at     the last rank sleeps in the middle of this step, before backward
-  fails_with   a part of the error that the run must end with
+  signal_at        the last rank gets SIGTERM during this step
+  overflow_at      steps at which the last rank's gradient is infinite
+  stall_at         the last rank sleeps in the middle of this step, before backward
+  slow_tokenising  seconds that building a token cache takes
+  fails_with       a part of the error that the run must end with
 Each rank records the windows that it trained on in PROJ_DIR.rankN.json.
 """
 
@@ -18,13 +19,17 @@ from pathlib import Path
 from unittest.mock import patch
 
 from rwkvtrain import finetune
+from rwkvtrain.data import building
+from rwkvtrain.engine import meeting
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.errors import RunError
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.trainer import Trainer
 
 
-def run(signal_at=None, overflow_at=(), stall_at=None, fails_with=None, **settings):
+def run(
+    signal_at=None, overflow_at=(), stall_at=None, slow_tokenising=0, fails_with=None, **settings
+):
     rank = int(os.environ.get("RANK", 0))
     faulty = rank == int(os.environ.get("WORLD_SIZE", 1)) - 1
     record = Path(f"{settings['proj_dir']}.rank{rank}.json")
@@ -49,7 +54,15 @@ def run(signal_at=None, overflow_at=(), stall_at=None, fails_with=None, **settin
             time.sleep(120)
         return loss * math.inf if faulty and step in overflow_at else loss, entropy
 
+    def slow_build(*arguments, real=building.build_corpus):
+        if slow_tokenising:
+            print("tokenising slowly", flush=True)
+            time.sleep(slow_tokenising)
+        real(*arguments)
+
     with (
+        patch.object(building, "build_corpus", slow_build),
+        patch.object(meeting, "SHORTEST_WAIT", 0 if slow_tokenising else meeting.SHORTEST_WAIT),
         patch.object(Trainer, "_step", counting_step),
         patch.object(Engine, "train_step", recording_step),
         patch.object(Objective, "forward", faulty_forward),

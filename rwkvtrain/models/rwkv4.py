@@ -28,6 +28,11 @@ def init_orthogonal(weight: Tensor, gain: float = 1.0) -> None:
     nn.init.orthogonal_(weight, gain * math.sqrt(max(1.0, rows / columns)))
 
 
+def _init_output(weight: Tensor, spec: ModelSpec) -> None:
+    # Zero, as in RWKV, would leave every neuron far below its threshold. See docs/models.md.
+    init_orthogonal(weight, 1.0 if spec.spiking else 0.0)
+
+
 def _mixed(x: Tensor, state: State, dtype: torch.dtype, *shares: Tensor) -> list[Tensor]:
     """For each share: that much of a token's input, and the rest from the token before."""
     first = state["shift"].to(x.dtype) if state else torch.zeros_like(x[:, :1])
@@ -76,8 +81,9 @@ class TimeMix(nn.Module):
         self.time_mix_v.copy_(_ramp(self.time_mix_v, rest) + 0.3 * depth)
         self.time_mix_r.copy_(_ramp(self.time_mix_r, rest / 2))
         init_orthogonal(self.value.weight)
-        for silent in (self.key, self.receptance, self.output):
+        for silent in (self.key, self.receptance):
             silent.weight.zero_()
+        _init_output(self.output.weight, spec)
 
 
 class ChannelMix(nn.Module):
@@ -99,5 +105,5 @@ class ChannelMix(nn.Module):
         for share in (self.time_mix_k, self.time_mix_r):
             share.copy_(_ramp(share, 1 - layer / spec.n_layer))
         init_orthogonal(self.key.weight)
-        for silent in (self.receptance, self.value):
-            silent.weight.zero_()
+        self.receptance.weight.zero_()
+        _init_output(self.value.weight, spec)

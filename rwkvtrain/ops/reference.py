@@ -33,6 +33,7 @@ def wkv4(
     exp(n * decay + key). The returned `top` only sets a scale, so no gradient flows through it.
     """
     numerator, denominator, top = state.unbind(1)
+    decay, bonus = decay.to(state.dtype), bonus.to(state.dtype)
     averages = []
     for k, v in zip(key.to(state.dtype).unbind(1), value.to(state.dtype).unbind(1), strict=True):
         peak = torch.maximum(top, k + bonus).detach()

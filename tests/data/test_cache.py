@@ -10,7 +10,7 @@ from rwkvtrain import files
 from rwkvtrain.data import building
 from rwkvtrain.errors import NewerFormatError, UserError
 from tests.data.helpers import corpus_of, documents_of, written
-from tests.runs import execute, json_of
+from tests.runs import execute, json_of, wait_for
 
 # `rwkvtrain prepare`, with a builder that announces itself and then waits for a file.
 HELD_BUILDER = """
@@ -26,14 +26,6 @@ def held(self):
 building._Builder.finish = held
 sys.exit(prepare.main(sys.argv[2:]))
 """
-
-
-def wait_for(condition):
-    for _ in range(6000):
-        if found := condition():
-            return found
-        time.sleep(0.02)
-    raise TimeoutError
 
 
 def forbid(monkeypatch, module, name):

@@ -111,7 +111,7 @@ def test_whole_examples_are_held_out(tmp_path):
 def test_mistakes(tmp_path):
     with pytest.raises(UserError, match="line 1: messages must be a list"):
         corpus_of(jsonl(tmp_path, {"messages": [{"content": "x"}]}))
-    with pytest.raises(UserError, match="holds conversations and .* plain text"):
+    with pytest.raises(UserError, match=r"holds conversations and .* plain text"):
         corpus_of(jsonl(tmp_path, {"messages": TALK}, {"text": "x"}))
     with pytest.raises(UserError, match="Found no answers"):
         corpus_of(jsonl(tmp_path, {"messages": TALK[:2]}))

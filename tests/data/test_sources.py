@@ -97,7 +97,7 @@ def test_parquet_and_another_field(tmp_path):
     path = written(tmp_path, "a.parquet", parquet(id=[1, 2, 3], body=TEXTS))
     assert documents_of(path, text_key="body") == ENDED
     with pytest.raises(
-        UserError, match="row 1 has no field 'text'. The fields found: 'id', 'body'"
+        UserError, match=r"row 1 has no field 'text'\. The fields found: 'id', 'body'"
     ):
         corpus_of(path)
 

@@ -1,0 +1,137 @@
+"""Kill runs at random moments, resume them, and compare each with a run that was left alone.
+
+    python -m tests.soak --kills 100
+
+Half the kills wait for a save to begin. With two processes, either or both are killed; a survivor
+has to notice and leave by itself. Workers fork from a server that has done the slow imports.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from rwkvtrain import finetune
+from rwkvtrain.data.english import english_text
+from tests.runs import CPU_ONLY, assert_same_bits, free_port, metrics, tiny_flags
+
+SETTINGS = {"model_type": "SpikeGPT", "dropout": 0.1, "batch_size": 2, "grad_accum": 2}
+SETTINGS |= {"max_steps": 40, "save_every": 3, "keep_last": 1, "eval_every": 10}
+SETTINGS |= {"valid_fraction": 0.1, "warmup_steps": 5, "resume": True}
+PATIENCE = 300
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.soak", "rwkvtrain.run", "accelerate", "deepspeed"])
+
+
+@dataclass
+class Tally:
+    runs: int = 0
+    kills: int = 0
+    torn_saves: int = 0
+
+
+def _work(flags, environment, log):
+    os.environ.update(environment)
+    with log.open("a") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    sys.exit(finetune.main(flags))
+
+
+def _start(run, processes):
+    engine = {"deepspeed": "zero2"} if processes > 1 else {}
+    flags = tiny_flags(run, run.with_name("text.txt"), **SETTINGS, **engine)
+    shared = CPU_ONLY | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    workers = []
+    for rank in range(processes):
+        place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(processes)}
+        arguments = flags, shared | place, run.with_suffix(".log")
+        workers.append(_context.Process(target=_work, args=arguments, daemon=True))
+        workers[-1].start()
+    return workers
+
+
+def _wait(workers, condition):
+    """Whether the condition came true while all were still running."""
+    deadline = time.monotonic() + PATIENCE
+    while all(worker.is_alive() for worker in workers):
+        if condition():
+            return True
+        assert time.monotonic() < deadline, "the run hangs"
+        time.sleep(0.001)
+    return False
+
+
+def _exit_codes(workers):
+    for worker in workers:
+        worker.join(PATIENCE)
+        assert not worker.is_alive(), "a process outlived the job"
+    return [worker.exitcode for worker in workers]
+
+
+def _drafts(run):
+    return [*run.glob(".final.*.draft"), *run.glob("checkpoints/.step-*.draft")]
+
+
+def _attempt(run, processes, generator, step_seconds):
+    """Start or resume the run and, given a generator, kill it. Return whether a kill landed."""
+    config = run / "config.yaml"
+    before = config.exists() and config.stat().st_mtime_ns
+    workers, victims = _start(run, processes), []
+    if generator and _wait(workers, lambda: config.exists() and config.stat().st_mtime_ns > before):
+        time.sleep(generator.uniform(0, 12 * step_seconds))
+        if generator.random() < 0.5 and _wait(workers, lambda: _drafts(run)):
+            time.sleep(generator.uniform(0, step_seconds / 2))
+        victims = generator.sample(workers, generator.randint(1, processes))
+        for victim in victims:
+            victim.kill()
+    codes = _exit_codes(workers)
+    if any(victim.exitcode == -9 for victim in victims):
+        return True
+    assert not any(codes), run.with_suffix(".log").read_text()[-3000:]
+    return False
+
+
+def soak(home, processes, kills, seed=0):
+    (home / "text.txt").write_text(english_text()[:2000], encoding="utf-8")
+    alone, generator, tally = home / "alone", random.Random(seed), Tally()
+    _attempt(alone, processes, None, 0)
+    lines = metrics(alone)
+    step_seconds = lines[0]["tokens"] / sorted(line["tokens_per_s"] for line in lines)[20]
+    while tally.kills < kills:
+        tally.runs += 1
+        run = home / f"run-{tally.runs}"
+        while _attempt(run, processes, generator if tally.kills < kills else None, step_seconds):
+            tally.kills += 1
+            tally.torn_saves += bool(_drafts(run))
+        assert_same_bits(alone, run)
+        assert metrics(alone, "valid_loss") == metrics(run, "valid_loss")
+        assert not _drafts(run)
+    return tally
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    for processes in options.processes:
+        with tempfile.TemporaryDirectory() as home:
+            tally = soak(Path(home), processes, options.kills, options.seed)
+        print(
+            f"{processes} process(es): {tally.kills} kills, {tally.torn_saves} of them inside a "
+            f"save or a prune; all {tally.runs} runs ended on the same bits as the one left alone",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The package as it is installed and imported."""
+
+import ast
+import shutil
+import sys
+
+import pytest
+
+from rwkvtrain.config import COMMANDS
+from tests.runs import ROOT, curve, execute, tiny_flags
+
+PACKAGE = ROOT / "rwkvtrain"
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a git repository of its own."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in ("rwkvtrain", "cuda", "configs", "launch"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+        execute([*git, *words], cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_installed_elsewhere_it_builds_kernels_and_finds_presets(
+    repository, tmp_path, text_file, origin
+):
+    pytest.importorskip("deepspeed")
+    pip, site = [sys.executable, "-m", "pip"], tmp_path / "site"
+    alone = ["--no-deps", "--no-build-isolation", "--no-index"]
+    source = f"git+{repository.as_uri()}"
+    if origin == "wheel":
+        execute([*pip, "wheel", *alone, "--wheel-dir", tmp_path, repository], check=True)
+        (source,) = tmp_path.glob("*.whl")
+    execute([*pip, "install", *alone, "--target", site, source], check=True)
+    assert (site / "rwkvtrain/cuda/wkv4.cu").is_file()
+
+    # The checkout's editable install hooks the import, so PYTHONPATH alone would not win.
+    code = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'edit' not in repr(f)]\n"
+    code += "from rwkvtrain import files, finetune; print(files.bundled('cuda'))\n"
+    code += "sys.exit(finetune.main())"
+    flags = tiny_flags("run", text_file, max_steps=5, deepspeed="zero2", kernel="cpu")
+    fresh = {"PYTHONPATH": str(site), "RWKVTRAIN_CACHE": str(tmp_path / "cache")}
+    result = execute([sys.executable, "-c", code, *flags], fresh, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith(str(site))
+    assert list(tmp_path.glob("cache/kernels/cpu-*/kernels.so"))
+    assert len(curve(tmp_path / "run")) == 5
+
+
+def test_help_and_the_data_layer_import_no_torch():
+    modules = [*COMMANDS, "__main__", "schedule", "data.loading"]
+    code = f"import sys, {', '.join(f'rwkvtrain.{name}' for name in modules)}\n"
+    code += "print(sorted({'torch', 'transformers', 'wandb'} & set(sys.modules)))"
+    assert execute([sys.executable, "-c", code]).stdout == "[]\n"
+
+
+def test_only_the_engine_imports_accelerate_and_deepspeed():
+    importers = set()
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                name = getattr(node, "module", None) or node.names[0].name
+                if name.partition(".")[0] in ("accelerate", "deepspeed"):
+                    importers.add(path.relative_to(PACKAGE).parts[0])
+    assert importers == {"engine"}

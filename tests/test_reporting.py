@@ -1,0 +1,44 @@
+import io
+import json
+import re
+import sys
+
+import pytest
+
+from tests.runs import curve, train
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_plain_lines_off_a_terminal(tmp_path, text_file, capsys):
+    train(tmp_path, text_file, log_every=3)
+    out = capsys.readouterr().out
+    pattern = r"^step (\d)/8  loss \d\.\d+  lr \S+  [\d,]+ tokens/s.* \w+ left$"
+    assert re.findall(pattern, out, re.MULTILINE) == ["3", "6", "8"]
+    assert "\r" not in out
+    assert curve(tmp_path, "step") == [3, 6, 8]
+
+
+def test_a_bar_on_a_terminal(tmp_path, text_file, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", screen := Terminal())
+    train(tmp_path, text_file)
+    assert re.search(r"\r100%\|.*\| 8/8 loss .* tokens/s.* left", screen.getvalue())
+
+
+def logged_steps(path):
+    """From wandb's own log, whose history records hold each value as JSON beside its key."""
+    found = re.findall(rb"\x12\x05_step\x82\x01.(\d+)|\n\x05_step\x82\x01.(\d+)", path.read_bytes())
+    return sorted({int(b"".join(groups)) for groups in found})
+
+
+def test_wandb_continues_the_same_run(tmp_path, text_file):
+    pytest.importorskip("wandb")
+    for steps in (3, 5):
+        train(tmp_path, text_file, max_steps=steps, wandb="project", resume=True)
+    state = json.loads((tmp_path / "checkpoints/step-00000003/state.json").read_text())
+    logs = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert {log.name for log in logs} == {f"run-{state['progress']['wandb_id']}.wandb"}
+    assert [logged_steps(log) for log in logs] == [[1, 2, 3], [4, 5]]
