@@ -26,7 +26,10 @@ SETTINGS |= {"valid_fraction": 0.1, "warmup_steps": 5, "resume": True}
 PATIENCE = 300
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.soak", "rwkvtrain.run", "accelerate", "deepspeed"])
+_context.set_forkserver_preload(
+    "rwkvtrain.run rwkvtrain.engine.zero accelerate torch._dynamo transformers.integrations "
+    "deepspeed.runtime.engine deepspeed.runtime.zero.muon.muon_optimizer".split()  # noqa: SIM905
+)
 
 
 @dataclass

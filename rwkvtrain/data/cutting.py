@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rwkvtrain.data.documents import Text
-from rwkvtrain.data.tokenizers import CUT_CONTEXT, Tokenizer
+from rwkvtrain.data.tokenizers import CUT_CONTEXT, HuggingFaceTokenizer, Tokenizer
 
-PIECE = 1 << 15  # characters to aim for
+# Characters to aim for. Hugging Face tokenizers lose a quarter of their speed on longer texts.
+PIECE, HUGGING_FACE_PIECE = 1 << 15, 1 << 12
 LONGEST_PIECE = 1 << 18
 _TRIES = 8
 
@@ -28,6 +29,7 @@ class Piece:
 class Cutter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._piece = HUGGING_FACE_PIECE if isinstance(tokenizer, HuggingFaceTokenizer) else PIECE
         self._held = ""
         self._lead = ("", 0)
         self.forced_cuts = 0
@@ -36,10 +38,10 @@ class Cutter:
         text, start = self._held + part.text, 0
         # Each search sees the same text wherever the blocks end, so the cuts depend on it alone.
         while len(text) - start > (
-            2 * PIECE if part.ends_document else LONGEST_PIECE + CUT_CONTEXT
+            2 * self._piece if part.ends_document else LONGEST_PIECE + CUT_CONTEXT
         ):
             limit = min(start + LONGEST_PIECE, len(text) - CUT_CONTEXT)
-            found = self._find_cut(text, start + PIECE, limit)
+            found = self._find_cut(text, start + self._piece, limit)
             if not found and len(text) - start <= LONGEST_PIECE + CUT_CONTEXT:
                 break
             self.forced_cuts += not found

@@ -228,10 +228,23 @@ class HuggingFaceTokenizer(_UnicodeTokenizer):
         return results
 
     def lead_in(self, left: str, right: str) -> tuple[str, int] | None:
+        if self._restarts_at_spaces and right[0] == " " != left[-1] and left[-1].isprintable():
+            return "", 0
         # Some tokenizers treat the start of a text specially, so the lead-in is real context.
         left, right = replace_surrogates(left), replace_surrogates(right)
         alone, joined = (self._encode(self._encoder.encode, t).ids for t in (left, left + right))
         return (left, len(alone)) if joined[: len(alone)] == alone else None
+
+    @functools.cached_property
+    def _restarts_at_spaces(self) -> bool:
+        """True of GPT-2's and NeoX's rules: no token reaches from a word into the next space."""
+        rules, normalizer = self._encoder.pre_tokenizer, self._encoder.normalizer
+        if type(rules).__name__ != "ByteLevel" or rules.add_prefix_space or not rules.use_regex:
+            return False
+        return (normalizer is None or type(normalizer).__name__ == "NFC") and not any(
+            token.rstrip or token.single_word or " " in token.content.lstrip(" ")
+            for token in self._encoder.get_added_tokens_decoder().values()
+        )
 
     @functools.cached_property
     def templating(self) -> Any:

@@ -50,6 +50,7 @@ def trained(kind):
     else:
         library = {
             "gpt2": lambda: tokenizers.ByteLevelBPETokenizer(add_prefix_space=True),
+            "neox": lambda: tokenizers.ByteLevelBPETokenizer(unicode_normalizer="nfc"),
             "unigram": tokenizers.SentencePieceUnigramTokenizer,
             "wordpiece": tokenizers.BertWordPieceTokenizer,
         }[kind]()
@@ -68,10 +69,11 @@ def in_pieces(tokenizer, text, block):
     return np.concatenate(ids).tolist(), pieces, cutter
 
 
-@pytest.mark.parametrize("kind", ["ours", "world", "gpt2", "llama", "unigram", "wordpiece"])
+@pytest.mark.parametrize("kind", ["ours", "world", "gpt2", "neox", "llama", "unigram", "wordpiece"])
 @given(st.randoms(use_true_random=True), st.integers(0, 2**32), st.integers(1, 900))
 def test_cutting_changes_no_token(monkeypatch, kind, generator, seed, block):
     monkeypatch.setattr(cutting, "PIECE", 20)
+    monkeypatch.setattr(cutting, "HUGGING_FACE_PIECE", 20)
     monkeypatch.setattr(cutting, "LONGEST_PIECE", 500)
     generator.seed(seed)
     text = "".join(generator.choices(FRAGMENTS, k=500))
