@@ -5,15 +5,19 @@
 //   LANES    channels per block (threadIdx.x)
 //   CHUNKS   pieces of time that a block works on side by side (threadIdx.y)
 //   STEPS    time steps per chunk; they live in registers
+//   THREADS  threads per block in the kernels that are no recurrences
+//   MIX_ROWS time steps per block in mix.cu
+//   SIZE     the op's own constant, such as the number of mixes
 //   ELEMENT_FLOAT32, ELEMENT_FLOAT16 or ELEMENT_BFLOAT16
 #pragma once
 #include "half.cuh"
 
 constexpr int TILE = CHUNKS * STEPS;
 
+__device__ inline float widen(float x) { return x; }
+
 #if defined(ELEMENT_FLOAT32)
 using Element = float;
-__device__ inline float widen(Element x) { return x; }
 __device__ inline Element narrow(float x) { return x; }
 #elif defined(ELEMENT_FLOAT16)
 using Element = unsigned short;
@@ -30,9 +34,11 @@ __device__ inline Element narrow(float x) {
 }
 #endif
 
+__device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
 // The steps [start, start + length) of tensors shaped (batch, time, channels).
 struct Span {
-  int time, channels, start, length;
+  int batch, time, channels, start, length;
 };
 
 // The row and channel that a thread works on. Threads past the last channel stay in the block
@@ -62,13 +68,29 @@ struct Place {
 
 __device__ inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// A chunk's steps of one tensor; zero past the end. All loads are issued before any is used.
-template <int N>
-__device__ inline void load_steps(float (&values)[N], const Element* __restrict__ tensor,
-                                  const Place& place, int begin) {
+// N steps of a tensor, at `where.at(step)`; zero unless `where.has(step)`. All loads are issued
+// before any is used.
+template <int N, typename Stored, typename Where>
+__device__ inline void load_steps(float (&values)[N], const Stored* tensor, const Where& where,
+                                  int begin) {
 #pragma unroll
   for (int i = 0; i < N; ++i)
-    values[i] = widen(place.has(begin + i) ? tensor[place.at(begin + i)] : Element(0));
+    values[i] = widen(where.has(begin + i) ? tensor[where.at(begin + i)] : Stored(0));
+}
+
+// Adds up each row of `parts` in a fixed order. All THREADS of the block have to call this.
+template <int N>
+__device__ inline void add_over_block(const float (&parts)[N][THREADS + 1], float (&totals)[N]) {
+  __syncthreads();  // block's parts written
+  if (threadIdx.x < N) {
+    float sums[4] = {};
+#pragma unroll 4
+    for (int thread = 0; thread < THREADS; thread += 4)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] += parts[threadIdx.x][thread + i];
+    totals[threadIdx.x] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+  __syncthreads();  // totals written
 }
 
 template <typename Piece>

@@ -51,8 +51,6 @@ __device__ inline Weights output_weights(const Sums& past, float k, float u) {
   return {w.past * scale, w.now * scale};
 }
 
-__device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
-
 __device__ inline Sums reduce_chunk(const float (&k)[STEPS], const float (&v)[STEPS], float w,
                                     const Place& place, int begin) {
   Sums sums = {0.f, 0.f, EMPTY_TOP, 0.f};

@@ -11,6 +11,7 @@ from rwkvtrain.values import integer, number, one_of, switch
 
 MODEL_TYPES = ("RWKV", "RWKV-4", "RWKV-ffnPre", "SpikeGPT", "SpikeGPT-ffnPre")
 SCHEDULES = ("cosine", "linear", "exponential", "constant", "wsd")
+BENCH_PARTS = ("kernels", "steps", "contexts", "memory")
 LATEST = "latest"
 
 # Of each set, one may be given. A flag displaces a recipe's other choice.
@@ -175,6 +176,11 @@ class Settings:
         "Draw from the likeliest tokens that hold this much probability.", metavar="X")
     top_k: int = _flag("sampling", 0, integer(0), "Draw from the N likeliest tokens; 0 is all.")
 
+    only: tuple[str, ...] = _flag("bench", (), one_of(*BENCH_PARTS), "Measure only these parts.",
+        metavar="|".join(BENCH_PARTS), many=True)
+    seconds: float = _flag("bench", 120.0, values.seconds,
+        "Time to spend on repeats. More gives steadier figures.", metavar="TIME")
+
     json: bool = _switch("output", "Print one JSON object on stdout, and nothing else there.")
 
     # The settings that the user chose, as opposed to defaults.
@@ -221,5 +227,6 @@ COMMANDS = {
         ("data", "model", "batch", "scoring", "device", "seed", "output"),
     ),
     "generate": Command("Continue a prompt.", ("sampling", "seed", "model", "data", "device")),
+    "bench": Command("Measure kernels, training steps and memory.", ("bench", "device", "output")),
     "doctor": Command("Check hardware, versions and kernels.", ("device", "output")),
 }

@@ -39,10 +39,19 @@ def diagnose(settings: Settings) -> dict[str, Any]:
     ]
     if sys.platform == "linux" and (failure := _deepspeed_failure()):
         problems.append(f"DeepSpeed does not import ({failure}). Run: pip install -U deepspeed")
+    found = {"cache": str(files.cache_home()), "backends": backends, "problems": problems}
+    return {"ok": not problems} | survey(device, precision) | found
+
+
+def survey(device: Any, precision: str | None) -> dict[str, Any]:
+    """Hardware and versions."""
+    import torch
+
+    from rwkvtrain import hardware
+
     versions = {"rwkvtrain": __version__, "python": platform.python_version()}
     versions |= {name: _version(name) for name in _PACKAGES}
     return {
-        "ok": not problems,
         "hardware": {
             "system": platform.platform(),
             "cpu": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}",
@@ -53,9 +62,6 @@ def diagnose(settings: Settings) -> dict[str, Any]:
             "precision": precision,
         },
         "versions": versions | {"torch CUDA": torch.version.cuda or "none"},
-        "cache": str(files.cache_home()),
-        "backends": backends,
-        "problems": problems,
     }
 
 

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from rwkvtrain.schedule import Schedule
 from rwkvtrain.scoring import Score, perplexity
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {desc}"
+_PARTS = {"data": "data", "compute": "compute", "wait": "waiting"}
 
 
 class Reporter(ExitStack):
@@ -33,10 +34,11 @@ class Reporter(ExitStack):
         self._active = console.rank() == 0
         self._wandb: Any = None
         self._bar: tqdm[Any] | None = None
-        self._unlogged_tokens = self._unlogged_seconds = 0.0
+        # Steps only, without validation and saves: since the last record, and since the start.
+        self._unlogged: Counter[str] = Counter()
+        self._whole: Counter[str] = Counter()
         self._printed = -math.inf
         self._step_ends = deque([time.monotonic()], maxlen=200)
-        self.tokens = self.seconds = 0.0  # of this process's life, without validation and saves
         if not self._active:
             return
         _rewind(metrics, progress.step)
@@ -55,22 +57,26 @@ class Reporter(ExitStack):
                 )
             )
 
-    def step(self, result: StepResult, lr: float, seconds: float, scale: LossScale | None) -> None:
-        progress, every = self._progress, self._settings.log_every
-        self.tokens += result.tokens
-        self.seconds += seconds
-        self._unlogged_tokens += result.tokens
-        self._unlogged_seconds += seconds
+    def step(
+        self, result: StepResult, lr: float, seconds: float, on_data: float, scale: LossScale | None
+    ) -> None:
         if not self._active:
             return
-        rate = self._unlogged_tokens / self._unlogged_seconds
+        progress, every = self._progress, self._settings.log_every
+        for tally in (self._unlogged, self._whole):
+            tally.update(steps=1, tokens=result.tokens, seconds=seconds)
+            tally.update(data=on_data, compute=result.compute_seconds)
+            tally.update(wait=max(0.0, seconds - on_data - result.compute_seconds))
+        tally = self._unlogged
+        rate = tally["tokens"] / tally["seconds"]
         last = progress.step == self._schedule.steps
         due = last or progress.step % (every or 1) == 0
         if due:
             record = {"loss": result.loss, "lr": lr, "grad_norm": result.grad_norm}
             record |= {"tokens_per_s": round(rate, 1), "skipped": progress.skipped}
+            record |= {f"{part}_s": round(tally[part] / tally["steps"], 5) for part in _PARTS}
             self._record(record | ({"loss_scale": scale.scale} if scale else {}))
-            self._unlogged_tokens = self._unlogged_seconds = 0.0
+            tally.clear()
         status = self._status(result.loss, lr, rate)
         if self._bar is not None:
             self._bar.set_description_str(status, refresh=False)
@@ -85,6 +91,15 @@ class Reporter(ExitStack):
             self._record({f"{split}_loss": score.loss, f"{split}_ppl": ppl})
             shown = f"{split} loss {score.loss:.4f}  ppl {ppl or math.inf:,.2f}"
             console.say(f"step {self._progress.step}/{self._schedule.steps}  {shown}")
+
+    def summary(self) -> str:
+        """The speed of this launch's steps, and where their time went."""
+        if not (seconds := self._whole["seconds"]):
+            return ""
+        split = ", ".join(
+            f"{self._whole[key] / seconds:.0%} {word}" for key, word in _PARTS.items()
+        )
+        return f" at {self._whole['tokens'] / seconds:,.0f} tokens/s ({split})"
 
     def sync(self) -> None:
         """Before a checkpoint, so that no line of the steps in it can be lost."""

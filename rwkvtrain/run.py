@@ -8,13 +8,15 @@ from pathlib import Path
 
 import torch
 
-from rwkvtrain import checkpoint, console, hardware, recipes, resuming, stopping
+from rwkvtrain import checkpoint, console, hardware, recipes, resuming, stopping, tuning
 from rwkvtrain.checkpoint import Checkpoint, Identity, Progress, Writer
 from rwkvtrain.config import COMMANDS, Settings
 from rwkvtrain.data import loading, named, vocabulary
 from rwkvtrain.data.loading import TrainingData
+from rwkvtrain.data.sampler import Sampler
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.engine.base import Engine
+from rwkvtrain.engine.feed import Feed
 from rwkvtrain.engine.meeting import Meeting, World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
@@ -63,8 +65,9 @@ def train(parse: Parse, started: float) -> Result:
             job = _prepare(settings.with_choices(proj_dir=str(folder.path)), start, world, device)
             meeting.agree(_facts(job, start))
         settings, progress = job.settings, start.progress if start else Progress()
-        global_batch = settings.batch_size * settings.grad_accum * world.size
-        sizes = len(job.data.rows), job.data.rows.tokens_per_row, global_batch
+        shape = settings.batch_size, settings.grad_accum, world.rank, world.size
+        sampler = Sampler(job.data.rows, settings.seed, *shape)
+        sizes = len(job.data.rows), job.data.rows.tokens_per_row, sampler.global_batch
         schedule = Schedule(settings, *sizes, progress.step, progress.windows)
 
         stack.enter_context(stopping.memory_explained(settings))
@@ -76,22 +79,19 @@ def train(parse: Parse, started: float) -> Result:
         if world.rank == 0:
             folder.begin(settings, progress.step)
         writer = Writer(engine, settings, job.model.spec, job.tokenizer, job.identity, lock)
-        with Reporter(folder.metrics, schedule, progress) as reporter:
-            parts = settings, schedule, job.data, engine, progress, folder, writer, reporter
-            result = Trainer(*parts, started).train(
-                stack.enter_context(stopping.signals_deferred())
-            )
+        stop = stack.enter_context(stopping.signals_deferred())
+        with (
+            Reporter(folder.metrics, schedule, progress) as reporter,
+            Feed(sampler, device) as feed,
+            tuning.tuned(device, opening.kernels(settings, device).backend),
+        ):
+            parts = settings, schedule, job.data, feed, engine, progress, folder, writer, reporter
+            result = Trainer(*parts, started).train(stop)
     if result.final:
-        speed = (
-            f" at {reporter.tokens / reporter.seconds:,.0f} tokens/s" if reporter.seconds else ""
-        )
-        best = (
-            f" Best validation: {folder.checkpoint(step)}" if (step := progress.best_step) else ""
-        )
-        console.say(
-            f"Done: {console.count(result.steps, 'step')}, {result.tokens:,} tokens{speed}. "
-            f"The model is in {result.final}." + (best if step != progress.step else "")
-        )
+        summary = f"{console.count(result.steps, 'step')}, {result.tokens:,} tokens"
+        console.say(f"Done: {summary}{reporter.summary()}. The model is in {result.final}.")
+        if progress.best_step not in (None, progress.step):
+            console.say(f"Best validation: {folder.checkpoint(progress.best_step or 0)}")
     return result
 
 

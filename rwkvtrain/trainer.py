@@ -1,6 +1,5 @@
 """The training loop."""
 
-import itertools
 import math
 import shlex
 import time
@@ -14,8 +13,8 @@ from rwkvtrain.checkpoint import Progress, Writer
 from rwkvtrain.config import Settings
 from rwkvtrain.data.loading import TrainingData
 from rwkvtrain.data.rows import Rows
-from rwkvtrain.data.sampler import Sampler
 from rwkvtrain.engine.base import Engine, StepResult
+from rwkvtrain.engine.feed import Feed
 from rwkvtrain.errors import RunError
 from rwkvtrain.reporting import Reporter
 from rwkvtrain.runfolder import RunFolder
@@ -24,6 +23,7 @@ from rwkvtrain.scoring import Score, score_share
 from rwkvtrain.stopping import STOP_SIGNALS, StopRequest
 
 MOST_STUCK_STEPS = 10
+_TIMER = "--save_interval"
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Trainer:
     settings: Settings
     schedule: Schedule
     data: TrainingData
+    feed: Feed
     engine: Engine
     progress: Progress
     folder: RunFolder
@@ -60,34 +61,32 @@ class Trainer:
         if valid and progress.step == 0:
             self._validate(valid)
         while progress.step < steps:
-            result = self._step()
+            result = self._step(stop)
             self._stop_if_diverged(result)
             if not result.skipped:
                 self._prune()  # only now has the newest checkpoint proved that it trains
             last, sound = progress.step == steps, math.isfinite(result.loss)
             best = valid and sound and self._due_validation() and self._validate(valid)
-            why, timer = self._shared_wishes(stop)
-            if last or (sound and (why or best or timer or self._due_save())):
+            if last or (sound and (result.wishes or best or self._due_save())):
                 self._save()
-            if why and not last:
-                return self._stop(why)
+            if result.wishes not in ([], [_TIMER]) and not last:
+                return self._stop(result.wishes[0])
         self._prune()
         self.writer.save_final(self.folder.final)
         test_loss = self._score("test", self.data.test).loss if self.data.test else None
         counts = progress.step, progress.tokens, progress.valid_loss
         return Result(self.folder.path, self.folder.final, *counts, test_loss)
 
-    def _step(self) -> StepResult:
+    def _step(self, stop: StopRequest) -> StepResult:
         settings, progress, engine = self.settings, self.progress, self.engine
         began, world, step = time.monotonic(), engine.world, progress.step + 1
-        shape = settings.batch_size, settings.grad_accum, world.rank, world.size
-        batches = Sampler(self.data.rows, settings.seed, *shape).batches(progress.windows)
-        lr = self.schedule.lr(step)
+        data, lr = self.feed.take(progress.windows), self.schedule.lr(step)
+        data_seconds = time.monotonic() - began
         while True:
             # Dropout is a function of the step too, so there is no generator state to save.
             torch.manual_seed(int(files.digest(settings.seed, step, world.rank)[:15], 16))
             scale = engine.loss_scale()
-            result = engine.train_step(batches, lr)
+            result = engine.train_step(data, lr, lambda: self._wishes(stop))
             curable = math.isfinite(result.loss) and scale and scale.gave_way(engine.loss_scale())
             # The first step is repeated until the loss scale fits, so the search costs no data.
             if not (step == 1 and result.skipped and curable):
@@ -97,7 +96,7 @@ class Trainer:
         progress.skipped += result.skipped
         progress.last_update = progress.last_update if result.skipped else step
         progress.stuck = progress.stuck + 1 if result.skipped and not curable else 0
-        self.reporter.step(result, lr, time.monotonic() - began, scale)
+        self.reporter.step(result, lr, time.monotonic() - began, data_seconds, scale)
         return result
 
     def _stop_if_diverged(self, result: StepResult) -> None:
@@ -135,17 +134,15 @@ class Trainer:
         by_step = bool(every) and step % every == 0
         return by_step or self.schedule.ends_epoch(step, self.settings.epoch_save_frequency)
 
-    def _shared_wishes(self, stop: StopRequest) -> tuple[str | None, bool]:
-        """(why to stop, whether to save). What one process wants, all do at the same step."""
+    def _wishes(self, stop: StopRequest) -> dict[str, bool]:
+        """Reasons to stop, and to save. What one process wants, all do at the same step."""
         settings, now = self.settings, time.monotonic()
-        reasons = {
+        return {
             **{signal.name: stop.number == signal for signal in STOP_SIGNALS},
             "--time_limit": 0 < settings.time_limit <= now - self.started,
             "its stop file": self.engine.world.rank == 0 and self.folder.stop_request.exists(),
+            _TIMER: 0 < settings.save_interval <= now - self._saved_at,
         }
-        timer = 0 < settings.save_interval <= now - self._saved_at
-        *votes, timers = self.engine.total(*reasons.values(), timer)
-        return next(itertools.compress(reasons, votes), None), timers > 0
 
     def _validate(self, rows: Rows) -> bool:
         """Return whether this is the best score of the run."""

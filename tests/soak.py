@@ -25,11 +25,10 @@ SETTINGS |= {"max_steps": 40, "save_every": 3, "keep_last": 1, "eval_every": 10}
 SETTINGS |= {"valid_fraction": 0.1, "warmup_steps": 5, "resume": True}
 PATIENCE = 300
 
+_SLOW_IMPORTS = ["rwkvtrain.run", "rwkvtrain.engine.zero", "accelerate", "torch._dynamo"]
+_SLOW_IMPORTS += ["transformers.integrations", "deepspeed.runtime.zero.muon.muon_optimizer"]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    "rwkvtrain.run rwkvtrain.engine.zero accelerate torch._dynamo transformers.integrations "
-    "deepspeed.runtime.engine deepspeed.runtime.zero.muon.muon_optimizer".split()  # noqa: SIM905
-)
+_context.set_forkserver_preload(_SLOW_IMPORTS)
 
 
 @dataclass

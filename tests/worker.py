@@ -37,16 +37,16 @@ def run(
     step = 0
     real_step, real_train_step, real_forward = Trainer._step, Engine.train_step, Objective.forward
 
-    def counting_step(self):
+    def counting_step(self, stop):
         nonlocal step
         step = self.progress.step + 1
         if faulty and step == signal_at:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return real_step(self)
+            signal.raise_signal(signal.SIGTERM)
+        return real_step(self, stop)
 
-    def recording_step(self, batches, lr):
-        seen[str(step)] = [inputs.tolist() for rows in batches for inputs, _ in rows]
-        return real_train_step(self, batches, lr)
+    def recording_step(self, data, *rest):
+        seen[str(step)] = [row for inputs, _ in data.batches for row in inputs.tolist()]
+        return real_train_step(self, data, *rest)
 
     def faulty_forward(self, *batch):
         loss, entropy = real_forward(self, *batch)

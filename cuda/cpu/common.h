@@ -1,13 +1,14 @@
 // What the CPU kernels share: vectors of the machine's width, and the split of work over threads.
 //
 // rwkvtrain/ops/cpu.py defines SAVE_EVERY: forward saves the state once in that many steps, and
-// backward rebuilds the steps between.
+// backward rebuilds the steps between. MIX_ROWS is the number of time steps in a task of mix.cpp.
 #pragma once
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #if defined(__SSE__)
-#include <xmmintrin.h>
+#include <immintrin.h>
 #endif
 
 #if defined(__AVX512F__)
@@ -23,7 +24,7 @@ typedef int32_t IntVec __attribute__((vector_size(4 * WIDTH)));
 
 // Tensors are shaped (batch, time, channels).
 struct Shape {
-  int batch, time, channels, threads;
+  int batch, time, channels, size, threads;
 };
 
 inline Vec splat(float x) { return Vec{} + x; }
@@ -49,6 +50,53 @@ inline Vec sigmoid(Vec x) {
   return select(x < 0.f, small, splat(1.f)) / (1.f + small);
 }
 
+inline Vec root(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  for (int i = 0; i < WIDTH; ++i) x[i] = std::sqrt(x[i]);
+  return x;
+#endif
+}
+
+inline float sum_of(Vec x) {
+  float sum = 0.f;
+  for (int i = 0; i < WIDTH; ++i) sum += x[i];
+  return sum;
+}
+
+// The first `count` floats of a vector, which may be more than it holds. The rest is `filler`.
+inline Vec load(const float* from, int count, float filler = 0.f) {
+  if (__builtin_expect(count >= WIDTH, 1)) {
+    Vec x;
+    std::memcpy(&x, from, sizeof x);
+    return x;
+  }
+  Vec partial = splat(filler);
+  std::memcpy(&partial, from, count * sizeof(float));
+  return partial;
+}
+
+inline void store(float* to, int count, Vec x) {
+  if (__builtin_expect(count >= WIDTH, 1)) {
+    std::memcpy(to, &x, sizeof x);
+    return;
+  }
+  const Vec partial = x;
+  std::memcpy(to, &partial, count * sizeof(float));
+}
+
+// Calls `work(first, count)` for each vector of a row. Whole vectors get a loop of their own,
+// in which the compiler knows the count.
+template <typename Work>
+[[gnu::always_inline, gnu::flatten]] inline void for_each_vector(int length, Work work) {
+  int first = 0;
+  for (; first + WIDTH <= length; first += WIDTH) work(first, WIDTH);
+  if (first < length) work(first, length - first);
+}
+
 constexpr int SLAB_VECTORS = 256 / WIDTH;
 
 // Up to 256 neighbouring channels of one row. A thread takes a slab through all of time, so it
@@ -62,36 +110,31 @@ struct Slab {
   int64_t at(int row, int rows, int j) const {
     return (batch * rows + row) * channels + first + j * WIDTH;
   }
-  Vec load(const float* from, int j) const {
-    Vec x;
-    if (__builtin_expect((j + 1) * WIDTH <= count, 1)) {
-      std::memcpy(&x, from, sizeof x);
-      return x;
-    }
-    Vec partial = {};
-    std::memcpy(&partial, from, (count - j * WIDTH) * sizeof(float));
-    return partial;
-  }
-  void store(float* to, int j, Vec x) const {
-    if (__builtin_expect((j + 1) * WIDTH <= count, 1)) {
-      std::memcpy(to, &x, sizeof x);
-      return;
-    }
-    const Vec partial = x;
-    std::memcpy(to, &partial, (count - j * WIDTH) * sizeof(float));
-  }
+  Vec load(const float* from, int j) const { return ::load(from, count - j * WIDTH); }
+  void store(float* to, int j, Vec x) const { ::store(to, count - j * WIDTH, x); }
 };
+
+constexpr unsigned FLUSH_BITS = 0x8040;
 
 // Decaying states pass through the denormal range, where x86 arithmetic is very slow.
 struct FlushDenormals {
 #if defined(__SSE__)
   const unsigned before = _mm_getcsr();
-  FlushDenormals() { _mm_setcsr(before | 0x8040); }
+  FlushDenormals() { _mm_setcsr(before | FLUSH_BITS); }
   ~FlushDenormals() { _mm_setcsr(before); }
 #endif
 };
 
 inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+template <typename Work>
+void for_each_task(int64_t tasks, int threads, Work work) {
+#pragma omp parallel for num_threads(threads) schedule(static) if (tasks > 1)
+  for (int64_t task = 0; task < tasks; ++task) {
+    [[maybe_unused]] const FlushDenormals flush;
+    work(task);
+  }
+}
 
 // Channels are independent, so results do not depend on the number of threads.
 template <typename Work>
@@ -101,10 +144,8 @@ void for_each_slab(Shape shape, Work work) {
   while (per_row < most_per_row && shape.batch * per_row % shape.threads != 0) ++per_row;
   const int size = ceil_div(ceil_div(shape.channels, per_row), 16) * 16;
   per_row = ceil_div(shape.channels, size);
-#pragma omp parallel for num_threads(shape.threads) schedule(static) if (shape.time > 1)
-  for (int task = 0; task < shape.batch * per_row; ++task) {
-    [[maybe_unused]] const FlushDenormals flush;
+  for_each_task(shape.batch * per_row, shape.time > 1 ? shape.threads : 1, [&](int64_t task) {
     const int first = task % per_row * size;
     work(Slab{task / per_row, first, std::min(size, shape.channels - first), shape.channels});
-  }
+  });
 }

@@ -1,5 +1,5 @@
-// SpikeGPT's leaky integrate-and-fire neuron for CPUs. The formulas are in
-// rwkvtrain/ops/reference.py.
+// SpikeGPT's leaky integrate-and-fire neuron for CPUs, with the gate before it and the residual
+// addition after it. The formulas are in rwkvtrain/ops/reference.py.
 #include "common.h"
 
 namespace {
@@ -9,10 +9,9 @@ constexpr float PI = 3.14159265358979f;
 inline Vec charge(Vec membrane, Vec input) { return membrane + (input - membrane) * 0.5f; }
 inline Vec fire(Vec charged) { return select(charged >= 1.f, splat(1.f), Vec{}); }
 
-}  // namespace
-
-extern "C" void lif_forward(Shape shape, float* state, float* saved, const float* input,
-                            float* spikes) {
+template <bool GATED>
+void forward(Shape shape, float* state, float* saved, const float* stream, const float* value,
+             const float* gate, float* output) {
   const int saves = ceil_div(shape.time, SAVE_EVERY);
   for_each_slab(shape, [=](const Slab slab) {
     Vec membrane[SLAB_VECTORS];
@@ -22,19 +21,23 @@ extern "C" void lif_forward(Shape shape, float* state, float* saved, const float
         if (t % SAVE_EVERY == 0)
           slab.store(saved + slab.at(t / SAVE_EVERY, saves, j), j, membrane[j]);
         const int64_t at = slab.at(t, shape.time, j);
-        const Vec charged = charge(membrane[j], slab.load(input + at, j)), spike = fire(charged);
-        slab.store(spikes + at, j, spike);
+        Vec current = slab.load(value + at, j);
+        if constexpr (GATED) current *= sigmoid(slab.load(gate + at, j));
+        const Vec charged = charge(membrane[j], current), spike = fire(charged);
+        slab.store(output + at, j, slab.load(stream + at, j) + spike);
         membrane[j] = charged * (1.f - spike);
       }
     for (int j = 0; j < slab.vectors(); ++j) slab.store(state + slab.at(0, 1, j), j, membrane[j]);
   });
 }
 
-extern "C" void lif_backward(Shape shape, float* grad_state, const float* saved,
-                             const float* input, const float* grad_spikes, float* grad_input) {
+template <bool GATED>
+void backward(Shape shape, float* grad_state, const float* saved, const float* value,
+              const float* gate, const float* grad_output, float* grad_value, float* grad_gate) {
   const int saves = ceil_div(shape.time, SAVE_EVERY);
   for_each_slab(shape, [=](const Slab slab) {
-    Vec charges[SAVE_EVERY][SLAB_VECTORS], membrane[SLAB_VECTORS], after[SLAB_VECTORS];
+    Vec charges[SAVE_EVERY][SLAB_VECTORS], opens[SAVE_EVERY][SLAB_VECTORS];
+    Vec membrane[SLAB_VECTORS], after[SLAB_VECTORS];
     for (int j = 0; j < slab.vectors(); ++j) after[j] = slab.load(grad_state + slab.at(0, 1, j), j);
     for (int save = saves - 1; save >= 0; --save) {
       const int begin = save * SAVE_EVERY, length = std::min(SAVE_EVERY, shape.time - begin);
@@ -42,20 +45,49 @@ extern "C" void lif_backward(Shape shape, float* grad_state, const float* saved,
         membrane[j] = slab.load(saved + slab.at(save, saves, j), j);
       for (int i = 0; i < length; ++i)
         for (int j = 0; j < slab.vectors(); ++j) {
-          const Vec x = slab.load(input + slab.at(begin + i, shape.time, j), j);
-          charges[i][j] = charge(membrane[j], x);
+          const int64_t at = slab.at(begin + i, shape.time, j);
+          Vec current = slab.load(value + at, j);
+          if constexpr (GATED) current *= opens[i][j] = sigmoid(slab.load(gate + at, j));
+          charges[i][j] = charge(membrane[j], current);
           membrane[j] = charges[i][j] * (1.f - fire(charges[i][j]));
         }
-      // The input and the previous membrane each make half the charge: their gradients are equal.
+      // The current and the previous membrane each make half the charge: equal gradients.
       for (int i = length - 1; i >= 0; --i)
         for (int j = 0; j < slab.vectors(); ++j) {
           const int64_t at = slab.at(begin + i, shape.time, j);
           const Vec charged = charges[i][j], z = PI * (charged - 1.f), slope = 1.f / (1.f + z * z);
           const Vec through_reset = after[j] * (1.f - fire(charged) - charged * slope);
-          after[j] = 0.5f * (slab.load(grad_spikes + at, j) * slope + through_reset);
-          slab.store(grad_input + at, j, after[j]);
+          Vec grad = after[j] = 0.5f * (slab.load(grad_output + at, j) * slope + through_reset);
+          if constexpr (GATED) {
+            grad *= opens[i][j];
+            slab.store(grad_gate + at, j, grad * slab.load(value + at, j) * (1.f - opens[i][j]));
+          }
+          slab.store(grad_value + at, j, grad);
         }
     }
     for (int j = 0; j < slab.vectors(); ++j) slab.store(grad_state + slab.at(0, 1, j), j, after[j]);
   });
+}
+
+}  // namespace
+
+extern "C" void lif_forward(Shape shape, float* state, float* saved, const float* stream,
+                            const float* current, float* output) {
+  forward<false>(shape, state, saved, stream, current, nullptr, output);
+}
+
+extern "C" void gated_lif_forward(Shape shape, float* state, float* saved, const float* stream,
+                                  const float* value, const float* gate, float* output) {
+  forward<true>(shape, state, saved, stream, value, gate, output);
+}
+
+extern "C" void lif_backward(Shape shape, float* grad_state, const float* saved,
+                             const float* current, const float* grad_output, float* grad_current) {
+  backward<false>(shape, grad_state, saved, current, nullptr, grad_output, grad_current, nullptr);
+}
+
+extern "C" void gated_lif_backward(Shape shape, float* grad_state, const float* saved,
+                                   const float* value, const float* gate, const float* grad_output,
+                                   float* grad_value, float* grad_gate) {
+  backward<true>(shape, grad_state, saved, value, gate, grad_output, grad_value, grad_gate);
 }

@@ -7,7 +7,7 @@ of a step, so they cannot overlap, and the order is the same for any number of t
 import hashlib
 from dataclasses import dataclass
 
-from rwkvtrain.data.rows import Row, Rows
+from rwkvtrain.data.rows import IGNORE, Row, Rows, Windows
 
 _ROUNDS = 6
 
@@ -34,6 +34,18 @@ class Sampler:
     grad_accum: int = 1
     rank: int = 0
     processes: int = 1
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.grad_accum * self.processes
+
+    def count(self, position: int) -> tuple[int, int]:
+        """(tokens, scored tokens) of a step over all processes, without asking the others."""
+        if isinstance(self.rows, Windows):
+            return (tokens := self.global_batch * self.rows.tokens_per_row), tokens
+        positions = range(position, position + self.global_batch)
+        targets = [self.rows.row(*self.locate(at))[1] for at in positions]
+        return sum(map(len, targets)), sum(int((row != IGNORE).sum()) for row in targets)
 
     def locate(self, position: int) -> tuple[int, int]:
         """(row, pass) at a position of the run."""

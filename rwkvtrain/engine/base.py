@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rwkvtrain.config import Settings
-from rwkvtrain.data.rows import IGNORE, Row, collate
+from rwkvtrain.data.rows import Row
+from rwkvtrain.engine.feed import StepData
 from rwkvtrain.engine.meeting import World
+from rwkvtrain.engine.stopwatch import Stopwatch
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.models.rwkv4 import LR_SCALES
 
@@ -26,6 +29,8 @@ class StepResult:
     loss: float
     tokens: int
     grad_norm: float
+    compute_seconds: float  # of this process
+    wishes: list[str]
 
     @property
     def skipped(self) -> bool:
@@ -55,34 +60,45 @@ class Engine(ABC):
     def __init__(self, accelerator: Any, world: World, objective: Objective) -> None:
         self._accelerator, self.world = accelerator, world
         self.device: torch.device = accelerator.device
+        self._stopwatch = Stopwatch(self.device)
         self.parameters = dict(objective.model.named_parameters())
         self.shapes = {name: tuple(value.shape) for name, value in self.parameters.items()}
 
-    def train_step(self, batches: Sequence[Sequence[Row]], lr: float) -> StepResult:
+    def train_step(
+        self, data: StepData, lr: float, wishes: Callable[[], Mapping[str, bool]] = dict
+    ) -> StepResult:
+        """Waits for the device once, at the end, and learns then what any process `wishes`."""
         for group in self._optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
-        collated = [collate(rows) for rows in batches]
-        scored = sum(int((targets != IGNORE).sum()) for _, targets in collated)
-        tokens = sum(len(inputs) for rows in batches for inputs, _ in rows)
-        scored, tokens = map(round, self.total(scored, tokens))
         # Each scored token of the step weighs the same. The engine averages over batches and
         # processes, which this undoes.
-        weight = len(batches) * self.world.size / max(1, scored)
-        entropy = torch.zeros((), dtype=torch.float64, device=self.device)
-        self._wrapped.train()
-        for batch in collated:
+        turns, share = len(data.batches), self.world.size / max(1, data.scored)
+        scale = self.loss_scale()
+        entropies = []
+        if not self._wrapped.training:
+            self._wrapped.train()
+        for batch in data.batches:
             with self._accelerator.accumulate(self._wrapped):
-                loss, batch_entropy = self._wrapped(*self._on_device(batch))
-                self._accelerator.backward(loss * weight)
-            entropy += batch_entropy
-        grad_norm = self._update()
-        return StepResult(self.total(entropy.item())[0] / max(1, scored), tokens, grad_norm)
+                self._stopwatch.start()
+                loss, entropy = self._forward(*batch, share * (scale.scale if scale else 1))
+                self._backward(loss * (share * turns))
+            entropies.append(entropy)
+        norm, own = self._update(), wishes()
+        totals = torch.tensor([0, *own.values()]).double().to(self.device, non_blocking=True)
+        totals[0] = torch.stack(entropies).sum()
+        if self.world.size > 1:
+            dist.all_reduce(totals)
+        grad_norm, nats, *votes = torch.cat([norm.to(totals).view(1), totals]).tolist()
+        self._after_step(skipped=not math.isfinite(grad_norm))
+        numbers = nats / max(1, data.scored), data.tokens, grad_norm
+        return StepResult(*numbers, self._stopwatch.take_seconds(), list(compress(own, votes)))
 
     @torch.no_grad()
     def entropy(self, batch: Row) -> Tensor:
         """The summed cross-entropy of this process's batch."""
-        self._wrapped.eval()
-        return self._wrapped(*self._on_device(batch))[1]
+        if self._wrapped.training:
+            self._wrapped.eval()
+        return self._forward(*map(torch.from_numpy, batch))[1]
 
     def total(self, *numbers: float) -> list[float]:
         """Each number summed over all processes."""
@@ -92,12 +108,27 @@ class Engine(ABC):
         dist.all_reduce(tensor)
         return tensor.tolist()
 
-    def _on_device(self, batch: Row) -> list[Tensor]:
-        return [torch.from_numpy(array).to(self.device) for array in batch]
+    def _time_compute(self) -> None:
+        """Compute is from forward until the first layer has its gradient, and the optimizer."""
+        next(iter(self.parameters.values())).register_hook(self._stopwatch.stop)
+        self._optimizer.register_step_pre_hook(self._stopwatch.start)
+        self._optimizer.register_step_post_hook(self._stopwatch.stop)
+
+    def _forward(
+        self, inputs: Tensor, targets: Tensor, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        batch = (tensor.to(self.device, non_blocking=True) for tensor in (inputs, targets))
+        return self._wrapped(*batch, scale)
+
+    def _backward(self, loss: Tensor) -> None:
+        self._accelerator.backward(loss)
 
     @abstractmethod
-    def _update(self) -> float:
+    def _update(self) -> Tensor:
         """Finish the step, and return the gradient's norm; it is not finite if it was skipped."""
+
+    def _after_step(self, skipped: bool) -> None:  # noqa: B027
+        pass
 
     @abstractmethod
     def gather(self, name: str, moment: str | None = None) -> Tensor:

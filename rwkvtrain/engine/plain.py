@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rwkvtrain import hardware
 from rwkvtrain.config import Settings
 from rwkvtrain.data.rows import collate
 from rwkvtrain.engine.base import MOMENTS, Engine, LossScale, empty_adam_state, make_optimizer
@@ -18,37 +19,56 @@ FIRST_SCALE, GROWTH_INTERVAL = 2.0**16, 200
 
 
 class PlainEngine(Engine):
+    """Scales the loss itself: torch's GradScaler would wait for the device to tell its scale."""
+
     def __init__(
         self, accelerator: Any, world: World, objective: Objective, settings: Settings
     ) -> None:
         super().__init__(accelerator, world, objective.to(accelerator.device))
         self.description = "DDP" if world.size > 1 else "plain PyTorch"
         self._clip = settings.grad_clip or math.inf
-        self._scaler = None
-        if settings.precision == "fp16":
-            # Set by hand, because on a CPU Accelerate would silently run fp32.
-            self._scaler = torch.amp.GradScaler(
-                self.device.type, FIRST_SCALE, growth_interval=GROWTH_INTERVAL
-            )
-            accelerator.native_amp, accelerator.scaler = True, self._scaler
+        self._dtype = hardware.DTYPES[settings.precision]
+        self._scale = LossScale(FIRST_SCALE, 0) if settings.precision == "fp16" else None
         self._optimizer = make_optimizer(objective.model, settings)
         self._wrapped = accelerator.prepare(objective)
         if world.size > 1:
             # DDP regroups its buckets after the first backward, which changes the order of its
             # sums. Getting that over with makes a resumed run add like an unbroken one.
-            self._wrapped(*self._on_device(collate([])))[0].backward()
+            self._forward(*map(torch.from_numpy, collate([])))[0].backward()
             self._optimizer.zero_grad()
+        self._time_compute()
 
-    def _update(self) -> float:
-        if self._scaler:
-            self._scaler.unscale_(self._optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._clip).item()
-        if math.isfinite(norm):
-            self._optimizer.step()
-        if self._scaler:
-            self._scaler.update()
+    def _forward(
+        self, inputs: Tensor, targets: Tensor, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        with torch.autocast(self.device.type, self._dtype, self._dtype != torch.float32):
+            return super()._forward(inputs, targets, scale)
+
+    def _backward(self, loss: Tensor) -> None:
+        self._accelerator.backward(loss * self._scale.scale if self._scale else loss)
+
+    def _update(self) -> Tensor:
+        self._stopwatch.start()
+        scale = self._scale.scale if self._scale else 1.0
+        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True) / scale
+        self._stopwatch.stop()
+        # The fused optimizer unscales, clips and skips on the device, within its one pass.
+        self._optimizer.grad_scale = scale * (norm / self._clip).clamp(min=1)
+        self._optimizer.found_inf = (~norm.isfinite()).float()
+        self._optimizer.step()
         self._optimizer.zero_grad()
         return norm
+
+    def _after_step(self, skipped: bool) -> None:
+        if not (now := self._scale):
+            return
+        if skipped:
+            self._scale = LossScale(now.scale / 2, 0)
+        elif now.good_steps + 1 >= GROWTH_INTERVAL:
+            self._scale = LossScale(now.scale * 2, 0)
+        else:
+            self._scale = LossScale(now.scale, now.good_steps + 1)
 
     def gather(self, name: str, moment: str | None = None) -> Tensor:
         parameter = self.parameters[name]
@@ -61,12 +81,8 @@ class PlainEngine(Engine):
                 state[moment].copy_(read(name, moment))
 
     def loss_scale(self) -> LossScale | None:
-        if not self._scaler:
-            return None
-        state = self._scaler.state_dict()
-        return LossScale(state["scale"], state["_growth_tracker"])
+        return self._scale
 
     def restore_loss_scale(self, saved: LossScale) -> None:
-        if self._scaler:
-            restored = {"scale": saved.scale, "_growth_tracker": saved.good_steps % GROWTH_INTERVAL}
-            self._scaler.load_state_dict(self._scaler.state_dict() | restored)
+        if self._scale:
+            self._scale = LossScale(saved.scale, saved.good_steps % GROWTH_INTERVAL)

@@ -55,16 +55,15 @@ def _build(
     world: World,
     device: torch.device,
 ) -> Engine:
-    from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
+    from accelerate import Accelerator, DeepSpeedPlugin
+    from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs
 
     backend = "nccl" if device.type == "cuda" else "gloo"
     wait = timedelta(seconds=max(settings.timeout, _SETUP_SECONDS))
-    options: dict[str, Any] = {
-        "mixed_precision": "no" if settings.precision == "fp32" else settings.precision,
-        "gradient_accumulation_steps": settings.grad_accum,
-    }
+    handlers = [DistributedDataParallelKwargs(gradient_as_bucket_view=True)]
+    options = {"gradient_accumulation_steps": settings.grad_accum, "kwargs_handlers": handlers}
     if world.size > 1 or config.stage:
-        options["kwargs_handlers"] = [InitProcessGroupKwargs(backend=backend, timeout=wait)]
+        handlers.append(InitProcessGroupKwargs(backend=backend, timeout=wait))
         if not dist.is_initialized():
             store = dist.HashStore() if world.size == 1 else None
             dist.init_process_group(
@@ -82,7 +81,8 @@ def _build(
     sizes = [parameter.numel() for parameter in objective.parameters()]
     size = ModelSize(sum(sizes), max(sizes), objective.model.spec.n_embd)
     plugin = DeepSpeedPlugin(config.resolve(settings, world.size, size), zero3_init_flag=False)
-    accelerator = Accelerator(deepspeed_plugin=plugin, **options)
+    precision = "no" if settings.precision == "fp32" else settings.precision
+    accelerator = Accelerator(deepspeed_plugin=plugin, mixed_precision=precision, **options)
     return zero.ZeroEngine(_checked(accelerator, world), world, objective, settings)
 
 

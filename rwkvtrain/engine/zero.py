@@ -45,12 +45,13 @@ class ZeroEngine(Engine):
             self._scaler = self._zero.loss_scaler
             self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
         self._create_adam_state(0)
+        self._time_compute()
 
-    def _update(self) -> float:
+    def _update(self) -> Tensor:
         # Accelerate's backward has already made DeepSpeed take the step.
         if getattr(self._zero, "overflow", False):
-            return math.inf
-        return float(self._deepspeed.get_global_grad_norm())
+            return torch.tensor(math.inf)
+        return torch.as_tensor(self._deepspeed.get_global_grad_norm())
 
     def gather(self, name: str, moment: str | None = None) -> Tensor:
         parameter = self.parameters[name]

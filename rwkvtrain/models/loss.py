@@ -1,16 +1,21 @@
-"""Head and cross-entropy a slice of tokens at a time, so that all logits never exist at once."""
+"""Head and cross-entropy a slice of tokens at a time, so that all logits never exist at once.
 
-from collections.abc import Iterator
+Each slice's gradients are made while its logits are at hand, so the head's product is not repeated.
+"""
+
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from rwkvtrain.data.rows import IGNORE
 from rwkvtrain.models.stack import LanguageModel
+from rwkvtrain.ops.backend import Backend
 
 SLICE_LOGITS = 1 << 25
+MOST_SLICES = 8  # each adds to the head's whole gradient, so large batches take larger slices
+ALIGNMENT = 64  # tensor cores need sizes that divide by 8, and are fastest at this
 
 
 class Objective(nn.Module):
@@ -20,67 +25,68 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.logit_penalty = model, logit_penalty
 
-    def forward(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """(what to minimise, the cross-entropy alone in float64)."""
+    def forward(self, tokens: Tensor, targets: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+        """(what to minimise, the cross-entropy alone in float64). See `sliced_loss` for `scale`."""
         hidden, _ = self.model.hidden(tokens)
-        return sliced_loss(hidden, self.model.head.weight, targets, self.logit_penalty)
+        backend, head = self.model.compute(hidden).backend, self.model.head.weight
+        return sliced_loss(backend, hidden, head, targets, self.logit_penalty, scale)
 
 
 def sliced_loss(
-    hidden: Tensor, head: Tensor, targets: Tensor, penalty: float
+    backend: Backend, hidden: Tensor, head: Tensor, targets: Tensor, penalty: float, scale: float
 ) -> tuple[Tensor, Tensor]:
-    return _SlicedLoss.apply(hidden.flatten(0, -2), head, targets.flatten(), penalty)
+    """`scale` is the gradient that backward is expected to bring, loss scaling included.
+
+    Any value gives the right result; the true one keeps small slopes from vanishing in fp16.
+    """
+    scale = scale if torch.is_grad_enabled() else 0.0
+    with torch.autocast(hidden.device.type, enabled=False):
+        flat = hidden.flatten(0, -2), head, targets.flatten()
+        return _SlicedLoss.apply(*flat, backend, penalty, scale)
 
 
 class _SlicedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, penalty: float
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        backend: Backend,
+        penalty: float,
+        scale: float,
     ) -> tuple[Tensor, Tensor]:
-        entropy = hidden.new_zeros((), dtype=torch.float64)
-        squares = torch.zeros_like(entropy)
-        for _, logits, wanted, scored in _slices(hidden, head.to(hidden.dtype), targets):
-            top = logits.amax(1, keepdim=True)
-            logits -= top
-            picked = logits.gather(1, wanted)
-            losses = logits.exp_().sum(1, keepdim=True).log() - picked
-            entropy += torch.where(scored, losses, 0).sum(dtype=torch.float64)
-            squares += torch.where(scored, top * top, 0).sum(dtype=torch.float64)
-        ctx.save_for_backward(hidden, head, targets)
-        ctx.penalty = penalty
-        ctx.mark_non_differentiable(entropy)
-        return (entropy + penalty * squares).to(_wide(hidden)), entropy
+        wide, weight = torch.promote_types(hidden.dtype, torch.float32), head.to(hidden.dtype)
+        if hidden.dtype != wide and (padding := -len(head) % ALIGNMENT):
+            weight = F.pad(weight, (0, 0, 0, padding))
+        wanted = [bool(scale) and needed for needed in ctx.needs_input_grad[:2]]
+        grad_hidden = torch.empty_like(hidden) if wanted[0] else None
+        grad_head = torch.zeros_like(weight, dtype=wide) if wanted[1] else None
+        size, results = _slice_size(len(hidden), len(weight)), []
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            slopes = hidden[rows] @ weight.T  # the logits, until the next line overwrites them
+            results.append(backend.cross_entropy(slopes, targets[rows], len(head), penalty, scale))
+            if grad_hidden is not None:
+                torch.mm(slopes, weight, out=grad_hidden[rows])
+            if grad_head is not None and hidden.dtype == wide:
+                grad_head.addmm_(slopes.T, hidden[rows])
+            elif grad_head is not None:
+                grad_head += slopes.T @ hidden[rows]
+            del slopes
+        entropy, squares = torch.cat(results).sum(0, dtype=torch.float64)
+        ctx.save_for_backward(grad_hidden, None if grad_head is None else grad_head[: len(head)])
+        ctx.scale = scale
+        ctx.mark_non_differentiable(entropy := entropy.clone())
+        return (entropy + penalty * squares).to(wide), entropy
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        hidden, head, targets = ctx.saved_tensors
-        weight = head.to(hidden.dtype)
-        grad_hidden = torch.empty_like(hidden)
-        grad_head = torch.zeros_like(head, dtype=_wide(hidden))
-        for rows, logits, wanted, scored in _slices(hidden, weight, targets):
-            top, likeliest = logits.max(1, keepdim=True)
-            slopes = logits.sub_(top).exp_()
-            slopes /= slopes.sum(1, keepdim=True)
-            slopes.scatter_add_(1, wanted, -torch.ones_like(top))
-            slopes.scatter_add_(1, likeliest, 2 * ctx.penalty * top)
-            # The loss scale comes in here, before the cast to fp16 could flush small slopes.
-            slopes = slopes.mul_(torch.where(scored, grad, 0)).to(hidden.dtype)
-            grad_hidden[rows] = slopes @ weight
-            grad_head += slopes.T @ hidden[rows]
-        return grad_hidden, grad_head, None, None
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        surprise = grad / ctx.scale
+        gradients = [None if made is None else made * surprise for made in ctx.saved_tensors]
+        return *gradients, None, None, None, None
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
-
-
-def _slices(
-    hidden: Tensor, weight: Tensor, targets: Tensor
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    size = max(1, SLICE_LOGITS // len(weight))
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        wanted = targets[rows, None]
-        logits = (hidden[rows] @ weight.T).to(_wide(hidden))
-        yield rows, logits, wanted.clamp(min=0), wanted != IGNORE
+def _slice_size(tokens: int, vocab_size: int) -> int:
+    size = max(1, SLICE_LOGITS // vocab_size, -(-tokens // MOST_SLICES))
+    return size - size % ALIGNMENT or size

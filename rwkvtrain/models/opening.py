@@ -95,10 +95,14 @@ def english_rows(tokenizer: Tokenizer) -> Rows:
     return ScoringWindows(tokenizer.encode(english_text()[:50_000]), probe.LENGTH, probe.LENGTH)
 
 
+def kernels(settings: Settings, device: torch.device) -> choice.Choice:
+    dtype = hardware.DTYPES[settings.precision]
+    return choice.choose(settings.kernel, settings.t_max, device, dtype)
+
+
 def start_kernels(settings: Settings, device: torch.device) -> str:
     """Build and check the kernels now, say which they are, and return the backend's name."""
-    dtype = hardware.DTYPES[settings.precision]
-    chosen = choice.choose(settings.kernel, settings.t_max, device, dtype)
+    chosen = kernels(settings, device)
     (console.warn if chosen.fell_back else console.say)(f"Kernels: {chosen.summary}")
     return chosen.backend.name
 

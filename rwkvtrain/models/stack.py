@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rwkvtrain.models.rwkv4 import ChannelMix, Compute, State, TimeMix, init_orthogonal
+from rwkvtrain.models.layers import Compute, MixingNorm, Norm, State
+from rwkvtrain.models.rwkv4 import ChannelMix, TimeMix, init_orthogonal
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import choice, reference
-from rwkvtrain.ops.backend import LIF
 
 ModelState = list[list[State]]  # per block, per mixer
 
@@ -21,20 +21,11 @@ class Output(NamedTuple):
     state: ModelState
 
 
-class Norm(nn.LayerNorm):
-    """Works in the residual stream's type, even when DeepSpeed has halved the weights."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
-        return F.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
-
-
 class Block(nn.Module):
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__()
-        self.spiking = spec.spiking
         self.ln0 = Norm(spec.n_embd) if layer == 0 else None
-        self.ln1, self.ln2 = Norm(spec.n_embd), Norm(spec.n_embd)
+        self.ln1, self.ln2 = MixingNorm(spec.n_embd), MixingNorm(spec.n_embd)
         if spec.ffn_pre and layer == 0:
             self.ffnPre = ChannelMix(spec)
         else:
@@ -52,11 +43,7 @@ class Block(nn.Module):
             x = self.ln0(x)
         new_states = []
         for norm, mixer, state in zip((self.ln1, self.ln2), self.mixers, states, strict=True):
-            change, new_state = mixer(norm(x), state, compute)
-            if self.spiking:
-                change, membrane = compute.backend.run(LIF, change, state=state.get("membrane"))
-                new_state = new_state | {"membrane": membrane}
-            x = x + change
+            x, new_state = mixer(x, norm, state, compute)
             new_states.append(new_state)
         return x, new_states
 
@@ -104,9 +91,7 @@ class LanguageModel(nn.Module):
         if tokens.ndim != 2 or not tokens.numel():
             raise ValueError(f"tokens must be shaped (batch, time), not {tuple(tokens.shape)}")
         x = self.emb(tokens)
-        kind = x.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        compute = Compute(choice.choose(self.kernel, self.t_max, x.device, dtype).backend, dtype)
+        compute = self.compute(x)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.spec.binary_embedding:
             x = reference.step(x)
@@ -119,4 +104,10 @@ class LanguageModel(nn.Module):
                 x, states = block(x, states, compute)
             x = F.dropout(x, self.dropout, self.training)
             new_state.append(states)
-        return self.ln_out(x).to(dtype), new_state
+        return self.ln_out(x).to(compute.dtype), new_state
+
+    def compute(self, like: Tensor) -> Compute:
+        kind = like.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
+        backend = choice.choose(self.kernel, self.t_max, like.device, dtype).backend
+        return Compute(backend, dtype, remake_mixes=torch.is_grad_enabled() and not self.grad_cp)

@@ -1,1 +1,1 @@
-"""The recurrences, each as (inputs, state) -> (output, state), on three backends."""
+"""Fused ops and recurrences, each as (inputs, state) -> (output, state), on three backends."""

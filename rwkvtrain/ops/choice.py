@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.errors import UserError, first_line
-from rwkvtrain.ops.backend import OPS, WKV4, Backend, BackendError, Op
+from rwkvtrain.ops.backend import Backend, BackendError, outputs_of
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, Op, every_op, random_inputs
 from rwkvtrain.ops.cpu import CpuBackend
 
 
@@ -66,18 +67,10 @@ def self_check(backend: Backend, device: torch.device, dtype: torch.dtype) -> fl
     """Compare every op with float64 on a small input, and return the worst relative error."""
     tolerance = max(1e-4, 2 * torch.finfo(dtype).eps)
     worst = 0.0
-    for op in OPS:
-        # Odd sizes, and more steps than one CUDA tile.
-        generator = torch.Generator().manual_seed(0)
-        shapes = [(19,)] * op.parameters + [(2, 139, 19)] * (op.sequences + 1)
-        *inputs, grad = (
-            (2 * torch.randn(shape, generator=generator, device="cpu")).to(dtype)
-            for shape in shapes
-        )
-        if op is WKV4:
-            inputs[0] = -inputs[0].exp()
-        found = _results(backend, op, [x.to(device) for x in inputs], grad.to(device))
-        expected = _results(Backend(), op, [x.double() for x in inputs], grad.double())
+    for op in (*every_op(dtype), CROSS_ENTROPY):
+        inputs = random_inputs(op, (2, 139, 19), dtype)  # odd sizes, and more than one CUDA tile
+        found = _results(backend, op, [x.to(device, copy=True) for x in inputs])
+        expected = _results(Backend(), op, [x.double() for x in inputs])
         for ours, truth in zip(found, expected, strict=True):
             error = float((ours.cpu() - truth).abs().max() / truth.abs().max())
             if not error <= tolerance:
@@ -89,7 +82,13 @@ def self_check(backend: Backend, device: torch.device, dtype: torch.dtype) -> fl
     return worst
 
 
-def _results(backend: Backend, op: Op, inputs: list[Tensor], grad: Tensor) -> list[Tensor]:
-    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    output, _ = backend.run(op, *inputs)
-    return [output.detach(), *torch.autograd.grad(output, inputs, grad)]
+def _results(backend: Backend, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+    if op is CROSS_ENTROPY:
+        logits = inputs[0][0]
+        targets = torch.arange(len(logits), device=logits.device) % 17 - 1
+        return [backend.cross_entropy(logits, targets, 17, 0.01, 2.0), logits]
+    outputs = outputs_of(backend.run(op, *(x.requires_grad_() for x in inputs))[0])
+    # Small whole numbers, which every type holds exactly.
+    weights = torch.arange(outputs[0].numel(), device=outputs[0].device) % 7 - 3
+    total = torch.stack([(output.flatten() * weights).sum().float() for output in outputs]).sum()
+    return [*(output.detach() for output in outputs), *torch.autograd.grad(total, inputs)]

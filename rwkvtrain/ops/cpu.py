@@ -8,12 +8,15 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rwkvtrain.ops.backend import BackendError, CompiledBackend, Op
+from rwkvtrain.ops.backend import BackendError
 from rwkvtrain.ops.build import cached_build, read_sources
+from rwkvtrain.ops.catalogue import Op
+from rwkvtrain.ops.compiled import CompiledBackend, as_c
 
 SAVE_EVERY = 16
 LIBRARY = "kernels.so"
@@ -21,16 +24,18 @@ _CURE = "Install g++ (Debian: apt-get install g++), or set CXX to a C++17 compil
 
 
 class _Shape(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int) for name in ("batch", "time", "channels", "threads")]
+    _fields_ = [(name, ctypes.c_int) for name in ("batch", "time", "channels", "size", "threads")]
 
 
 class CpuBackend(CompiledBackend):
     name = "cpu"
     device = torch.device("cpu")
+    mix_rows = 64
 
     def __init__(self) -> None:
         compiler = _find_compiler()
-        flags = ["-O3", "-std=c++17", "-fPIC", f"-DSAVE_EVERY={SAVE_EVERY}"]
+        flags = ["-O3", "-std=c++17", "-fPIC", "-fno-math-errno"]
+        flags += [f"-DSAVE_EVERY={SAVE_EVERY}", f"-DMIX_ROWS={self.mix_rows}"]
         flags += _first_accepted(compiler, "-march=native", "-mcpu=native")
         # With GCC this binds to the OpenMP runtime that torch has loaded, so they share threads.
         flags += _first_accepted(compiler, "-fopenmp")
@@ -56,10 +61,13 @@ class CpuBackend(CompiledBackend):
     def saved_shape(self, op: Op, state: Tensor, time: int) -> tuple[int, ...]:
         return (math.ceil(time / SAVE_EVERY) * state.numel(),)
 
-    def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Tensor]) -> None:
+    def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
         kernel = getattr(self._library, f"{op.name}_{direction}")
-        shape = _Shape(*sequence.shape, torch.get_num_threads())
-        kernel(shape, *(ctypes.c_void_p(tensor.data_ptr()) for tensor in arguments))
+        kernel(_Shape(*sequence.shape, op.size, torch.get_num_threads()), *map(as_c, arguments))
+
+    def flush_denormals(self, on: bool) -> None:
+        """In every thread of torch's pool; torch's own switch reaches only the caller's."""
+        self._library.flush_denormals(torch.get_num_threads(), on)
 
 
 def _find_compiler() -> list[str]:

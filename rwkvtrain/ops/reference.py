@@ -8,20 +8,11 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 EMPTY_TOP = -1e38
-
-
-def empty_wkv4_state(like: Tensor) -> Tensor:
-    """Rows: numerator, denominator, and the exponent `top` that both are divided by."""
-    state = _zero_state(like, rows=3)
-    state[:, 2] = EMPTY_TOP
-    return state
-
-
-def empty_lif_state(like: Tensor) -> Tensor:
-    return _zero_state(like, rows=1)
+NORM_EPS = 1e-5
 
 
 def wkv4(
@@ -30,7 +21,8 @@ def wkv4(
     """sigmoid(gate) times the average of the values so far.
 
     The current value has weight exp(bonus + key), and one from n + 1 steps ago has weight
-    exp(n * decay + key). The returned `top` only sets a scale, so no gradient flows through it.
+    exp(n * decay + key). The state's rows are the numerator, the denominator and the exponent `top`
+    that both are divided by. The returned `top` only sets a scale, so no gradient flows through it.
     """
     numerator, denominator, top = state.unbind(1)
     decay, bonus = decay.to(state.dtype), bonus.to(state.dtype)
@@ -48,15 +40,68 @@ def wkv4(
     return output.to(key.dtype), torch.stack([numerator, denominator, top], dim=1)
 
 
-def lif(current: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Leaky integrate-and-fire: time constant 2, threshold 1, reset to 0."""
+def lif(stream: Tensor, current: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The stream plus the spikes of a leaky integrate-and-fire neuron.
+
+    Its time constant is 2, its threshold 1, and it resets to 0.
+    """
     membrane = state[:, 0]
     spikes = []
     for x in current.to(state.dtype).unbind(1):
         charged = membrane + (x - membrane) / 2
         spikes.append(step(charged - 1))
         membrane = charged * (1 - spikes[-1])
-    return torch.stack(spikes, dim=1).to(current.dtype), membrane[:, None]
+    return stream + torch.stack(spikes, dim=1), membrane[:, None]
+
+
+def gated_lif(stream: Tensor, value: Tensor, gate: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    return lif(stream, torch.sigmoid(gate.to(stream.dtype)) * value, state)
+
+
+def gated_add(stream: Tensor, value: Tensor, gate: Tensor) -> Tensor:
+    return stream + torch.sigmoid(gate.to(stream.dtype)) * value
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    active = F.relu(x)
+    return active * active  # not square(), which autocast on CUDA would widen to fp32
+
+
+def mix(
+    table: Tensor, stream: Tensor, state: Tensor, dtype: torch.dtype
+) -> tuple[list[Tensor], Tensor]:
+    """The stream itself, then mixes of its layer norm with that of the token before.
+
+    The table's rows are the norm's weight, its bias, and each mix's share of the current token.
+    The state is the last token's norm.
+    """
+    weight, bias, *shares = table
+    normed = F.layer_norm(stream, weight.shape, weight, bias, NORM_EPS)
+    before = torch.cat([state, normed[:, :-1]], dim=1)
+    change = normed - before
+    mixes = [(before + change * share).to(dtype) for share in shares]
+    return [stream, *mixes], normed[:, -1:].clone()  # a view would keep the sequence alive
+
+
+def cross_entropy(
+    logits: Tensor, targets: Tensor, vocab_size: int, penalty: float, scale: float
+) -> Tensor:
+    """Per row: its cross-entropy and its largest logit squared, or zeros if its target is negative.
+
+    Unless `scale` is 0, `logits` is overwritten with `scale` times the gradient of the entropy
+    plus `penalty` times the square. Columns from `vocab_size` on are padding, and get zero.
+    """
+    wide = logits[:, :vocab_size].to(torch.promote_types(logits.dtype, torch.float32))
+    wanted, scored = targets[:, None].clamp(min=0), targets[:, None] >= 0
+    top, likeliest = wide.max(1, keepdim=True)
+    logs = wide.log_softmax(1)
+    results = torch.where(scored, torch.cat([-logs.gather(1, wanted), top * top], dim=1), 0)
+    if scale:
+        slopes = logs.exp_().scatter_add_(1, wanted, -torch.ones_like(top))
+        slopes.scatter_add_(1, likeliest, 2 * penalty * top)
+        logits[:, :vocab_size] = slopes.mul_(scale).masked_fill_(~scored, 0)
+        logits[:, vocab_size:] = 0
+    return results
 
 
 def step(z: Tensor) -> Tensor:
@@ -74,9 +119,3 @@ class _Step(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (z,) = ctx.saved_tensors
         return grad / (1 + (math.pi * z) ** 2)
-
-
-def _zero_state(like: Tensor, rows: int) -> Tensor:
-    batch, _, channels = like.shape
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    return like.new_zeros((batch, rows, channels), dtype=dtype)

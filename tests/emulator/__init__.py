@@ -62,11 +62,13 @@ class EmulatedBackend(cuda.CudaBackend):
         if self.sabotage:
             assert any(self.sabotage[0] in text for text in sources.values())
             sources = {name: text.replace(*self.sabotage) for name, text in sources.items()}
-        kernels = re.findall(r"__launch_bounds__\((.*)\)\s+(\w+)\(", sources[f"{op.name}.cu"])
-        main = f'#include "device.h"\n#include "{op.name}.cu"\n'
+        kernels = re.findall(
+            r"__launch_bounds__\(([^,)]*).*\)\s+(\w+)\(", sources[f"{op.source}.cu"]
+        )
+        main = f'#include "device.h"\n#include "{op.source}.cu"\n'
         main += "".join(f"EXPORT_KERNEL({name}, {bound})\n" for bound, name in kernels)
         sources["device.h"] = (HERE / "device.h").read_text()
-        flags = [*cuda.defines(dtype, self.t_max), *SANITIZERS[self.sanitizer]]
-        twin = _compile(op.name, main, sources, flags)
+        flags = [*cuda.defines(op, dtype, self.t_max), *SANITIZERS[self.sanitizer]]
+        twin = _compile(op.source, main, sources, flags)
         assert driver().emulator_register(image, len(image), bytes(twin))
         return image

@@ -27,9 +27,10 @@ inline void poison_shared() {}
 #else
 // In a section of its own, so that each block starts on NaNs instead of the last block's values.
 #define __shared__ static __attribute__((section("shared_memory")))
-extern char __start_shared_memory[], __stop_shared_memory[];
+// Weak, because a source without shared memory has no such section.
+[[gnu::weak]] extern char __start_shared_memory[], __stop_shared_memory[];
 inline void poison_shared() {
-  std::memset(__start_shared_memory, 0xff, __stop_shared_memory - __start_shared_memory);
+  std::fill(__start_shared_memory, __stop_shared_memory, char(0xff));
 }
 #endif
 
@@ -148,13 +149,15 @@ void call(void (*kernel)(Types...), void** packed) {
 
 #define __device__
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __syncthreads() emulator::wait_at(__LINE__)
 #define threadIdx emulator::thread_index()
 #define blockIdx emulator::block_index()
 #define blockDim emulator::block_dim()
 #define __expf(x) exp2f((x) * 1.44269504f)
 #define __fdividef(a, b) ((a) / (b))
+#define __fmul_rn(a, b) ((a) * (b))
+#define rsqrtf(x) (1.f / sqrtf(x))
 using std::min;
 
 template <typename To, typename From>

@@ -5,9 +5,8 @@ import sys
 
 import torch
 
-from rwkvtrain.ops.backend import OPS
 from tests.emulator import EmulatedBackend
-from tests.ops.cases import assert_matches_float64
+from tests.ops.cases import OPS, assert_loss_matches_float64, assert_matches_float64
 
 os.environ.pop("LD_PRELOAD")  # not for the compilers that this starts
 torch.set_num_threads(1)
@@ -17,4 +16,5 @@ for op in OPS:
     for dtype in [torch.float32] if sabotage else [torch.float32, torch.float16]:
         # A partly idle block, a partial chunk, two tiles and two spans.
         assert_matches_float64(backend, op, (2, 171, 19), dtype)
+assert_loss_matches_float64(backend, 3, 2100, 12)
 print("all clean")

@@ -3,9 +3,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rwkvtrain.data.rows import IGNORE, collate
 from rwkvtrain.models import loss
+from rwkvtrain.ops.backend import Backend
+from tests.conftest import cpu_backend
 from tests.models.live import live_model, random_tokens
 
 
@@ -25,7 +28,7 @@ def test_equals_the_loss_on_full_logits(monkeypatch, tokens, slice_logits, maske
     entropy = F.cross_entropy(logits[0], targets[0], reduction="sum")
     total = entropy + 0.01 * logits.amax(-1)[targets != IGNORE].square().sum()
 
-    found = loss.sliced_loss(hidden, head, targets, 0.01)
+    found = loss.sliced_loss(Backend(), hidden, head, targets, 0.01, 3.0)
     torch.testing.assert_close(found, (total, entropy))
     torch.testing.assert_close(*(torch.autograd.grad(y, (hidden, head)) for y in (found[0], total)))
 
@@ -34,7 +37,7 @@ def test_the_gradient_follows_loss_scaling_penalty_included():
     hidden, head, targets = case(30, 50, dtype=torch.float32)
 
     def gradient(scale, penalty):
-        total, _ = loss.sliced_loss(hidden, head, targets, penalty)
+        total, _ = loss.sliced_loss(cpu_backend(), hidden, head, targets, penalty, 1.0)
         return torch.autograd.grad(total * scale, head)[0] / scale
 
     assert torch.equal(gradient(1024, 0.01), gradient(1, 0.01))
@@ -43,8 +46,8 @@ def test_the_gradient_follows_loss_scaling_penalty_included():
 
 def test_small_slopes_survive_fp16_when_scaled():
     hidden, head, targets = case(16, 5000, dtype=torch.float16)
-    total, _ = loss.sliced_loss(hidden, head, targets, 0)
-    exact, _ = loss.sliced_loss(hidden.double(), head.double(), targets, 0)
+    total, _ = loss.sliced_loss(cpu_backend(), hidden, head, targets, 0, 1024.0)
+    exact, _ = loss.sliced_loss(Backend(), hidden.double(), head.double(), targets, 0, 1.0)
     found, expected = (torch.autograd.grad(y * 1024, head)[0].float() for y in (total, exact))
     assert ((found - expected).abs() / expected.abs()).median() < 0.01
 
@@ -63,3 +66,25 @@ def test_padding_and_masked_rows_change_nothing():
     total, gradients = score(masked)
     assert total.item() == pytest.approx(0)
     assert not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_three_products_per_slice_and_never_all_logits(monkeypatch, dtype):
+    monkeypatch.setattr(loss, "SLICE_LOGITS", 1 << 16)
+    hidden, head, targets = case(256, 1001, dtype=dtype)
+    products, sizes = [], []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            if "mm" in function.__name__:
+                products.append((*arguments[-2].shape, result.shape[1]))
+            return result
+
+    with Watch():
+        loss.sliced_loss(cpu_backend(), hidden, head, targets, 0, 1.0)[0].backward()
+    assert len(products) == 3 * 4
+    assert max(sizes) <= 1 << 16
+    assert head.grad.shape == head.shape
+    assert dtype == torch.float32 or all(size % 8 == 0 for shape in products for size in shape)

@@ -2,22 +2,11 @@
 
 import torch
 
-from rwkvtrain.ops.backend import LIF, WKV4, Backend
+from rwkvtrain.ops.backend import Backend, outputs_of
+from rwkvtrain.ops.catalogue import SQUARED_RELU, WKV4, Kind, every_op, mix, random_inputs
 
 FP32_ERROR = 2e-5  # what a thousand steps of fp32 may add up to
-
-
-def random_inputs(op, shape, dtype=torch.float32, seed=0, key_range=3.0):
-    generator = torch.Generator().manual_seed(seed)
-
-    def uniform(size, low, high):
-        return low + (high - low) * torch.rand(size, generator=generator)
-
-    if op is LIF:
-        return [uniform(shape, -2, 4).to(dtype)]
-    decay, bonus = -uniform(shape[2:], -8, 3).exp(), uniform(shape[2:], -3, 3)
-    sequences = uniform(shape, -key_range, key_range), uniform(shape, -2, 2), uniform(shape, -4, 4)
-    return [decay, bonus, *(x.to(dtype) for x in sequences)]
+OPS = every_op(torch.float32)
 
 
 def scale_free(op, state):
@@ -28,35 +17,58 @@ def scale_free(op, state):
     return torch.stack([numerator / denominator, denominator.log() + top], dim=1)
 
 
-def results(backend, op, inputs, state, wide=False):
-    """Output, state and all gradients, of a loss that depends on both output and state."""
+def results(backend, op, inputs, state, dtype=torch.float32, wide=False):
+    """Outputs, state and all gradients, of a loss that depends on both outputs and state."""
     device = getattr(backend, "device", "cpu")
-    dtype = inputs[-1].dtype
     leaves = [(x.double() if wide else x).detach().to(device).requires_grad_() for x in inputs]
     if state is not None:
         state = (state.double() if wide else state).detach().to(device).requires_grad_()
     output, new_state = backend.run(op, *leaves, state=state)
-    meaning = scale_free(op, new_state)
+    found = {f"output {index}": y for index, y in enumerate(outputs_of(output))}
+    found |= {"state": scale_free(op, new_state)} if op.state_rows else {}
     generator = torch.Generator().manual_seed(1)
-    weights = [torch.randn(x.shape, generator=generator).to(dtype).to(x) for x in (output, meaning)]
+    weights = [torch.randn(y.shape, generator=generator).to(dtype).to(y) for y in found.values()]
     leaves += [] if state is None else [state]
-    gradients = torch.autograd.grad([output, meaning], leaves, weights)
-    names = ["output", "state", *(f"gradient {index}" for index in range(len(leaves)))]
-    return dict(zip(names, (x.detach().cpu() for x in (output, meaning, *gradients)), strict=True))
+    gradients = torch.autograd.grad(list(found.values()), leaves, weights)
+    found |= {f"gradient {index}": gradient for index, gradient in enumerate(gradients)}
+    return {name: value.detach().cpu() for name, value in found.items()}
+
+
+def assert_close(name, found, expected):
+    # Arithmetic in fp32, then one rounding to the tensor's own type.
+    tolerance = FP32_ERROR + torch.finfo(found.dtype).eps / 2
+    error = (found.cpu() - expected).abs().max() / expected.abs().max().clamp(min=1)
+    assert error <= tolerance, f"{name}: off by {error:.1e}"
 
 
 def assert_matches_float64(backend, op, shape, dtype=torch.float32, carried=True, **options):
-    inputs = random_inputs(op, shape, dtype, **options)
-    state = None
+    exact, op = (mix(op.size, t) if op.name == "mix" else op for t in (torch.float64, dtype))
+    inputs, state = random_inputs(op, shape, dtype, **options), None
+    if op is SQUARED_RELU:  # its gradient comes from the rounded square, so keep that exact
+        inputs = [(4 * x).round() / 4 for x in inputs]
     if carried:
-        earlier = random_inputs(op, (shape[0], 5, shape[2]), **options | {"seed": 99})
+        earlier = random_inputs(
+            op, (shape[0], 5, shape[2]), torch.float32, **options | {"seed": 99}
+        )
         state = Backend().run(op, *earlier)[1]
-    expected = results(Backend(), op, inputs, state, wide=True)
-    found = results(backend, op, inputs, state)
-    assert found["output"].dtype == dtype
-    assert found["state"].dtype == torch.float32
+    expected = results(Backend(), exact, inputs, state, dtype, wide=True)
+    found = results(backend, op, inputs, state, dtype)
+    assert found["output 0"].dtype == (torch.float32 if Kind.STREAM in op.inputs else dtype)
+    assert "state" not in found or found["state"].dtype == torch.float32
     for name, value in found.items():
-        # Arithmetic in fp32, then one rounding to the tensor's own type.
-        tolerance = FP32_ERROR + torch.finfo(value.dtype).eps / 2
-        error = (value - expected[name]).abs().max() / expected[name].abs().max().clamp(min=1)
-        assert error <= tolerance, f"{op.name} {name}: off by {error:.1e}"
+        assert_close(f"{op.name} {name}", value, expected[name])
+
+
+def assert_loss_matches_float64(backend, rows, vocab_size, padding, dtype=torch.float32, seed=0):
+    generator, device = torch.Generator().manual_seed(seed), getattr(backend, "device", "cpu")
+    logits = (8 * torch.randn(rows, vocab_size + padding, generator=generator)).to(dtype)
+    targets = torch.randint(-vocab_size // 3, vocab_size, (rows,), generator=generator)
+    slopes, exact = logits.to(device, copy=True), logits.double()
+    expected = Backend().cross_entropy(exact, targets, vocab_size, 0.01, 64.0)
+    for scale in (0.0, 64.0):
+        assert torch.equal(slopes.cpu(), logits)
+        found = backend.cross_entropy(slopes, targets.to(device), vocab_size, 0.01, scale)
+        for column, name in enumerate(("entropy", "square")):
+            assert_close(name, found[:, column], expected[:, column])
+    assert_close("slopes", slopes, exact)
+    assert not slopes[:, vocab_size:].any()

@@ -10,8 +10,8 @@ import torch
 
 from rwkvtrain.errors import UserError
 from rwkvtrain.ops import choice, cpu
-from rwkvtrain.ops.backend import OPS, Backend, BackendError
-from tests.ops.cases import assert_matches_float64
+from rwkvtrain.ops.backend import Backend, BackendError
+from tests.ops.cases import OPS, assert_matches_float64
 
 CPU = torch.device("cpu")
 
@@ -61,8 +61,8 @@ def test_cuda_by_name_does_not_fall_back():
 
 def test_the_self_check_refuses_a_wrong_kernel():
     class Wrong(Backend):
-        def _run(self, op, inputs, state):
-            output, state = super()._run(op, inputs, state)
+        def run(self, op, *inputs):
+            output, state = super().run(op, *inputs)
             return output * 1.001, state
 
     with pytest.raises(BackendError, match="wkv4 is off"):

@@ -11,29 +11,32 @@ from pathlib import Path
 import pytest
 import torch
 
-from rwkvtrain.ops.backend import OPS, WKV4, BackendError
+from rwkvtrain.measuring.kernels import CLASSIC, ClassicWkv
+from rwkvtrain.ops.backend import Backend, BackendError
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, LIF, WKV4, mix, random_inputs
 from tests.conftest import cuda_backend
-from tests.ops.cases import assert_matches_float64
+from tests.ops.cases import OPS, assert_close, assert_loss_matches_float64, assert_matches_float64
 
 cuda = pytest.importorskip("rwkvtrain.ops.cuda", reason="needs the cuda-check extra")
 emulator = pytest.importorskip("tests.emulator")
 
 each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 emulated = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
+SOURCES = {(op.source, op.size): op for op in (*OPS, mix(2, None), CROSS_ENTROPY)}
 NO_BARRIER = ("__syncthreads();  // round written", "")
 OVERRUN = ("return step < length;", "return step <= length;")
 
 
-@each_op
+@pytest.mark.parametrize("op", SOURCES.values(), ids=map(str, SOURCES))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("arch", [70, 80, 90])
 def test_compiles_without_stack_or_spills(op, dtype, arch):
     if arch not in cuda.nvrtc.architectures():
         pytest.skip("CUDA 13 cannot target sm_70")
-    options = cuda.defines(dtype, 1024)
-    log = cuda.nvrtc.compile_cubin(f"{op.name}.cu", cuda.sources(op), options, arch).log
-    assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log) == ["0"] * 6
-    assert max(map(int, re.findall(r"(\d+) bytes smem", log))) <= 48 << 10
+    options = cuda.defines(op, dtype, 1024)
+    log = cuda.nvrtc.compile_cubin(f"{op.source}.cu", cuda.sources(op), options, arch).log
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)) == {"0"}
+    assert max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0) <= 48 << 10
     assert "warning" not in log
 
 
@@ -42,7 +45,26 @@ def test_a_card_that_nvrtc_cannot_target_is_explained():
         cuda.nvrtc.compile_cubin("wkv4.cu", cuda.sources(WKV4), [], 30)
 
 
-@each_op
+@pytest.mark.parametrize("op", [*OPS, CROSS_ENTROPY], ids=lambda op: op.name)
+def test_batch_3_fills_a_v100(op):
+    assert cuda.geometry(op, 3, 1024, 768, 1024)[0] >= 80
+
+
+def test_the_benchmark_s_classic_kernel_is_right():
+    backend, wide = cuda_backend(), random_inputs(WKV4, (2, 70, 35), torch.float64)
+    wide = [x.double().requires_grad_() for x in wide[:4]]
+    leaves = [x.detach().float().to(backend.device).requires_grad_() for x in wide]
+    expected = 2 * Backend().run(WKV4, *wide, torch.zeros_like(wide[3]))[0]
+    found = ClassicWkv.apply(backend, *leaves)
+    assert_close(CLASSIC.name, found, expected)
+    gradients = (
+        torch.autograd.grad(y.sin().sum(), x) for y, x in ((found, leaves), (expected, wide))
+    )
+    for ours, truth in zip(*gradients, strict=True):
+        assert_close("gradient", ours, truth)
+
+
+@pytest.mark.parametrize("op", [WKV4, LIF], ids=lambda op: op.name)
 @pytest.mark.parametrize(("t_max", "length"), [(1, 5), (20, 75), (1024, 2100)])
 def test_t_max_is_no_ceiling(op, t_max, length):
     assert_matches_float64(cuda_backend(t_max), op, (2, length, 19))
@@ -67,6 +89,12 @@ def test_one_launch_per_span_and_no_context_left_behind():
 @pytest.mark.parametrize("order", emulator.ORDERS)
 def test_every_thread_order(op, order):
     assert_matches_float64(emulator.EmulatedBackend(order=order), op, (2, 300, 21))
+
+
+@emulated
+@pytest.mark.parametrize("order", emulator.ORDERS)
+def test_the_loss_in_every_thread_order(order):
+    assert_loss_matches_float64(emulator.EmulatedBackend(order=order), 3, 2100, 12)
 
 
 @emulated

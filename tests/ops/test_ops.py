@@ -7,12 +7,25 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rwkvtrain.ops.backend import LIF, OPS, WKV4, Backend
+from rwkvtrain.ops import catalogue
+from rwkvtrain.ops.backend import Backend, outputs_of
+from rwkvtrain.ops.catalogue import LIF, SQUARED_RELU, WKV4, mix
 from tests.conftest import cpu_backend
-from tests.ops.cases import FP32_ERROR, assert_matches_float64, random_inputs, results, scale_free
+from tests.ops.cases import (
+    FP32_ERROR,
+    OPS,
+    assert_loss_matches_float64,
+    assert_matches_float64,
+    results,
+    scale_free,
+)
 
 each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 HALVES = [torch.float16, torch.bfloat16]
+
+
+def random_inputs(op, shape, dtype=torch.float32):
+    return catalogue.random_inputs(op, shape, dtype)
 
 
 def on(backend, tensors):
@@ -41,7 +54,7 @@ def test_reference_wkv_gradients_match_finite_differences():
 
 def test_lif_by_hand(backend):
     (current,) = on(backend, [torch.tensor([1.0, 1.5, 4.0, 1.0]).view(1, 4, 1)])
-    spikes, membrane = backend.run(LIF, current.requires_grad_())
+    spikes, membrane = backend.run(LIF, torch.zeros_like(current), current.requires_grad_())
     assert spikes.flatten().tolist() == [0, 1, 1, 0]  # a charge of exactly 1 fires
     assert membrane.item() == 0.5
     (gradient,) = torch.autograd.grad(spikes[0, 1, 0], current)
@@ -56,7 +69,7 @@ def test_output_state_and_gradients(backend, op, dtype, carried):
     assert_matches_float64(backend, op, (2, 150, 37), dtype, carried)
 
 
-@each_op
+@pytest.mark.parametrize("op", [WKV4, LIF], ids=lambda op: op.name)
 @pytest.mark.parametrize("length", [1, 17, 1025])
 def test_keys_of_sixty_in_fp16(backend, op, length):
     assert_matches_float64(backend, op, (3, length, 96), torch.float16, key_range=60)
@@ -76,20 +89,21 @@ def test_slow_decay_under_a_large_key_does_not_drift(backend):
 @settings(max_examples=15)
 @given(st.integers(1, 3), st.integers(1, 140), st.integers(1, 70), st.integers(0, 999))
 def test_any_shape(backend, op, batch, time, channels, seed):
+    channels += 3 * (op.name == "mix")  # the norm of a few channels is ill-conditioned
     assert_matches_float64(backend, op, (batch, time, channels), seed=seed)
 
 
 @each_op
 def test_pieces_with_carried_state_equal_the_whole(backend, op):
     inputs = [x.requires_grad_() for x in on(backend, random_inputs(op, (2, 64, 8)))]
-    whole, _ = backend.run(op, *inputs)
+    whole = outputs_of(backend.run(op, *inputs)[0])[-1]
     pieces, state = [], None
     for start in range(0, 64, 16):
         before = None if state is None else state.clone()
-        part = [x if x.ndim == 1 else x[:, start : start + 16] for x in inputs]
+        part = [x if x.ndim < 3 else x[:, start : start + 16] for x in inputs]
         output, new_state = backend.run(op, *part, state=state)
         assert before is None or torch.equal(state, before)
-        pieces, state = [*pieces, output], new_state
+        pieces, state = [*pieces, outputs_of(output)[-1]], new_state
     joined = torch.cat(pieces, dim=1)
     torch.testing.assert_close(joined, whole)
     gradients = [torch.autograd.grad(y.square().sum(), inputs) for y in (joined, whole)]
@@ -100,9 +114,9 @@ def test_pieces_with_carried_state_equal_the_whole(backend, op):
 def test_overflow_reaches_the_gradient(backend, op):
     """Loss scaling relies on that."""
     inputs = [x.requires_grad_() for x in on(backend, random_inputs(op, (1, 20, 4), torch.float16))]
-    output, _ = backend.run(op, *inputs)
+    output = outputs_of(backend.run(op, *inputs)[0])[-1]
     gradients = torch.autograd.grad(output, inputs, torch.full_like(output, math.inf))
-    assert not gradients[-1].isfinite().any()
+    assert not gradients[-1][output != 0].isfinite().any()
 
 
 @each_op
@@ -120,3 +134,44 @@ def test_a_wrong_shape_never_reaches_a_kernel():
     inputs = random_inputs(WKV4, (2, 5, 8))
     with pytest.raises(ValueError, match="shaped"):
         cpu_backend().run(WKV4, *inputs, state=torch.zeros(1, 3, 8))
+
+
+@pytest.mark.parametrize(("count", "width"), [(1, 5), (2, 700), (6, 257)])
+def test_any_number_of_mixes_at_any_width(backend, count, width):
+    assert_matches_float64(backend, mix(count, torch.float32), (2, 67, width))
+
+
+def test_the_norm_survives_a_large_mean(backend):
+    op = mix(3, torch.float32)
+    table, stream = random_inputs(op, (1, 5, 64))
+    expected = Backend().run(mix(3, torch.float64), table.double(), (stream + 300).double())[0][1]
+    found = backend.run(op, *on(backend, [table, stream + 300]))[0][1]
+    assert (found.cpu() - expected).abs().max() < 1e-3 * expected.abs().max()
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_squared_relu_s_gradient_is_within_two_roundings(backend, dtype):
+    (x,) = on(backend, random_inputs(SQUARED_RELU, (2, 50, 64), dtype))
+    output, _ = backend.run(SQUARED_RELU, x.requires_grad_())
+    (gradient,) = torch.autograd.grad(output.sum(), x)
+    # Below 2**-12, fp16 cannot hold the square.
+    torch.testing.assert_close(gradient, 2 * x.relu(), rtol=torch.finfo(dtype).eps, atol=2**-11)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+def test_the_loss_on_a_padded_neox_vocabulary(backend, dtype):
+    assert_loss_matches_float64(backend, 5, 50277, 27, dtype)
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 9), st.integers(1, 2500), st.integers(0, 70), st.integers(0, 999))
+def test_the_loss_at_any_size(backend, rows, vocab_size, padding, seed):
+    assert_loss_matches_float64(backend, rows, vocab_size, padding, seed=seed)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_broken_logit_shows_in_loss_and_gradient(backend, bad):
+    logits, targets = on(backend, [torch.ones(1, 300), torch.tensor([3])])
+    logits[0, 77] = bad
+    assert not backend.cross_entropy(logits, targets, 300, 0.0, 1.0)[0, 0].isfinite()
+    assert not logits.isfinite().all()

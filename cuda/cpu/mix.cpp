@@ -1,0 +1,147 @@
+// Layer norm, token shift and mixing for CPUs. The formulas are in rwkvtrain/ops/reference.py.
+//
+// A task takes MIX_ROWS tokens, one after the other, so each is read from memory once.
+#include <type_traits>
+#include <vector>
+
+#include "common.h"
+
+namespace {
+
+constexpr float EPS = 1e-5f;
+
+struct Moments {
+  float mean, scale;
+
+  Vec unit(const float* x, int n) const { return (load(x, n, mean) - mean) * scale; }
+};
+
+Moments moments_of(const float* x, int channels) {
+  Vec sums = {}, squares = {};
+  for_each_vector(channels, [&](int c, int n) { sums += load(x + c, n); });
+  const float mean = sum_of(sums) / channels;
+  for_each_vector(channels, [&](int c, int n) {
+    const Vec centred = load(x + c, n, mean) - mean;
+    squares += centred * centred;
+  });
+  return {mean, 1.f / std::sqrt(sum_of(squares) / channels + EPS)};
+}
+
+struct Tokens {
+  int64_t task, batch, first, end;  // `first` and `end` count through the whole batch
+  bool starts_text, ends_text;
+};
+
+// Calls `work(mixes, tokens)`, with the number of mixes as a compile-time constant.
+template <int MIXES = 6, typename Work>
+void for_each_run(Shape shape, Work work) {
+  if constexpr (MIXES > 1)
+    if (shape.size < MIXES) return for_each_run<MIXES - 1>(shape, work);
+  const int per_row = ceil_div(shape.time, MIX_ROWS);
+  for_each_task(int64_t(shape.batch) * per_row, shape.threads, [=](int64_t task) {
+    const int64_t batch = task / per_row, row = batch * shape.time;
+    const int start = task % per_row * MIX_ROWS, stop = std::min(start + MIX_ROWS, shape.time);
+    const Tokens tokens = {task, batch, row + start, row + stop, start == 0, stop == shape.time};
+    work(std::integral_constant<int, MIXES>{}, tokens);
+  });
+}
+
+// The norm of the token before a task's own.
+std::vector<float> norm_before(const Tokens& tokens, int channels, const float* shift,
+                               const float* table, const float* stream) {
+  shift += tokens.batch * channels;
+  std::vector<float> normed(shift, shift + channels);
+  if (tokens.starts_text) return normed;
+  const float* x = stream + (tokens.first - 1) * channels;
+  const Moments moments = moments_of(x, channels);
+  for_each_vector(channels, [&](int c, int n) {
+    const Vec unit = moments.unit(x + c, n);
+    store(&normed[c], n, unit * load(table + c, n) + load(table + channels + c, n));
+  });
+  return normed;
+}
+
+inline void add(float* to, int n, Vec x) { store(to, n, load(to, n) + x); }
+
+}  // namespace
+
+extern "C" void mix_forward(Shape shape, const float* shift, const float* table,
+                            const float* stream, float* const* mixes, float* last,
+                            Moments* moments) {
+  const int channels = shape.channels;
+  for_each_run(shape, [=](auto count, const Tokens tokens) {
+    std::vector<float> held = norm_before(tokens, channels, shift, table, stream);
+    float* const previous = held.data();
+    for (int64_t t = tokens.first; t < tokens.end; ++t) {
+      const float* x = stream + t * channels;
+      const Moments own = moments[t] = moments_of(x, channels);
+      for_each_vector(channels, [=](int c, int n) {
+        const Vec normed = own.unit(x + c, n) * load(table + c, n) + load(table + channels + c, n);
+        const Vec before = load(previous + c, n);
+        for (int j = 0; j < count; ++j) {
+          const Vec share = load(table + (2 + j) * channels + c, n);
+          store(mixes[j] + t * channels + c, n, before + (normed - before) * share);
+        }
+        store(previous + c, n, normed);
+      });
+    }
+    if (tokens.ends_text) std::copy(held.begin(), held.end(), last + tokens.batch * channels);
+  });
+}
+
+// `grad_table` gets one table per task, which the caller adds up.
+extern "C" void mix_backward(Shape shape, const float* shift, const float* table,
+                             const float* stream, const Moments* moments, const float* grad_stream,
+                             const float* const* grads, const float* grad_last, float* grad_shift,
+                             float* grad_table, float* grad_input) {
+  const int channels = shape.channels;
+  for_each_run(shape, [=](auto count, const Tokens tokens) {
+    std::vector<float> held = norm_before(tokens, channels, shift, table, stream);
+    float* const previous = held.data();
+    float* const sums = grad_table + tokens.task * (2 + count) * channels;
+    std::fill_n(sums, (2 + count) * channels, 0.f);
+    const auto share = [=](int j, int c, int n) { return load(table + (2 + j) * channels + c, n); };
+    // What the mixes of token t pass to the norm of the token before.
+    const auto passed_back = [=](int64_t t, int c, int n) {
+      Vec sum = {};
+      for (int j = 0; j < count; ++j)
+        sum += load(grads[j] + t * channels + c, n) * (1.f - share(j, c, n));
+      return sum;
+    };
+    const int64_t in_state = tokens.batch * channels;
+    if (tokens.starts_text)
+      for_each_vector(channels, [=](int c, int n) {
+        store(grad_shift + in_state + c, n, passed_back(tokens.first, c, n));
+      });
+
+    for (int64_t t = tokens.first; t < tokens.end; ++t) {
+      const int64_t row = t * channels;
+      const Moments own = moments[t];
+      const bool is_last = tokens.ends_text && t == tokens.end - 1;
+      Vec plain = {}, weighted = {};
+      for_each_vector(channels, [&](int c, int n) {
+        const Vec unit = own.unit(stream + row + c, n), weight = load(table + c, n);
+        const Vec normed = unit * weight + load(table + channels + c, n);
+        const Vec change = normed - load(previous + c, n);
+        Vec grad = is_last ? load(grad_last + in_state + c, n) : passed_back(t + 1, c, n);
+        for (int j = 0; j < count; ++j) {
+          const Vec g = load(grads[j] + row + c, n);
+          grad += g * share(j, c, n);
+          add(sums + (2 + j) * channels + c, n, g * change);
+        }
+        add(sums + c, n, grad * unit);
+        add(sums + channels + c, n, grad);
+        store(previous + c, n, normed);
+        store(grad_input + row + c, n, grad * weight);  // completed below, once the sums are known
+        plain += grad * weight;
+        weighted += grad * weight * unit;
+      });
+      const float offset = sum_of(plain) / channels, slope = sum_of(weighted) / channels;
+      for_each_vector(channels, [=](int c, int n) {
+        const Vec through_moments = offset + slope * own.unit(stream + row + c, n);
+        const Vec grad = (load(grad_input + row + c, n) - through_moments) * own.scale;
+        store(grad_input + row + c, n, load(grad_stream + row + c, n) + grad);
+      });
+    }
+  });
+}

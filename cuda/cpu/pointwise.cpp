@@ -1,0 +1,55 @@
+// The ops that look at one element at a time. The formulas are in rwkvtrain/ops/reference.py.
+#include "common.h"
+
+namespace {
+
+constexpr int64_t RUN = 1 << 15;
+
+// Calls `work(index, count)` for each vector of a whole tensor.
+template <typename Work>
+void for_each_element(Shape shape, Work work) {
+  const int64_t total = int64_t(shape.batch) * shape.time * shape.channels;
+  for_each_task((total + RUN - 1) / RUN, shape.threads, [=](int64_t task) {
+    const int64_t first = task * RUN;
+    for_each_vector(std::min(RUN, total - first), [=](int at, int n) { work(first + at, n); });
+  });
+}
+
+}  // namespace
+
+extern "C" void squared_relu_forward(Shape shape, const float* input, float* output) {
+  for_each_element(shape, [=](int64_t at, int n) {
+    const Vec x = load(input + at, n);
+    store(output + at, n, select(x < 0.f, Vec{}, x * x));
+  });
+}
+
+extern "C" void squared_relu_backward(Shape shape, const float* output, const float* grad_output,
+                                      float* grad_input) {
+  for_each_element(shape, [=](int64_t at, int n) {
+    store(grad_input + at, n, 2.f * root(load(output + at, n)) * load(grad_output + at, n));
+  });
+}
+
+extern "C" void gated_add_forward(Shape shape, const float* stream, const float* value,
+                                  const float* gate, float* output) {
+  for_each_element(shape, [=](int64_t at, int n) {
+    store(output + at, n, load(stream + at, n) + sigmoid(load(gate + at, n)) * load(value + at, n));
+  });
+}
+
+extern "C" void gated_add_backward(Shape shape, const float* value, const float* gate,
+                                   const float* grad_output, float* grad_value, float* grad_gate) {
+  for_each_element(shape, [=](int64_t at, int n) {
+    const Vec open = sigmoid(load(gate + at, n)), grad = load(grad_output + at, n) * open;
+    store(grad_value + at, n, grad);
+    store(grad_gate + at, n, grad * load(value + at, n) * (1.f - open));
+  });
+}
+
+extern "C" void flush_denormals([[maybe_unused]] int threads, [[maybe_unused]] int on) {
+#if defined(__SSE__)
+#pragma omp parallel num_threads(threads)
+  _mm_setcsr(on ? _mm_getcsr() | FLUSH_BITS : _mm_getcsr() & ~FLUSH_BITS);
+#endif
+}

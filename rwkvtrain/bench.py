@@ -1,0 +1,70 @@
+"""Measure kernels, training steps and memory on this machine."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rwkvtrain import command, console, doctor
+from rwkvtrain.config import BENCH_PARTS, Settings
+
+_TITLES = {
+    "kernels": "Kernels, forward and backward. The floor is a copy of the bytes that they move.",
+    "steps": "Training steps. The ceiling has only the matrix products and the optimizer.",
+    "contexts": "Short and long windows.",
+    "memory": "Memory saved for backward by each added window.",
+}
+
+
+def bench(settings: Settings) -> dict[str, Any]:
+    from rwkvtrain import hardware, stopping, tuning
+    from rwkvtrain.measuring import suite
+    from rwkvtrain.models import opening
+
+    device = hardware.choose_device(settings.device)
+    precision = hardware.choose_precision(settings.precision, hardware.capability(device))
+    settings = settings.with_choices(precision=precision)
+    report = doctor.survey(device, precision) | {"kernel": opening.start_kernels(settings, device)}
+    parts = suite.Suite(settings, device, suite.Shapes())
+    backend = opening.kernels(settings, device).backend
+    with tuning.tuned(device, backend), stopping.memory_explained(settings, training=False):
+        for part in settings.only or BENCH_PARTS:
+            console.say(f"Measuring {part}")
+            report[part] = list(getattr(parts, part)())
+    return report
+
+
+def _describe(report: dict[str, Any]) -> str:
+    machine = report["hardware"]
+    lines = [
+        "{device}; {cpu}; {precision}; {kernel} kernels".format(**machine, kernel=report["kernel"]),
+        ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
+    ]
+    for part in BENCH_PARTS:
+        lines += ["", _TITLES[part], *_table(report[part])] if part in report else []
+    return "\n".join(lines)
+
+
+def _table(rows: list[dict[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for row in rows for key in row if row[key] is not None)
+    heads = [key.replace("_tokens_per_s", " tokens/s").replace("_", " ") for key in keys]
+    cells = [heads, *([_cell(key, row.get(key)) for key in keys] for row in rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return ["  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in cells]
+
+
+def _cell(key: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if key.startswith("of_") and value is not None:
+        return f"{value:.0%}"
+    if isinstance(value, int | float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return "x".join(map(str, value)) if isinstance(value, list) else value or "-"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.execute(lambda words: command.report("bench", words, bench, _describe), argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
