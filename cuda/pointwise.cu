@@ -69,3 +69,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     grad_gate[run.at(i)] = narrow(g[i] * open * v[i] * (1.f - open));
   }
 }
+
+__device__ inline unsigned scrambled(unsigned bits) {
+  bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+  return bits ^ bits >> 16;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    dropout_forward(Span span, const float* __restrict__ input, float* __restrict__ output,
+                    unsigned seed, unsigned drop_below, float scale) {
+  const Run run(span);
+  float x[STEPS];
+  load_steps(x, input, run, 0);
+#pragma unroll
+  for (int i = 0; i < STEPS; ++i) {
+    const unsigned draw = scrambled(scrambled(unsigned(run.at(i))) ^ seed) >> 8;
+    if (run.has(i)) output[run.at(i)] = x[i] * (draw >= drop_below ? scale : 0.f);
+  }
+}

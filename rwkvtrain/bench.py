@@ -1,5 +1,6 @@
 """Measure kernels, training steps and memory on this machine."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,8 @@ _TITLES = {
 
 
 def bench(settings: Settings) -> dict[str, Any]:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce every use
+
     from rwkvtrain import hardware, stopping, tuning
     from rwkvtrain.measuring import suite
     from rwkvtrain.models import opening
@@ -26,7 +29,7 @@ def bench(settings: Settings) -> dict[str, Any]:
     report = doctor.survey(device, precision) | {"kernel": opening.start_kernels(settings, device)}
     parts = suite.Suite(settings, device, suite.Shapes())
     backend = opening.kernels(settings, device).backend
-    with tuning.tuned(device, backend), stopping.memory_explained(settings, training=False):
+    with tuning.tuned(backend), stopping.memory_explained(settings, training=False):
         for part in settings.only or BENCH_PARTS:
             console.say(f"Measuring {part}")
             report[part] = list(getattr(parts, part)())

@@ -34,7 +34,7 @@ def evaluate(settings: Settings) -> dict[str, Any]:
     windows = rows.scoring_rows(part, settings.ctx_len, stride, name)
     console.say(f"Data: {name}, {loading.describe(part, windows)}")
     kernel = opening.start_kernels(settings, device)
-    tuned = tuning.tuned(device, opening.kernels(settings, device).backend)
+    tuned = tuning.tuned(opening.kernels(settings, device).backend)
     with stopping.memory_explained(settings, training=False), torch.no_grad(), tuned:
         model = opening.open_stored(stored, settings, device, lambda: windows)
         objective = Objective(model).to(device, hardware.DTYPES[settings.precision]).eval()

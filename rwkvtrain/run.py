@@ -83,7 +83,7 @@ def train(parse: Parse, started: float) -> Result:
         with (
             Reporter(folder.metrics, schedule, progress) as reporter,
             Feed(sampler, device) as feed,
-            tuning.tuned(device, opening.kernels(settings, device).backend),
+            tuning.tuned(opening.kernels(settings, device).backend),
         ):
             parts = settings, schedule, job.data, feed, engine, progress, folder, writer, reporter
             result = Trainer(*parts, started).train(stop)

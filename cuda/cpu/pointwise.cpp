@@ -15,7 +15,25 @@ void for_each_element(Shape shape, Work work) {
   });
 }
 
+typedef uint32_t Bits __attribute__((vector_size(4 * WIDTH)));
+
+inline Bits scrambled(Bits bits) {
+  bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+  return bits ^ bits >> 16;
+}
+
 }  // namespace
+
+extern "C" void dropout_forward(Shape shape, const float* input, float* output, uint32_t seed,
+                                int drop_below, float scale) {
+  Bits lanes;
+  for (int i = 0; i < WIDTH; ++i) lanes[i] = i;
+  for_each_element(shape, [=](int64_t at, int n) {
+    const IntVec draw = (IntVec)(scrambled(scrambled(lanes + uint32_t(at)) ^ seed) >> 8);
+    store(output + at, n, load(input + at, n) * select(draw >= drop_below, splat(scale), Vec{}));
+  });
+}
 
 extern "C" void squared_relu_forward(Shape shape, const float* input, float* output) {
   for_each_element(shape, [=](int64_t at, int n) {

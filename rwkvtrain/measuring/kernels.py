@@ -9,7 +9,7 @@ from torch import Tensor
 from rwkvtrain.measuring.timing import Work, race
 from rwkvtrain.ops import catalogue, reference
 from rwkvtrain.ops.backend import Backend, outputs_of
-from rwkvtrain.ops.catalogue import CROSS_ENTROPY, SQUARED_RELU, WKV4, Kind, Op
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, SQUARED_RELU, WKV4, Kind, Op
 from rwkvtrain.ops.compiled import CompiledBackend
 
 CLASSIC = Op("classic", "classic", WKV4.inputs[:4], reference.wkv4)
@@ -23,7 +23,7 @@ def measure(
     shape: tuple[int, int, int],
     seconds: float,
 ) -> Iterator[dict[str, Any]]:
-    ops = (*catalogue.every_op(dtype), CROSS_ENTROPY)
+    ops = (*catalogue.every_op(dtype), DROPOUT, CROSS_ENTROPY)
     for op in ops:
         batch, time, channels = shape
         sizes = {SQUARED_RELU: (batch, time, 4 * channels)}
@@ -50,6 +50,8 @@ def measure(
 def bytes_moved(op: Op, inputs: list[Tensor]) -> int:
     """What forward and backward cannot avoid reading and writing."""
     stream = inputs[-1].numel() * 4
+    if op is DROPOUT:
+        return 4 * stream
     if op.name == "mix":
         assert op.output_type
         return 4 * stream + 2 * op.size * inputs[-1].numel() * op.output_type.itemsize
@@ -86,6 +88,8 @@ def _both_ways(backend: Backend, op: Op, inputs: list[Tensor]) -> Work:
         targets = torch.arange(len(logits), device=logits.device)
         return lambda: backend.cross_entropy(logits, targets, logits.shape[1], 5e-5, 1024.0)
     leaves = [x.detach().requires_grad_() for x in inputs]
+    if op is DROPOUT:
+        return lambda: torch.autograd.grad(backend.dropout(leaves[0], 0.03, 1), leaves, inputs)
     with torch.no_grad():
         grads = [torch.randn_like(y) for y in outputs_of(backend.run(op, *leaves)[0])]
     return lambda: torch.autograd.grad(outputs_of(backend.run(op, *leaves)[0]), leaves, grads)

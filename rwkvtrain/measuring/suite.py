@@ -72,7 +72,7 @@ class Suite:
         whole = self._reference()
         model = steps.live_model(whole, self.device)
         # A CPU would need minutes for whole windows; what is saved is proportional to the length.
-        length = whole.ctx_len if self.device.type == "cuda" else min(64, whole.ctx_len)
+        length = whole.ctx_len if self.device.type == "cuda" else min(32, whole.ctx_len)
         for precision, grad_cp in (("fp32", False), ("fp16", False), ("fp32", True)):
             case = whole.with_choices(precision=precision, grad_cp=grad_cp)
             per_token = memory.bytes_per_token(

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -102,7 +101,8 @@ class LanguageModel(nn.Module):
                 x, states = checkpoint(block, x, states, compute, use_reentrant=False)
             else:
                 x, states = block(x, states, compute)
-            x = F.dropout(x, self.dropout, self.training)
+            if self.training and self.dropout:
+                x = compute.backend.dropout(x, self.dropout, int(torch.randint(2**31, ())))
             new_state.append(states)
         return self.ln_out(x).to(compute.dtype), new_state
 

@@ -24,6 +24,10 @@ class Backend:
             return op.formula(*inputs), None
         return op.formula(*inputs, op.empty_state(inputs[-1]) if state is None else state)
 
+    def dropout(self, stream: Tensor, rate: float, seed: int) -> Tensor:
+        """`seed` is below 2**31."""
+        return reference.dropout(stream, rate, seed)
+
     def cross_entropy(
         self, logits: Tensor, targets: Tensor, vocab_size: int, penalty: float, scale: float
     ) -> Tensor:

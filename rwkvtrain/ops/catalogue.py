@@ -50,7 +50,8 @@ LIF = Op("lif", "lif", (_R, _S), reference.lif, state_rows=1)
 GATED_LIF = Op("gated_lif", "lif", (_R, _S, _S), reference.gated_lif, state_rows=1)
 GATED_ADD = Op("gated_add", "pointwise", (_R, _S, _S), reference.gated_add)
 SQUARED_RELU = Op("squared_relu", "pointwise", (_S,), reference.squared_relu)
-# Not differentiable, so it is run through Backend.cross_entropy.
+# These two take numbers as well, so each has a method of its own in Backend.
+DROPOUT = Op("dropout", "pointwise", (_R,), reference.dropout)
 CROSS_ENTROPY = Op("cross_entropy", "loss", (_S,), reference.cross_entropy)
 MOST_MIXES = 6
 
@@ -62,7 +63,7 @@ def mix(count: int, dtype: torch.dtype) -> Op:
 
 
 def every_op(dtype: torch.dtype) -> tuple[Op, ...]:
-    """One of each differentiable op."""
+    """One of each op that `Backend.run` takes."""
     return WKV4, LIF, GATED_LIF, GATED_ADD, SQUARED_RELU, mix(3, dtype)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rwkvtrain.errors import UserError, first_line
 from rwkvtrain.ops.backend import Backend, BackendError, outputs_of
-from rwkvtrain.ops.catalogue import CROSS_ENTROPY, Op, every_op, random_inputs
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, Op, every_op, random_inputs
 from rwkvtrain.ops.cpu import CpuBackend
 
 
@@ -67,7 +67,7 @@ def self_check(backend: Backend, device: torch.device, dtype: torch.dtype) -> fl
     """Compare every op with float64 on a small input, and return the worst relative error."""
     tolerance = max(1e-4, 2 * torch.finfo(dtype).eps)
     worst = 0.0
-    for op in (*every_op(dtype), CROSS_ENTROPY):
+    for op in (*every_op(dtype), DROPOUT, CROSS_ENTROPY):
         inputs = random_inputs(op, (2, 139, 19), dtype)  # odd sizes, and more than one CUDA tile
         found = _results(backend, op, [x.to(device, copy=True) for x in inputs])
         expected = _results(Backend(), op, [x.double() for x in inputs])
@@ -83,6 +83,8 @@ def self_check(backend: Backend, device: torch.device, dtype: torch.dtype) -> fl
 
 
 def _results(backend: Backend, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+    if op is DROPOUT:
+        return [backend.dropout(inputs[0], 0.3, 7)]
     if op is CROSS_ENTROPY:
         logits = inputs[0][0]
         targets = torch.arange(len(logits), device=logits.device) % 17 - 1

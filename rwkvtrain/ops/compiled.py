@@ -7,7 +7,7 @@ A kernel takes a `Shape`, then:
 
 Only ops with a state have the first two, and update the first in place. The residual stream
 passes its gradient straight through, so backward leaves it out. Gradients of parameters come per
-batch row. `mix` and `cross_entropy` have arguments of their own.
+batch row. `mix`, `dropout` and `cross_entropy` have arguments of their own.
 """
 
 import ctypes
@@ -20,8 +20,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from rwkvtrain.ops import reference
 from rwkvtrain.ops.backend import Backend
-from rwkvtrain.ops.catalogue import CROSS_ENTROPY, MOST_MIXES, SQUARED_RELU, Kind, Op
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, MOST_MIXES, SQUARED_RELU, Kind, Op
 
 Argument = Tensor | Sequence[Tensor] | int | float
 
@@ -48,6 +49,10 @@ class CompiledBackend(Backend, ABC):
             *outputs, state = _Mix.apply(self, op, state, *inputs)
             return outputs, state
         return _Kernel.apply(self, op, state, *inputs)
+
+    def dropout(self, stream: Tensor, rate: float, seed: int) -> Tensor:
+        self._check(DROPOUT, [stream], None)
+        return _Dropout.apply(self, stream, rate, seed)
 
     def cross_entropy(
         self, logits: Tensor, targets: Tensor, vocab_size: int, penalty: float, scale: float
@@ -161,6 +166,20 @@ class _Mix(torch.autograd.Function):
         arguments = [shift, table, x, moments, stream, mixed, last, grad_shift, parts, grad_x]
         backend.launch(op, "backward", mixed[0], arguments)
         return None, None, grad_shift if ctx.has_state else None, parts.sum(0), grad_x
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: CompiledBackend, x: Tensor, rate: float, seed: int) -> Tensor:
+        ctx.backend, ctx.mask = backend, (rate, seed)
+        output = torch.empty_like(x := x.float().contiguous())
+        mask = seed, reference.drop_below(rate), 1 / (1 - rate)
+        backend.launch(DROPOUT, "forward", x, [x, output, *mask])
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
+        return None, _Dropout.apply(ctx.backend, grad, *ctx.mask), None, None
 
 
 def _converted(

@@ -67,6 +67,24 @@ def squared_relu(x: Tensor) -> Tensor:
     return active * active  # not square(), which autocast on CUDA would widen to fp32
 
 
+def dropout(stream: Tensor, rate: float, seed: int) -> Tensor:
+    """The mask is a hash of place and seed, so backward can make it again instead of keeping it."""
+    places = torch.arange(stream.numel(), device=stream.device).view(stream.shape)
+    kept = _scrambled(_scrambled(places & 0xFFFFFFFF) ^ seed) >> 8 >= drop_below(rate)
+    return stream * kept * (1 / (1 - rate))
+
+
+def drop_below(rate: float) -> int:
+    return round(rate * 2**24)
+
+
+def _scrambled(bits: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ bits >> shift) * factor & 0xFFFFFFFF
+    return bits ^ bits >> 16
+
+
 def mix(
     table: Tensor, stream: Tensor, state: Tensor, dtype: torch.dtype
 ) -> tuple[list[Tensor], Tensor]:

@@ -175,3 +175,15 @@ def test_a_broken_logit_shows_in_loss_and_gradient(backend, bad):
     logits[0, 77] = bad
     assert not backend.cross_entropy(logits, targets, 300, 0.0, 1.0)[0, 0].isfinite()
     assert not logits.isfinite().all()
+
+
+@pytest.mark.parametrize("rate", [0.03, 0.5])
+def test_dropout_is_the_same_everywhere_and_fair(backend, rate):
+    (ones,) = on(backend, [torch.ones(3, 301, 111)])
+    found, other = (backend.dropout(ones.requires_grad_(), rate, seed) for seed in (2**31 - 1, 5))
+    assert torch.equal(found.cpu(), Backend().dropout(ones.cpu(), rate, 2**31 - 1))
+    assert torch.equal(torch.autograd.grad(found.sum(), ones)[0], found)
+    assert found.mean().item() == pytest.approx(1, abs=0.01)
+    dropped = found == 0
+    for neighbour in (other == 0, dropped.roll(1, 1), dropped.roll(1, 2)):
+        assert (dropped & neighbour).float().mean().item() == pytest.approx(rate**2, abs=rate / 100)
