@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rwkvtrain import files
+from rwkvtrain.data import words
 from rwkvtrain.data.documents import replace_surrogates
 from rwkvtrain.errors import UserError, first_line
 
@@ -204,8 +205,12 @@ class HuggingFaceTokenizer(_UnicodeTokenizer):
         return files.digest(self._encoder.get_vocab(), rules, self.end_of_document)
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
-        encodings = self._encode(self._encoder.encode_batch_fast, self._valid(texts))
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        def encode(parts: list[str]) -> list[list[int]]:
+            return [found.ids for found in self._encode(self._encoder.encode_batch_fast, parts)]
+
+        texts = self._valid(texts)
+        by_words = self._restarts_at_spaces and words.encode_by_words(texts, encode)
+        return by_words or [np.array(ids, np.int32) for ids in encode(texts)]
 
     def to_bytes(self, ids: Sequence[int]) -> bytes:
         return self._encoder.decode(list(map(int, ids)), skip_special_tokens=False).encode()

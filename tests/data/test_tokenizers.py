@@ -7,7 +7,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rwkvtrain.data import cutting, learning, vocabulary
+from rwkvtrain.data import cutting, learning, vocabulary, words
 from rwkvtrain.data.corpus import TextCounter
 from rwkvtrain.data.documents import Text
 from rwkvtrain.data.english import english_text
@@ -61,6 +61,12 @@ def trained(kind):
     return HuggingFaceTokenizer(library.to_str(), {})
 
 
+@functools.cache
+def neox(shared):
+    path = str(shared / "data/20B_tokenizer.json")
+    return vocabulary.load(path), tokenizers.Tokenizer.from_file(path)
+
+
 def in_pieces(tokenizer, text, block):
     cutter = cutting.Cutter(tokenizer)
     parts = [Text(text[at : at + block], False) for at in range(0, len(text), block)]
@@ -81,6 +87,18 @@ def test_cutting_changes_no_token(monkeypatch, kind, generator, seed, block):
     assert len(pieces) > 5
     assert not cutter.forced_cuts
     assert ids == trained(kind).encode(text).tolist()
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([*FRAGMENTS, *"\xa0\u2003\u3000\x85\u0301й "])), min_size=1)
+)
+def test_encoding_by_words_changes_no_token(shared, monkeypatch, fragments):
+    monkeypatch.setattr(words, "SMALLEST_BATCH", 1)
+    monkeypatch.setattr(words, "MOST_DISTINCT", 1)
+    texts, (ours, library) = ["".join(text) for text in fragments], neox(shared)
+    assert ours._restarts_at_spaces
+    expected = [library.encode(text).ids for text in texts]
+    assert [ids.tolist() for ids in ours.encode_batch(texts)] == expected
 
 
 @pytest.mark.parametrize("tokenizer", ["20B_tokenizer.json", "world"])
