@@ -11,5 +11,5 @@ exec accelerate launch --config_file "$here/../configs/accelerate/zero2-v100.yam
   --load_model ridger/SpikeGPT-OpenWebText-216M/SpikeGPT-216M.pth \
   --data_file "${DATA:-wikitext-2}" --valid_file "${VALID:-wikitext-2}" \
   --test_file "${TEST:-wikitext-2}" \
-  --ctx_len 1024 --batch_size 12 --grad_cp --epoch_length_fixed 10000 \
+  --ctx_len 1024 --batch_size 12 --epoch_length_fixed 10000 \
   --lr_init 3e-6 --lr_schedule constant --proj_dir runs/spikegpt-wikitext --resume "$@"

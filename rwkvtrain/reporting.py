@@ -38,7 +38,7 @@ class Reporter(ExitStack):
         self._unlogged: Counter[str] = Counter()
         self._whole: Counter[str] = Counter()
         self._printed = -math.inf
-        self._step_ends = deque([time.monotonic()], maxlen=200)
+        self._step_ends: deque[float] = deque(maxlen=200)
         if not self._active:
             return
         _rewind(metrics, progress.step)
@@ -109,6 +109,8 @@ class Reporter(ExitStack):
     def _status(self, loss: float, lr: float, rate: float) -> str:
         progress, ends = self._progress, self._step_ends
         ends.append(time.monotonic())
+        if len(ends) == 1:
+            ends.appendleft(ends[0] - self._whole["seconds"])
         if progress.step == self._schedule.start_step + 2:
             ends.popleft()  # the first step is slow
         left = (ends[-1] - ends[0]) / (len(ends) - 1) * (self._schedule.steps - progress.step)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.runs import curve, train
+from tests.runs import curve, metrics, train
 
 
 class Terminal(io.StringIO):
@@ -19,6 +19,8 @@ def test_plain_lines_off_a_terminal(tmp_path, text_file, capsys):
     pattern = r"^step (\d)/8  loss \d\.\d+  lr \S+  [\d,]+ tokens/s.* \w+ left$"
     assert re.findall(pattern, out, re.MULTILINE) == ["3", "6", "8"]
     assert "\r" not in out
+    assert re.search(r"\d+% data, \d+% compute, \d+% waiting", out)
+    assert metrics(tmp_path)[0].keys() >= {"data_s", "compute_s", "wait_s"}
     assert curve(tmp_path, "step") == [3, 6, 8]
 
 

@@ -51,13 +51,13 @@ class Suite:
                 yield self._step(self._reference().with_choices(batch_size=size), 0.1)
 
     def contexts(self) -> Iterator[Row]:
-        short = self._model("RWKV-4", self.shapes.small)
+        short = self._model("RWKV-4", self.shapes.medium)
         both = {str(n): short.with_choices(ctx_len=n * short.ctx_len) for n in (1, 10)}
         with ExitStack() as stack:
             rivals = {
                 n: stack.enter_context(steps.our_step(s, self.device)) for n, s in both.items()
             }
-            times = race(rivals, self.device, 0.2 * self.settings.seconds)
+            times = race(rivals, self.device, 0.25 * self.settings.seconds)
         model = steps.live_model(short, self.device)
         for name, settings in both.items():
             yield self._label(settings) | {

@@ -11,7 +11,7 @@ import torch
 from rwkvtrain.errors import UserError
 from rwkvtrain.ops import choice, cpu
 from rwkvtrain.ops.backend import Backend, BackendError
-from tests.ops.cases import OPS, assert_matches_float64
+from tests.ops.cases import OPS, assert_loss_matches_float64, assert_matches_float64
 
 CPU = torch.device("cpu")
 
@@ -70,13 +70,17 @@ def test_the_self_check_refuses_a_wrong_kernel():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86 flags")
-def test_a_plain_cpu_without_openmp_gets_its_own_build(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("option", "vectors"), [("", "128-bit"), ("-mavx2 -mfma", "AVX2")])
+def test_other_cpus_without_openmp_get_their_own_build(tmp_path, monkeypatch, option, vectors):
+    if option and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        pytest.skip("this CPU lacks AVX2")
     refuse = '[[ " $* " == *" -fopenmp "* || "$*" == *=native* ]] && exit 1; g++ "$@"'
-    compiler(tmp_path, monkeypatch, refuse)
+    compiler(tmp_path, monkeypatch, f"{refuse} {option}")
     backend = cpu.CpuBackend()
-    assert "128-bit, one thread" in backend.description
+    assert f"{vectors}, one thread" in backend.description
     for op in OPS:
         assert_matches_float64(backend, op, (2, 40, 11))
+    assert_loss_matches_float64(backend, 3, 101, 5)
 
 
 def test_processes_share_one_build_and_import_builds_nothing(tmp_path, monkeypatch):
