@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -35,8 +35,8 @@ class Reporter(ExitStack):
         self._wandb: Any = None
         self._bar: tqdm[Any] | None = None
         # Steps only, without validation and saves: since the last record, and since the start.
-        self._unlogged: Counter[str] = Counter()
-        self._whole: Counter[str] = Counter()
+        self._unlogged: dict[str, float] = defaultdict(float)
+        self._whole: dict[str, float] = defaultdict(float)
         self._printed = -math.inf
         self._step_ends: deque[float] = deque(maxlen=200)
         if not self._active:
@@ -63,10 +63,13 @@ class Reporter(ExitStack):
         if not self._active:
             return
         progress, every = self._progress, self._settings.log_every
-        for tally in (self._unlogged, self._whole):
-            tally.update(steps=1, tokens=result.tokens, seconds=seconds)
-            tally.update(data=on_data, compute=result.compute_seconds)
-            tally.update(wait=max(0.0, seconds - on_data - result.compute_seconds))
+        split = {"data": on_data, "compute": result.compute_seconds}
+        split["wait"] = max(0.0, seconds - sum(split.values()))
+        for key, amount in (
+            split | {"steps": 1, "tokens": result.tokens, "seconds": seconds}
+        ).items():
+            self._unlogged[key] += amount
+            self._whole[key] += amount
         tally = self._unlogged
         rate = tally["tokens"] / tally["seconds"]
         last = progress.step == self._schedule.steps

@@ -98,7 +98,8 @@ class Engine(ABC):
         """The summed cross-entropy of this process's batch."""
         if self._wrapped.training:
             self._wrapped.eval()
-        return self._forward(*map(torch.from_numpy, batch))[1]
+        inputs, targets = map(torch.from_numpy, batch)
+        return self._forward(inputs, targets)[1]
 
     def total(self, *numbers: float) -> list[float]:
         """Each number summed over all processes."""

@@ -34,7 +34,8 @@ class PlainEngine(Engine):
         if world.size > 1:
             # DDP regroups its buckets after the first backward, which changes the order of its
             # sums. Getting that over with makes a resumed run add like an unbroken one.
-            self._forward(*map(torch.from_numpy, collate([])))[0].backward()
+            inputs, targets = map(torch.from_numpy, collate([]))
+            self._forward(inputs, targets)[0].backward()
             self._optimizer.zero_grad()
         self._time_compute()
 
