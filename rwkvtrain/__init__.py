@@ -1,4 +1,4 @@
-"""Fine-tune RWKV and SpikeGPT language models.
+"""Fine-tune RWKV, SpikeGPT and GPT-style language models.
 
 The public API is `rwkvtrain.load_model` and `rwkvtrain.finetune.run`. All else is internal.
 """

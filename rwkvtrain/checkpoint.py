@@ -18,7 +18,7 @@ from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.engine.base import MOMENTS, Engine, LossScale
 from rwkvtrain.errors import NewerFormatError, RunError, UserError
 from rwkvtrain.models import weights
-from rwkvtrain.models.spec import ModelSpec
+from rwkvtrain.models.interface import Model
 
 FORMAT = 1
 STATE, CHECKSUMS, CONFIG = "state.json", "checksums.json", "config.yaml"
@@ -106,7 +106,7 @@ class Writer:
 
     engine: Engine
     settings: Settings
-    spec: ModelSpec
+    model: Model
     tokenizer: Tokenizer
     identity: Identity
     lock: SoftFileLease | None  # rank 0's hold on the run's folder
@@ -124,15 +124,16 @@ class Writer:
             optimizer_files = []
             if progress.step > progress.skipped:
                 moments = (engine.gather(name, moment) for name, moment in keys)
-                optimizer_files = _write_shards(draft, "optimizer", shapes, moments, SHARD_BYTES)
+                optimizer_files = [*_write_shards(draft, "optimizer", shapes, moments, SHARD_BYTES)]
             if draft:
                 self._write_state(draft, progress, optimizer_files)
 
     def _write_model(self, draft: Path | None, shard_bytes: float) -> None:
         tensors = (self._finite(name) for name in self.engine.shapes)
-        names = _write_shards(draft, "model", self.engine.shapes, tensors, shard_bytes)
+        stem = "adapter" if self.model.adapter else "model"
+        shards = _write_shards(draft, stem, self.engine.shapes, tensors, shard_bytes)
         if draft:
-            weights.write_record(draft, self.spec, self.settings.ctx_len, self.tokenizer, names)
+            weights.write_record(draft, self.model, self.settings.ctx_len, self.tokenizer, shards)
 
     def _finite(self, name: str) -> Tensor:
         if not (tensor := self.engine.gather(name)).isfinite().all():
@@ -183,11 +184,11 @@ def _write_shards(
     shapes: tensorfile.Shapes,
     tensors: Iterator[Tensor],
     limit: float,
-) -> list[str]:
+) -> dict[str, tensorfile.Shapes]:
     shards = tensorfile.plan_shards(stem, shapes, limit)
     if draft:
         for name, shard in shards.items():
             tensorfile.write(draft / name, shard, tensors)
     for _ in tensors:  # the other ranks only take part in gathering
         pass
-    return list(shards)
+    return shards

@@ -9,7 +9,8 @@ from typing import Any
 from rwkvtrain import files, values
 from rwkvtrain.values import integer, number, one_of, switch
 
-MODEL_TYPES = ("RWKV", "RWKV-4", "RWKV-ffnPre", "SpikeGPT", "SpikeGPT-ffnPre")
+MODEL_TYPES: tuple[str, ...] = ("RWKV", "RWKV-4", "RWKV-ffnPre", "SpikeGPT", "SpikeGPT-ffnPre")
+MODEL_TYPES += ("RWKV-5", "RWKV-6", "RWKV-7", "GPT")
 SCHEDULES = ("cosine", "linear", "exponential", "constant", "wsd")
 BENCH_PARTS = ("kernels", "steps", "contexts", "memory")
 LATEST = "latest"
@@ -80,15 +81,27 @@ class Settings:
         "Where token caches and named sets live. Default: ~/.cache/rwkvtrain.")
 
     load_model: str | None = _name("model", None, "MODEL",
-        "A .pth or .safetensors file, a checkpoint or final folder, or a .pth on the Hub.")
+        "A .pth or .safetensors file, a run, a checkpoint, a Hugging Face folder or a Hub id.")
+    base_model: str | None = _name("model", None, "MODEL",
+        "The model under an adapter or a tuned state. Default: where it was in training.")
     model_type: str | None = _choice("model", None, MODEL_TYPES,
         "Default, and plain RWKV: RWKV-4 from scratch; with --load_model, the file decides.")
     spike_embedding: str | None = _choice("model", None, ("binary", "real"),
         "SpikeGPT's embedding. Default: binary from scratch, else whichever scores best.")
     n_layer: int = _flag("model", 6, integer(1, 1024), "Blocks in a new model.")
     n_embd: int = _flag("model", 512, integer(2, 65536), "Width of a new model.")
+    head_size: int | None = _flag("model", None, integer(8, 128),
+        "Channels per head in a new RWKV-5, 6 or 7 or GPT. Default: 64.")
     ctx_len: int = _flag("model", 1024, integer(1, 2**24),
         "Tokens in a window. A model trained here brings its own default.")
+
+    lora_rank: int = _flag("adapter", 0, integer(0, 4096), "Train LoRA weights of this rank only.")
+    lora_alpha: float | None = _flag("adapter", None, number(positive=True),
+        "LoRA's changes are scaled by this over the rank. Default: twice the rank.", metavar="X")
+    lora_targets: tuple[str, ...] = _flag("adapter", (), values.name,
+        "Layers to adapt, such as att.key. Default: all linear ones but the head.",
+        metavar="NAME", many=True)
+    tune_state: bool = _switch("adapter", "Train only the initial state of RWKV-5, 6 or 7.")
 
     batch_size: int = _flag("batch", 4, integer(), "Windows per process at a time.",
         aliases=("micro_bsz",))
@@ -112,7 +125,8 @@ class Settings:
     max_steps: int | None = _flag("length", None, integer(), "Optimizer steps to take, in all.")
 
     lr_init: float = _flag("optimizer", 6e-4, number(),
-        "Peak learning rate. With --load_model the default is 3e-05.", metavar="X")
+        "Peak learning rate. With --load_model the default is 3e-05; "
+        "for LoRA 2e-04; for a state 0.01.", metavar="X")
     lr_final: float | None = _flag("optimizer", None, number(),
         "Rate on the last step. Default: a tenth of --lr_init.", metavar="X")
     warmup_tokens: int | None = _flag("optimizer", None, integer(0),
@@ -128,14 +142,17 @@ class Settings:
     beta1: float = _flag("optimizer", 0.9, number(below=1), "AdamW's beta 1.", metavar="X")
     beta2: float = _flag("optimizer", 0.99, number(below=1), "AdamW's beta 2.", metavar="X")
     adam_eps: float = _flag("optimizer", 1e-8, number(positive=True),
-        "AdamW's epsilon. For SpikeGPT the default is 4e-09.", metavar="X")
+        "AdamW's epsilon. For SpikeGPT the default is 4e-09, and for RWKV-7 1e-18.", metavar="X")
     dropout: float = _flag("optimizer", 0.0, number(below=1),
-        "After each block. For SpikeGPT the default is 0.03.", metavar="X")
+        "After each block, or wherever a GPT-style model has dropout. "
+        "For SpikeGPT the default is 0.03.", metavar="X")
     logit_penalty: float = _flag("optimizer", 5e-5, number(),
         "Weight of the mean squared largest logit. It is never part of a reported loss.",
         metavar="X")
 
     grad_cp: bool = _switch("engine", "Recompute each block in backward: less memory, more time.")
+    segment_len: int | None = _flag("engine", None, integer(),
+        "Take each window in segments of N tokens, with exact gradients, so that memory follows N.")
     deepspeed: str | None = _name("engine", None, "NAME|FILE",
         "zero2, zero2-v100, zero2-bf16, zero2-offload, zero3, or your own JSON.")
     timeout: float = _flag("engine", 1800.0, number(least=1, most=1e8),
@@ -166,6 +183,12 @@ class Settings:
 
     stride: int | None = _flag("scoring", None, integer(),
         "Tokens from one window's start to the next. Default: --ctx_len.")
+    carry_state: bool = _switch("scoring", "Carry the recurrent state through the whole text.")
+
+    output: str | None = _name("export", None, "PATH", "A .pth file, or a Hugging Face folder.")
+    dtype: str = _choice("export", "fp32", ("fp32", "fp16", "bf16"), "The type to write.")
+    adapter: str = _choice("export", "merged", ("merged", "apart"),
+        "Write the model with its adapter folded in, or the adapter alone.")
 
     prompt: str = _flag("sampling", "\n", str, "The text to continue.", metavar="TEXT")
     chat: bool = _switch("sampling", "Put the prompt as a user's turn, and print the answer.")
@@ -219,7 +242,18 @@ class Command:
 COMMANDS = {
     "finetune": Command(
         "Train a model, from scratch or from --load_model.",
-        ("data", "model", "batch", "length", "optimizer", "device", "engine", "run", "seed"),
+        (
+            "data",
+            "model",
+            "adapter",
+            "batch",
+            "length",
+            "optimizer",
+            "device",
+            "engine",
+            "run",
+            "seed",
+        ),
     ),
     "prepare": Command("Tokenise data ahead of a run.", ("data", "model", "seed", "output")),
     "evaluate": Command(
@@ -227,6 +261,7 @@ COMMANDS = {
         ("data", "model", "batch", "scoring", "device", "seed", "output"),
     ),
     "generate": Command("Continue a prompt.", ("sampling", "seed", "model", "data", "device")),
+    "export": Command("Write a model for other programs.", ("export", "model", "data")),
     "bench": Command("Measure kernels, training steps and memory.", ("bench", "device", "output")),
     "doctor": Command("Check hardware, versions and kernels.", ("device", "output")),
 }

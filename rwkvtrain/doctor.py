@@ -77,7 +77,7 @@ def _check_backend(name: str, settings: Settings, device: Any) -> dict[str, str]
     place = device if name == "cuda" else torch.device("cpu")
     try:
         backend = choice.build_backend(name, settings.t_max, place)
-        errors = {p: choice.self_check(backend, place, t) for p, t in hardware.DTYPES.items()}
+        errors = {p: choice.self_check(backend, place, t, 64) for p, t in hardware.DTYPES.items()}
     except BackendError as error:
         return {"status": "failed", "detail": str(error)}
     found = ", ".join(f"{precision} {error:.0e}" for precision, error in errors.items())

@@ -31,19 +31,28 @@ def evaluate(settings: Settings) -> dict[str, Any]:
     corpus = loading.load(settings, flag, tokenizer, split)
     part = rows.hold_out(corpus, held_out)[1] if held_out else rows.Part.whole(corpus)
     name, stride = " ".join(getattr(settings, flag)[:3]), settings.stride or settings.ctx_len
+    if settings.carry_state and (stride != settings.ctx_len or corpus.facts.chat):
+        raise UserError(
+            "--carry_state reads plain text straight through, so it takes no --stride or chat data."
+        )
     windows = rows.scoring_rows(part, settings.ctx_len, stride, name)
     console.say(f"Data: {name}, {loading.describe(part, windows)}")
-    kernel = opening.start_kernels(settings, device)
-    tuned = tuning.tuned(opening.kernels(settings, device).backend)
+    kernel = opening.start_kernels(settings, device, stored.spec.head_size)
+    tuned = tuning.tuned(opening.kernels(settings, device, stored.spec.head_size).backend)
     with stopping.memory_explained(settings, training=False), torch.no_grad(), tuned:
         model = opening.open_stored(stored, settings, device, lambda: windows)
-        objective = Objective(model).to(device, hardware.DTYPES[settings.precision]).eval()
+        objective = Objective(model.cast(device, hardware.DTYPES[settings.precision])).eval()
+        state, batch_size = None, 1 if settings.carry_state else settings.batch_size
 
         def entropy(batch: rows.Row) -> torch.Tensor:
-            return objective(*(torch.from_numpy(array).to(device) for array in batch))[1]
+            nonlocal state
+            inputs, targets = (torch.from_numpy(array).to(device) for array in batch)
+            _, nats, after = objective.score(inputs, targets, state)
+            state = after if settings.carry_state else None
+            return nats
 
         with console.progress("Scoring", len(windows)) as advance:
-            score = score_share(windows, entropy, settings.batch_size, World(), advance=advance)
+            score = score_share(windows, entropy, batch_size, World(), advance=advance)
     if not math.isfinite(score.loss):
         raise RunError("The loss is not finite: the model overflows. Try --precision fp32.")
     size, words = loading.scored_text_size(part, tokenizer)
@@ -65,6 +74,7 @@ def evaluate(settings: Settings) -> dict[str, Any]:
             "tokenizer_hash": tokenizer.fingerprint,
             "ctx_len": settings.ctx_len,
             "stride": stride,
+            "carry_state": settings.carry_state,
             "precision": settings.precision,
             "kernel": kernel,
         },

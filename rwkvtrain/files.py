@@ -105,11 +105,18 @@ def write_json(path: Path, record: object) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    draft = _draft_name(path)
-    try:
+    with publish_file(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def publish_file(target: Path) -> Iterator[Path]:
+    """Yield a private name, and rename it to `target` when the block ends without error."""
+    draft = _draft_name(target)
+    try:
+        yield draft
         _sync(draft)
-        draft.replace(path)
+        draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -35,9 +35,9 @@ def generate(settings: Settings) -> Iterator[str]:
         part = Part.whole(loading.load(settings, "data_file", tokenizer))
         return scoring_rows(part, probe.LENGTH, probe.LENGTH, "--data_file")
 
-    opening.start_kernels(settings, device)
+    opening.start_kernels(settings, device, stored.spec.head_size)
     model = opening.open_stored(stored, settings, device, probe_text)
-    model.to(device, hardware.DTYPES[settings.precision]).eval()
+    model.cast(device, hardware.DTYPES[settings.precision]).eval()
     tokens = sampling.sample_tokens(model, prompt, tokenizer.vocab_size, settings)
     # A SpikeGPT vocabulary has only the line break to end a document with.
     if (end := tokenizer.end_of_document) is not None and tokenizer.decode([end]) != "\n":

@@ -3,16 +3,16 @@
 import dataclasses
 from pathlib import Path
 
-from rwkvtrain import checkpoint, console, files, flags
+from rwkvtrain import checkpoint, console, flags
 from rwkvtrain.checkpoint import Checkpoint
 from rwkvtrain.config import COMMANDS, Settings
 from rwkvtrain.data import vocabulary
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.errors import UserError
-from rwkvtrain.models import weights
+from rwkvtrain.models import adapters, weights
 from rwkvtrain.models.weights import StoredModel
 
-_FIXED = ("n_layer", "n_embd", "ctx_len", "seed")
+_FIXED = ("n_layer", "n_embd", "head_size", "ctx_len", "seed", *adapters.SETTINGS)
 _REPORTED_GROUPS = ("length", "optimizer")
 
 
@@ -38,13 +38,15 @@ def inherit(settings: Settings, start: Checkpoint, stored: StoredModel) -> Setti
     return settings.with_choices(**inherited)
 
 
-def hash_weights(stored: StoredModel) -> str:
-    return files.digest([files.file_sha256(path) for path in stored.paths])
+def base_of(settings: Settings) -> str | None:
+    """Where an adapter's base is now, if the flags tell."""
+    here = settings.load_model and Path(settings.load_model).expanduser().exists()
+    return settings.load_model if here else settings.base_model
 
 
 def _check_first_weights(name: str, start: Checkpoint, saved: Settings) -> None:
     try:
-        same = hash_weights(weights.read_model(name)) == start.identity.first_weights
+        same = weights.read_model(name).hash == start.identity.first_weights
     except UserError:  # the file is no longer needed, so it may be gone
         same = saved.load_model is not None
     if not same:

@@ -21,20 +21,29 @@ from rwkvtrain.engine.meeting import Meeting, World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.errors import UserError
-from rwkvtrain.models import opening, weights
+from rwkvtrain.models import adapters, opening, weights
+from rwkvtrain.models.interface import Model
 from rwkvtrain.models.loss import Objective
-from rwkvtrain.models.spec import ModelSpec, new_spec
-from rwkvtrain.models.stack import LanguageModel
+from rwkvtrain.models.spec import RWKV7, ModelSpec, new_spec
 from rwkvtrain.recipes import Typed
 from rwkvtrain.reporting import Reporter
 from rwkvtrain.runfolder import RunFolder, run_of
 from rwkvtrain.schedule import Schedule
 from rwkvtrain.trainer import Result, Trainer
 
-FINE_TUNING_LR = 3e-5
+FINE_TUNING_LR, LORA_LR, STATE_LR = 3e-5, 2e-4, 1e-2
 MANY_PASSES = 10
 # These may differ between nodes; what they point to is compared by content instead.
-_LOCAL_SETTINGS = ("load_model", "deepspeed", "proj_dir", "resume", "wandb", "kernel", "t_max")
+_LOCAL_SETTINGS = (
+    "load_model",
+    "base_model",
+    "deepspeed",
+    "proj_dir",
+    "resume",
+    "wandb",
+    "kernel",
+    "t_max",
+)
 
 Parse = Callable[[Typed | None], Settings]
 
@@ -43,7 +52,7 @@ Parse = Callable[[Typed | None], Settings]
 class Job:
     settings: Settings
     config: EngineConfig
-    model: LanguageModel
+    model: Model
     tokenizer: Tokenizer
     data: TrainingData
     identity: Identity
@@ -78,12 +87,12 @@ def train(parse: Parse, started: float) -> Result:
         _announce(engine, schedule, start)
         if world.rank == 0:
             folder.begin(settings, progress.step)
-        writer = Writer(engine, settings, job.model.spec, job.tokenizer, job.identity, lock)
+        writer = Writer(engine, settings, job.model, job.tokenizer, job.identity, lock)
         stop = stack.enter_context(stopping.signals_deferred())
         with (
             Reporter(folder.metrics, schedule, progress) as reporter,
             Feed(sampler, device) as feed,
-            tuning.tuned(opening.kernels(settings, device).backend),
+            tuning.tuned(opening.kernels(settings, device, job.model.spec.head_size).backend),
         ):
             parts = settings, schedule, job.data, feed, engine, progress, folder, writer, reporter
             result = Trainer(*parts, started).train(stop)
@@ -113,15 +122,19 @@ def _prepare(
     asked = settings.batch_size, settings.grad_accum
     first_weights = stored = None
     if start:
-        stored, first_weights = weights.read_model(str(start.folder)), start.identity.first_weights
+        stored = weights.read_model(str(start.folder), resuming.base_of(settings))
+        first_weights = start.identity.first_weights
         settings = resuming.inherit(settings, start, stored)
         settings = resuming.keep_global_batch(settings, start, world.size)
         config.apply(settings.with_choices(grad_accum=settings.grad_accum), world.size)
     elif settings.load_model:
         stored = opening.read_stored(settings)
-        first_weights = resuming.hash_weights(stored)
+        first_weights = stored.hash
         settings = settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len)
-    opening.start_kernels(settings, device)
+    adapting = adapters.wanted(settings)
+    outline = stored.spec if stored else new_spec(settings, 1)
+    opening.check_window(outline, settings)
+    opening.start_kernels(settings, device, outline.head_size)
 
     if start and stored:
         tokenizer = resuming.tokenizer_of(settings, stored, start)
@@ -130,16 +143,23 @@ def _prepare(
         tokenizer = loading.choose_tokenizer(settings, known)
     spec = stored.spec if stored else new_spec(settings, tokenizer.vocab_size)
     data = loading.load_training_data(settings, tokenizer)
+    if settings.segment_len and config.stage == 3 and data.train.corpus.facts.chat:
+        raise UserError(
+            "ZeRO-3 needs the same number of segments on every process, which chat data does not "
+            "give. Drop --segment_len, or use zero2."
+        )
     if start:
         resuming.check_data(data.fingerprints, start)
     with stopping.memory_explained(settings):
         if stored:
-            model = opening.open_stored(stored, settings, device, lambda: data.rows)
+            model = opening.open_stored(stored, settings, device, lambda: data.rows, bool(start))
         else:
-            model = LanguageModel.from_scratch(spec, settings.seed)
+            model = opening.new_model(spec, settings)
+    if adapting and stored and not start:
+        adapter = adapters.from_settings(settings, _absolute(stored.name), stored.hash)
+        adapters.attach(model, adapter, settings.seed)
     settings = _resolved(settings, model.spec, config)
-    model.kernel, model.t_max = settings.kernel, settings.t_max
-    model.dropout, model.grad_cp = settings.dropout, settings.grad_cp
+    model.configure(settings)
     console.say(f"Model: {opening.describe(model)}; {tokenizer.kind} tokenizer")
     if start:
         resuming.report_changes(settings, start)
@@ -160,13 +180,18 @@ def _resolved(settings: Settings, spec: ModelSpec, config: EngineConfig) -> Sett
     """With every default that depends on the model filled in, and paths that work anywhere."""
     if spec.spiking:
         settings = settings.with_defaults(dropout=0.03, adam_eps=4e-9)
+    if spec.family == RWKV7:
+        settings = settings.with_defaults(adam_eps=1e-18)
     if settings.load_model:
-        settings = settings.with_defaults(lr_init=FINE_TUNING_LR)
+        rate = (
+            LORA_LR if settings.lora_rank else STATE_LR if settings.tune_state else FINE_TUNING_LR
+        )
+        settings = settings.with_defaults(lr_init=rate)
     if settings.save_every:
         settings = settings.with_defaults(epoch_save_frequency=0)
     settings = settings.with_defaults(lr_final=float(f"{settings.lr_init / 10:.12g}"))
     named_tokenizer = (settings.tokenizer or "").lower() in vocabulary.NAMES
-    paths = ("load_model", "cache_dir") + (() if named_tokenizer else ("tokenizer",))
+    paths = ("load_model", "base_model", "cache_dir") + (() if named_tokenizer else ("tokenizer",))
     return dataclasses.replace(
         settings,
         model_type=spec.model_type,

@@ -63,7 +63,8 @@ def curve(proj_dir, key="loss"):
 
 
 def final_weights(proj_dir):
-    return load_file(Path(proj_dir) / "final" / "model.safetensors")
+    (path,) = Path(proj_dir).glob("final/*.safetensors")
+    return load_file(path)
 
 
 def assert_same_bits(first, second):

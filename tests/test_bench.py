@@ -14,7 +14,13 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def tiny_shapes(monkeypatch):
-    sizes = {"small": (2, 16), "medium": (2, 24), "reference": (2, 32), "reference_vocabulary": 300}
+    sizes = {
+        "head_size": 8,
+        "small": (2, 16),
+        "medium": (2, 24),
+        "reference": (2, 32),
+        "reference_vocabulary": 300,
+    }
     monkeypatch.setattr(suite, "Shapes", functools.partial(suite.Shapes, ctx_len=16, **sizes))
 
 

@@ -61,3 +61,13 @@ def test_evaluate_scores_every_token_but_the_first_at_any_batch_size(capsys, fin
     strided = [json_of(capsys, *flags[:-1], 16, "--stride", 5, "--batch_size", n) for n in (1, 7)]
     assert strided[0]["tokens"] == 69
     assert strided[0]["loss"] == pytest.approx(strided[1]["loss"], abs=1e-5)
+
+
+def test_carried_state_equals_one_long_window(capsys, final, text_file):
+    flags = ["evaluate", "--load_model", final, "--data_file", text_file, "--valid_fraction", 0.02]
+    whole, carried, apart = (
+        json_of(capsys, *flags, "--ctx_len", *more)["loss"]
+        for more in ([1000], [7, "--carry_state"], [7])
+    )
+    assert carried == pytest.approx(whole, abs=1e-5)
+    assert abs(apart - whole) > 0.01

@@ -16,10 +16,13 @@ from rwkvtrain.data.rows import Row
 from rwkvtrain.engine.feed import StepData
 from rwkvtrain.engine.meeting import World
 from rwkvtrain.engine.stopwatch import Stopwatch
+from rwkvtrain.models.interface import Model
 from rwkvtrain.models.loss import Objective
-from rwkvtrain.models.rwkv4 import LR_SCALES
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+# These learn at a multiple of the rate, as upstream.
+LR_SCALES = {"w0": 2.0}
+LR_SCALES_FROM_SCRATCH = LR_SCALES | {"time_decay": 2.0, "time_first": 3.0}
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class Engine(ABC):
         self._accelerator, self.world = accelerator, world
         self.device: torch.device = accelerator.device
         self._stopwatch = Stopwatch(self.device)
-        self.parameters = dict(objective.model.named_parameters())
+        self.parameters = objective.model.trained()
         self.shapes = {name: tuple(value.shape) for name, value in self.parameters.items()}
 
     def train_step(
@@ -111,7 +114,8 @@ class Engine(ABC):
 
     def _time_compute(self) -> None:
         """Compute is from forward until the first layer has its gradient, and the optimizer."""
-        next(iter(self.parameters.values())).register_hook(self._stopwatch.stop)
+        for parameter in list(self.parameters.values())[:2]:
+            parameter.register_hook(self._stopwatch.stop)
         self._optimizer.register_step_pre_hook(self._stopwatch.start)
         self._optimizer.register_step_post_hook(self._stopwatch.stop)
 
@@ -149,11 +153,11 @@ class Engine(ABC):
         self._accelerator.free_memory()
 
 
-def make_optimizer(model: nn.Module, settings: Settings) -> torch.optim.AdamW:
+def make_optimizer(model: Model, settings: Settings) -> torch.optim.AdamW:
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.trained().items():
         kind = name.rpartition(".")[2]
-        lr_scale = 1.0 if settings.load_model else LR_SCALES.get(kind, 1.0)
+        lr_scale = (LR_SCALES if settings.load_model else LR_SCALES_FROM_SCRATCH).get(kind, 1.0)
         decay = settings.weight_decay if kind == "weight" and parameter.ndim == 2 else 0.0
         groups.setdefault((lr_scale, decay), []).append(parameter)
     return torch.optim.AdamW(

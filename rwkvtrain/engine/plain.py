@@ -12,6 +12,7 @@ from rwkvtrain.config import Settings
 from rwkvtrain.data.rows import collate
 from rwkvtrain.engine.base import MOMENTS, Engine, LossScale, empty_adam_state, make_optimizer
 from rwkvtrain.engine.meeting import World
+from rwkvtrain.models.interface import place
 from rwkvtrain.models.loss import Objective
 
 # As in the DeepSpeed presets.
@@ -24,10 +25,14 @@ class PlainEngine(Engine):
     def __init__(
         self, accelerator: Any, world: World, objective: Objective, settings: Settings
     ) -> None:
+        self._dtype = hardware.DTYPES[settings.precision]
+        for name, parameter in objective.named_parameters():
+            # Autocast would round a frozen matrix at every use, so it may as well be stored so.
+            fixed = not parameter.requires_grad and parameter.ndim == 2 and name.endswith(".weight")
+            place(parameter, accelerator.device, self._dtype if fixed else torch.float32)
         super().__init__(accelerator, world, objective.to(accelerator.device))
         self.description = "DDP" if world.size > 1 else "plain PyTorch"
         self._clip = settings.grad_clip or math.inf
-        self._dtype = hardware.DTYPES[settings.precision]
         self._scale = LossScale(FIRST_SCALE, 0) if settings.precision == "fp16" else None
         self._optimizer = make_optimizer(objective.model, settings)
         self._wrapped = accelerator.prepare(objective)

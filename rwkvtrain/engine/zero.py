@@ -1,7 +1,7 @@
 """DeepSpeed ZeRO, stages 1 to 3. All use of DeepSpeed's private state is in this file."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import deepspeed
@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from deepspeed import utils as fragments
 from torch import Tensor
 
+from rwkvtrain import hardware
 from rwkvtrain.config import Settings
 from rwkvtrain.engine.base import MOMENTS, Engine, LossScale, empty_adam_state, make_optimizer
 from rwkvtrain.engine.meeting import World
+from rwkvtrain.models.interface import place
 from rwkvtrain.models.loss import Objective
 
 
@@ -23,6 +25,22 @@ def adapt_to_cpu() -> None:
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
+def _place_weights(objective: Objective, accelerator: Any, dtype: torch.dtype) -> None:
+    """One at a time, so that under ZeRO-3 no process ever holds more than its share and one."""
+    config = accelerator.state.deepspeed_plugin.deepspeed_config
+    if config["zero_optimization"]["stage"] != 3:
+        objective.model.cast(accelerator.device, dtype)
+        return
+
+    class Partition(deepspeed.zero.Init):
+        def _convert_to_zero_parameters(self, parameters: Iterable[Tensor]) -> None:
+            for parameter in parameters:
+                place(parameter, accelerator.device, dtype)
+                super()._convert_to_zero_parameters([parameter])
+
+    Partition(objective, config_dict_or_path=config, dtype=dtype)
+
+
 class ZeroEngine(Engine):
     def __init__(
         self, accelerator: Any, world: World, objective: Objective, settings: Settings
@@ -30,6 +48,7 @@ class ZeroEngine(Engine):
         super().__init__(accelerator, world, objective)
         # DeepSpeed rounds the parameters to 16 bits first, and copies its masters from those.
         unrounded = {name: parameter.data for name, parameter in self.parameters.items()}
+        _place_weights(objective, accelerator, hardware.DTYPES[settings.precision])
         optimizer = make_optimizer(objective.model, settings)
         self._deepspeed, _ = accelerator.prepare(objective, optimizer)
         self._wrapped, self._zero = self._deepspeed, self._deepspeed.optimizer
@@ -40,7 +59,7 @@ class ZeroEngine(Engine):
         self._scaler = None
         if settings.precision != "fp32":
             for name, value in unrounded.items():
-                self._scatter(name, None, value)
+                self._scatter(name, None, value.float())
         if settings.precision == "fp16":
             self._scaler = self._zero.loss_scaler
             self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice

@@ -21,14 +21,17 @@ def measure(
     device: torch.device,
     dtype: torch.dtype,
     shape: tuple[int, int, int],
+    head_size: int,
     seconds: float,
 ) -> Iterator[dict[str, Any]]:
-    ops = (*catalogue.every_op(dtype), DROPOUT, CROSS_ENTROPY)
+    ops = (*catalogue.every_op(dtype), DROPOUT, CROSS_ENTROPY, *catalogue.head_ops(head_size))
     for op in ops:
         batch, time, channels = shape
         sizes = {SQUARED_RELU: (batch, time, 4 * channels)}
         sizes[CROSS_ENTROPY] = 1, max(1, time // 2), LOSS_VOCABULARY
         size = sizes.get(op, shape)
+        if op.source == "heads" and op.state_rows and device.type == "cpu":
+            size = 1, time // 2, channels  # the reference keeps several states per token
         inputs = [x.to(device) for x in catalogue.random_inputs(op, size, dtype)]
         moved = bytes_moved(op, inputs)
         source, target = torch.ones(2, moved // 8, device=device)
@@ -56,6 +59,9 @@ def bytes_moved(op: Op, inputs: list[Tensor]) -> int:
         assert op.output_type
         return 4 * stream + 2 * op.size * inputs[-1].numel() * op.output_type.itemsize
     sequence, count = inputs[-1].nbytes, op.inputs.count(Kind.SEQUENCE)
+    if op.source == "heads":
+        outputs = stream if op.state_rows else op.outputs * sequence
+        return 3 * sum(tensor.nbytes for tensor in inputs[1:]) + 2 * outputs
     if op is CROSS_ENTROPY:
         return 2 * sequence
     return 3 * count * sequence + (3 * stream if Kind.STREAM in op.inputs else 2 * sequence)

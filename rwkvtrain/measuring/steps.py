@@ -27,7 +27,9 @@ def live_model(settings: Settings, device: torch.device) -> LanguageModel:
     with device:
         model = LanguageModel(new_spec(settings, 256))
     for name, parameter in model.named_parameters():
-        if not name.endswith((".weight", ".bias")):
+        if _is_low_rank(name):
+            nn.init.uniform_(parameter, -0.05, 0.05)
+        elif not name.endswith((".weight", ".bias")) or name.endswith("ln_x.weight"):
             nn.init.uniform_(parameter, *((-5, 1) if "decay" in name else (0, 1)))
     model.kernel, model.t_max = settings.kernel, settings.t_max
     model.dropout, model.grad_cp = 0.03 * model.spec.spiking, settings.grad_cp
@@ -42,7 +44,20 @@ def random_batch(settings: Settings) -> tuple[Tensor, Tensor]:
 def matrix_shapes(settings: Settings) -> list[torch.Size]:
     with torch.device("meta"):
         model = LanguageModel(new_spec(settings, 256))
-    return [module.weight.shape for module in model.modules() if isinstance(module, nn.Linear)]
+    return [matrix.shape for matrix in _matrices(model)]
+
+
+def _is_low_rank(name: str) -> bool:
+    return name.endswith(("1", "2"))
+
+
+def _matrices(model: nn.Module) -> list[Tensor]:
+    """Every matrix that the tokens are multiplied with, as (outputs, inputs)."""
+    found: list[Tensor] = [m.weight for m in model.modules() if isinstance(m, nn.Linear)]
+    for name, parameter in model.named_parameters():
+        if _is_low_rank(name):
+            found += parameter.view(-1, *parameter.shape[-2:]).mT.unbind()
+    return found
 
 
 @contextmanager
@@ -63,15 +78,13 @@ def ceiling_step(settings: Settings, device: torch.device) -> Work:
     optimizer = make_optimizer(model, settings.with_choices(lr_init=RATE))
     tokens = settings.batch_size * settings.ctx_len
     layers, rows = [], {}
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
-            weight = module.weight.detach().to(dtype)
-            if dtype != torch.float32:  # padded, as our head is
-                weight = nn.functional.pad(weight, (0, 0, 0, -len(weight) % 64))
-            layers.append((weight, torch.empty_like(weight)))
-            for width in weight.shape:
-                if width not in rows:
-                    rows[width] = torch.randn(2, tokens, width, device=device, dtype=dtype)
+    for matrix in _matrices(model):
+        weight = matrix.detach().to(dtype)
+        if dtype != torch.float32 and len(weight) % 8:  # padded, as our head is
+            weight = nn.functional.pad(weight, (0, 0, 0, -len(weight) % 64))
+        layers.append((weight, torch.empty_like(weight)))
+        for width in set(weight.shape) - set(rows):
+            rows[width] = torch.randn(2, tokens, width, device=device, dtype=dtype)
 
     def step() -> None:
         for weight, _ in layers:

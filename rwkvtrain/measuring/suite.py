@@ -23,6 +23,7 @@ PEAKS |= {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756}
 @dataclass(frozen=True)
 class Shapes:
     ctx_len: int = 1024
+    head_size: int = 64
     small: tuple[int, int] = (4, 256)
     medium: tuple[int, int] = (6, 512)
     reference: tuple[int, int] = (18, 768)
@@ -36,15 +37,18 @@ class Suite:
     shapes: Shapes
 
     def kernels(self) -> Iterator[Row]:
-        backend = opening.kernels(self.settings, self.device).backend
+        backend = opening.kernels(self.settings, self.device, self.shapes.head_size).backend
         dtype = hardware.DTYPES[self.settings.precision]
         shape = 3, self.shapes.ctx_len, self.shapes.reference[1]
-        return kernels.measure(backend, self.device, dtype, shape, 0.15 * self.settings.seconds)
+        return kernels.measure(
+            backend, self.device, dtype, shape, self.shapes.head_size, 0.15 * self.settings.seconds
+        )
 
     def steps(self) -> Iterator[Row]:
-        yield self._step(self._model("RWKV-4", self.shapes.small), 0.15, rival=True)
-        yield self._step(self._model("RWKV-4", self.shapes.medium), 0.25, rival=True)
-        yield self._step(self._model("SpikeGPT", self.shapes.medium), 0.25)
+        yield self._step(self._model("RWKV-4", self.shapes.small), 0.1, rival=True)
+        yield self._step(self._model("RWKV-4", self.shapes.medium), 0.2, rival=True)
+        for model_type in ("SpikeGPT", "RWKV-6", "RWKV-7"):
+            yield self._step(self._model(model_type, self.shapes.medium), 0.15)
         if self.device.type == "cuda":
             roomy = torch.cuda.get_device_properties(self.device).total_memory > 14 << 30
             for size in (3, 12) if roomy and self.settings.precision != "fp32" else (1,):
@@ -98,7 +102,9 @@ class Suite:
 
     def _model(self, model_type: str, size: tuple[int, int]) -> Settings:
         chosen = {"n_layer": size[0], "n_embd": size[1], "ctx_len": self.shapes.ctx_len}
-        return self.settings.with_choices(model_type=model_type, batch_size=2, **chosen)
+        return self.settings.with_choices(
+            model_type=model_type, batch_size=2, head_size=self.shapes.head_size, **chosen
+        )
 
     def _reference(self) -> Settings:
         settings = self._model("SpikeGPT", self.shapes.reference)

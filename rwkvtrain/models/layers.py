@@ -1,5 +1,6 @@
 """What the mixers of every family are built from."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import catalogue, recompute
 from rwkvtrain.ops.backend import Backend
 
@@ -46,10 +48,81 @@ class MixingNorm(nn.Module):
         compute: Compute,
     ) -> tuple[Tensor, list[Tensor], Tensor]:
         """(the stream to go on with, each layer's output, the state's next `shift`)."""
-        rows = [self.weight, self.bias, *(share.flatten() for share in shares)]
         op, run = catalogue.mix(len(shares), compute.dtype), compute.backend.run
-        inputs, before = (torch.stack(rows).to(x.dtype), x), state.get("shift")
+        inputs, before = (table(x, self.weight, self.bias, *shares), x), state.get("shift")
         (stream, *mixes), shift = run(op, *inputs, state=before)
         forgetting = recompute.forgetting(mixes, lambda: run(op, *inputs, state=before)[0][1:])
         with forgetting if compute.remake_mixes else nullcontext():
             return stream, [layer(mix) for layer, mix in zip(layers, mixes, strict=True)], shift
+
+
+class HeadNorm(nn.Module):
+    """The weights of `ln_x`, which a fused op applies."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = blank(width), nn.Parameter(torch.zeros(width))
+
+    def forward(self, like: Tensor, bonus: Tensor) -> Tensor:
+        return table(like, self.weight, self.bias, bonus)
+
+
+class HeadMixer(nn.Module):
+    """What the time mixers of RWKV-5, 6 and 7 share."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.size = spec.head_size
+        self.receptance = nn.Linear(spec.n_embd, spec.n_att, bias=False)
+        self.key = nn.Linear(spec.n_embd, spec.n_att, bias=False)
+        self.value = nn.Linear(spec.n_embd, spec.n_att, bias=False)
+        self.output = nn.Linear(spec.n_att, spec.n_embd, bias=False)
+        self.ln_x = HeadNorm(spec.n_att)
+        self.time_state: nn.Parameter | None
+        self.register_parameter("time_state", None)
+        if spec.tuned_state:
+            self.add_initial_state()
+
+    def add_initial_state(self) -> nn.Parameter:
+        """Shaped (heads, value, key), as upstream stores it."""
+        if self.time_state is None:
+            heads = len(self.ln_x.bias) // self.size
+            self.time_state = nn.Parameter(self.ln_x.bias.new_zeros(heads, self.size, self.size))
+        return self.time_state
+
+    def _recur(
+        self, name: str, decay: Tensor, inputs: list[Tensor], state: State, compute: Compute
+    ) -> tuple[Tensor, Tensor]:
+        matrix = state.get("wkv")
+        if matrix is None and self.time_state is not None:
+            first = self.time_state.permute(2, 0, 1).flatten(1).to(decay.dtype, copy=True)
+            matrix = first.expand(len(inputs[0]), -1, -1)
+        return compute.backend.run(catalogue.head_op(name, self.size), decay, *inputs, state=matrix)
+
+    def initialise(self, layer: int, spec: ModelSpec) -> None:
+        for linear, gain in ((self.receptance, 1.0), (self.key, 0.1), (self.value, 1.0)):
+            init_orthogonal(linear.weight, gain)
+        self.output.weight.zero_()
+        self.ln_x.weight.fill_(((layer + 1) / spec.n_layer) ** 0.7)
+
+
+def table(like: Tensor, *rows: Tensor) -> Tensor:
+    """Per-channel parameters as the one tensor that a fused op takes, in the stream's type."""
+    return torch.stack([row.flatten() for row in rows]).to(like.dtype)
+
+
+def blank(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape))
+
+
+def share(spec: ModelSpec) -> nn.Parameter:
+    return blank(1, 1, spec.n_embd)
+
+
+def ramp(spec: ModelSpec, power: float) -> Tensor:
+    return (torch.arange(spec.n_embd) / spec.n_embd) ** power
+
+
+def init_orthogonal(weight: Tensor, gain: float = 1.0) -> None:
+    rows, columns = weight.shape
+    nn.init.orthogonal_(weight, gain * math.sqrt(max(1.0, rows / columns)))

@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
 
-from rwkvtrain.models.stack import LanguageModel
+from rwkvtrain.data.rows import IGNORE
+from rwkvtrain.models.interface import Model
 from rwkvtrain.ops.backend import Backend
 
 SLICE_LOGITS = 1 << 25
@@ -21,15 +23,42 @@ ALIGNMENT = 64  # tensor cores need sizes that divide by 8, and are fastest at t
 class Objective(nn.Module):
     """The module that an engine wraps: a batch in, and two sums over its scored tokens out."""
 
-    def __init__(self, model: LanguageModel, logit_penalty: float = 0.0) -> None:
+    def __init__(self, model: Model, logit_penalty: float = 0.0) -> None:
         super().__init__()
         self.model, self.logit_penalty = model, logit_penalty
 
     def forward(self, tokens: Tensor, targets: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
         """(what to minimise, the cross-entropy alone in float64). See `sliced_loss` for `scale`."""
-        hidden, _ = self.model.hidden(tokens)
+        length = self.model.segment_len or tokens.shape[1]
+        if length >= tokens.shape[1]:
+            return self.score(tokens, targets, None, scale)[:2]
+        # Only the states between segments are kept, and the gradient flows back through them.
+        state, sums = None, []
+        for part in zip(tokens.split(length, 1), targets.split(length, 1), strict=True):
+            *both, state = checkpoint(self.score, *part, state, scale, use_reentrant=False)
+            sums.append(both)
+        losses, entropies = zip(*sums, strict=True)
+        return torch.stack(losses).sum(), torch.stack(entropies).sum()
+
+    def score(
+        self, tokens: Tensor, targets: Tensor, state: Any, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor, Any]:
+        """The two sums from a given state on, and the state after."""
+        if not self.model.plain_head:
+            return *_whole_loss(self.model.logits(tokens), targets, self.logit_penalty), None
+        hidden, state = self.model.hidden(tokens, state)
         backend, head = self.model.compute(hidden).backend, self.model.head.weight
-        return sliced_loss(backend, hidden, head, targets, self.logit_penalty, scale)
+        if (bias := self.model.head.bias) is not None:  # as a further, aligned, input
+            head = torch.cat([head, F.pad(bias[:, None], (0, 7))], dim=1)
+            hidden = F.pad(hidden, (0, 8), value=1)
+        return *sliced_loss(backend, hidden, head, targets, self.logit_penalty, scale), state
+
+
+def _whole_loss(logits: Tensor, targets: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+    logits, targets = logits.flatten(0, 1).float(), targets.flatten()
+    entropy = F.cross_entropy(logits, targets, reduction="sum", ignore_index=IGNORE)
+    squares = torch.where(targets != IGNORE, logits.amax(1), 0).square().sum()
+    return entropy + penalty * squares, entropy.detach().double()
 
 
 def sliced_loss(

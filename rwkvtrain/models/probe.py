@@ -8,7 +8,6 @@ import torch
 from rwkvtrain import console
 from rwkvtrain.config import Settings
 from rwkvtrain.data.rows import IGNORE, Row, Rows, collate
-from rwkvtrain.errors import UserError
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.models.stack import LanguageModel
@@ -22,11 +21,9 @@ def choose_reading(
     stored: StoredModel, settings: Settings, device: torch.device, rows: Callable[[], Rows | None]
 ) -> ModelSpec:
     """The best reading that the flags allow. `rows` supplies text, if any is needed."""
-    if stored.recorded and stored.spec.agrees_with(settings):
+    if len(stored.spec.readings()) == 1 or (stored.recorded and stored.spec.agrees_with(settings)):
         return stored.spec
     allowed = [spec for spec in stored.spec.readings() if spec.agrees_with(settings)]
-    if not allowed:
-        raise UserError(f"--spike_embedding is for SpikeGPT, not {settings.model_type}. Drop one.")
     if not (text := rows()):
         return allowed[0]
     losses = _score_readings(stored, settings, device, _sample(text))
@@ -66,7 +63,7 @@ def _score_readings(
     stored: StoredModel, settings: Settings, device: torch.device, sample: Row
 ) -> dict[ModelSpec, float]:
     inputs, targets = (torch.from_numpy(array).to(device) for array in sample)
-    weights = {key: tensor.to(device) for key, tensor in stored.weights.items()}
+    weights = {key: tensor.to(device, torch.float32) for key, tensor in stored.weights.items()}
     losses = {}
     for spec in stored.spec.readings():
         model = LanguageModel.from_weights(spec, weights).eval()

@@ -5,17 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rwkvtrain.models.layers import Compute, MixingNorm, State
+from rwkvtrain.models.layers import Compute, MixingNorm, State, init_orthogonal, ramp, share
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops.catalogue import GATED_ADD, GATED_LIF, LIF, SQUARED_RELU, WKV4
-
-# From scratch, these learn at a multiple of the rate.
-LR_SCALES = {"time_decay": 2.0, "time_first": 3.0}
-
-
-def init_orthogonal(weight: Tensor, gain: float = 1.0) -> None:
-    rows, columns = weight.shape
-    nn.init.orthogonal_(weight, gain * math.sqrt(max(1.0, rows / columns)))
 
 
 def _init_output(weight: Tensor, spec: ModelSpec) -> None:
@@ -23,22 +15,13 @@ def _init_output(weight: Tensor, spec: ModelSpec) -> None:
     init_orthogonal(weight, 1.0 if spec.spiking else 0.0)
 
 
-def _share(spec: ModelSpec) -> nn.Parameter:
-    return nn.Parameter(torch.empty(1, 1, spec.n_embd))
-
-
-def _ramp(share: Tensor, power: float) -> Tensor:
-    width = share.shape[-1]
-    return (torch.arange(width) / width) ** power
-
-
 class TimeMix(nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__()
         self.spiking = spec.spiking
         self.time_decay = nn.Parameter(torch.empty(spec.n_att))
         self.time_first = nn.Parameter(torch.empty(spec.n_att))
-        self.time_mix_k, self.time_mix_v, self.time_mix_r = (_share(spec) for _ in range(3))
+        self.time_mix_k, self.time_mix_v, self.time_mix_r = (share(spec) for _ in range(3))
         self.key = nn.Linear(spec.n_embd, spec.n_att, bias=False)
         self.value = nn.Linear(spec.n_embd, spec.n_att, bias=False)
         self.receptance = nn.Linear(spec.n_embd, spec.n_att, bias=False)
@@ -61,9 +44,9 @@ class TimeMix(nn.Module):
         depth, rest = layer / max(1, spec.n_layer - 1), 1 - layer / spec.n_layer
         self.time_decay.copy_(-5 + 8 * torch.linspace(0, 1, spec.n_att) ** (0.7 + 1.3 * depth))
         self.time_first.copy_(math.log(0.3) + 0.5 * ((torch.arange(spec.n_att) + 1) % 3 - 1))
-        self.time_mix_k.copy_(_ramp(self.time_mix_k, rest))
-        self.time_mix_v.copy_(_ramp(self.time_mix_v, rest) + 0.3 * depth)
-        self.time_mix_r.copy_(_ramp(self.time_mix_r, rest / 2))
+        self.time_mix_k.copy_(ramp(spec, rest))
+        self.time_mix_v.copy_(ramp(spec, rest) + 0.3 * depth)
+        self.time_mix_r.copy_(ramp(spec, rest / 2))
         init_orthogonal(self.value.weight)
         for silent in (self.key, self.receptance):
             silent.weight.zero_()
@@ -71,10 +54,13 @@ class TimeMix(nn.Module):
 
 
 class ChannelMix(nn.Module):
+    SHARES = ("time_mix_k", "time_mix_r")
+
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spiking = spec.spiking
-        self.time_mix_k, self.time_mix_r = _share(spec), _share(spec)
+        for name in self.SHARES:
+            self.register_parameter(name, share(spec))
         self.key = nn.Linear(spec.n_embd, spec.n_ffn, bias=False)
         self.receptance = nn.Linear(spec.n_embd, spec.n_embd, bias=False)
         self.value = nn.Linear(spec.n_ffn, spec.n_embd, bias=False)
@@ -82,7 +68,7 @@ class ChannelMix(nn.Module):
     def forward(
         self, x: Tensor, norm: MixingNorm, state: State, compute: Compute
     ) -> tuple[Tensor, State]:
-        run, shares = compute.backend.run, (self.time_mix_k, self.time_mix_r)
+        run, shares = compute.backend.run, self._shares()
         x, (key, gate), shift = norm(x, shares, (self.key, self.receptance), state, compute)
         value = self.value(run(SQUARED_RELU, key)[0])
         if not self.spiking:
@@ -90,9 +76,12 @@ class ChannelMix(nn.Module):
         x, membrane = run(GATED_LIF, x, value, gate, state=state.get("membrane"))
         return x, {"shift": shift, "membrane": membrane}
 
+    def _shares(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.SHARES]
+
     def initialise(self, layer: int, spec: ModelSpec) -> None:
-        for share in (self.time_mix_k, self.time_mix_r):
-            share.copy_(_ramp(share, 1 - layer / spec.n_layer))
+        for name in self.SHARES:
+            getattr(self, name).copy_(ramp(spec, 1 - layer / spec.n_layer))
         init_orthogonal(self.key.weight)
         self.receptance.weight.zero_()
         _init_output(self.value.weight, spec)

@@ -8,7 +8,7 @@ from torch import Tensor
 from rwkvtrain.config import Settings
 from rwkvtrain.data.tokenizers import UNKNOWN, Tokenizer
 from rwkvtrain.errors import RunError
-from rwkvtrain.models.stack import LanguageModel
+from rwkvtrain.models.interface import Model
 
 _PROMPT_SPAN = 1024
 _CONTEXT_TOKENS = 8
@@ -16,17 +16,20 @@ _CONTEXT_TOKENS = 8
 
 @torch.no_grad()
 def sample_tokens(
-    model: LanguageModel, prompt: list[int], vocab_size: int, settings: Settings
+    model: Model, prompt: list[int], vocab_size: int, settings: Settings
 ) -> Iterator[int]:
     """Ids from `vocab_size` on are padding, and are never drawn."""
     generator = torch.Generator().manual_seed(settings.seed)
     device = next(model.parameters()).device
-    pending, state = prompt, None
+    pending, state, window = prompt, None, []
     for _ in range(settings.max_new_tokens):
+        window += pending
+        if 0 < (limit := model.spec.positions) < len(window):  # start again from its newer half
+            window = window[-limit if state is None else -limit // 2 :]
+            pending, state = list(window), None
         for span in torch.tensor([pending], device=device).split(_PROMPT_SPAN, dim=1):
-            hidden, state = model.hidden(span, state)
-        logits = model.head(hidden[0, -1])[:vocab_size].double().cpu()
-        pending = [pick(logits, settings, generator)]
+            logits, state = model(span, state, last_only=True)
+        pending = [pick(logits[0, -1, :vocab_size].double().cpu(), settings, generator)]
         yield pending[0]
 
 

@@ -1,23 +1,26 @@
-"""The block stack that RWKV-4 and SpikeGPT share."""
+"""The block stack that all RWKV versions and SpikeGPT share."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rwkvtrain.models.layers import Compute, MixingNorm, Norm, State
-from rwkvtrain.models.rwkv4 import ChannelMix, TimeMix, init_orthogonal
-from rwkvtrain.models.spec import ModelSpec
-from rwkvtrain.ops import choice, reference
+from rwkvtrain.models import rwkv4, rwkv5, rwkv7
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.layers import Compute, MixingNorm, Norm, State, init_orthogonal
+from rwkvtrain.models.spec import RWKV4, RWKV5, RWKV6, RWKV7, SPIKEGPT, ModelSpec
+from rwkvtrain.ops import reference
 
 ModelState = list[list[State]]  # per block, per mixer
-
-
-class Output(NamedTuple):
-    logits: Tensor
-    state: ModelState
+_MIXERS = {
+    RWKV4: (rwkv4.TimeMix, rwkv4.ChannelMix),
+    SPIKEGPT: (rwkv4.TimeMix, rwkv4.ChannelMix),
+    RWKV5: (rwkv5.TimeMix5, rwkv4.ChannelMix),
+    RWKV6: (rwkv5.TimeMix6, rwkv5.ChannelMix6),
+    RWKV7: (rwkv7.TimeMix, rwkv7.ChannelMix),
+}
 
 
 class Block(nn.Module):
@@ -25,14 +28,15 @@ class Block(nn.Module):
         super().__init__()
         self.ln0 = Norm(spec.n_embd) if layer == 0 else None
         self.ln1, self.ln2 = MixingNorm(spec.n_embd), MixingNorm(spec.n_embd)
+        time_mix, channel_mix = _MIXERS[spec.family]
         if spec.ffn_pre and layer == 0:
-            self.ffnPre = ChannelMix(spec)
+            self.ffnPre = channel_mix(spec)
         else:
-            self.att = TimeMix(spec)
-        self.ffn = ChannelMix(spec)
+            self.att = time_mix(spec, layer)
+        self.ffn = channel_mix(spec)
 
     @property
-    def mixers(self) -> tuple[TimeMix | ChannelMix, ChannelMix]:
+    def mixers(self) -> tuple[Any, Any]:
         return self.ffnPre if hasattr(self, "ffnPre") else self.att, self.ffn
 
     def forward(
@@ -47,14 +51,9 @@ class Block(nn.Module):
         return x, new_states
 
 
-class LanguageModel(nn.Module):
-    """`model(tokens, state=None)` gives `(logits, state)`. Pass the state back to go on."""
-
+class LanguageModel(Model):
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__()
-        self.spec = spec
-        self.kernel, self.t_max = "auto", 1024
-        self.dropout, self.grad_cp = 0.0, False
+        super().__init__(spec)
         self.emb = nn.Embedding(spec.vocab_size, spec.n_embd)
         self.blocks = nn.ModuleList(Block(spec, layer) for layer in range(spec.n_layer))
         self.ln_out = Norm(spec.n_embd)
@@ -81,33 +80,24 @@ class LanguageModel(nn.Module):
                 mixer.initialise(layer, spec)
         return model
 
-    def forward(self, tokens: Tensor, state: ModelState | None = None) -> Output:
-        hidden, state = self.hidden(tokens, state)
-        return Output(self.head(hidden), state)
-
     def hidden(self, tokens: Tensor, state: ModelState | None = None) -> tuple[Tensor, ModelState]:
-        """What the head takes, for tokens shaped (batch, time)."""
-        if tokens.ndim != 2 or not tokens.numel():
-            raise ValueError(f"tokens must be shaped (batch, time), not {tuple(tokens.shape)}")
         x = self.emb(tokens)
         compute = self.compute(x)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.spec.binary_embedding:
             x = reference.step(x)
-        new_state = []
+        new_state: ModelState = []
+        shared: State = {}
         for layer, block in enumerate(self.blocks):
-            states = state[layer] if state else [{}, {}]
+            att, ffn = state[layer] if state else ({}, {})
+            states = [att | shared, ffn]
             if self.grad_cp and torch.is_grad_enabled():
                 x, states = checkpoint(block, x, states, compute, use_reentrant=False)
             else:
                 x, states = block(x, states, compute)
+            if rwkv7.FIRST_VALUE in states[0]:
+                shared = {rwkv7.FIRST_VALUE: states[0].pop(rwkv7.FIRST_VALUE)}
             if self.training and self.dropout:
                 x = compute.backend.dropout(x, self.dropout, int(torch.randint(2**31, ())))
             new_state.append(states)
         return self.ln_out(x).to(compute.dtype), new_state
-
-    def compute(self, like: Tensor) -> Compute:
-        kind = like.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
-        backend = choice.choose(self.kernel, self.t_max, like.device, dtype).backend
-        return Compute(backend, dtype, remake_mixes=torch.is_grad_enabled() and not self.grad_cp)

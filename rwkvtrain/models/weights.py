@@ -1,8 +1,10 @@
-"""Read a model from what users hold: a weights file, a file on the Hub, or one of our folders."""
+"""Read a model from what users hold: a weights file or a folder, here or on the Hub."""
 
 import dataclasses
+import functools
 import pickle
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,60 +18,72 @@ from rwkvtrain import files, hub
 from rwkvtrain.data import vocabulary
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.errors import UserError, first_line
-from rwkvtrain.models.spec import RWKV4, ModelSpec
-from rwkvtrain.models.stack import LanguageModel
+from rwkvtrain.models import huggingface, keys
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.spec import GPT, Adapter, ModelSpec
 
 FORMAT = 1
 RECORD = "model.json"
 _SUFFIXES = (".pth", ".pt", ".safetensors")
 _WRAPPERS = re.compile(r"^((module|_forward_module|_orig_mod|model)\.)+")
-_REFUSED = {
-    "att.k_k": "is an RWKV-7 model",
-    "att.time_maa_x": "is an RWKV-6 model",
-    "att.ln_x": "is an RWKV-5 model",
-    "head_q": "is the rare head_q/head_k variant of RWKV-4",
-    "head_k": "is the rare head_q/head_k variant of RWKV-4",
-    "pos_emb": "is the rare pos_emb variant of RWKV-4",
-}
 
 
 @dataclass(frozen=True)
 class StoredModel:
     name: str
     paths: list[Path]
-    weights: dict[str, Tensor]  # in fp32
+    weights: dict[
+        str, Tensor
+    ]  # mapped from the files; a GPT-style model's are left to transformers
     spec: ModelSpec
-    recorded: bool = False  # otherwise the keys allow several readings, and `spec` is one
+    recorded: bool = False  # otherwise the keys may allow several readings, and `spec` is one
     tokenizer: Tokenizer | None = None
     ctx_len: int | None = None
+    adapter: Adapter | None = None  # with one, `weights` are only its own
+    base: "StoredModel | None" = None
+
+    @functools.cached_property
+    def hash(self) -> str:
+        return files.digest([files.file_sha256(path) for path in self.paths])
 
 
-def read_model(name: str) -> StoredModel:
+def read_model(name: str, base: str | None = None) -> StoredModel:
+    """`base` says where an adapter's base model is, if not where it was trained."""
     path = locate(name)
+    if (path / RECORD).is_file():
+        return _read_ours(name, path, base)
     if path.is_dir():
-        return _read_folder(name, path)
+        return _read_hugging_face(name, path)
     weights = _read_file(path)
-    spec = _spec_from_keys(name, weights)
-    return StoredModel(name, [path], _checked(name, weights, spec), spec)
+    if weights and all(".lora_" in key or key.endswith(".time_state") for key in weights):
+        return _read_lone_state(name, path, weights, base)
+    spec = keys.spec_of(name, weights)
+    return StoredModel(name, [path], keys.checked(name, weights, spec), spec)
 
 
 def write_record(
-    folder: Path, spec: ModelSpec, ctx_len: int, tokenizer: Tokenizer, weight_files: list[str]
+    folder: Path, model: Model, ctx_len: int, tokenizer: Tokenizer, shards: dict[str, Any]
 ) -> None:
     """What makes a folder of weights a model that opens without flags."""
-    record = {"model_type": spec.model_type, "spec": dataclasses.asdict(spec), "ctx_len": ctx_len}
-    files.write_json(folder / RECORD, {"format": FORMAT} | record | {"weights": weight_files})
+    record = {"format": FORMAT, "model_type": model.spec.model_type, "ctx_len": ctx_len}
+    record |= {"spec": dataclasses.asdict(model.spec), "weights": list(shards)}
+    if model.adapter:
+        record["adapter"] = dataclasses.asdict(model.adapter)
+    elif isinstance(model, huggingface.HuggingFaceModel):
+        model.write_config(folder, shards)
+    files.write_json(folder / RECORD, record)
     vocabulary.save(tokenizer, folder)
 
 
 def locate(name: str) -> Path:
-    """A weights file, or one of our folders."""
+    """A weights file, one of our folders, or a Hugging Face folder."""
     path = Path(name).expanduser()
     if path.is_file():
-        ours = path.name == "model.safetensors" and (path.parent / RECORD).is_file()
-        return path.parent if ours else path
+        whole = (path.parent / RECORD).is_file() or _is_hugging_face(path.parent)
+        named = path.name in (*huggingface.WEIGHTS, "adapter.safetensors", huggingface.CONFIG)
+        return path.parent if whole and named else path
     for folder in (path, path / "final"):
-        if (folder / RECORD).is_file():
+        if (folder / RECORD).is_file() or _is_hugging_face(folder):
             return folder
     if saved := sorted(path.glob("checkpoints/step-*")):
         raise UserError(f"{name} is an unfinished run. Name a checkpoint, such as {saved[-1]}.")
@@ -78,10 +92,31 @@ def locate(name: str) -> Path:
     if not (place := hub.split_id(name)):
         raise UserError(f"--load_model {name}: no such file or folder. Check the path.")
     repository, filename = place
+    if not filename and (snapshot := _download_hugging_face(repository)):
+        return snapshot
     filename = filename or _only_weights(name, hub.list_files(repository, "--load_model"))
     if found := hub.download(repository, filename, "--load_model"):
         return found
     raise UserError(f"--load_model: {repository} has no file {filename}. Check the name.")
+
+
+def _is_hugging_face(folder: Path) -> bool:
+    return bool(
+        huggingface.read_config(folder / huggingface.CONFIG) and huggingface.weight_files(folder)
+    )
+
+
+def _download_hugging_face(repository: str) -> Path | None:
+    fetch = functools.partial(hub.download, repository, flag="--load_model")
+    if not ((config := fetch(huggingface.CONFIG)) and huggingface.read_config(config)):
+        return None
+    if not huggingface.weight_files(config.parent):
+        for name in huggingface.WEIGHTS:
+            if fetch(name) or fetch(f"{name}.index.json"):
+                break
+    for path in (paths := huggingface.weight_files(config.parent)):
+        fetch(path.name)
+    return config.parent if paths else None
 
 
 def _only_weights(name: str, filenames: list[str]) -> str:
@@ -95,16 +130,72 @@ def _only_weights(name: str, filenames: list[str]) -> str:
     )
 
 
-def _read_folder(name: str, folder: Path) -> StoredModel:
+def _read_ours(name: str, folder: Path, base: str | None) -> StoredModel:
     record = files.read_versioned_json(folder / RECORD, FORMAT)
     try:
         spec, ctx_len = ModelSpec(**record["spec"]), int(record["ctx_len"])
         paths = [folder / filename for filename in record["weights"]]
+        adapter = Adapter(**record["adapter"]) if "adapter" in record else None
     except (KeyError, TypeError, ValueError):
         raise UserError(f"{folder / RECORD} is damaged. Restore it from a copy.") from None
-    weights = {key: tensor for path in paths for key, tensor in _read_file(path).items()}
-    tokenizer = vocabulary.saved_in(folder)
-    return StoredModel(name, paths, _checked(name, weights, spec), spec, True, tokenizer, ctx_len)
+    found = StoredModel(name, paths, {}, spec, True, vocabulary.saved_in(folder), ctx_len)
+    if adapter:
+        adapter = dataclasses.replace(adapter, base=base or adapter.base)
+        parts = {"weights": _read_files(paths), "base": _read_base(name, adapter)}
+        return dataclasses.replace(found, adapter=adapter, **parts)  # type: ignore[arg-type]
+    if spec.family == GPT:
+        return found
+    return dataclasses.replace(found, weights=keys.checked(name, _read_files(paths), spec))
+
+
+def _read_base(name: str, adapter: Adapter) -> StoredModel:
+    cure = "Pass --base_model with the model that it was trained on"
+    try:
+        base = read_model(adapter.base)
+    except UserError as error:
+        raise UserError(f"{name} is an adapter, and its base is missing: {error} {cure}.") from None
+    if base.hash != adapter.base_hash:
+        raise UserError(f"{name} is an adapter for other weights than {adapter.base}. {cure}.")
+    return base
+
+
+def _read_lone_state(name: str, path: Path, weights: keys.Weights, base: str | None) -> StoredModel:
+    if any(".lora_" in key for key in weights):
+        raise UserError(f"{name} holds only LoRA weights. Name the run's folder, or a merged file.")
+    if not base:
+        raise UserError(f"{name} holds only a tuned state. Pass --base_model with its model.")
+    under = read_model(base)
+    spec, adapter = (
+        dataclasses.replace(under.spec, tuned_state=True),
+        Adapter(base, "", 0, 0, (), True),
+    )
+    return StoredModel(
+        name, [path], weights, spec, True, under.tokenizer, under.ctx_len, adapter, under
+    )
+
+
+def _read_hugging_face(name: str, folder: Path) -> StoredModel:
+    paths, config = (
+        huggingface.weight_files(folder),
+        huggingface.read_config(folder / huggingface.CONFIG) or {},
+    )
+    tokenizer = None
+    with suppress(UserError):  # then --tokenizer has to name one
+        tokenizer = vocabulary.load(str(folder) if Path(name).expanduser().exists() else name)
+    if config["model_type"] != "rwkv" or config.get("layer_norm_epsilon", 1e-5) != 1e-5:
+        spec = huggingface.spec_of(name, folder)
+        return StoredModel(
+            name, paths, {}, spec, True, tokenizer, min(1024, spec.positions or 1024)
+        )
+    weights = {keys.from_transformers(key): value for key, value in _read_files(paths).items()}
+    if config.get("tie_word_embeddings") and "emb.weight" in weights:
+        weights.setdefault("head.weight", weights["emb.weight"])
+    spec = keys.spec_of(name, weights)
+    return StoredModel(name, paths, keys.checked(name, weights, spec), spec, True, tokenizer)
+
+
+def _read_files(paths: list[Path]) -> keys.Weights:
+    return {key: tensor for path in paths for key, tensor in _read_file(path).items()}
 
 
 def _read_file(path: Path) -> dict[str, Tensor]:
@@ -120,7 +211,9 @@ def _read_file(path: Path) -> dict[str, Tensor]:
         if head[8:9] == b"{":
             content = load_file(path)
         else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            content = torch.load(
+                path, map_location="cpu", weights_only=True, mmap=head.startswith(b"PK")
+            )
     except pickle.UnpicklingError:
         raise UserError(
             f"{path} holds more than plain tensors, or is no PyTorch file. Loading other objects "
@@ -138,57 +231,3 @@ def _read_file(path: Path) -> dict[str, Tensor]:
     if not isinstance(content, dict):
         raise UserError(f"{path} holds no named weights. Save model.state_dict() in it.")
     return {_WRAPPERS.sub("", str(k)): v for k, v in content.items() if isinstance(v, Tensor)}
-
-
-def _spec_from_keys(name: str, weights: dict[str, Tensor]) -> ModelSpec:
-    for mark, what in _REFUSED.items():
-        if any(mark in key for key in weights):
-            raise UserError(
-                f"{name} {what}, which is not supported. Use RWKV-4 or SpikeGPT weights."
-            )
-    for key in ("emb.weight", "blocks.0.ffn.key.weight"):
-        if key not in weights or weights[key].ndim != 2:
-            raise UserError(
-                f"{name} has no matrix {key}; its weights start with {list(weights)[:3]}. "
-                "Use RWKV-4 or SpikeGPT weights under their original names."
-            )
-    vocab_size, n_embd = weights["emb.weight"].shape
-    layers = {match[1] for key in weights if (match := re.match(r"blocks\.(\d+)\.", key))}
-    decays = [tensor.numel() for key, tensor in weights.items() if key.endswith("time_decay")]
-    return ModelSpec(
-        family=RWKV4,
-        n_layer=len(layers),
-        n_embd=n_embd,
-        vocab_size=vocab_size,
-        n_att=decays[0] if decays else n_embd,
-        n_ffn=len(weights["blocks.0.ffn.key.weight"]),
-        ffn_pre="blocks.0.ffnPre.key.weight" in weights,
-    )
-
-
-def _checked(name: str, weights: dict[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
-    with torch.device("meta"):
-        expected = LanguageModel(spec).state_dict()
-    for problem, keys in (
-        ("lacks", expected.keys() - weights.keys()),
-        ("has unknown", weights.keys() - expected.keys()),
-    ):
-        if keys:
-            raise UserError(
-                f"{name} {problem} weights: {', '.join(sorted(keys)[:4])} ({len(keys)} in all). "
-                "Use a complete RWKV-4 or SpikeGPT file."
-            )
-    checked = {}
-    for key, wanted in expected.items():
-        found = weights.pop(key)
-        # Inference code often stores the mixing vectors squeezed.
-        if found.squeeze().shape != wanted.squeeze().shape or not found.is_floating_point():
-            raise UserError(
-                f"{name}: {key} is {found.dtype} {tuple(found.shape)}, where floats of the shape "
-                f"{tuple(wanted.shape)} belong. Use the original file, not a converted one."
-            )
-        # A copy, so that tied weights part and nothing stays mapped from the file.
-        checked[key] = torch.empty(wanted.shape).copy_(found.detach().reshape(wanted.shape))
-        if not checked[key].isfinite().all():
-            raise UserError(f"{name}: {key} holds NaN or infinity. Use an earlier checkpoint.")
-    return checked

@@ -22,7 +22,9 @@ class Backend:
         """(output, new state). An op without a state gives None for it."""
         if not op.state_rows:
             return op.formula(*inputs), None
-        return op.formula(*inputs, op.empty_state(inputs[-1]) if state is None else state)
+        state = op.empty_state(inputs[-1]) if state is None else state
+        output, state = op.formula(*inputs, state)
+        return output, state
 
     def dropout(self, stream: Tensor, rate: float, seed: int) -> Tensor:
         """`seed` is below 2**31."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rwkvtrain.errors import UserError, first_line
 from rwkvtrain.ops.backend import Backend, BackendError, outputs_of
-from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, Op, every_op, random_inputs
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, Op, every_op, head_ops, random_inputs
 from rwkvtrain.ops.cpu import CpuBackend
 
 
@@ -20,7 +20,9 @@ class Choice:
 
 
 @functools.cache
-def choose(name: str, t_max: int, device: torch.device, dtype: torch.dtype) -> Choice:
+def choose(
+    name: str, t_max: int, device: torch.device, dtype: torch.dtype, head_size: int = 0
+) -> Choice:
     """`auto` falls back to the reference; a backend that was asked for by name fails instead."""
     native = "cuda" if device.type == "cuda" else "cpu"
     if name == "auto" and dtype == torch.float64:
@@ -28,7 +30,7 @@ def choose(name: str, t_max: int, device: torch.device, dtype: torch.dtype) -> C
     try:
         backend = build_backend(native if name == "auto" else name, t_max, device)
         if name != "reference":
-            self_check(backend, device, dtype)
+            self_check(backend, device, dtype, head_size)
     except BackendError as error:
         if name != "auto":
             raise UserError(f"--kernel {name} cannot be used: {error}.") from None
@@ -63,12 +65,21 @@ def _open_cuda(device: torch.device, t_max: int) -> Backend:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def self_check(backend: Backend, device: torch.device, dtype: torch.dtype) -> float:
+def self_check(
+    backend: Backend, device: torch.device, dtype: torch.dtype, head_size: int = 0
+) -> float:
     """Compare every op with float64 on a small input, and return the worst relative error."""
     tolerance = max(1e-4, 2 * torch.finfo(dtype).eps)
     worst = 0.0
-    for op in (*every_op(dtype), DROPOUT, CROSS_ENTROPY):
-        inputs = random_inputs(op, (2, 139, 19), dtype)  # odd sizes, and more than one CUDA tile
+    for op in (
+        *every_op(dtype),
+        DROPOUT,
+        CROSS_ENTROPY,
+        *(head_ops(head_size) if head_size else ()),
+    ):
+        # Odd sizes, and more than one tile of time.
+        shape = (1, 19, 2 * head_size) if op.source == "heads" else (2, 139, 19)
+        inputs = random_inputs(op, shape, dtype)
         found = _results(backend, op, [x.to(device, copy=True) for x in inputs])
         expected = _results(Backend(), op, [x.double() for x in inputs])
         for ours, truth in zip(found, expected, strict=True):

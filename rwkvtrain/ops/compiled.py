@@ -22,8 +22,10 @@ from torch.autograd.function import once_differentiable
 
 from rwkvtrain.ops import reference
 from rwkvtrain.ops.backend import Backend
-from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, MOST_MIXES, SQUARED_RELU, Kind, Op
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, SQUARED_RELU, Kind, Op
+from rwkvtrain.ops.heads import HeadKernel
 
+MOST_POINTERS = 10
 Argument = Tensor | Sequence[Tensor] | int | float
 
 
@@ -48,7 +50,13 @@ class CompiledBackend(Backend, ABC):
         if op.name == "mix":
             *outputs, state = _Mix.apply(self, op, state, *inputs)
             return outputs, state
-        return _Kernel.apply(self, op, state, *inputs)
+        if op.source != "heads":
+            return _Kernel.apply(self, op, state, *inputs)
+        if op.state_rows:
+            state = op.empty_state(inputs[-1]) if state is None else state
+            return HeadKernel.apply(self, op, *inputs, state)
+        outputs = HeadKernel.apply(self, op, *inputs)
+        return outputs if op.outputs > 1 else outputs[0], None
 
     def dropout(self, stream: Tensor, rate: float, seed: int) -> Tensor:
         self._check(DROPOUT, [stream], None)
@@ -78,6 +86,8 @@ class CompiledBackend(Backend, ABC):
         found = [tuple(tensor.shape) for tensor in tensors]
         if found != shapes or not batch * time * channels:
             raise ValueError(f"{op.name} needs non-empty tensors shaped {shapes}, got {found}")
+        if op.source == "heads" and channels % op.size:
+            raise ValueError(f"{op.name} needs whole heads of {op.size}, not {channels} channels")
         if any(tensor.device != self.device for tensor in tensors):
             raise ValueError(f"{op.name} needs all its tensors on {self.device}")
 
@@ -87,7 +97,7 @@ def as_c(argument: Argument) -> Any:
         return ctypes.c_void_p(argument.data_ptr())
     if isinstance(argument, int | float):
         return ctypes.c_int(argument) if isinstance(argument, int) else ctypes.c_float(argument)
-    return (ctypes.c_void_p * MOST_MIXES)(*(tensor.data_ptr() for tensor in argument))
+    return (ctypes.c_void_p * MOST_POINTERS)(*(tensor.data_ptr() for tensor in argument))
 
 
 class _Kernel(torch.autograd.Function):

@@ -47,7 +47,7 @@ def macros(compiler: list[str], flags: list[str]) -> list[str]:
 
 def load(name: str, compiler: list[str], flags: list[str], key: object) -> ctypes.CDLL:
     """The library of the sources in `cuda/NAME`. `key` is whatever else shapes the build."""
-    sources = read_sources(name, "*.cpp", "*.h")
+    sources = read_sources("cpu", "*.h") | read_sources(name, "*.cpp", "*.h")
     key = sources, compiler, flags, key, platform.libc_ver()
     folder = cached_build(name, key, lambda draft: _build(draft, sources, compiler, flags))
     try:

@@ -1,6 +1,7 @@
 """The native CPU backend: `cuda/cpu/*.cpp`, built through ninja and called through ctypes."""
 
 import ctypes
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from rwkvtrain.ops import compiler
 from rwkvtrain.ops.catalogue import Op
 from rwkvtrain.ops.compiled import CompiledBackend, as_c
+from rwkvtrain.ops.heads import ANCHOR_EVERY
 
 SAVE_EVERY = 16
 
@@ -32,6 +34,10 @@ class CpuBackend(CompiledBackend):
         flags += compiler.first_accepted(command, "-fopenmp")
         macros = compiler.macros(command, flags)
         self._library = compiler.load("cpu", command, flags, macros)
+        heads = [*flags, f"-DANCHOR_EVERY={ANCHOR_EVERY}"]
+        self._head_library = functools.cache(
+            lambda size: compiler.load("heads", command, [*heads, f"-DSIZE={size}"], macros)
+        )
         known = {"__AVX512F__": "AVX-512", "__AVX2__": "AVX2", "__ARM_NEON": "NEON"}
         vectors = next((known[name] for name in known if f"#define {name} 1" in macros), "128-bit")
         threads = "OpenMP" if "-fopenmp" in flags else "one thread: the compiler lacks OpenMP"
@@ -44,7 +50,8 @@ class CpuBackend(CompiledBackend):
         return (math.ceil(time / SAVE_EVERY) * state.numel(),)
 
     def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
-        kernel = getattr(self._library, f"{op.name}_{direction}")
+        library = self._head_library(op.size) if op.source == "heads" else self._library
+        kernel = getattr(library, f"{op.name}_{direction}")
         kernel(_Shape(*sequence.shape, op.size, torch.get_num_threads()), *map(as_c, arguments))
 
     def flush_denormals(self, on: bool) -> None:

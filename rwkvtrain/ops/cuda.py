@@ -15,6 +15,7 @@ from rwkvtrain.ops.backend import BackendError
 from rwkvtrain.ops.build import read_sources
 from rwkvtrain.ops.catalogue import Op
 from rwkvtrain.ops.compiled import CompiledBackend, as_c
+from rwkvtrain.ops.heads import ANCHOR_EVERY
 
 # Sixteen fp16 channels fill a 32-byte memory sector, and give 144 blocks at batch 3, width 768.
 LANES = 16
@@ -34,13 +35,18 @@ def chunks_per_block(t_max: int) -> int:
 
 def defines(op: Op, dtype: torch.dtype, t_max: int) -> list[str]:
     sizes = {"T_MAX": t_max, "LANES": LANES, "CHUNKS": chunks_per_block(t_max), "STEPS": STEPS}
-    sizes |= {"THREADS": THREADS, "MIX_ROWS": MIX_ROWS, "SIZE": op.size}
+    sizes |= {
+        "THREADS": THREADS,
+        "MIX_ROWS": MIX_ROWS,
+        "SIZE": op.size,
+        "ANCHOR_EVERY": ANCHOR_EVERY,
+    }
     element = str(dtype).removeprefix("torch.").upper()
     return [f"-DELEMENT_{element}", *(f"-D{name}={size}" for name, size in sizes.items())]
 
 
 def sources(op: Op) -> dict[str, str]:
-    return read_sources("", f"{op.source}.cu", "*.cuh")
+    return read_sources("", f"{op.source}.cu", "*.cuh", f"{op.source}/*.h")
 
 
 def geometry(op: Op, batch: int, time: int, channels: int, t_max: int) -> tuple[int, int, int]:
@@ -50,6 +56,9 @@ def geometry(op: Op, batch: int, time: int, channels: int, t_max: int) -> tuple[
             return math.ceil(batch * time * channels / (THREADS * STEPS)), THREADS, 1
         case "mix":
             return batch * math.ceil(time / MIX_ROWS), THREADS, 1
+        case "heads":
+            runs = 1 if op.state_rows else math.ceil(time / MIX_ROWS)
+            return batch * runs * channels // op.size, op.size, 1
         case "loss":
             return batch * time, THREADS, 1
         case "classic":
@@ -91,8 +100,7 @@ class CudaBackend(CompiledBackend):
         batch, time, channels = sequence.shape
         blocks, x, y = geometry(op, batch, time, channels, self.t_max)
         where = blocks, 1, 1, x, y, 1, 0, self.stream()
-        recurrent = op.state_rows and op.name != "mix"
-        longest = self.t_max if recurrent else time
+        longest = self.t_max if op.source in ("wkv4", "lif") else time
         spans = list(enumerate(range(0, time, longest)))
         values = [None, *map(as_c, arguments)]
         with self._current_context():

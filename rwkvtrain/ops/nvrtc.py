@@ -40,7 +40,8 @@ def compile_cubin(name: str, sources: dict[str, str], defines: list[str], arch: 
             f"NVRTC {major}.{minor} cannot compile for sm_{arch}. Install a torch build that "
             "supports this card; launch/setup.sh picks one"
         )
-    options = [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--ptxas-options=-v", *defines]
+    options = [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--ptxas-options=-v"]
+    options += ["--device-as-default-execution-space", *defines]  # for lambdas
 
     def build(folder: Path) -> None:
         cubin = _compile(name, sources, options)

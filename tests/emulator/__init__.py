@@ -11,6 +11,7 @@ import torch
 
 from rwkvtrain.ops import cuda, nvrtc
 from rwkvtrain.ops.build import cached_build
+from rwkvtrain.ops.catalogue import head_ops
 
 HERE = Path(__file__).parent
 ORDERS = ("ascending", "reversed", "shuffled")
@@ -66,6 +67,11 @@ class EmulatedBackend(cuda.CudaBackend):
             r"__launch_bounds__\(([^,)]*).*\)\s+(\w+)\(", sources[f"{op.source}.cu"]
         )
         main = f'#include "device.h"\n#include "{op.source}.cu"\n'
+        if op.source == "heads":  # a macro defines its kernels
+            names = (other.name for other in head_ops(op.size))
+            kernels = [
+                ("SIZE", f"{name}_{way}") for name in names for way in ("forward", "backward")
+            ]
         main += "".join(f"EXPORT_KERNEL({name}, {bound})\n" for bound, name in kernels)
         sources["device.h"] = (HERE / "device.h").read_text()
         flags = [*cuda.defines(op, dtype, self.t_max), *SANITIZERS[self.sanitizer]]

@@ -149,8 +149,10 @@ void call(void (*kernel)(Types...), void** packed) {
 
 #define __device__
 #define __global__
+#define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __syncthreads() emulator::wait_at(__LINE__)
+#define __syncwarp() void()  // only ever a hint to the compiler here
 #define threadIdx emulator::thread_index()
 #define blockIdx emulator::block_index()
 #define blockDim emulator::block_dim()

@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from rwkvtrain.ops.catalogue import head_ops
 from tests.emulator import EmulatedBackend
 from tests.ops.cases import OPS, assert_loss_matches_float64, assert_matches_float64
 
@@ -17,4 +18,6 @@ for op in OPS:
         # A partly idle block, a partial chunk, two tiles and two spans.
         assert_matches_float64(backend, op, (2, 171, 19), dtype)
 assert_loss_matches_float64(backend, 3, 2100, 12)
+for op in head_ops(12):
+    assert_matches_float64(backend, op, (2, 19, 24))
 print("all clean")

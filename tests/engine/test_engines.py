@@ -25,6 +25,16 @@ EXACT = {
     "zero3-fp16": FP16 | {"deepspeed": "zero3", "grad_cp": True},
     "zero2-bf16": {"deepspeed": "zero2-bf16"},
 }
+FAMILIES = {
+    name: {"model_type": name} for name in ("SpikeGPT", "RWKV-5", "RWKV-6", "RWKV-7", "GPT")
+}
+VARIANTS = {
+    "gpt-zero3": {"load_model": "GPT", "deepspeed": "zero3", "grad_cp": True},
+    "gpt-lora": {"load_model": "GPT", "deepspeed": "zero3", "lora_rank": 2},
+    "rwkv7-lora": {"load_model": "RWKV-7", "deepspeed": "zero2", "lora_rank": 2},
+    "rwkv6-state": {"load_model": "RWKV-6", "deepspeed": None, "tune_state": True},
+    "rwkv7-segments": {"load_model": "RWKV-7", "deepspeed": "zero3", "segment_len": 6},
+}
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +58,15 @@ def entry(home, name, **settings):
     return common | paths | {"proj_dir": home / name} | settings
 
 
+def family(home, name, settings, **more):
+    return entry(home, name, n_embd=24, head_size=12, eval_every=0, **settings | more)
+
+
+def variant(home, name, settings, **more):
+    base = {"load_model": home / settings["load_model"], "n_embd": None}
+    return entry(home, name, max_steps=6, **settings | base | more)
+
+
 def chat(home, name, **settings):
     data = {"data_file": home / "chat.jsonl", "valid_file": None, "ctx_len": 256}
     return entry(home, name, **data, max_steps=4, **settings)
@@ -60,6 +79,10 @@ def one(home):
         worker.run(
             **chat(home, f"chat-{size}", batch_size=size, grad_accum=4 // size, device="cpu")
         )
+    for name, settings in FAMILIES.items():
+        worker.run(**family(home, name, settings, batch_size=8, device="cpu"))
+    for name, settings in VARIANTS.items():
+        worker.run(**variant(home, name, settings, batch_size=8, device="cpu", deepspeed=None))
     return home
 
 
@@ -76,7 +99,7 @@ def four_first(home):
 
 
 @pytest.fixture(scope="module")
-def two(home, four_first):
+def two(home, one, four_first):
     runs = [entry(home, name, deepspeed=preset) for name, preset in ENGINES.items()]
     runs += [
         entry(home, "zero1", deepspeed=home / "zero1.json", batch_size=2, grad_accum=2),
@@ -94,6 +117,11 @@ def two(home, four_first):
     for preset in ("zero2", "zero3"):
         still = {"precision": "fp16", "lr_init": 0, "load_model": home / "ddp/final"}
         runs.append(entry(home, f"{preset}-masters", deepspeed=preset, max_steps=3, **still))
+    for name, settings in FAMILIES.items():
+        runs.append(family(home, f"{name}-fp16", settings, deepspeed="zero2", precision="fp16"))
+    for name, settings in VARIANTS.items():
+        runs.append(variant(home, f"{name}-resumed", settings, signal_at=3))
+        runs.append(variant(home, f"{name}-resumed", settings, resume=True))
     lasting = {"overflow_at": list(range(6, 60)), "fails_with": "overflows on every step"}
     runs.append(
         entry(home, "lasting", deepspeed="zero2-v100", max_steps=60, save_every=4, **lasting)
@@ -131,6 +159,18 @@ def test_the_engines_are_the_ones_asked_for(two, four_first):
 def test_half_precision_presets_follow_fp32(one, two, name):
     assert curve(one / name) == pytest.approx(curve(one / "one"), rel=0.02)
     assert {tensor.dtype for tensor in final_weights(one / name).values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_twenty_fp16_steps_of_each_family_follow_fp32(one, two, name):
+    assert curve(one / f"{name}-fp16") == pytest.approx(curve(one / name), rel=0.02)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_adapters_segments_and_gpt_follow_one_process_across_a_resume(one, two, name):
+    for key in ("loss", "valid_loss", "grad_norm"):
+        found, expected = curve(one / f"{name}-resumed", key), curve(one / name, key)
+        assert found == pytest.approx(expected, abs=1e-4), key
 
 
 def test_four_processes_share_no_window_and_cover_the_schedule(one, four_first):

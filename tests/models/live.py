@@ -7,7 +7,7 @@ from rwkvtrain.models.stack import LanguageModel
 
 def live_model(model_type="RWKV-4", vocab_size=256, n_layer=2, n_embd=16):
     """A small model in which no weight is zero, and neurons fire."""
-    settings = Settings(model_type=model_type, n_layer=n_layer, n_embd=n_embd)
+    settings = Settings(model_type=model_type, n_layer=n_layer, n_embd=n_embd, head_size=8)
     model = LanguageModel.from_scratch(new_spec(settings, vocab_size), seed=0)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -1,6 +1,8 @@
 """The files in ../shared against values from independent implementations."""
 
+import copy
 import math
+import shutil
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from safetensors.torch import load_file
 import rwkvtrain
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.ops import choice
+from rwkvtrain.ops.backend import Backend
 from tests.runs import command, json_of
 
 TYPES = {
@@ -16,6 +19,11 @@ TYPES = {
     "rwkv4-random": "RWKV-4",
     "spikegpt-trained": "SpikeGPT",
     "spikegpt-ffnpre-random": "SpikeGPT-ffnPre",
+    "rwkv5-trained": "RWKV-5",
+    "rwkv5-random": "RWKV-5",
+    "rwkv6-random": "RWKV-6",
+    "rwkv7-trained": "RWKV-7",
+    "rwkv7-random": "RWKV-7",
 }
 
 
@@ -47,7 +55,12 @@ def test_logits_loss_and_gradients(shared, backend, name, monkeypatch):
 @pytest.mark.parametrize("kernel", ["auto", "reference"])
 @pytest.mark.parametrize(
     ("name", "loss", "last_digit"),
-    [("rwkv4-trained", 2.72952, 1e-5), ("spikegpt-trained", 1.890, 1e-3)],
+    [
+        ("rwkv4-trained", 2.72952, 1e-5),
+        ("spikegpt-trained", 1.890, 1e-3),
+        ("rwkv5-trained", 2.18862, 1e-5),
+        ("rwkv7-trained", 3.67406, 1e-5),
+    ],
 )
 def test_evaluate_finds_the_type_and_the_loss(
     shared, wiki_head, capsys, kernel, name, loss, last_digit
@@ -83,10 +96,20 @@ def test_load_model_probes_without_any_data(shared, name):
     assert rwkvtrain.load_model(shared / f"checkpoints/{name}.pth").spec.model_type == TYPES[name]
 
 
-@pytest.mark.parametrize("version", [5, 6, 7])
-def test_later_versions_are_refused_by_name(shared, version):
-    with pytest.raises(ValueError, match=f"RWKV-{version}"):
-        rwkvtrain.load_model(shared / f"checkpoints/rwkv{version}-random.pth")
+@pytest.mark.parametrize("version", [4, 5, 6, 7])
+def test_gradients_match_float64(shared, tmp_path, backend, version, monkeypatch):
+    path = shutil.copy(shared / f"checkpoints/rwkv{version}-random.pth", tmp_path / "model.pth")
+    model = rwkvtrain.load_model(path, device=getattr(backend, "device", "cpu"))
+    assert model.spec.model_type == f"RWKV-{version}"
+    tokens = torch.randint(256, (2, 20), generator=torch.Generator().manual_seed(0))
+    found = []
+    for each, on in ((model, backend), (copy.deepcopy(model).cpu().double(), Backend())):
+        monkeypatch.setattr(choice, "choose", lambda *_, on=on: choice.Choice(on, ""))
+        tokens = tokens.to(each.head.weight.device)
+        Objective(each, 5e-5)(tokens[:, :-1], tokens[:, 1:])[0].backward()
+        found.append({key: parameter.grad.cpu() for key, parameter in each.named_parameters()})
+    for key, wanted in found[1].items():
+        assert (found[0][key] - wanted).abs().max() <= 1e-4 * wanted.abs().max(), key
 
 
 def test_half_precision_stays_close(shared):

@@ -5,13 +5,15 @@ import pytest
 import torch
 
 from rwkvtrain.config import Settings
+from rwkvtrain.measuring import memory, steps
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.models.spec import new_spec
 from rwkvtrain.models.stack import Block, LanguageModel
 from tests.models.live import live_model, random_tokens
 
 each_type = pytest.mark.parametrize(
-    "model_type", ["RWKV-4", "RWKV-ffnPre", "SpikeGPT", "SpikeGPT-ffnPre"]
+    "model_type",
+    ["RWKV-4", "RWKV-ffnPre", "SpikeGPT", "SpikeGPT-ffnPre", "RWKV-5", "RWKV-6", "RWKV-7"],
 )
 
 
@@ -47,7 +49,7 @@ def test_grad_cp_changes_no_bit_even_with_dropout(model_type):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("model_type", ["RWKV-4", "SpikeGPT"])
+@pytest.mark.parametrize("model_type", ["RWKV-4", "SpikeGPT", "RWKV-5", "RWKV-6", "RWKV-7"])
 @pytest.mark.parametrize("autocast", [False, True], ids=["halved weights", "autocast"])
 def test_under_fp16_the_residual_and_the_state_stay_fp32(model_type, autocast):
     model, seen = live_model(model_type), []
@@ -61,6 +63,55 @@ def test_under_fp16_the_residual_and_the_state_stay_fp32(model_type, autocast):
     assert {x.dtype for block in state for mixer in block for x in mixer.values()} == {
         torch.float32
     }
+
+
+@each_type
+def test_step_by_step_logits_equal_the_parallel_ones(model_type):
+    model, tokens, state = live_model(model_type).eval(), random_tokens(1, 24), None
+    for place, expected in enumerate(model(tokens).logits[0]):
+        logits, state = model(tokens[:, place : place + 1], state, last_only=True)
+        torch.testing.assert_close(logits[0, 0], expected, rtol=0, atol=1e-4)
+
+
+@each_type
+@pytest.mark.parametrize("grad_cp", [False, True])
+def test_segments_give_the_loss_and_gradients_of_the_whole(model_type, grad_cp):
+    model, tokens, found = live_model(model_type), random_tokens(2, 64), []
+    model.grad_cp = grad_cp
+    for model.segment_len in (0, 16, 25):
+        loss, entropy = Objective(model, 5e-5)(tokens, tokens)
+        found.append((entropy.float(), gradients(model, loss / 128)))
+    for segmented in found[1:]:
+        torch.testing.assert_close(segmented, found[0], rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("model_type", ["RWKV-6", "RWKV-7"])
+def test_what_backward_keeps_is_no_state_per_token_and_follows_the_segment(model_type):
+    settings = Settings(model_type=model_type, n_layer=2, n_embd=128, ctx_len=512, precision="fp32")
+    model, cpu = steps.live_model(settings, torch.device("cpu")), torch.device("cpu")
+    one_state = 2 * 128 * 64 * 4
+    whole = memory.bytes_per_token(model, settings, cpu)
+    assert whole < 0.6 * one_state
+    model.segment_len = 128
+    assert memory.bytes_per_token(model, settings, cpu) < whole / 20
+
+
+def test_rwkv6_and_7_start_from_the_published_values():
+    def middle_block(model_type):
+        settings = Settings(model_type=model_type, n_layer=3, n_embd=128)
+        return LanguageModel.from_scratch(new_spec(settings, 256), seed=0).blocks[1].mixers
+
+    att, ffn = middle_block("RWKV-6")
+    assert att.time_decay[0, 0, 32].item() == pytest.approx(-6 + 5 * (32 / 127) ** 1.35)
+    assert att.time_faaaa[0, 1].item() == pytest.approx(0.5 * 126 / 127 + 0.1)
+    assert att.time_maa_v[0, 0, 64].item() == pytest.approx(1 - 0.5 ** (2 / 3) - 0.15)
+    assert ffn.time_maa_k[0, 0, 64].item() == pytest.approx(1 - 0.5 ** (8 / 27))
+    assert (ffn.key.out_features, att.ln_x.weight[0]) == (448, pytest.approx((2 / 3) ** 0.7))
+    att, ffn = middle_block("RWKV-7")
+    assert att.w0[0, 0, 64].item() == pytest.approx(-8 + 6 * (64 / 127) ** (1 + 0.5**0.3))
+    assert att.x_w[0, 0, 64].item() == pytest.approx(1 - 0.5**0.6)
+    assert [len(matrix) for matrix in (att.w2, att.a2, att.v2, att.g2)] == [32, 32, 32, 64]
+    assert not any(silent.any() for silent in (att.w1, att.g1, att.output.weight, ffn.value.weight))
 
 
 def test_rwkv4_starts_from_the_published_values():

@@ -46,14 +46,15 @@ def assert_matches_float64(backend, op, shape, dtype=torch.float32, carried=True
     inputs, state = random_inputs(op, shape, dtype, **options), None
     if op is SQUARED_RELU:  # its gradient comes from the rounded square, so keep that exact
         inputs = [(4 * x).round() / 4 for x in inputs]
-    if carried:
+    if carried and op.state_rows:
         earlier = random_inputs(
             op, (shape[0], 5, shape[2]), torch.float32, **options | {"seed": 99}
         )
         state = Backend().run(op, *earlier)[1]
     expected = results(Backend(), exact, inputs, state, dtype, wide=True)
     found = results(backend, op, inputs, state, dtype)
-    assert found["output 0"].dtype == (torch.float32 if Kind.STREAM in op.inputs else dtype)
+    wide = op.state_rows if op.source == "heads" else Kind.STREAM in op.inputs
+    assert found["output 0"].dtype == (torch.float32 if wide else dtype)
     assert "state" not in found or found["state"].dtype == torch.float32
     for name, value in found.items():
         assert_close(f"{op.name} {name}", value, expected[name])

@@ -1,0 +1,61 @@
+// The CUDA side of heads/task.h: a block per task, and a thread per channel of its head.
+#include "common.cuh"
+
+#define DEVICE __device__ __forceinline__
+#define SHARED __shared__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+// With 128 registers of state, the compiler must not load whole rows ahead: it would spill.
+#define EACH_LANE(i) UNROLL for (int i = 0; i < SIZE; ++i, SIZE > 64 && i % 16 == 0 ? __syncwarp() : void())
+#define sync() __syncthreads()
+
+using V = float;
+
+struct alignas(16) Row {
+  float lanes[SIZE];
+
+  DEVICE float operator[](int lane) const { return lanes[lane]; }
+};
+
+DEVICE void put(Row& row, V x) { row.lanes[threadIdx.x] = x; }
+DEVICE V get(const Row& row) { return row[threadIdx.x]; }
+DEVICE V gather(const float* from, int stride) { return from[(long long)threadIdx.x * stride]; }
+DEVICE V exp_of(V x) { return __expf(x); }
+DEVICE V where_below(V x, float limit, V yes, V no) { return x < limit ? yes : no; }
+DEVICE float inverse_root(float x) { return rsqrtf(x); }
+
+template <typename Stored>
+DEVICE V load(const Stored* from) {
+  return widen(from[threadIdx.x]);
+}
+
+DEVICE void store(float* to, V x) { to[threadIdx.x] = x; }
+#if !defined(ELEMENT_FLOAT32)
+DEVICE void store(Element* to, V x) { to[threadIdx.x] = narrow(x); }
+#endif
+
+DEVICE float sum(V x) {
+  __shared__ Row row;
+  __syncthreads();  // the last sum is read
+  put(row, x);
+  __syncthreads();  // terms written
+  float totals[4] = {};
+  UNROLL for (int lane = 0; lane < SIZE; ++lane) totals[lane % 4] += row[lane];
+  return (totals[0] + totals[1]) + (totals[2] + totals[3]);
+}
+
+#include "task.h"
+
+#define TASK(Op) Task(blockIdx.x, span.time, span.channels, Op::RECURRENT ? span.time : MIX_ROWS)
+#define DEFINE_KERNELS(name, Op)                                                                \
+  extern "C" __global__ void __launch_bounds__(SIZE, 1)                                         \
+      name##_forward(Span span, const float* table, Pointers in, Pointers out) {                \
+    Op::forward(TASK(Op), table, in, out);                                                      \
+  }                                                                                             \
+  extern "C" __global__ void __launch_bounds__(SIZE, 1) name##_backward(                        \
+      Span span, const float* table, Pointers in, Pointers grad_out, float* grad_table,         \
+      Pointers grad_in) {                                                                       \
+    Op::backward(TASK(Op), table, in, grad_out, grad_table, grad_in);                           \
+  }
+
+EACH_OP(DEFINE_KERNELS)

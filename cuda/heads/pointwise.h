@@ -1,0 +1,154 @@
+// The ops that look at one head of one token. Each has PARAMETERS rows `p` of its table, INPUTS
+// `x` and OUTPUTS `y`. Backward adds to `gp` and sets `gx`. A WIDE op's first input is in fp32.
+#pragma once
+
+// x: the token, the one before, and five changes to the shares in p.
+struct Mix6 {
+  static constexpr int PARAMETERS = 5, INPUTS = 7, OUTPUTS = 5, WIDE = false;
+
+  DEVICE static void forward(const V* p, const V* x, V* y) {
+    UNROLL for (int j = 0; j < 5; ++j) y[j] = x[0] + (x[1] - x[0]) * (p[j] + x[2 + j]);
+  }
+
+  DEVICE static void backward(const V* p, const V* x, const V* gy, V* gp, V* gx) {
+    gx[0] = gx[1] = V{};
+    UNROLL for (int j = 0; j < 5; ++j) {
+      const V to_before = gy[j] * (p[j] + x[2 + j]);
+      gx[0] += gy[j] - to_before;
+      gx[1] += to_before;
+      gx[2 + j] = gy[j] * (x[1] - x[0]);
+      gp[j] += gx[2 + j];
+    }
+  }
+};
+
+// p: a0, k_k, k_a. x: the key, the change to a0. y: the new key, the unit key, and that times a.
+struct Keys7 {
+  static constexpr int PARAMETERS = 3, INPUTS = 2, OUTPUTS = 3, WIDE = false;
+  static constexpr float FLOOR = 1e-24f;
+
+  DEVICE static void forward(const V* p, const V* x, V* y) {
+    const V a = sigmoid(p[0] + x[1]), scaled = x[0] * p[1];
+    y[0] = x[0] * (1.f + (a - 1.f) * p[2]);
+    y[1] = scaled * inverse_root(fmaxf(sum(scaled * scaled), FLOOR));
+    y[2] = y[1] * a;
+  }
+
+  DEVICE static void backward(const V* p, const V* x, const V* gy, V* gp, V* gx) {
+    const V a = sigmoid(p[0] + x[1]), scaled = x[0] * p[1];
+    const float square = sum(scaled * scaled), inverse = inverse_root(fmaxf(square, FLOOR));
+    const V unit = scaled * inverse, grad_unit = gy[1] + gy[2] * a;
+    const float along = sum(grad_unit * unit);
+    const V grad_scaled = (grad_unit - unit * (square > FLOOR ? along : 0.f)) * inverse;
+    gx[0] = grad_scaled * p[1] + gy[0] * (1.f + (a - 1.f) * p[2]);
+    gx[1] = (gy[2] * unit + gy[0] * x[0] * p[2]) * a * (1.f - a);
+    gp[0] += gx[1];
+    gp[1] += grad_scaled * x[0];
+    gp[2] += gy[0] * x[0] * (a - 1.f);
+  }
+};
+
+// p: v0. x: the value, the first layer's value, the change to v0.
+struct Values7 {
+  static constexpr int PARAMETERS = 1, INPUTS = 3, OUTPUTS = 1, WIDE = false;
+
+  DEVICE static void forward(const V* p, const V* x, V* y) {
+    y[0] = x[0] + (x[1] - x[0]) * sigmoid(p[0] + x[2]);
+  }
+
+  DEVICE static void backward(const V* p, const V* x, const V* gy, V* gp, V* gx) {
+    const V share = sigmoid(p[0] + x[2]);
+    gx[1] = gy[0] * share;
+    gx[0] = gy[0] - gx[1];
+    gx[2] = gx[1] * (x[1] - x[0]) * (1.f - share);
+    gp[0] += gx[2];
+  }
+};
+
+// p: the norm's weight and bias, and the bonus. x: the recurrence's output, r, k, v and the gate.
+// RWKV-6 adds the bonus before the norm and gates through SiLU; RWKV-7 adds it after.
+template <int VERSION>
+struct HeadNorm {
+  static constexpr int PARAMETERS = 3, INPUTS = 5, OUTPUTS = 1, WIDE = true;
+  static constexpr float EPS = 64e-5f, PER_CHANNEL = 1.f / SIZE;
+  float bonus, scale;
+  V unit, ungated;
+
+  DEVICE HeadNorm(const V* p, const V* x) : bonus(sum(x[1] * x[2] * p[2])) {
+    const V input = VERSION == 6 ? x[0] + x[3] * bonus : x[0];
+    const V centred = input - sum(input) * PER_CHANNEL;
+    scale = inverse_root(sum(centred * centred) * PER_CHANNEL + EPS);
+    unit = centred * scale;
+    ungated = unit * p[0] + p[1];
+    if (VERSION == 7) ungated += x[3] * bonus;
+  }
+
+  DEVICE static void forward(const V* p, const V* x, V* y) {
+    y[0] = HeadNorm(p, x).ungated * (VERSION == 6 ? x[4] * sigmoid(x[4]) : x[4]);
+  }
+
+  DEVICE static void backward(const V* p, const V* x, const V* gy, V* gp, V* gx) {
+    const HeadNorm own(p, x);
+    V grad = gy[0] * x[4];
+    gx[4] = gy[0] * own.ungated;
+    if (VERSION == 6) {
+      const V open = sigmoid(x[4]);
+      grad = grad * open;
+      gx[4] = gx[4] * open * (1.f + x[4] * (1.f - open));
+    }
+    gp[0] += grad * own.unit;
+    gp[1] += grad;
+    const V grad_unit = grad * p[0];
+    const float offset = sum(grad_unit), slope = sum(grad_unit * own.unit);
+    gx[0] = (grad_unit - (offset + own.unit * slope) * PER_CHANNEL) * own.scale;
+    const V grad_added = VERSION == 6 ? gx[0] : grad;
+    const float grad_bonus = sum(grad_added * x[3]);
+    gx[1] = x[2] * p[2] * grad_bonus;
+    gx[2] = x[1] * p[2] * grad_bonus;
+    gx[3] = grad_added * own.bonus;
+    gp[2] += x[1] * x[2] * grad_bonus;
+  }
+};
+
+template <typename Op>
+struct Pointwise {
+  static constexpr bool RECURRENT = false;
+
+  DEVICE static void load_table(V* p, const Task& task, const float* table) {
+    UNROLL for (int i = 0; i < Op::PARAMETERS; ++i)
+      p[i] = load(table + i * task.channels + task.channel);
+  }
+
+  DEVICE static void load_inputs(V* x, const Pointers& in, long long at) {
+    UNROLL for (int i = 0; i < Op::INPUTS; ++i)
+      x[i] = Op::WIDE && i == 0 ? load(in.wide(i) + at) : load(in.sequence(i) + at);
+  }
+
+  DEVICE static void forward(const Task& task, const float* table, const Pointers& in,
+                             const Pointers& out) {
+    V p[Op::PARAMETERS], x[Op::INPUTS], y[Op::OUTPUTS];
+    load_table(p, task, table);
+    ROLLED for (int t = 0; t < task.count; ++t) {
+      load_inputs(x, in, task.at(t));
+      Op::forward(p, x, y);
+      UNROLL for (int i = 0; i < Op::OUTPUTS; ++i) store(out.sequence(i) + task.at(t), y[i]);
+    }
+  }
+
+  DEVICE static void backward(const Task& task, const float* table, const Pointers& in,
+                              const Pointers& grad_out, float* grad_table,
+                              const Pointers& grad_in) {
+    V p[Op::PARAMETERS], gp[Op::PARAMETERS] = {}, x[Op::INPUTS], gx[Op::INPUTS], gy[Op::OUTPUTS];
+    load_table(p, task, table);
+    ROLLED for (int t = 0; t < task.count; ++t) {
+      const long long at = task.at(t);
+      load_inputs(x, in, at);
+      UNROLL for (int i = 0; i < Op::OUTPUTS; ++i) gy[i] = load(grad_out.sequence(i) + at);
+      Op::backward(p, x, gy, gp, gx);
+      UNROLL for (int i = 0; i < Op::INPUTS; ++i)
+        Op::WIDE && i == 0 ? store(grad_in.wide(i) + at, gx[i]) : store(grad_in.sequence(i) + at, gx[i]);
+    }
+    UNROLL for (int i = 0; i < Op::PARAMETERS; ++i)
+      store(grad_table + task.in_row(i, Op::PARAMETERS), gp[i]);
+  }
+};

@@ -1,0 +1,50 @@
+// The kernels of RWKV-5, 6 and 7, written once for CUDA (heads.cu) and CPUs (cpu.cpp). The formulas
+// are in rwkvtrain/ops/head_reference.py.
+//
+// A task is one head of SIZE channels over a run of tokens. The including file supplies:
+//   V                 a value for each of the head's channels, with arithmetic. On CUDA it is one
+//                     float in each of SIZE threads.
+//   sum(V)            over the head
+//   Row, put, get     a V in memory that all channels can read, once `sync()` has been passed
+//   load, store, gather, exp_of, sigmoid, where_below, inverse_root
+#pragma once
+
+// Tensors, in the order that rwkvtrain/ops/heads.py gives them.
+struct Pointers {
+  void* at[10];
+
+  DEVICE Element* sequence(int index) const { return static_cast<Element*>(at[index]); }
+  DEVICE float* wide(int index) const { return static_cast<float*>(at[index]); }
+};
+
+struct Task {
+  long long run, batch, first;
+  int channel, channels, count;
+
+  DEVICE Task(long long index, int time, int width, int run_length) : channels(width) {
+    const int heads = channels / SIZE, runs = (time + run_length - 1) / run_length;
+    run = index / heads, batch = run / runs, channel = index % heads * SIZE;
+    const int start = run % runs * run_length;
+    count = time - start < run_length ? time - start : run_length;
+    first = (batch * time + start) * channels + channel;
+  }
+
+  DEVICE long long at(int step) const { return first + (long long)step * channels; }
+  // Index into a tensor shaped (runs, rows, channels).
+  DEVICE long long in_row(int row, int rows) const {
+    return (run * rows + row) * channels + channel;
+  }
+};
+
+#include "pointwise.h"
+#include "recurrence.h"
+
+#define EACH_OP(DO)                 \
+  DO(wkv5, Recurrence<5>)           \
+  DO(wkv6, Recurrence<6>)           \
+  DO(wkv7, Recurrence<7>)           \
+  DO(mix6, Pointwise<Mix6>)         \
+  DO(keys7, Pointwise<Keys7>)       \
+  DO(values7, Pointwise<Values7>)   \
+  DO(norm6, Pointwise<HeadNorm<6>>) \
+  DO(norm7, Pointwise<HeadNorm<7>>)

@@ -1,0 +1,101 @@
+"""LoRA and state tuning: train a few added weights, and leave the model's own alone."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rwkvtrain.config import Settings
+from rwkvtrain.errors import UserError
+from rwkvtrain.models import keys
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.layers import HeadMixer
+from rwkvtrain.models.spec import WITH_HEADS, Adapter
+
+SETTINGS = ("lora_rank", "lora_alpha", "lora_targets", "tune_state")
+
+
+def wanted(settings: Settings) -> bool:
+    if not settings.lora_rank and (settings.lora_alpha or settings.lora_targets):
+        raise UserError("--lora_alpha and --lora_targets need --lora_rank. Add it, or drop them.")
+    asked = bool(settings.lora_rank or settings.tune_state)
+    if asked and not settings.load_model:
+        raise UserError("LoRA and state tuning adapt a trained model. Pass --load_model.")
+    return asked
+
+
+def from_settings(settings: Settings, base: str, base_hash: str) -> Adapter:
+    alpha = settings.lora_alpha or 2.0 * settings.lora_rank
+    parts = settings.lora_rank, alpha, settings.lora_targets, settings.tune_state
+    return Adapter(base, base_hash, *parts)
+
+
+def attach(model: Model, adapter: Adapter, seed: int = 0) -> None:
+    """Freeze the model, and add weights that change nothing yet."""
+    model.requires_grad_(False)
+    if adapter.rank:
+        from peft import inject_adapter_in_model
+
+        torch.manual_seed(seed)
+        inject_adapter_in_model(lora_config(model, adapter), model.network)
+    if adapter.state:
+        if model.spec.family not in WITH_HEADS:
+            raise UserError(
+                f"--tune_state is for RWKV-5, 6 and 7, not {model.spec.model_type}. "
+                "Try --lora_rank."
+            )
+        model.spec = dataclasses.replace(model.spec, tuned_state=True)
+        for mixer in model.modules():
+            if isinstance(mixer, HeadMixer):
+                mixer.add_initial_state().requires_grad_()
+    for parameter in model.trained().values():
+        parameter.data = parameter.data.float()
+    model.adapter = adapter
+
+
+def load(name: str, model: Model, weights: dict[str, Tensor]) -> None:
+    trained: dict[str, Any] = model.trained()
+    for key, value in keys.matching(name, weights, trained).items():
+        trained[key].data = value.to(torch.float32, copy=True)
+
+
+@torch.no_grad()
+def merge(model: Model) -> None:
+    """Fold the adapter in, and leave an ordinary model."""
+    for parent in list(model.modules()):
+        for name, layer in list(parent.named_children()):
+            if hasattr(layer, "lora_A"):
+                lora: Any = layer
+                lora.base_layer.weight.data = lora.base_layer.weight.to(torch.float32, copy=True)
+                lora.merge()
+                setattr(parent, name, lora.base_layer)
+    vars(model.network).pop("peft_config", None)
+    model.requires_grad_(True).adapter = None
+
+
+def lora_config(model: Model, adapter: Adapter) -> Any:
+    from peft import LoraConfig
+
+    layers = {
+        name.removesuffix(".base_layer"): layer
+        for name, layer in model.network.named_modules()
+        if (isinstance(layer, nn.Linear) or _is_transposed(layer)) and layer is not model.head
+        if ".lora_" not in name
+    }
+    for target in adapter.targets:
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            known = dict.fromkeys(".".join(name.split(".")[-2:]) for name in layers)
+            raise UserError(
+                f"--lora_targets: no layer is called {target}. Choose from {', '.join(known)}."
+            )
+    return LoraConfig(
+        r=adapter.rank,
+        lora_alpha=adapter.alpha,
+        target_modules=list(adapter.targets or layers),
+        fan_in_fan_out=any(map(_is_transposed, layers.values())),
+    )
+
+
+def _is_transposed(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer

@@ -1,0 +1,203 @@
+"""GPT-style models: any causal language model of transformers, behind our interface."""
+
+import copy
+import inspect
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rwkvtrain import console, files
+from rwkvtrain.config import Settings
+from rwkvtrain.errors import UserError, first_line
+from rwkvtrain.models.interface import Model, Output
+from rwkvtrain.models.spec import GPT, ModelSpec, new_head_size
+
+CONFIG = "config.json"
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # each may be sharded, with an index
+
+
+class HuggingFaceModel(Model):
+    def __init__(self, spec: ModelSpec, inner: Any) -> None:
+        super().__init__(spec)
+        self.inner = inner
+        self.plain_head = _has_plain_head(inner.eval())
+
+    @classmethod
+    def from_folder(cls, spec: ModelSpec, folder: Path) -> "HuggingFaceModel":
+        """In the files' own type, and mapped from them."""
+        from transformers import AutoModelForCausalLM
+
+        with _explained(folder):
+            inner, found = AutoModelForCausalLM.from_pretrained(
+                folder, dtype="auto", trust_remote_code=False, output_loading_info=True
+            )
+        if missing := sorted(found["missing_keys"]):
+            raise UserError(
+                f"{folder} lacks weights: {', '.join(missing[:4])} ({len(missing)} in all). Use a "
+                "complete causal language model."
+            )
+        return cls(spec, inner)
+
+    @classmethod
+    def from_scratch(cls, spec: ModelSpec, settings: Settings) -> "HuggingFaceModel":
+        """GPT-2's architecture and initialisation."""
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        config = GPT2Config(
+            vocab_size=spec.vocab_size,
+            n_positions=spec.positions,
+            n_embd=spec.n_embd,
+            n_layer=spec.n_layer,
+            n_head=spec.n_embd // new_head_size(settings),
+            activation_function="gelu_pytorch_tanh",  # GPT-2's function, as one kernel
+            bos_token_id=None,
+            eos_token_id=None,
+        )
+        torch.manual_seed(settings.seed)
+        return cls(spec, GPT2LMHeadModel(config))
+
+    @property
+    def head(self) -> nn.Linear:  # type: ignore[override]
+        return self.inner.get_output_embeddings()
+
+    @property
+    def network(self) -> nn.Module:
+        return self.inner
+
+    def configure(self, settings: Settings) -> None:
+        super().configure(settings)
+        for module in list(self.inner.modules()):
+            if isinstance(module, nn.Dropout):
+                module.p = settings.dropout
+            for name, value in list(vars(module).items()):
+                if "dropout" in name and isinstance(value, float):
+                    setattr(module, name, settings.dropout)
+            # The same function, in one kernel instead of eight that each keep their input.
+            for name, child in module.named_children():
+                if type(child).__name__ == "NewGELUActivation":
+                    setattr(module, name, nn.GELU("tanh"))
+        if settings.grad_cp:
+            with _explained("--grad_cp"):
+                self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def hidden(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, None]:
+        hidden = self.inner.base_model(input_ids=tokens, use_cache=False)[0]
+        return hidden.to(self.compute(hidden).dtype), None
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        return self.inner(input_ids=tokens, use_cache=False).logits
+
+    def _predict(self, tokens: Tensor, state: Any, last_only: bool) -> Output:
+        if state is not None and not last_only:  # transformers extends its cache in place
+            with torch.no_grad():
+                state = _copied(state)
+        # Attention models have a key-value cache; state-space models call theirs by another name.
+        name = "cache_params" if "cache_params" in _arguments(self.inner) else "past_key_values"
+        output = self.inner(input_ids=tokens, use_cache=True, **{name: state})
+        return Output(output.logits[:, -1:] if last_only else output.logits, output.get(name))
+
+    def write_config(self, folder: Path, shards: dict[str, Any]) -> None:
+        """With this, `from_pretrained` opens our folders too."""
+        config = copy.deepcopy(self.inner.config)
+        config.dtype, config.architectures = torch.float32, [type(self.inner).__name__]
+        config.save_pretrained(folder)
+        if len(shards) > 1:
+            places = {key: name for name, keys in shards.items() for key in keys}
+            index = {"metadata": {}, "weight_map": places}
+            files.write_json(folder / f"{WEIGHTS[0]}.index.json", index)
+
+
+def read_config(path: Path) -> dict[str, Any] | None:
+    """None unless it is a model's config; repositories of .pth files often have an empty one."""
+    try:
+        config = json.loads(files.read_small_text(path)) if path.is_file() else None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Download it again.") from None
+    return config if isinstance(config, dict) and "model_type" in config else None
+
+
+def shard_names(index: Path) -> list[str]:
+    try:
+        return sorted(
+            set(json.loads(files.read_small_text(index, 64 << 20))["weight_map"].values())
+        )
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{index} is damaged. Download it again.") from None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in WEIGHTS:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [folder / shard for shard in shard_names(index)]
+    return []
+
+
+def spec_of(name: str, folder: Path) -> ModelSpec:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+    with _explained(name):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    masked = any("MaskedLM" in found for found in config.architectures or ())
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or masked:
+        raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
+    text = config.get_text_config()
+    sizes = text.num_hidden_layers, text.hidden_size, text.vocab_size
+    return ModelSpec(GPT, *sizes, positions=getattr(text, "max_position_embeddings", None) or 0)
+
+
+@torch.no_grad()
+def _has_plain_head(inner: Any) -> bool:
+    """Plant large logits in the head's place, and see whether the model alters them."""
+    head, tokens, seen = inner.get_output_embeddings(), torch.arange(2)[None], []
+
+    def plant(_: object, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        seen.extend(
+            [inputs[0], torch.linspace(-200, 200, output.numel()).view_as(output).to(output)]
+        )
+        return seen[1].clone()
+
+    if not isinstance(head, nn.Linear) or inner.base_model is inner:
+        return False
+    with head.register_forward_hook(plant):
+        logits = inner(input_ids=tokens, use_cache=False).logits
+    hidden = inner.base_model(input_ids=tokens, use_cache=False)[0]
+    plain = (
+        len(seen) == 2 and torch.equal(seen[0], hidden) and torch.equal(seen[1].to(logits), logits)
+    )
+    if not plain:
+        console.say("This model alters its logits, so the loss holds a whole batch of them at once")
+    return plain
+
+
+def _arguments(inner: Any) -> list[str]:
+    return list(inspect.signature(inner.forward).parameters)
+
+
+def _copied(cache: Any) -> Any:
+    """A deep copy that shares the tensors of an attention cache, which are never overwritten."""
+    layers = getattr(cache, "layers", ())
+    tensors = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
+    return copy.deepcopy(cache, {id(tensor): tensor for tensor in tensors})
+
+
+@contextmanager
+def _explained(name: object) -> Iterator[None]:
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # transformers raises all kinds
+        raise UserError(
+            f"{name} does not work with transformers ({first_line(error)[:200]}). Check that its "
+            "files are whole. Models that bring their own code are never run."
+        ) from None

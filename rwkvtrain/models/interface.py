@@ -1,0 +1,83 @@
+"""What the trainer and the commands need of a model of any family."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rwkvtrain.config import Settings
+from rwkvtrain.models.layers import Compute
+from rwkvtrain.models.spec import Adapter, ModelSpec
+from rwkvtrain.ops import choice
+
+Same = TypeVar("Same", bound="Model")
+
+
+def place(parameter: Tensor, device: torch.device, dtype: torch.dtype) -> None:
+    """Always a copy, so that nothing stays mapped from a file or shared with another weight."""
+    parameter.data = parameter.data.to(device, dtype, copy=True).contiguous()
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    state: Any
+
+
+class Model(nn.Module, ABC):
+    """`model(tokens, state=None)` gives `(logits, state)`. Pass the state back to go on."""
+
+    head: nn.Linear
+    # Whether the logits are exactly `head(hidden)`, so that the loss may take them in slices.
+    plain_head = True
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.kernel, self.t_max = "auto", 1024
+        self.dropout, self.grad_cp, self.segment_len = 0.0, False, 0
+        self.adapter: Adapter | None = None
+
+    def configure(self, settings: Settings) -> None:
+        """Take the settings that do not change what the weights mean."""
+        self.kernel, self.t_max = settings.kernel, settings.t_max
+        self.dropout, self.grad_cp = settings.dropout, settings.grad_cp
+        self.segment_len = settings.segment_len or 0
+
+    def cast(self: Same, device: torch.device, dtype: torch.dtype) -> Same:
+        """Buffers, such as rotary frequencies, keep their type."""
+        for parameter in self.parameters():
+            place(parameter, device, dtype)
+        return self.to(device)
+
+    def forward(self, tokens: Tensor, state: Any = None, last_only: bool = False) -> Output:
+        if tokens.ndim != 2 or not tokens.numel():
+            raise ValueError(f"tokens must be shaped (batch, time), not {tuple(tokens.shape)}")
+        return self._predict(tokens, state, last_only)
+
+    @abstractmethod
+    def hidden(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        """What the head takes, for tokens shaped (batch, time)."""
+
+    def _predict(self, tokens: Tensor, state: Any, last_only: bool) -> Output:
+        hidden, state = self.hidden(tokens, state)
+        return Output(self.head(hidden[:, -1:] if last_only else hidden), state)
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        """Without a state, for models whose head is not plain."""
+        return self(tokens).logits
+
+    @property
+    def network(self) -> nn.Module:
+        """The module whose parameters have upstream's names."""
+        return self
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.network.named_parameters() if p.requires_grad}
+
+    def compute(self, like: Tensor) -> Compute:
+        kind = like.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
+        chosen = choice.choose(self.kernel, self.t_max, like.device, dtype, self.spec.head_size)
+        recomputed_anyway = self.grad_cp or self.segment_len
+        return Compute(chosen.backend, dtype, torch.is_grad_enabled() and not recomputed_anyway)

@@ -1,0 +1,111 @@
+"""The mixers of RWKV-7, under upstream's weight names. `x_*` are shares of the token before."""
+
+import torch
+from torch import Tensor, nn
+
+from rwkvtrain.models.layers import (
+    Compute,
+    HeadMixer,
+    MixingNorm,
+    State,
+    blank,
+    init_orthogonal,
+    ramp,
+    share,
+    table,
+)
+from rwkvtrain.models.spec import ModelSpec
+from rwkvtrain.ops.catalogue import SQUARED_RELU, head_op
+
+# Layer 0 leaves its values under this key of its state, and the stack hands them to the others.
+FIRST_VALUE = "first_value"
+
+
+class TimeMix(HeadMixer):
+    def __init__(self, spec: ModelSpec, layer: int) -> None:
+        super().__init__(spec)
+        for letter in "rwkvag":
+            self.register_parameter(f"x_{letter}", share(spec))
+        for letter, rank in zip("wavg", spec.ranks, strict=True):
+            if letter != "v" or layer:
+                if letter != "g":
+                    self.register_parameter(f"{letter}0", blank(1, 1, spec.n_att))
+                self.register_parameter(f"{letter}1", blank(spec.n_embd, rank))
+                self.register_parameter(f"{letter}2", blank(rank, spec.n_att))
+        self.k_k, self.k_a = blank(1, 1, spec.n_att), blank(1, 1, spec.n_att)
+        self.r_k = blank(spec.n_att // spec.head_size, spec.head_size)
+
+    def forward(
+        self, x: Tensor, norm: MixingNorm, state: State, compute: Compute
+    ) -> tuple[Tensor, State]:
+        def weight(name: str) -> Tensor:
+            return getattr(self, name)
+
+        def fused(name: str, *inputs: Tensor) -> Tensor:
+            return compute.backend.run(head_op(name, self.size), *inputs)[0]
+
+        def values(mix: Tensor) -> Tensor:
+            if (first := state.get(FIRST_VALUE)) is None:
+                return self.value(mix)
+            change = mix @ weight("v1") @ weight("v2")
+            return fused("values7", table(x, weight("v0")), self.value(mix), first, change)
+
+        layers = (
+            self.receptance,
+            self.key,
+            values,
+            lambda mix: (mix @ weight("w1")).tanh() @ weight("w2"),
+            lambda mix: mix @ weight("a1") @ weight("a2"),
+            lambda mix: (mix @ weight("g1")).sigmoid() @ weight("g2"),
+        )
+        shares = 1 - table(x, *(weight(f"x_{letter}") for letter in "rkvwag"))
+        x, (r, k, v, decay, rate, gate), shift = norm(x, shares.unbind(), layers, state, compute)
+        k, unit, erasing = fused("keys7", table(x, weight("a0"), self.k_k, self.k_a), k, rate)
+        inputs = [r, k, v, decay, unit, erasing]
+        y, matrix = self._recur("wkv7", table(x, weight("w0")), inputs, state, compute)
+        gated = fused("norm7", self.ln_x(x, self.r_k), y, r, k, v, gate)
+        first = {} if FIRST_VALUE in state else {FIRST_VALUE: v}
+        return x + self.output(gated), {"shift": shift, "wkv": matrix} | first
+
+    def initialise(self, layer: int, spec: ModelSpec) -> None:
+        super().initialise(layer, spec)
+        depth, rest = layer / max(1, spec.n_layer - 1), 1 - layer / spec.n_layer
+        across = torch.linspace(0, 1, spec.n_att)
+        within = torch.linspace(-1, 1, spec.head_size).repeat(spec.n_att // spec.head_size)
+        tilt, zigzag = across - 0.5, within * within.abs()
+        powers = {"r": 0.2, "g": 0.2, "w": 0.9, "a": 0.9, "k": 0.7, "v": 0.7}
+        starts = {f"x_{letter}": 1 - ramp(spec, power * rest) for letter, power in powers.items()}
+        starts |= {
+            "w0": -5.5 + 6 * across ** (1 + depth**0.3) + 2.5 * zigzag,
+            "a0": -0.19 + 0.3 * zigzag + 0.4 * tilt,
+            "v0": 0.73 - 0.4 * tilt,
+            "k_k": 0.71 - 0.1 * tilt,
+            "k_a": torch.tensor(1.02),
+            "r_k": torch.tensor(-0.04),
+        }
+        for name, parameter in self.named_parameters(recurse=False):
+            if name in starts:
+                parameter.copy_(starts[name])
+            elif name.endswith("2"):
+                init_orthogonal(parameter, 0.1)
+            else:
+                parameter.zero_()
+
+
+class ChannelMix(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.x_k = share(spec)
+        self.key = nn.Linear(spec.n_embd, spec.n_ffn, bias=False)
+        self.value = nn.Linear(spec.n_ffn, spec.n_embd, bias=False)
+
+    def forward(
+        self, x: Tensor, norm: MixingNorm, state: State, compute: Compute
+    ) -> tuple[Tensor, State]:
+        x, (key,), shift = norm(x, [1 - self.x_k], [self.key], state, compute)
+        return x + self.value(compute.backend.run(SQUARED_RELU, key)[0]), {"shift": shift}
+
+    def initialise(self, layer: int, spec: ModelSpec) -> None:
+        self.x_k.copy_(1 - ramp(spec, (1 - layer / spec.n_layer) ** 4))
+        init_orthogonal(self.key.weight)
+        self.value.weight.zero_()
