@@ -6,7 +6,7 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 // With 128 registers of state, the compiler must not load whole rows ahead: it would spill.
-#define EACH_LANE(i) UNROLL for (int i = 0; i < SIZE; ++i, SIZE > 64 && i % 16 == 0 ? __syncwarp() : void())
+#define EACH_LANE(i) UNROLL for (int i = 0; i < SIZE; ++i, SIZE > 64 && i % 8 == 0 ? __syncwarp() : void())
 #define sync() __syncthreads()
 
 using V = float;

@@ -77,7 +77,8 @@ def ceiling_step(settings: Settings, device: torch.device) -> Work:
         parameter.grad = torch.randn_like(parameter)
     optimizer = make_optimizer(model, settings.with_choices(lr_init=RATE))
     tokens = settings.batch_size * settings.ctx_len
-    layers, rows = [], {}
+    layers = []
+    rows: dict[int, Tensor] = {}
     for matrix in _matrices(model):
         weight = matrix.detach().to(dtype)
         if dtype != torch.float32 and len(weight) % 8:  # padded, as our head is

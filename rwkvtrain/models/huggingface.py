@@ -19,6 +19,7 @@ from rwkvtrain.models.spec import GPT, ModelSpec, new_head_size
 
 CONFIG = "config.json"
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # each may be sharded, with an index
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by model and transformers version
 
 
 class HuggingFaceModel(Model):
@@ -26,6 +27,7 @@ class HuggingFaceModel(Model):
         super().__init__(spec)
         self.inner = inner
         self.plain_head = _has_plain_head(inner.eval())
+        self.train()
 
     @classmethod
     def from_folder(cls, spec: ModelSpec, folder: Path) -> "HuggingFaceModel":
@@ -96,8 +98,8 @@ class HuggingFaceModel(Model):
         if state is not None and not last_only:  # transformers extends its cache in place
             with torch.no_grad():
                 state = _copied(state)
-        # Attention models have a key-value cache; state-space models call theirs by another name.
-        name = "cache_params" if "cache_params" in _arguments(self.inner) else "past_key_values"
+        known = inspect.signature(self.inner.forward).parameters
+        name = next((name for name in _CACHE_NAMES if name in known), _CACHE_NAMES[-1])
         output = self.inner(input_ids=tokens, use_cache=True, **{name: state})
         return Output(output.logits[:, -1:] if last_only else output.logits, output.get(name))
 
@@ -174,10 +176,6 @@ def _has_plain_head(inner: Any) -> bool:
     if not plain:
         console.say("This model alters its logits, so the loss holds a whole batch of them at once")
     return plain
-
-
-def _arguments(inner: Any) -> list[str]:
-    return list(inspect.signature(inner.forward).parameters)
 
 
 def _copied(cache: Any) -> Any:

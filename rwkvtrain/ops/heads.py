@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from rwkvtrain.ops.catalogue import Kind, Op
 
-ANCHOR_EVERY = 16
+ANCHOR_EVERY = 8
 
 
 class HeadKernel(torch.autograd.Function):

@@ -75,6 +75,7 @@ class EmulatedBackend(cuda.CudaBackend):
         main += "".join(f"EXPORT_KERNEL({name}, {bound})\n" for bound, name in kernels)
         sources["device.h"] = (HERE / "device.h").read_text()
         flags = [*cuda.defines(op, dtype, self.t_max), *SANITIZERS[self.sanitizer]]
+        flags.append("-fno-gnu-unique")  # or builds of two sizes would share their shared memory
         twin = _compile(op.source, main, sources, flags)
         assert driver().emulator_register(image, len(image), bytes(twin))
         return image

@@ -106,7 +106,7 @@ def test_rwkv6_and_7_start_from_the_published_values():
     assert att.time_faaaa[0, 1].item() == pytest.approx(0.5 * 126 / 127 + 0.1)
     assert att.time_maa_v[0, 0, 64].item() == pytest.approx(1 - 0.5 ** (2 / 3) - 0.15)
     assert ffn.time_maa_k[0, 0, 64].item() == pytest.approx(1 - 0.5 ** (8 / 27))
-    assert (ffn.key.out_features, att.ln_x.weight[0]) == (448, pytest.approx((2 / 3) ** 0.7))
+    assert (ffn.key.out_features, att.ln_x.weight[0].item()) == (448, pytest.approx((2 / 3) ** 0.7))
     att, ffn = middle_block("RWKV-7")
     assert att.w0[0, 0, 64].item() == pytest.approx(-8 + 6 * (64 / 127) ** (1 + 0.5**0.3))
     assert att.x_w[0, 0, 64].item() == pytest.approx(1 - 0.5**0.6)
