@@ -26,9 +26,9 @@ def bench(settings: Settings) -> dict[str, Any]:
     device = hardware.choose_device(settings.device)
     precision = hardware.choose_precision(settings.precision, hardware.capability(device))
     settings = settings.with_choices(precision=precision)
-    report = doctor.survey(device, precision) | {"kernel": opening.start_kernels(settings, device)}
+    backend = opening.start_kernels(settings, device)
+    report = doctor.survey(device, precision) | {"kernel": backend.name}
     parts = suite.Suite(settings, device, suite.Shapes())
-    backend = opening.kernels(settings, device).backend
     with tuning.tuned(backend), stopping.memory_explained(settings, training=False):
         for part in settings.only or BENCH_PARTS:
             console.say(f"Measuring {part}")

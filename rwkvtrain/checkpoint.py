@@ -12,7 +12,7 @@ from filelock import SoftFileLease
 from safetensors import safe_open
 from torch import Tensor
 
-from rwkvtrain import files, recipes, tensorfile
+from rwkvtrain import files, recipefile, tensorfile
 from rwkvtrain.config import Settings
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.engine.base import MOMENTS, Engine, LossScale
@@ -153,7 +153,7 @@ class Writer:
             "optimizer": optimizer_files,
         }
         files.write_json(draft / STATE, state)
-        files.write_atomically(draft / CONFIG, recipes.dump(self.settings))
+        files.write_atomically(draft / CONFIG, recipefile.dump(self.settings))
         checksums = {path.name: files.file_sha256(path) for path in sorted(draft.iterdir())}
         files.write_json(draft / CHECKSUMS, {"format": FORMAT, "sha256": checksums})
 

@@ -14,6 +14,7 @@ MODEL_TYPES += ("RWKV-5", "RWKV-6", "RWKV-7", "GPT")
 SCHEDULES = ("cosine", "linear", "exponential", "constant", "wsd")
 BENCH_PARTS = ("kernels", "steps", "contexts", "memory")
 LATEST = "latest"
+AUTO_BATCH = 0
 
 # Of each set, one may be given. A flag displaces a recipe's other choice.
 ALTERNATIVES = (
@@ -103,7 +104,8 @@ class Settings:
         metavar="NAME", many=True)
     tune_state: bool = _switch("adapter", "Train only the initial state of RWKV-5, 6 or 7.")
 
-    batch_size: int = _flag("batch", 4, integer(), "Windows per process at a time.",
+    batch_size: int = _flag("batch", 4, values.batch_size,
+        "Windows per process at a time; auto is the most that fit.", metavar="N|auto",
         aliases=("micro_bsz",))
 
     device: str = _choice("device", "auto", ("auto", "cuda", "cpu"), "Where the model runs.")
@@ -135,6 +137,8 @@ class Settings:
     lr_schedule: str = _choice("optimizer", "cosine", SCHEDULES,
         "The decay. wsd holds the rate, then falls linearly over the last fifth.")
     grad_accum: int = _flag("optimizer", 1, integer(), "Batches per process in one step.")
+    global_batch: int | None = _flag("optimizer", None, integer(),
+        "Windows in a step over all processes. --grad_accum is chosen to give it.")
     grad_clip: float = _flag("optimizer", 1.0, number(), "Largest gradient norm; 0 is off.",
         metavar="X")
     weight_decay: float = _flag("optimizer", 0.0, number(), "For the large matrices only.",
@@ -155,7 +159,7 @@ class Settings:
         "Take each window in segments of N tokens, with exact gradients, so that memory follows N.")
     deepspeed: str | None = _name("engine", None, "NAME|FILE",
         "zero2, zero2-v100, zero2-bf16, zero2-offload, zero3, or your own JSON.")
-    timeout: float = _flag("engine", 1800.0, number(least=1, most=1e8),
+    timeout: float = _flag("launch", 1800.0, number(least=1, most=1e8),
         "How long a process waits for the others, in every process group.", metavar="SECONDS")
 
     proj_dir: str = _name("run", "out", "DIR", "Where the run is written.")
@@ -185,7 +189,14 @@ class Settings:
         "Tokens from one window's start to the next. Default: --ctx_len.")
     carry_state: bool = _switch("scoring", "Carry the recurrent state through the whole text.")
 
-    output: str | None = _name("export", None, "PATH", "A .pth file, or a Hugging Face folder.")
+    gpus: str | None = _name("plan", None, "CARDS",
+        "Estimate for other hardware, such as 4xV100-16GB, in place of timing this machine.")
+    data_tokens: int | None = _flag("plan", None, integer(),
+        "With --gpus: the size of the data, if it is not at hand.")
+
+    output: str | None = _name("file", None, "PATH",
+        "For export, a .pth file or a Hugging Face folder. For report, an .html or .png file "
+        "(default report.html).", aliases=("out",))
     dtype: str = _choice("export", "fp32", ("fp32", "fp16", "bf16"), "The type to write.")
     adapter: str = _choice("export", "merged", ("merged", "apart"),
         "Write the model with its adapter folded in, or the adapter alone.")
@@ -206,6 +217,7 @@ class Settings:
 
     json: bool = _switch("output", "Print one JSON object on stdout, and nothing else there.")
 
+    names: tuple[str, ...] = ()  # the words that stand without a flag
     # The settings that the user chose, as opposed to defaults.
     given: frozenset[str] = frozenset()
     # fmt: on
@@ -233,35 +245,38 @@ FLAGS: dict[str, Flag] = {
 class Command:
     summary: str
     groups: tuple[str, ...]
+    names: str = ""  # what the words without a flag are, if it takes any
 
     @property
     def flags(self) -> dict[str, Flag]:
         return {name: flag for name, flag in FLAGS.items() if flag.group in self.groups}
 
 
+_TRAINING: tuple[str, ...] = (
+    "data",
+    "model",
+    "adapter",
+    "batch",
+    "length",
+    "optimizer",
+    "device",
+    "engine",
+)
+_TRAINING += ("launch", "run", "seed")
 COMMANDS = {
-    "finetune": Command(
-        "Train a model, from scratch or from --load_model.",
-        (
-            "data",
-            "model",
-            "adapter",
-            "batch",
-            "length",
-            "optimizer",
-            "device",
-            "engine",
-            "run",
-            "seed",
-        ),
+    "finetune": Command("Train a model, from scratch or from --load_model.", _TRAINING),
+    "plan": Command(
+        "Say what finetune would cost with these flags.", ("plan", *_TRAINING, "output")
     ),
     "prepare": Command("Tokenise data ahead of a run.", ("data", "model", "seed", "output")),
     "evaluate": Command(
         "Score a model on --test_file, else --valid_file, else --data_file.",
-        ("data", "model", "batch", "scoring", "device", "seed", "output"),
+        ("data", "model", "batch", "scoring", "device", "launch", "seed", "output"),
     ),
     "generate": Command("Continue a prompt.", ("sampling", "seed", "model", "data", "device")),
-    "export": Command("Write a model for other programs.", ("export", "model", "data")),
+    "export": Command("Write a model for other programs.", ("file", "export", "model", "data")),
+    "report": Command("Chart one run, or compare several.", ("file",), names="RUN"),
+    "recipes": Command("List the bundled recipes, or show some.", (), names="NAME"),
     "bench": Command("Measure kernels, training steps and memory.", ("bench", "device", "output")),
     "doctor": Command("Check hardware, versions and kernels.", ("device", "output")),
 }

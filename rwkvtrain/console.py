@@ -76,6 +76,8 @@ def progress(label: str, total: int, unit: str = "") -> Iterator[Callable[[int],
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
+    if hours >= 100:
+        return f"{hours:,}h"
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
@@ -83,3 +85,9 @@ def duration(seconds: float) -> str:
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def size(amount: float) -> str:
+    if amount >= 2**30:
+        return f"{amount / 2**30:,.1f} GiB"
+    return f"{amount / 2**20:,.{int(amount < 10 << 20)}f} MiB"

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from rwkvtrain.errors import NewerFormatError, UserError
 
 # All holders of a lock must agree on this, whatever their version.
 LEASE_SECONDS = 20
+BUILD_SECONDS: list[float] = []  # of each build by this process; a later one will not need them
 
 # Longest first: UTF-32's little-endian mark begins like UTF-16's.
 _BYTE_ORDER_MARKS = (
@@ -169,6 +171,7 @@ def build_once(target: Path, build: Callable[[Path], None]) -> bool:
         if target.is_dir():
             return False
         remove_drafts(target.parent, glob.escape(target.name))
+        began = time.monotonic()
         try:
             with publish_folder(target) as draft:
                 build(draft)
@@ -176,6 +179,7 @@ def build_once(target: Path, build: Callable[[Path], None]) -> bool:
             # This process was suspended past its lease, and another one cleared its draft.
             if not target.is_dir():
                 raise
+    BUILD_SECONDS.append(time.monotonic() - began)
     return True
 
 

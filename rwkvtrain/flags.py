@@ -5,11 +5,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from rwkvtrain import recipes
+from rwkvtrain import recipefile
 from rwkvtrain.config import ALTERNATIVES, COMMANDS, FLAGS, Settings
 from rwkvtrain.errors import UserError, did_you_mean
-from rwkvtrain.recipes import Typed
+from rwkvtrain.recipefile import Typed
 
+CONFIG_HELP = "A bundled recipe, or your own YAML file. Flags win over it."
 _SCORED_SOURCES = ("data_file", "valid_file", "test_file", "valid_fraction")
 
 
@@ -29,7 +30,8 @@ def parse(
     """Keywords win over flags, flags over the recipe wherever they stand, and that over `base`."""
     layers = [_read_flags(command, words) for words in (argv, _as_flags(keywords or {}))]
     named = [layer.pop("config")[0][0] for layer in layers if "config" in layer]
-    recipe = recipes.read(recipes.find(named[-1])) if named else {}
+    names = layers[0].pop("names", ([], ""))[0]
+    recipe = recipefile.read(recipefile.find(named[-1])) if named else {}
     # What a flag names for scoring displaces all the sources in a run's config.yaml.
     rivals = (*ALTERNATIVES, _SCORED_SOURCES) if command == "evaluate" else ALTERNATIVES
     merged: Typed = {}
@@ -39,12 +41,15 @@ def parse(
         merged = {name: typed for name, typed in merged.items() if name not in displaced} | layer
     accepted = COMMANDS[command].flags
     values = {name: convert(name, *merged[name]) for name in merged if name in accepted}
-    return Settings().with_choices(**values)
+    return Settings().with_choices(**values, names=tuple(names))
 
 
 def _read_flags(command: str, argv: Sequence[str]) -> Typed:
     parser = _parser(command)
     namespace, unknown = parser.parse_known_args([_with_underscores(word) for word in argv])
+    if COMMANDS[command].names:
+        namespace.names = [word for word in unknown if not word.startswith("-")]
+        unknown = [word for word in unknown if word.startswith("-")]
     if unknown:
         parser.error(_explain_unknown(command, unknown[0]))
     return {
@@ -78,18 +83,21 @@ def convert(name: str, words: list[str], where: str) -> Any:
 
 
 def _parser(command: str) -> _Parser:
+    names = COMMANDS[command].names
     parser = _Parser(
         prog=f"rwkvtrain {command}",
-        usage="%(prog)s [flags]",
-        description=COMMANDS[command].summary + " --ctx-len works like --ctx_len.",
+        usage=f"%(prog)s {names}... [flags]" if names else "%(prog)s [flags]",
+        description=COMMANDS[command].summary
+        + ("" if names else " --ctx-len works like --ctx_len."),
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    parser.add_argument("--config", metavar="FILE", help="A YAML recipe. Flags win over it.")
+    if not names:
+        parser.add_argument("--config", metavar="NAME|FILE", help=CONFIG_HELP)
     groups = {name: parser.add_argument_group(name) for name in COMMANDS[command].groups}
     defaults = dataclasses.asdict(Settings())
     for name, flag in COMMANDS[command].flags.items():
-        options: dict[str, Any] = {"metavar": flag.metavar, "help": flag.help}
+        options: dict[str, Any] = {"metavar": flag.metavar, "help": flag.help, "dest": name}
         if defaults[name] and name != "prompt":
             options["help"] += f" [{defaults[name]}]"
         if flag.many:
@@ -103,7 +111,7 @@ def _parser(command: str) -> _Parser:
 def _with_underscores(word: str) -> str:
     flag, equals, value = word.partition("=")
     name = flag[2:].replace("-", "_")
-    return f"--{name}{equals}{value}" if word[:2] == "--" and name in recipes.SPELLINGS else word
+    return f"--{name}{equals}{value}" if word[:2] == "--" and name in recipefile.SPELLINGS else word
 
 
 def _explain_unknown(command: str, word: str) -> str:

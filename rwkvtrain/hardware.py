@@ -1,10 +1,15 @@
 """The device and the precision of this process, checked before any slow work."""
 
 import os
+import resource
 import shutil
 import subprocess
 import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import torch
 
 from rwkvtrain import console
@@ -85,6 +90,36 @@ def describe(device: torch.device) -> str:
         return f"CPU ({console.count(torch.get_num_threads(), 'thread')})"
     card = torch.cuda.get_device_properties(device)
     return f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB)"
+
+
+def finish(device: torch.device) -> None:
+    """Wait for the work that is queued on the device."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def free_memory(device: torch.device) -> int:
+    """What this process may still take. On a CPU, that is its share of the node or container."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free, own = psutil.virtual_memory().available, psutil.Process().memory_info()
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    limits = [free // processes, *(limit // processes - own.rss for limit in _cgroup_limits())]
+    if (space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(space - own.vms)
+    return max(0, min(limits))
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Containers and SLURM set these, on the process's own group or on one above it."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            for group in (own := Path(name.lstrip("/")), *own.parents):
+                for file in (group / "memory.max", "memory" / group / "memory.limit_in_bytes"):
+                    if controllers in ("", "memory"):
+                        with suppress(OSError, ValueError):
+                            yield int(("/sys/fs/cgroup" / file).read_text())
 
 
 def installed_gpus() -> list[dict[str, str]]:

@@ -1,64 +1,24 @@
-"""Settings as YAML: recipes for --config, and the config.yaml that a run leaves."""
+"""List the bundled recipes, or show some."""
 
-from pathlib import Path
+import sys
+from collections.abc import Sequence
 
-import yaml
-
-from rwkvtrain import files
-from rwkvtrain.config import COMMANDS, FLAGS, Settings
-from rwkvtrain.errors import NewerFormatError, UserError, did_you_mean
-
-FORMAT = 1
-HEADER = "# Written by rwkvtrain: every setting of a run. Use it with --config.\n"
-
-# A setting's words as they were typed, and where.
-Typed = dict[str, tuple[list[str], str]]
-
-SPELLINGS = {word: name for name, flag in FLAGS.items() for word in (name, *flag.aliases)}
+from rwkvtrain import command, files, flags, recipefile
 
 
-def read(path: Path) -> Typed:
-    """The recipe's values as text, so that they are parsed exactly like flags."""
-    try:
-        root = yaml.compose(files.read_small_text(path), Loader=yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise UserError(f"{path} is not valid YAML: {problem[:300]}") from None
-    if not isinstance(root, yaml.MappingNode):
-        raise UserError(f"{path} must hold lines of the form `ctx_len: 1024`.")
-    typed: Typed = {}
-    seen = set()
-    for key, value in root.value:
-        where = f"{path}, line {key.start_mark.line + 1}"
-        word = str(key.value).lstrip("-").replace("-", "_")
-        if word == "format":
-            if value.value != str(FORMAT):
-                raise NewerFormatError(
-                    f"{where}: only format {FORMAT} is known. Upgrade rwkvtrain."
-                )
-            continue
-        if word not in SPELLINGS:
-            raise UserError(f"{where}: unknown setting {word!r}.{did_you_mean(word, SPELLINGS)}")
-        if SPELLINGS[word] in seen:
-            raise UserError(f"{where}: {word} is set twice. Keep one.")
-        seen.add(SPELLINGS[word])
-        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
-        if not all(isinstance(item, yaml.ScalarNode) for item in items):
-            raise UserError(f"{where}: {word} takes a plain value. Put it in quotes.")
-        words = [item.value for item in items if item.style or item.value not in ("", "~", "null")]
-        if words:
-            typed[SPELLINGS[word]] = words, f"{where}: {word}"
-    return typed
+def _show(argv: list[str]) -> None:
+    if names := flags.parse("recipes", argv).names:
+        print("\n".join(files.read_small_text(recipefile.find(name)) for name in names), end="")
+        return
+    for path in sorted((files.bundled("configs") / "recipes").glob("*.yaml")):
+        summary = files.read_small_text(path).partition("\n")[0].removeprefix("# ")
+        print(f"{path.stem:28}{summary}")
+    print("\n`rwkvtrain recipes NAME` shows one, with its command. Flags win over its settings.")
 
 
-def find(name: str) -> Path:
-    return files.find_config("--config", name, "recipes", ".yaml")
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.execute(_show, argv)
 
 
-def dump(settings: Settings) -> str:
-    record: dict[str, object] = {"format": FORMAT}
-    for name in COMMANDS["finetune"].flags:
-        value = getattr(settings, name)
-        if name != "resume" and value not in (None, ()):
-            record[name] = list(value) if isinstance(value, tuple) else value
-    return HEADER + yaml.safe_dump(record, sort_keys=False, allow_unicode=True)
+if __name__ == "__main__":
+    sys.exit(main())

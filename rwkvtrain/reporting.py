@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import yaml
 from tqdm import tqdm
 
-from rwkvtrain import console, files, recipes
+from rwkvtrain import console, files, recipefile
 from rwkvtrain.checkpoint import Progress
 from rwkvtrain.config import Settings
 from rwkvtrain.engine.base import LossScale, StepResult
@@ -28,8 +29,15 @@ _PARTS = {"data": "data", "compute": "compute", "wait": "waiting"}
 class Reporter(ExitStack):
     """Does nothing on ranks other than 0."""
 
-    def __init__(self, metrics: Path, schedule: Schedule, progress: Progress) -> None:
+    def __init__(
+        self,
+        metrics: Path,
+        schedule: Schedule,
+        progress: Progress,
+        on_step: Callable[[dict[str, float]], None],
+    ) -> None:
         super().__init__()
+        self._on_step = on_step
         self._schedule, self._progress, self._settings = schedule, progress, schedule.settings
         self._active = console.rank() == 0
         self._wandb: Any = None
@@ -65,9 +73,9 @@ class Reporter(ExitStack):
         progress, every = self._progress, self._settings.log_every
         split = {"data": on_data, "compute": result.compute_seconds}
         split["wait"] = max(0.0, seconds - sum(split.values()))
-        for key, amount in (
-            split | {"steps": 1, "tokens": result.tokens, "seconds": seconds}
-        ).items():
+        split |= {"steps": 1, "tokens": result.tokens, "seconds": seconds}
+        self._on_step(split)
+        for key, amount in split.items():
             self._unlogged[key] += amount
             self._whole[key] += amount
         tally = self._unlogged
@@ -154,7 +162,7 @@ def _start_wandb(settings: Settings, run_id: str | None) -> Any:
             resume="allow" if run_id else None,
             name=Path(settings.proj_dir).name,
             dir=settings.proj_dir,
-            config=yaml.safe_load(recipes.dump(settings)),
+            config=yaml.safe_load(recipefile.dump(settings)),
             settings=wandb.Settings(console="off"),
         )
     except wandb.Error as error:

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from rwkvtrain import checkpoint, console, flags
 from rwkvtrain.checkpoint import Checkpoint
-from rwkvtrain.config import COMMANDS, Settings
+from rwkvtrain.config import AUTO_BATCH, COMMANDS, Settings
 from rwkvtrain.data import vocabulary
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.errors import UserError
 from rwkvtrain.models import adapters, weights
 from rwkvtrain.models.weights import StoredModel
+from rwkvtrain.schedule import largest_divisor
 
 _FIXED = ("n_layer", "n_embd", "head_size", "ctx_len", "seed", *adapters.SETTINGS)
 _REPORTED_GROUPS = ("length", "optimizer")
@@ -86,10 +87,16 @@ def keep_global_batch(settings: Settings, start: Checkpoint, processes: int) -> 
     saved, identity = saved_settings(start), start.identity
     before = saved.batch_size * saved.grad_accum * identity.processes
     deliberate = "grad_accum" in settings.given and settings.grad_accum != identity.asked_grad_accum
+    if settings.batch_size == AUTO_BATCH:
+        kept = None if deliberate else -(-before // processes) * processes
+        if (wanted := settings.global_batch or kept) != before:
+            console.warn(f"The global batch of {before} changes. The data order carries on.")
+        return dataclasses.replace(settings, global_batch=wanted)
+    deliberate = deliberate or bool(settings.global_batch)
     share, size = before // processes, settings.batch_size
     if not deliberate and before % processes == 0:
         if share % size and (processes != identity.processes or size == identity.asked_batch_size):
-            size = max(n for n in range(1, min(size, share) + 1) if share % n == 0)
+            size = largest_divisor(share, size)
         if share % size == 0:
             if (size, share // size) != (settings.batch_size, settings.grad_accum):
                 console.say(
@@ -107,7 +114,7 @@ def report_changes(settings: Settings, start: Checkpoint) -> None:
     for name, flag in COMMANDS["finetune"].flags.items():
         before, now = getattr(saved, name), getattr(settings, name)
         reported = flag.group in _REPORTED_GROUPS or name == "precision"
-        if reported and name != "grad_accum" and before != now:
+        if reported and name not in ("grad_accum", "global_batch") and before != now:
             shown = ["unset" if value is None else value for value in (before, now)]
             console.say(f"Changed on resume: --{name} {shown[0]} -> {shown[1]}")
 

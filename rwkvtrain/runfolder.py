@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import SoftFileLease, Timeout
 
-from rwkvtrain import checkpoint, console, files, recipes
+from rwkvtrain import checkpoint, console, files, recipefile
 from rwkvtrain.checkpoint import Checkpoint
 from rwkvtrain.config import LATEST, Settings
 from rwkvtrain.errors import UserError
@@ -125,10 +125,10 @@ class RunFolder:
         for later in (self.checkpoint(found) for found in self.steps() if found > step):
             console.say(f"Setting {later} aside as {_set_aside(later).name}")
         if self.config.is_file() and not self.config.read_bytes().startswith(
-            recipes.HEADER.encode()
+            recipefile.HEADER.encode()
         ):
             console.say(f"Your {self.config} is kept as {_set_aside(self.config).name}")
-        files.write_atomically(self.config, recipes.dump(settings))
+        files.write_atomically(self.config, recipefile.dump(settings))
 
     def prune(self, keep_last: int, best_step: int | None) -> None:
         for step in self.steps()[: -keep_last or 0]:

@@ -45,6 +45,10 @@ class Schedule:
         return self.start_step + max(0, -((self.start_windows - windows) // self.global_batch))
 
     @property
+    def tokens(self) -> int:
+        return round(self.windows_after(self.steps) * self.tokens_per_window)
+
+    @property
     def passes(self) -> float:
         return self.windows_after(self.steps) / self.windows_per_pass
 
@@ -79,3 +83,8 @@ class Schedule:
             case _:
                 left = (1 + math.cos(math.pi * done)) / 2
         return last + (first - last) * left
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    """The largest batch, up to `limit`, that a process's share of a step splits into."""
+    return max(n for n in range(1, min(number, limit) + 1) if number % n == 0)

@@ -3,11 +3,21 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from rwkvtrain.data.rows import IGNORE, Row, Rows, collate
+from rwkvtrain.data import loading
+from rwkvtrain.data.rows import IGNORE, Part, Row, Rows, collate
+from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.engine.meeting import World
+
+_LABELS = {
+    "loss": "loss (nats per token)",
+    "ppl": "perplexity per token",
+    "bits_per_byte": "bits per byte",
+    "word_ppl": "perplexity per word",
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,24 @@ def score_share(
         tokens += int((batch[1] != IGNORE).sum())
         advance(min(batch_size * world.size, count - start))
     return Score(nats, tokens)
+
+
+def figures(score: Score, part: Part, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The score of the whole of `part`: per token, per byte and per word."""
+    size, words = loading.scored_text_size(part, tokenizer)
+    return {
+        "loss": score.loss,
+        "ppl": perplexity(score.loss),
+        "bits_per_byte": score.nats / math.log(2) / size if size else None,
+        "word_ppl": perplexity(score.nats / words) if words else None,
+        "tokens": score.tokens,
+        "bytes": size,
+        "words": words,
+    }
+
+
+def labelled(found: dict[str, Any]) -> dict[str, str]:
+    return {label: f"{found[key]:.6g}" for key, label in _LABELS.items() if found[key] is not None}
 
 
 def perplexity(loss: float) -> float | None:

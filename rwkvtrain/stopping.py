@@ -12,6 +12,7 @@ import torch
 
 from rwkvtrain.config import Settings
 from rwkvtrain.errors import UserError
+from rwkvtrain.schedule import largest_divisor
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -67,19 +68,23 @@ def memory_explained(settings: Settings, training: bool = True) -> Iterator[None
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        if not exhausted and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         advice = "; or ".join(_memory_advice(settings, training))
         raise UserError(
-            f"Out of memory at --batch_size {settings.batch_size}. Try {advice}."
+            f"Out of memory at --batch_size {settings.batch_size or 'auto'}. Try {advice}."
         ) from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return exhausted or any(text in str(error) for text in ("allocate memory", "ALLOC_FAILED"))
 
 
 def _memory_advice(settings: Settings, training: bool) -> Iterator[str]:
     size = settings.batch_size
     if size > 1:
-        smaller = max(n for n in range(1, size // 2 + 1) if size % n == 0)
+        smaller = largest_divisor(size, size // 2)
         turns = f" --grad_accum {settings.grad_accum * size // smaller} (the same global batch)"
         yield f"--batch_size {smaller}{turns * training}"
     if training and not settings.grad_cp:

@@ -55,6 +55,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
         self._pruning_due = True
+        self.test_score: Score | None = None
 
     def train(self, stop: StopRequest) -> Result:
         progress, steps, valid = self.progress, self.schedule.steps, self.data.valid
@@ -73,7 +74,8 @@ class Trainer:
                 return self._stop(result.wishes[0])
         self._prune()
         self.writer.save_final(self.folder.final)
-        test_loss = self._score("test", self.data.test).loss if self.data.test else None
+        self.test_score = self._score("test", self.data.test) if self.data.test else None
+        test_loss = self.test_score.loss if self.test_score else None
         counts = progress.step, progress.tokens, progress.valid_loss
         return Result(self.folder.path, self.folder.final, *counts, test_loss)
 

@@ -40,6 +40,14 @@ def integer(least: int = 1, most: int = 2**63 - 1) -> Callable[[str], int]:
     return parse
 
 
+def batch_size(text: str) -> int:
+    """0 stands for `auto`."""
+    try:
+        return 0 if text.lower() == "auto" else integer()(text)
+    except ValueError as wanted:
+        raise ValueError(f"auto or {wanted}") from None
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         for choice in choices:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rwkvtrain import flags, recipes
+from rwkvtrain import flags, recipefile
 from rwkvtrain.config import COMMANDS, Settings
 from rwkvtrain.errors import NewerFormatError, UserError
 from tests.data.helpers import written
@@ -40,7 +40,7 @@ def test_flags_win_over_a_recipe_wherever_they_stand(tmp_path, encoding):
 )
 def test_dumped_settings_read_back_the_same(tmp_path, name, separator, rate):
     settings = Settings(data_file=(name,), doc_separator=separator, lr_init=rate, grad_cp=True)
-    found = parse("--config", written(tmp_path, "config.yaml", recipes.dump(settings)))
+    found = parse("--config", written(tmp_path, "config.yaml", recipefile.dump(settings)))
     assert dataclasses.replace(found, given=frozenset()) == settings
 
 

@@ -5,6 +5,7 @@ Besides settings, an entry may have:
   overflow_at      steps at which the last rank's gradient is infinite
   stall_at         the last rank sleeps in the middle of this step, before backward
   slow_tokenising  seconds that building a token cache takes
+  fitting          by rank, the largest batch that its memory holds
   fails_with       a part of the error that the run must end with
 Each rank records the windows that it trained on in PROJ_DIR.rankN.json.
 """
@@ -24,11 +25,18 @@ from rwkvtrain.engine import meeting
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.errors import RunError
 from rwkvtrain.models.loss import Objective
+from rwkvtrain.planning.costs import Costs
 from rwkvtrain.trainer import Trainer
 
 
 def run(
-    signal_at=None, overflow_at=(), stall_at=None, slow_tokenising=0, fails_with=None, **settings
+    signal_at=None,
+    overflow_at=(),
+    stall_at=None,
+    slow_tokenising=0,
+    fitting=None,
+    fails_with=None,
+    **settings,
 ):
     rank = int(os.environ.get("RANK", 0))
     faulty = rank == int(os.environ.get("WORLD_SIZE", 1)) - 1
@@ -60,7 +68,11 @@ def run(
             time.sleep(slow_tokenising)
         real(*arguments)
 
+    def fits(self, real=Costs.fits.fget):
+        return self.settings.batch_size <= fitting[rank] if fitting else real(self)
+
     with (
+        patch.object(Costs, "fits", property(fits)),
         patch.object(building, "build_corpus", slow_build),
         patch.object(meeting, "SHORTEST_WAIT", 0 if slow_tokenising else meeting.SHORTEST_WAIT),
         patch.object(Trainer, "_step", counting_step),

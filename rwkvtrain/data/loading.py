@@ -27,6 +27,7 @@ class TrainingData:
     rows: Rows
     valid: Rows | None
     test: Rows | None
+    test_part: Part | None
     fingerprints: dict[str, str]  # by flag
 
 
@@ -90,7 +91,7 @@ def load_training_data(settings: Settings, tokenizer: Tokenizer) -> TrainingData
         flag: f"{part.corpus.facts.fingerprint}[{part.start}:{part.stop}]"
         for flag, part in parts.items()
     }
-    held = found.get("valid_file"), found.get("test_file")
+    held = found.get("valid_file"), found.get("test_file"), parts.get("test_file")
     return TrainingData(parts["data_file"], found["data_file"], *held, fingerprints)
 
 

@@ -64,6 +64,7 @@ class Engine(ABC):
         self._accelerator, self.world = accelerator, world
         self.device: torch.device = accelerator.device
         self._stopwatch = Stopwatch(self.device)
+        self._objective = objective
         self.parameters = objective.model.trained()
         self.shapes = {name: tuple(value.shape) for name, value in self.parameters.items()}
 
@@ -78,8 +79,7 @@ class Engine(ABC):
         turns, share = len(data.batches), self.world.size / max(1, data.scored)
         scale = self.loss_scale()
         entropies = []
-        if not self._wrapped.training:
-            self._wrapped.train()
+        self._set_training(True)
         for batch in data.batches:
             with self._accelerator.accumulate(self._wrapped):
                 self._stopwatch.start()
@@ -99,8 +99,7 @@ class Engine(ABC):
     @torch.no_grad()
     def entropy(self, batch: Row) -> Tensor:
         """The summed cross-entropy of this process's batch."""
-        if self._wrapped.training:
-            self._wrapped.eval()
+        self._set_training(False)
         inputs, targets = map(torch.from_numpy, batch)
         return self._forward(inputs, targets)[1]
 
@@ -111,6 +110,10 @@ class Engine(ABC):
         tensor = torch.tensor(numbers, dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor)
         return tensor.tolist()
+
+    def _set_training(self, training: bool) -> None:
+        if self._objective.training != training:  # DeepSpeed's own flag never changes
+            self._wrapped.train(training)
 
     def _time_compute(self) -> None:
         """Compute is from forward until the first layer has its gradient, and the optimizer."""

@@ -1,8 +1,8 @@
 """How the processes of a launch find each other, before any process group exists.
 
-They meet twice, through the launcher's key-value store. The first meeting comes at once, so a
-broken launch fails early. The second comes after the data is ready, and has no time limit as long
-as everyone shows signs of life, so a node that tokenises for hours costs nobody a time-out.
+They meet through the launcher's key-value store. The first meeting comes at once, so a broken
+launch fails early. Later ones have no time limit as long as everyone shows signs of life, so a
+node that tokenises for hours costs nobody a time-out.
 """
 
 import itertools
@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -44,19 +45,19 @@ class World:
 
 class Meeting:
     def __init__(self, world: World, timeout: float) -> None:
-        self._world, self._patience = world, max(timeout, SHORTEST_WAIT)
+        self.world, self._patience = world, max(timeout, SHORTEST_WAIT)
         self._store: dist.Store | None = None
         self._over = threading.Event()
 
     def __enter__(self) -> "Meeting":
-        if self._world.size == 1:
+        if self.world.size == 1:
             return self
         with self._explained():
             wait = timedelta(seconds=self._patience)
             store, _, _ = next(dist.rendezvous("env://", timeout=wait))
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self._store = dist.PrefixStore(f"rwkvtrain/{attempt}/{next(_launches)}", store)
-            self._store.set(f"arrived/{self._world.rank}", "")
+            self._store.set(f"arrived/{self.world.rank}", "")
             deadline = time.monotonic() + self._patience
             while missing := self._missing("arrived"):
                 if time.monotonic() > deadline:
@@ -71,22 +72,34 @@ class Meeting:
         if self._store:
             self._pulse.join()
 
+    def exchange(self, topic: str, value: Any) -> list[Any]:
+        """Every process's `value`, by rank, however long the others work on theirs."""
+        if not (store := self._store):
+            return [value]
+        with self._explained():
+            store.set(f"{topic}/{self.world.rank}", json.dumps(value))
+            self._await_all(topic)
+            values = [json.loads(store.get(f"{topic}/{rank}")) for rank in range(self.world.size)]
+            store.set(f"read {topic}/{self.world.rank}", "")
+            if self.world.rank == 0:  # the store may end with this process
+                self._await_all(f"read {topic}")
+        return values
+
+    def _await_all(self, topic: str) -> None:
+        assert self._store
+        last_seen: dict[int, tuple[int, float]] = {}
+        while missing := self._missing(topic):
+            for rank in missing:
+                beats, now = self._store.add(f"beat/{rank}", 0), time.monotonic()
+                if rank not in last_seen or last_seen[rank][0] != beats:
+                    last_seen[rank] = beats, now
+                elif now - last_seen[rank][1] > self._patience:
+                    raise RunError(f"Rank {rank} stopped before it was ready. See its log.")
+            time.sleep(0.02)
+
     def agree(self, facts: dict[str, str]) -> None:
         """Wait until all are ready, and stop unless they all hold the same `facts`."""
-        if not (store := self._store):
-            return
-        with self._explained():
-            store.set(f"ready/{self._world.rank}", json.dumps(facts))
-            last_seen: dict[int, tuple[int, float]] = {}
-            while missing := self._missing("ready"):
-                for rank in missing:
-                    beats, now = store.add(f"beat/{rank}", 0), time.monotonic()
-                    if rank not in last_seen or last_seen[rank][0] != beats:
-                        last_seen[rank] = beats, now
-                    elif now - last_seen[rank][1] > self._patience:
-                        raise RunError(f"Rank {rank} stopped before training began. See its log.")
-                time.sleep(0.1)
-            first, *others = (json.loads(store.get(f"ready/{r}")) for r in range(self._world.size))
+        first, *others = self.exchange("ready", facts)
         for rank, theirs in enumerate(others, 1):
             for name in first | theirs:
                 if first.get(name) != theirs.get(name):
@@ -98,13 +111,13 @@ class Meeting:
 
     def _missing(self, stage: str) -> list[int]:
         assert self._store
-        return [r for r in range(self._world.size) if not self._store.check([f"{stage}/{r}"])]
+        return [r for r in range(self.world.size) if not self._store.check([f"{stage}/{r}"])]
 
     def _beat(self) -> None:
         assert self._store
         with suppress(RuntimeError):  # the main thread notices a lost store, and explains it
             while not self._over.wait(1):
-                self._store.add(f"beat/{self._world.rank}", 1)
+                self._store.add(f"beat/{self.world.rank}", 1)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -113,7 +126,7 @@ class Meeting:
         except (RuntimeError, ValueError, TimeoutError) as error:
             place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
             raise RunError(
-                f"The {self._world.size} processes cannot see each other at {place} "
+                f"The {self.world.size} processes cannot see each other at {place} "
                 f"({first_line(error)[:160]}). Check that every node runs, with the same address, "
                 "port and process count, and that no firewall blocks that port."
             ) from None

@@ -33,7 +33,7 @@ def _place_weights(objective: Objective, accelerator: Any, dtype: torch.dtype) -
         return
 
     class Partition(deepspeed.zero.Init):
-        def _convert_to_zero_parameters(self, parameters: Iterable[Tensor]) -> None:
+        def _convert_to_zero_parameters(self, parameters: Iterable[Tensor], **_: Any) -> None:
             for parameter in parameters:
                 place(parameter, accelerator.device, dtype)
                 super()._convert_to_zero_parameters([parameter])

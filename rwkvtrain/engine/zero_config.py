@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rwkvtrain import console, files, flags
-from rwkvtrain.config import ALTERNATIVES, Settings
+from rwkvtrain.config import ALTERNATIVES, AUTO_BATCH, Settings
 from rwkvtrain.engine import zero_json
 from rwkvtrain.engine.zero_json import Json, lookup
 from rwkvtrain.errors import UserError
 
 _MIRRORED = {
+    "train_batch_size": "global_batch",
     "train_micro_batch_size_per_gpu": "batch_size",
     "gradient_accumulation_steps": "grad_accum",
     "gradient_clipping": "grad_clip",
@@ -76,6 +77,10 @@ class EngineConfig:
         return 2 if stage == "auto" else int(stage or 0)
 
     @property
+    def offload(self) -> bool:
+        return lookup(self.json, "zero_optimization.offload_optimizer.device") == "cpu"
+
+    @property
     def label(self) -> str:
         return self.name or "accelerate launch"
 
@@ -86,12 +91,12 @@ class EngineConfig:
             value = flags.convert(name, [text], where)
             rivals = next((group for group in ALTERNATIVES if name in group), (name,))
             for rival in settings.given.intersection(rivals):
-                found = getattr(settings, rival)
+                found = "auto" if _is_auto(settings, rival) else getattr(settings, rival)
                 if found != "auto" and (rival, found) != (name, value):
                     raise _conflict(
                         f"{where} is {text}", f"{origins.get(rival, f'--{rival}')} is {found}"
                     )
-            if name not in settings.given or getattr(settings, name) == "auto":
+            if name not in settings.given or _is_auto(settings, name):
                 console.say(f"Taking --{name} {value} from {where}")
                 settings, origins[name] = settings.with_choices(**{name: value}), where
         for precision, key, enabled in self._precision_switches():
@@ -121,7 +126,7 @@ class EngineConfig:
         config["fp16"]["auto_cast"] = False  # the inputs are token ids
         zero = config["zero_optimization"]
         zero["stage"] = self.stage
-        bucket = min(max(size.largest_tensor, size.parameters // 6), 200_000_000)
+        bucket = automatic_bucket(size.parameters, size.largest_tensor)
         automatic = {
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": 6 * bucket,
@@ -164,21 +169,21 @@ class EngineConfig:
         return "fp16" if switches.get("fp16") == "auto" else "fp32"
 
     def _apply_global_batch(self, settings: Settings, processes: int) -> Settings:
-        total = self.json.get("train_batch_size", "auto")
-        if total == "auto":
+        if not (total := settings.global_batch) or settings.batch_size == AUTO_BATCH:
             return settings
-        where = f"train_batch_size in {self.label}"
-        total = flags.convert("batch_size", [str(total)], where)
         if "batch_size" not in settings.given:
             size = max(1, total // (processes * settings.grad_accum))
             settings = settings.with_choices(batch_size=size)
         if "grad_accum" not in settings.given:
             turns = max(1, total // (processes * settings.batch_size))
             settings = settings.with_choices(grad_accum=turns)
-        if settings.batch_size * settings.grad_accum * processes != total:
-            ours = f"--batch_size {settings.batch_size} x --grad_accum {settings.grad_accum}"
-            raise _conflict(f"{where} is {total}", f"{ours} x {processes} processes is not")
-        return settings
+        if settings.batch_size * settings.grad_accum * processes == total:
+            return settings
+        ours = f"--batch_size {settings.batch_size} x --grad_accum {settings.grad_accum}"
+        ours += f" x {console.count(processes, 'process', 'processes')} is not"
+        if self.json.get("train_batch_size", "auto") != "auto":
+            raise _conflict(f"train_batch_size in {self.label} is {total}", ours)
+        raise UserError(f"--global_batch is {total}, but {ours}. Change one of them.")
 
     def _take_launcher_options(self) -> None:
         for variable, key in _LAUNCHER_ZERO.items():
@@ -193,6 +198,14 @@ class EngineConfig:
                     node = node.setdefault(section, {})
                 node[last] = int(text) if text.isdecimal() else text
         zero_json.check(self.json, self.label)
+
+
+def automatic_bucket(parameters: int, largest_tensor: int) -> int:
+    return min(max(largest_tensor, parameters // 6), 200_000_000)
+
+
+def _is_auto(settings: Settings, name: str) -> bool:
+    return getattr(settings, name) == (AUTO_BATCH if name == "batch_size" else "auto")
 
 
 def _from_launcher(variable: str) -> str | None:

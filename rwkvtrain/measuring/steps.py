@@ -14,6 +14,7 @@ from rwkvtrain.engine.meeting import World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.measuring.timing import Work
+from rwkvtrain.models.interface import is_low_rank
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.models.spec import new_spec
 from rwkvtrain.models.stack import LanguageModel
@@ -27,7 +28,7 @@ def live_model(settings: Settings, device: torch.device) -> LanguageModel:
     with device:
         model = LanguageModel(new_spec(settings, 256))
     for name, parameter in model.named_parameters():
-        if _is_low_rank(name):
+        if is_low_rank(name):
             nn.init.uniform_(parameter, -0.05, 0.05)
         elif not name.endswith((".weight", ".bias")) or name.endswith("ln_x.weight"):
             nn.init.uniform_(parameter, *((-5, 1) if "decay" in name else (0, 1)))
@@ -44,20 +45,7 @@ def random_batch(settings: Settings) -> tuple[Tensor, Tensor]:
 def matrix_shapes(settings: Settings) -> list[torch.Size]:
     with torch.device("meta"):
         model = LanguageModel(new_spec(settings, 256))
-    return [matrix.shape for matrix in _matrices(model)]
-
-
-def _is_low_rank(name: str) -> bool:
-    return name.endswith(("1", "2"))
-
-
-def _matrices(model: nn.Module) -> list[Tensor]:
-    """Every matrix that the tokens are multiplied with, as (outputs, inputs)."""
-    found: list[Tensor] = [m.weight for m in model.modules() if isinstance(m, nn.Linear)]
-    for name, parameter in model.named_parameters():
-        if _is_low_rank(name):
-            found += parameter.view(-1, *parameter.shape[-2:]).mT.unbind()
-    return found
+    return [matrix.shape for matrix in model.matrices()]
 
 
 @contextmanager
@@ -79,7 +67,7 @@ def ceiling_step(settings: Settings, device: torch.device) -> Work:
     tokens = settings.batch_size * settings.ctx_len
     layers = []
     rows: dict[int, Tensor] = {}
-    for matrix in _matrices(model):
+    for matrix in model.matrices():
         weight = matrix.detach().to(dtype)
         if dtype != torch.float32 and len(weight) % 8:  # padded, as our head is
             weight = nn.functional.pad(weight, (0, 0, 0, -len(weight) % 64))

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from rwkvtrain import hardware
+
 Work = Callable[[], object]
 _QUEUED_SECONDS = 0.02
 
@@ -29,14 +31,9 @@ def race(rivals: Mapping[str, Work], device: torch.device, seconds: float) -> di
 
 
 def _time(work: Work, device: torch.device, repeats: int = 1) -> float:
-    _finish(device)
+    hardware.finish(device)
     began = time.perf_counter()
     for _ in range(repeats):
         work()
-    _finish(device)
+    hardware.finish(device)
     return (time.perf_counter() - began) / repeats
-
-
-def _finish(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -4,12 +4,12 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rwkvtrain.config import Settings
 from rwkvtrain.errors import UserError
 from rwkvtrain.models import keys
-from rwkvtrain.models.interface import Model
+from rwkvtrain.models.interface import Model, is_transposed
 from rwkvtrain.models.layers import HeadMixer
 from rwkvtrain.models.spec import WITH_HEADS, Adapter
 
@@ -77,12 +77,7 @@ def merge(model: Model) -> None:
 def lora_config(model: Model, adapter: Adapter) -> Any:
     from peft import LoraConfig
 
-    layers = {
-        name.removesuffix(".base_layer"): layer
-        for name, layer in model.network.named_modules()
-        if (isinstance(layer, nn.Linear) or _is_transposed(layer)) and layer is not model.head
-        if ".lora_" not in name
-    }
+    layers = model.linear_layers()
     for target in adapter.targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             known = dict.fromkeys(".".join(name.split(".")[-2:]) for name in layers)
@@ -93,9 +88,5 @@ def lora_config(model: Model, adapter: Adapter) -> Any:
         r=adapter.rank,
         lora_alpha=adapter.alpha,
         target_modules=list(adapter.targets or layers),
-        fan_in_fan_out=any(map(_is_transposed, layers.values())),
+        fan_in_fan_out=any(map(is_transposed, layers.values())),
     )
-
-
-def _is_transposed(layer: nn.Module) -> bool:
-    return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer

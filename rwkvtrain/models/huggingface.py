@@ -26,7 +26,7 @@ class HuggingFaceModel(Model):
     def __init__(self, spec: ModelSpec, inner: Any) -> None:
         super().__init__(spec)
         self.inner = inner
-        self.plain_head = _has_plain_head(inner.eval())
+        self.plain_head = inner.device.type == "meta" or _has_plain_head(inner.eval())
         self.train()
 
     @classmethod
@@ -44,6 +44,15 @@ class HuggingFaceModel(Model):
                 "complete causal language model."
             )
         return cls(spec, inner)
+
+    @classmethod
+    def from_config(cls, spec: ModelSpec, folder: Path) -> "HuggingFaceModel":
+        """Without its weights; for the meta device."""
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        with _explained(folder):
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            return cls(spec, AutoModelForCausalLM.from_config(config, trust_remote_code=False))
 
     @classmethod
     def from_scratch(cls, spec: ModelSpec, settings: Settings) -> "HuggingFaceModel":
@@ -152,6 +161,10 @@ def spec_of(name: str, folder: Path) -> ModelSpec:
     text = config.get_text_config()
     sizes = text.num_hidden_layers, text.hidden_size, text.vocab_size
     return ModelSpec(GPT, *sizes, positions=getattr(text, "max_position_embeddings", None) or 0)
+
+
+def default_window(spec: ModelSpec) -> int:
+    return min(1024, spec.positions or 1024)
 
 
 @torch.no_grad()

@@ -19,6 +19,19 @@ def place(parameter: Tensor, device: torch.device, dtype: torch.dtype) -> None:
     parameter.data = parameter.data.to(device, dtype, copy=True).contiguous()
 
 
+def is_transposed(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
+
+
+def is_low_rank(name: str) -> bool:
+    """The bare pairs of matrices in RWKV-6 and 7."""
+    return ".att." in name and name.endswith(("1", "2"))
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or is_transposed(layer)
+
+
 class Output(NamedTuple):
     logits: Tensor
     state: Any
@@ -74,6 +87,23 @@ class Model(nn.Module, ABC):
 
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.network.named_parameters() if p.requires_grad}
+
+    def linear_layers(self) -> dict[str, Any]:
+        """All but the head and an adapter's own, by upstream's names."""
+        return {
+            name.removesuffix(".base_layer"): layer
+            for name, layer in self.network.named_modules()
+            if _is_linear(layer) and layer is not self.head and ".lora_" not in name
+        }
+
+    def matrices(self) -> list[Tensor]:
+        """Every matrix that the tokens are multiplied with, as (outputs, inputs)."""
+        layers: list[Any] = [layer for layer in self.modules() if _is_linear(layer)]
+        found = [layer.weight.T if is_transposed(layer) else layer.weight for layer in layers]
+        for name, parameter in self.named_parameters():
+            if is_low_rank(name):
+                found += parameter.view(-1, *parameter.shape[-2:]).mT.unbind()
+        return found
 
     def compute(self, like: Tensor) -> Compute:
         kind = like.device.type

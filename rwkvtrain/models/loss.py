@@ -91,7 +91,7 @@ class _SlicedLoss(torch.autograd.Function):
         wanted = [bool(scale) and needed for needed in ctx.needs_input_grad[:2]]
         grad_hidden = torch.empty_like(hidden) if wanted[0] else None
         grad_head = torch.zeros_like(weight, dtype=wide) if wanted[1] else None
-        size, results = _slice_size(len(hidden), len(weight)), []
+        size, results = slice_size(len(hidden), len(weight)), []
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             slopes = hidden[rows] @ weight.T  # the logits, until the next line overwrites them
             results.append(backend.cross_entropy(slopes, targets[rows], len(head), penalty, scale))
@@ -116,6 +116,6 @@ class _SlicedLoss(torch.autograd.Function):
         return *gradients, None, None, None, None
 
 
-def _slice_size(tokens: int, vocab_size: int) -> int:
+def slice_size(tokens: int, vocab_size: int) -> int:
     size = max(1, SLICE_LOGITS // vocab_size, -(-tokens // MOST_SLICES))
     return size - size % ALIGNMENT or size

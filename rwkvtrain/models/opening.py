@@ -20,6 +20,7 @@ from rwkvtrain.models.spec import GPT, ModelSpec
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.models.weights import StoredModel
 from rwkvtrain.ops import choice
+from rwkvtrain.ops.backend import Backend
 
 
 def load_model(
@@ -152,11 +153,11 @@ def kernels(settings: Settings, device: torch.device, head_size: int = 0) -> cho
     return choice.choose(settings.kernel, settings.t_max, device, dtype, head_size)
 
 
-def start_kernels(settings: Settings, device: torch.device, head_size: int = 0) -> str:
-    """Build and check the kernels now, say which they are, and return the backend's name."""
+def start_kernels(settings: Settings, device: torch.device, head_size: int = 0) -> Backend:
+    """Build and check the kernels now, and say which they are."""
     chosen = kernels(settings, device, head_size)
     (console.warn if chosen.fell_back else console.say)(f"Kernels: {chosen.summary}")
-    return chosen.backend.name
+    return chosen.backend
 
 
 def for_inference(settings: Settings) -> tuple[Settings, torch.device, StoredModel]:

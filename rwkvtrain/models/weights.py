@@ -32,9 +32,7 @@ _WRAPPERS = re.compile(r"^((module|_forward_module|_orig_mod|model)\.)+")
 class StoredModel:
     name: str
     paths: list[Path]
-    weights: dict[
-        str, Tensor
-    ]  # mapped from the files; a GPT-style model's are left to transformers
+    weights: keys.Weights  # mapped from the files; a GPT-style model's are left to transformers
     spec: ModelSpec
     recorded: bool = False  # otherwise the keys may allow several readings, and `spec` is one
     tokenizer: Tokenizer | None = None
@@ -165,28 +163,22 @@ def _read_lone_state(name: str, path: Path, weights: keys.Weights, base: str | N
     if not base:
         raise UserError(f"{name} holds only a tuned state. Pass --base_model with its model.")
     under = read_model(base)
-    spec, adapter = (
-        dataclasses.replace(under.spec, tuned_state=True),
-        Adapter(base, "", 0, 0, (), True),
-    )
+    spec = dataclasses.replace(under.spec, tuned_state=True)
+    adapter = Adapter(base, "", 0, 0, (), True)
     return StoredModel(
         name, [path], weights, spec, True, under.tokenizer, under.ctx_len, adapter, under
     )
 
 
 def _read_hugging_face(name: str, folder: Path) -> StoredModel:
-    paths, config = (
-        huggingface.weight_files(folder),
-        huggingface.read_config(folder / huggingface.CONFIG) or {},
-    )
+    paths = huggingface.weight_files(folder)
+    config = huggingface.read_config(folder / huggingface.CONFIG) or {}
     tokenizer = None
     with suppress(UserError):  # then --tokenizer has to name one
         tokenizer = vocabulary.load(str(folder) if Path(name).expanduser().exists() else name)
     if config["model_type"] != "rwkv" or config.get("layer_norm_epsilon", 1e-5) != 1e-5:
         spec = huggingface.spec_of(name, folder)
-        return StoredModel(
-            name, paths, {}, spec, True, tokenizer, min(1024, spec.positions or 1024)
-        )
+        return StoredModel(name, paths, {}, spec, True, tokenizer, huggingface.default_window(spec))
     weights = {keys.from_transformers(key): value for key, value in _read_files(paths).items()}
     if config.get("tie_word_embeddings") and "emb.weight" in weights:
         weights.setdefault("head.weight", weights["emb.weight"])

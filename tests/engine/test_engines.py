@@ -105,6 +105,7 @@ def two(home, one, four_first):
         entry(home, "zero1", deepspeed=home / "zero1.json", batch_size=2, grad_accum=2),
         entry(home, "accumulated", deepspeed="zero2", batch_size=1, grad_accum=4, grad_cp=True),
         entry(home, "bf16", deepspeed="zero2-bf16"),
+        entry(home, "auto", deepspeed="zero2", batch_size="auto", global_batch=8, fitting=[9, 3]),
         chat(home, "chat-ddp", batch_size=2),
         chat(home, "chat-zero2", batch_size=1, grad_accum=2, deepspeed="zero2"),
         entry(home, "elastic", batch_size=2, deepspeed="zero3", resume=True, signal_at=8),
@@ -140,11 +141,15 @@ def windows(home, name, rank):
     return json.loads((home / f"{name}.rank{rank}.json").read_text())
 
 
-@pytest.mark.parametrize("name", [*ENGINES, "zero1", "accumulated"])
+@pytest.mark.parametrize("name", [*ENGINES, "zero1", "accumulated", "auto"])
 def test_every_engine_follows_one_process(one, two, name):
     for key in ("loss", "valid_loss", "grad_norm", "lr", "tokens"):
         assert curve(one / name, key) == pytest.approx(curve(one / "one", key), abs=1e-4), key
     assert curve(one / name)[-1] < curve(one / name)[0] - 1
+
+
+def test_an_automatic_batch_fits_the_process_with_the_least_memory(two):
+    assert "Batch: --batch_size 2 --grad_accum 2, chosen to fit" in two.stdout
 
 
 def test_the_engines_are_the_ones_asked_for(two, four_first):
@@ -189,6 +194,13 @@ def test_a_resumed_run_ends_on_the_same_bits(home, two, name):
     assert_same_bits(home / f"{name}-alone", home / f"{name}-resumed")
     assert (home / f"{name}-resumed/checkpoints/step-00000013").is_dir()
     assert windows(home, f"{name}-alone", 1) == windows(home, f"{name}-resumed", 1)
+
+
+@pytest.mark.parametrize("name", ["zero2", "zero3"])
+def test_dropout_is_the_same_under_every_engine(home, two, name):
+    assert curve(home / f"{name}-alone")[:3] == pytest.approx(
+        curve(home / "ddp-alone")[:3], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("name", ["ddp-fp16", "zero2-fp16", "zero3-fp16"])

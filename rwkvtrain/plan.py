@@ -1,0 +1,36 @@
+"""Say what a run will cost before it starts."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rwkvtrain import command, flags
+from rwkvtrain.errors import UserError
+
+
+def plan(argv: list[str]) -> dict[str, Any]:
+    settings = flags.parse("plan", argv)
+    if settings.data_tokens and not settings.gpus:
+        raise UserError("--data_tokens is for --gpus. To time steps here, pass --data_file.")
+
+    from rwkvtrain.planning import elsewhere, summary, trial
+
+    if settings.gpus:
+        return summary.record(elsewhere.forecast(settings), None)
+    return summary.record(*trial.forecast(lambda base: flags.parse("plan", argv, base)))
+
+
+def _describe(result: dict[str, Any]) -> str:
+    from rwkvtrain.planning import summary
+
+    return summary.long_form(result)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.execute(
+        lambda words: command.report("plan", words, lambda _: plan(words), _describe), argv
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

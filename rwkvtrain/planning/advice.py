@@ -1,0 +1,146 @@
+"""Settings that will waste a run, each with the flags to change."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rwkvtrain import console, hardware
+from rwkvtrain.config import ALTERNATIVES, Settings
+from rwkvtrain.planning.costs import GOOD, POOR
+from rwkvtrain.planning.forecast import Forecast
+from rwkvtrain.schedule import largest_divisor
+
+MANY_PASSES, SOUND_PASSES = 10, 3
+MOST_WINDOWS = 256  # in a batch that is chosen for the user
+
+
+@dataclass(frozen=True)
+class Advice:
+    problem: str
+    cure: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return self.problem + (f" Use {as_flags(self.cure)}." if self.cure else "")
+
+
+def as_flags(choices: dict[str, Any]) -> str:
+    words = [
+        f"--{name}" if value is True else f"--{name} {value}"
+        for name, value in choices.items()
+        if value is not None
+    ]
+    dropped = [f"--{name}" for name, value in choices.items() if value is None]
+    return " ".join(words) + (f" in place of {' and '.join(dropped)}" if dropped else "")
+
+
+def tuning_rates(settings: Settings) -> tuple[float, float]:
+    """For a loaded model: the default rate, and the highest that is sound."""
+    if settings.lora_rank:
+        return 2e-4, 2e-3
+    return (1e-2, 1.0) if settings.tune_state else (3e-5, 1e-4)
+
+
+def review(forecast: Forecast) -> tuple[list[Advice], Forecast]:
+    """The advice, and the run that follows it. Each piece counts on the ones before."""
+    found = []
+    for check in (_passes, _rate, _precision, _memory, _waiting, _schedule):
+        for advice in check(forecast):
+            found.append(advice)
+            forecast = forecast.changed(**advice.cure)
+    return found, forecast
+
+
+def disk_advice(forecast: Forecast) -> Iterator[Advice]:
+    folder = Path(forecast.settings.proj_dir).expanduser().absolute()
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if forecast.disk_bytes > free and not forecast.resumed_at[0]:
+        yield Advice(
+            f"Checkpoints may take {console.size(forecast.disk_bytes)}, and {console.size(free)} "
+            "are free. Lower --keep_last, or choose another --proj_dir."
+        )
+
+
+def _passes(forecast: Forecast) -> Iterator[Advice]:
+    if (passes := forecast.schedule.passes) > MANY_PASSES:
+        lengths = [name for name in ALTERNATIVES[0] if getattr(forecast.settings, name)]
+        cure = dict.fromkeys(lengths) | {"passes": SOUND_PASSES}
+        yield Advice(f"{passes:,.0f} passes tend to memorise the data.", cure)
+
+
+def _rate(forecast: Forecast) -> Iterator[Advice]:
+    settings = forecast.settings
+    usual, highest = tuning_rates(settings)
+    if settings.load_model and settings.lr_init > highest:
+        cure = {"lr_init": usual}
+        if "lr_final" in settings.given and (settings.lr_final or 0) > usual:
+            cure["lr_final"] = float(f"{usual / 10:g}")
+        problem = f"A rate of {settings.lr_init:g} is high for fine-tuning"
+        yield Advice(f"{problem}, and may erase what the model knows.", cure)
+
+
+def _precision(forecast: Forecast) -> Iterator[Advice]:
+    card = forecast.costs.setup.card
+    if forecast.settings.precision == "fp32" and card.tensor_flops:
+        problem = "fp32 leaves the tensor cores idle, which multiply"
+        yield Advice(
+            f"{problem} {card.tensor_flops / card.flops:.0f} times as fast.",
+            {"precision": hardware.choose_precision("auto", card.capability)},
+        )
+
+
+def _memory(forecast: Forecast) -> Iterator[Advice]:
+    costs, settings = forecast.costs, forecast.settings
+    if costs.fits:
+        return
+    need, have = sum(costs.memory().values()), costs.setup.card.memory
+    problem = (
+        f"--batch_size {settings.batch_size} will likely not fit: it needs about "
+        f"{console.size(need)} of {console.size(have)}, and some has to stay free."
+    )
+    share = settings.batch_size * settings.grad_accum
+    for more in ({}, {"grad_cp": True}):
+        if size := costs.changed(**more).largest_batch(min(settings.batch_size, MOST_WINDOWS)):
+            size = largest_divisor(share, size)
+            split = {"batch_size": size, "grad_accum": share // size}
+            yield Advice(problem, (split if size < settings.batch_size else {}) | more)
+            return
+    cures = ["--lora_rank 16"] if settings.load_model and not settings.lora_rank else []
+    cures += ["--deepspeed zero3 on more cards", "--deepspeed zero2-offload", "a shorter --ctx_len"]
+    yield Advice(f"{problem} Nor will one window with --grad_cp. Try {', or '.join(cures)}.")
+
+
+def _waiting(forecast: Forecast) -> Iterator[Advice]:
+    costs, settings = forecast.costs, forecast.settings
+    if not costs.setup.card.capability:
+        return
+
+    def idle(size: int) -> float:
+        changed = forecast.changed(batch_size=size)
+        times = [changed.costs.step_time(c, changed.padded_window) for c in (GOOD, POOR)]
+        return sum(time.waiting for time in times) / sum(time.total for time in times)
+
+    if (now := idle(settings.batch_size)) < 0.4:
+        return
+    limit = min(MOST_WINDOWS, forecast.data.windows // (10 * costs.setup.processes))
+    sizes = range(settings.batch_size + 1, costs.largest_batch(limit) + 1)
+    problem = f"At --batch_size {settings.batch_size} a card waits about {now:.0%} of the time."
+    if sizes and idle(sizes[-1]) < 0.8 * now:
+        size = next((n for n in sizes if n % 4 == 0 and idle(n) < 0.25), sizes[-1])
+        cure = {"batch_size": size}
+        if settings.grad_accum > 1:
+            cure["grad_accum"] = max(1, round(settings.batch_size * settings.grad_accum / size))
+        yield Advice(problem, cure)
+    elif costs.setup.stage == 3:
+        yield Advice(f"{problem} If the weights fit each card, --deepspeed zero2 sends far less.")
+
+
+def _schedule(forecast: Forecast) -> Iterator[Advice]:
+    schedule = forecast.schedule
+    if schedule.global_batch > schedule.windows_per_pass:
+        yield Advice(
+            "One step takes more windows than the data has. Lower --batch_size or --ctx_len."
+        )
+    if schedule.warmup_windows > schedule.windows_after(schedule.steps):
+        yield Advice("The warm-up is longer than the run. Lower --warmup_steps or --warmup_tokens.")

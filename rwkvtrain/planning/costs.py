@@ -1,0 +1,169 @@
+"""Memory and time of one training step, on paper. docs/planning.md explains the terms."""
+
+from dataclasses import dataclass, replace
+
+from rwkvtrain.config import Settings
+from rwkvtrain.engine.zero_config import automatic_bucket
+from rwkvtrain.models.loss import slice_size
+from rwkvtrain.planning.cards import Card
+from rwkvtrain.planning.workload import Workload
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What data sheets do not tell."""
+
+    share_of_flops: float
+    share_of_bandwidth: float
+    launch_seconds: float
+    slowest_link: float
+    hidden_exchange: float  # the share of the gradients that can travel during backward
+
+
+GOOD = Conditions(0.65, 0.8, 12e-6, float("inf"), 0.8)
+POOR = Conditions(0.35, 0.5, 30e-6, 6e9, 0.0)
+_HOST_LINK, _HOST_UPDATES = 10e9, 1e9  # under offload: bytes and parameters per second
+_RECURRENCE_STEP_SECONDS = 2e-6  # a GPU runs a head's tokens one after the other
+_TRAFFIC_PER_KEPT_BYTE = 6
+
+
+@dataclass(frozen=True)
+class Setup:
+    card: Card
+    processes: int
+    stage: int
+    offload: bool
+
+    @property
+    def usable_memory(self) -> float:
+        """Allocators hold some that they cannot hand out."""
+        return self.card.memory * (0.92 if self.card.capability else 0.8)
+
+
+@dataclass(frozen=True)
+class StepTime:
+    busy: float
+    waiting: float  # for launches and for other processes
+
+    @property
+    def total(self) -> float:
+        return self.busy + self.waiting
+
+
+@dataclass(frozen=True)
+class Costs:
+    settings: Settings
+    work: Workload
+    setup: Setup
+
+    def changed(self, **choices: object) -> "Costs":
+        return replace(self, settings=self.settings.with_choices(**choices))
+
+    @property
+    def _element(self) -> int:
+        return 4 if self.settings.precision == "fp32" else 2
+
+    @property
+    def fits(self) -> bool:
+        return sum(self.memory().values()) <= self.setup.usable_memory
+
+    def largest_batch(self, limit: int) -> int:
+        """0 if even one window does not fit."""
+        return next((n for n in range(limit, 0, -1) if self.changed(batch_size=n).fits), 0)
+
+    def memory(self) -> dict[str, int]:
+        """Bytes on each device, by part."""
+        parts = self._model_memory() | {"activations": self._activations(), "loss": self._loss()}
+        parts["runtime"] = self.setup.card.overhead
+        return {name: round(size) for name, size in parts.items()}
+
+    def _model_memory(self) -> dict[str, float]:
+        work, setup, element = self.work, self.setup, self._element
+        if not setup.stage:  # autocast keeps a 16-bit copy beside each fp32 weight
+            weights = work.parameters * element + work.trained * 4 * (element < 4)
+            return {
+                "weights": weights,
+                "gradients": 4 * work.trained,
+                "optimizer": 8 * work.trained,
+            }
+        held: float = work.parameters
+        if setup.stage == 3:
+            held = min(held, held / setup.processes + 3 * work.largest_tensor)
+        share = work.trained / setup.processes
+        buckets = 2 * min(work.trained, automatic_bucket(work.parameters, work.largest_tensor))
+        gradients = (work.trained if setup.stage == 1 else share) + buckets
+        # Masters, two moments, and the gradient's fp32 copy during the update.
+        optimizer = 0 if setup.offload and setup.card.capability else 16 * share
+        return {"weights": held * element, "gradients": gradients * element, "optimizer": optimizer}
+
+    def kept_per_token_and_block(self) -> float:
+        work, settings = self.work, self.settings
+        kept = 4 * work.kept_wide + self._element * work.kept_narrow
+        if not work.fused_attention or (settings.dropout and not self.setup.card.capability):
+            kept += 4 * (3 if settings.dropout else 1) * work.attention_heads * settings.ctx_len
+        return kept
+
+    @property
+    def _tokens_at_once(self) -> int:
+        settings = self.settings
+        return settings.batch_size * min(settings.ctx_len, settings.segment_len or settings.ctx_len)
+
+    def _activations(self) -> float:
+        spec, block, settings = self.work.spec, self.kept_per_token_and_block(), self.settings
+        kept = 4 * spec.n_embd * spec.n_layer + block if settings.grad_cp else block * spec.n_layer
+        segments = settings.batch_size * settings.ctx_len / self._tokens_at_once
+        states = 4 * spec.n_layer * spec.n_embd * (5 + spec.head_size) * settings.batch_size
+        # Backward needs about another block's worth to work in.
+        return self._tokens_at_once * (kept + block) + segments * states
+
+    def _loss(self) -> float:
+        spec, tokens = self.work.spec, self._tokens_at_once
+        if not self.work.plain_head:
+            return 14 * tokens * spec.vocab_size
+        rows = min(tokens, slice_size(tokens, spec.vocab_size))
+        head = 4 * spec.n_embd * (self.work.trained == self.work.parameters)
+        return spec.vocab_size * (self._element * rows + head)
+
+    def step_time(self, conditions: Conditions, window: float) -> StepTime:
+        """For windows of `window` tokens, padding included."""
+        settings, card = self.settings, self.setup.card
+        device, host = self._batch_time(conditions, window)
+        if not card.capability:  # a CPU launches its own work
+            device, host = device + host, 0.0
+        update = 32 * self.work.trained / (card.bandwidth * conditions.share_of_bandwidth)
+        if self.setup.offload and card.capability:
+            update = self.work.trained * (2 * self._element / _HOST_LINK + 1 / _HOST_UPDATES)
+        update /= self.setup.processes if self.setup.stage else 1
+        waiting = settings.grad_accum * max(0.0, host - device)
+        waiting += self._exchange_time(conditions, max(device, host))
+        return StepTime(settings.grad_accum * device + update, waiting)
+
+    def _batch_time(self, conditions: Conditions, window: float) -> tuple[float, float]:
+        """Seconds on the device, and on the host that feeds it."""
+        settings, work, card, spec = self.settings, self.work, self.setup.card, self.work.spec
+        segments = -(-window // (settings.segment_len or window))
+        repeats = settings.grad_cp + (segments > 1)
+        again = 1 + repeats / 3
+        flops = (4 + 2 * repeats) * work.multiplied + 2 * work.multiplied_and_trained
+        if work.attention_heads:
+            flops += round(again * 7 * spec.n_layer * spec.n_embd * window)
+        peak = (card.tensor_flops if self._element == 2 else 0) or card.flops
+        per_token = flops / peak + again * work.recurrence_flops / card.flops
+        per_token /= conditions.share_of_flops
+        touched = again * spec.n_layer * self.kept_per_token_and_block()
+        traffic = _TRAFFIC_PER_KEPT_BYTE * (touched + self._element * spec.vocab_size)
+        per_token += traffic / (card.bandwidth * conditions.share_of_bandwidth)
+        device = settings.batch_size * window * per_token
+        if spec.head_size and card.capability:
+            device += again * spec.n_layer * window * _RECURRENCE_STEP_SECONDS
+        return device, again * segments * work.launches * conditions.launch_seconds
+
+    def _exchange_time(self, conditions: Conditions, batch_seconds: float) -> float:
+        """What backward does not hide. In a ring, each process sends nearly all of the bytes."""
+        setup, work, turns = self.setup, self.work, self.settings.grad_accum
+        link = min(setup.card.link, conditions.slowest_link)
+        per_number = (self._element if setup.stage else 4) * (1 - 1 / setup.processes) / link
+        gradients = 2 * work.trained * per_number
+        gradients -= conditions.hidden_exchange * min(gradients, batch_seconds)
+        weights = [0, work.trained, work.trained, 2 * turns * work.parameters][setup.stage]
+        return gradients * (turns if setup.stage > 1 else 1) + weights * per_number

@@ -1,0 +1,118 @@
+"""A whole run: its steps, validations and saves, and what they add up to."""
+
+import math
+from dataclasses import dataclass, replace
+
+from rwkvtrain.config import Settings
+from rwkvtrain.data.loading import TrainingData
+from rwkvtrain.planning.costs import GOOD, POOR, Costs
+from rwkvtrain.schedule import Schedule
+
+_DISK_BYTES_PER_SECOND = 250e6  # written, synced and hashed
+
+
+@dataclass(frozen=True)
+class DataSize:
+    windows: int
+    tokens_per_window: float
+    valid_windows: int = 0
+    test_windows: int = 0
+
+    @classmethod
+    def of(cls, data: TrainingData) -> "DataSize":
+        held_out = len(data.valid or ()), len(data.test or ())
+        return cls(len(data.rows), data.rows.tokens_per_row, *held_out)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Seconds."""
+
+    step: float
+    scored_batch: float
+    start: float = 0.0
+
+
+@dataclass(frozen=True)
+class Forecast:
+    costs: Costs
+    data: DataSize
+    resumed_at: tuple[int, int] = (0, 0)  # step, and position in the data
+
+    @property
+    def settings(self) -> Settings:
+        return self.costs.settings
+
+    def changed(self, **choices: object) -> "Forecast":
+        return replace(self, costs=self.costs.changed(**choices))
+
+    @property
+    def schedule(self) -> Schedule:
+        settings, data = self.settings, self.data
+        global_batch = settings.batch_size * settings.grad_accum * self.costs.setup.processes
+        sizes = data.windows, data.tokens_per_window, global_batch
+        return Schedule(settings, *sizes, *self.resumed_at)
+
+    @property
+    def padded_window(self) -> float:
+        """Chat examples are padded to the longest of their batch."""
+        padding = 1.5 if self.settings.batch_size > 1 else 1
+        return min(self.settings.ctx_len, padding * self.data.tokens_per_window)
+
+    def paces(self) -> tuple[Pace, Pace]:
+        """On paper, under good and under poor conditions."""
+        good, poor = (self.costs.step_time(c, self.padded_window).total for c in (GOOD, POOR))
+        forwards = 3 * self.settings.grad_accum
+        return Pace(good, good / forwards), Pace(poor, poor / forwards)
+
+    def seconds(self, pace: Pace) -> float:
+        settings, data = self.settings, self.data
+        at_once = settings.batch_size * self.costs.setup.processes
+        valid = min(data.valid_windows, settings.eval_windows or data.valid_windows)
+        rounds = self._validations + (self.resumed_at[0] == 0)
+        batches = rounds * math.ceil(valid / at_once) + math.ceil(data.test_windows / at_once)
+        working = self._steps_left * pace.step + batches * pace.scored_batch
+        written = (self._saves(working) + 1 / 3) * self.checkpoint_bytes
+        return pace.start + working + written / _DISK_BYTES_PER_SECOND
+
+    def seconds_range(self) -> tuple[float, float]:
+        good, poor = self.paces()
+        return self.seconds(good), self.seconds(poor)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return 12 * self.costs.work.trained
+
+    @property
+    def disk_bytes(self) -> int:
+        """At most: the kept checkpoints, the best, one being written, and `final`."""
+        saves, keep = self._saves(self._steps_left * self.paces()[1].step), self.settings.keep_last
+        kept = min(saves, keep + 1 + bool(self.data.valid_windows)) if keep else saves
+        return kept * self.checkpoint_bytes + self.checkpoint_bytes // 3
+
+    @property
+    def _steps_left(self) -> int:
+        return self.schedule.steps - self.resumed_at[0]
+
+    @property
+    def _epochs_left(self) -> float:
+        return self._steps_left * self.schedule.global_batch / self.schedule.epoch_windows
+
+    @property
+    def _validations(self) -> int:
+        if not self.data.valid_windows:
+            return 0
+        if (every := self.settings.eval_every) is None:
+            return math.ceil(self._epochs_left)
+        return math.ceil(self._steps_left / every) if every else 1
+
+    def _saves(self, seconds: float) -> int:
+        """Occasions mostly coincide, so the most frequent one decides."""
+        settings = self.settings
+        occasions = (
+            (self._steps_left, settings.save_every),
+            (self._epochs_left, settings.epoch_save_frequency),
+            (seconds, settings.save_interval),
+        )
+        counts = [math.ceil(amount / every) for amount, every in occasions if every]
+        return max(1, self._validations, *counts)

@@ -1,0 +1,116 @@
+"""A forecast as a record for --json, and as text in a long and a short form."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from rwkvtrain import console
+from rwkvtrain.planning import advice
+from rwkvtrain.planning.forecast import Forecast
+
+if TYPE_CHECKING:
+    from rwkvtrain.planning.trial import Trial
+
+_CURVE_POINTS = 6
+
+
+def record(forecast: Forecast, trial: "Trial | None") -> dict[str, Any]:
+    settings, schedule, setup = forecast.settings, forecast.schedule, forecast.costs.setup
+    memory, span = forecast.costs.memory(), forecast.seconds_range()
+    step = math.sqrt(math.prod(pace.step for pace in forecast.paces()))
+    if trial:
+        span, step = (forecast.seconds(trial.pace),) * 2, trial.pace.step
+        memory = _scaled_to(memory, trial.peak_bytes)
+    pieces, better = advice.review(forecast)
+    cures = {name: value for piece in pieces for name, value in piece.cure.items()}
+    pieces += [] if settings.gpus else advice.disk_advice(forecast)
+    steps = {max(1, round(schedule.steps * n / (_CURVE_POINTS - 1))) for n in range(_CURVE_POINTS)}
+    steps.add(
+        max(1, min(schedule.steps, math.ceil(schedule.warmup_windows / schedule.global_batch)))
+    )
+    return {
+        "steps": schedule.steps,
+        "tokens": schedule.tokens,
+        "passes": schedule.passes,
+        "seconds": math.sqrt(span[0] * span[1]),
+        "memory_bytes": sum(memory.values()),
+        "estimate": trial is None,
+        "timed_steps": trial.steps if trial else 0,
+        "steps_done": forecast.resumed_at[0],
+        "seconds_range": list(span),
+        "tokens_per_s": schedule.global_batch * schedule.tokens_per_window / step,
+        "memory_parts": memory,
+        "memory_available_bytes": setup.card.memory,
+        "checkpoint_bytes": forecast.checkpoint_bytes,
+        "disk_bytes": forecast.disk_bytes,
+        "lr_curve": [[at, schedule.lr(at)] for at in sorted(steps) if at > forecast.resumed_at[0]],
+        "hardware": setup.card.name,
+        "processes": setup.processes,
+        "zero_stage": setup.stage,
+        **{
+            key: getattr(settings, key)
+            for key in ("precision", "batch_size", "grad_accum", "ctx_len")
+        },
+        "warnings": [str(piece) for piece in pieces],
+        "better": advice.as_flags(cures) or None,
+        "better_seconds_range": list(better.seconds_range()) if cures and not trial else None,
+    }
+
+
+def _scaled_to(parts: dict[str, int], peak: int) -> dict[str, int]:
+    """The parts stay as computed if they can; the runtime gets what is left of the real peak."""
+    tensors = {name: size for name, size in parts.items() if name != "runtime"}
+    factor = min(1.0, max(0, peak - parts["runtime"]) / sum(tensors.values()))
+    tensors = {name: round(size * factor) for name, size in tensors.items()}
+    return tensors | {"runtime": peak - sum(tensors.values())}
+
+
+def long_form(plan: dict[str, Any]) -> str:
+    engine = f"ZeRO-{plan['zero_stage']}" if plan["zero_stage"] else "no ZeRO"
+    batch = "{batch_size} per process x {grad_accum} accumulated x {processes}".format(**plan)
+    if plan["estimate"]:
+        time = f"{_span(plan['seconds_range'])}; an estimate on paper, not a measurement"
+    else:
+        time = f"{console.duration(plan['seconds'])}, from {plan['timed_steps']:,} timed steps"
+    memory = (
+        f"{console.size(plan['memory_bytes'])} of {console.size(plan['memory_available_bytes'])}"
+    )
+    done = f"; {plan['steps_done']:,} are done" if plan["steps_done"] else ""
+    speed = float(format(plan["tokens_per_s"], ".2g"))
+    curve = [f"{rate:.2e} at step {step:,}" for step, rate in plan["lr_curve"]]
+    rows = [
+        ("hardware", f"{plan['processes']} x {plan['hardware']}, {plan['precision']}, {engine}"),
+        ("steps", f"{plan['steps']:,} ({batch} windows of {plan['ctx_len']:,} tokens){done}"),
+        ("tokens", f"{plan['tokens']:,}"),
+        ("passes", f"{plan['passes']:,.2f} over the data"),
+        *zip(["learning rate", *[""] * len(curve)], curve, strict=False),
+        ("memory", f"{memory} per device, {'estimated' if plan['estimate'] else 'measured'}"),
+        *((f"  {name}", console.size(size)) for name, size in plan["memory_parts"].items()),
+        ("disk", f"up to {console.size(plan['disk_bytes'])}"),
+        ("  checkpoint", console.size(plan["checkpoint_bytes"])),
+        ("speed", f"about {speed:,.0f} tokens/s"),
+        ("time", time),
+    ]
+    lines = ["", *(f"{name:15}{value}" for name, value in rows)]
+    lines += [""] * bool(plan["warnings"]) + [f"warning: {text}" for text in plan["warnings"]]
+    if span := plan["better_seconds_range"]:
+        lines += ["", f"Better: {plan['better']}. Estimated time: {_span(span)}."]
+    return "\n".join(lines)
+
+
+def announce(forecast: Forecast) -> None:
+    """The short form, before a run's first step."""
+    plan, schedule = record(forecast, None), forecast.schedule
+    console.say(
+        f"Run: {console.count(plan['steps'], 'step')} of {schedule.global_batch} windows x "
+        f"{plan['ctx_len']}; {plan['tokens']:,} tokens; {plan['passes']:.2f} passes over the data"
+    )
+    console.say(
+        f"Estimate: {_span(plan['seconds_range'])}; {console.size(plan['memory_bytes'])} of memory "
+        f"per process; up to {console.size(plan['disk_bytes'])} on disk"
+    )
+    for warning in plan["warnings"]:
+        console.warn(warning)
+
+
+def _span(seconds: list[float]) -> str:
+    return " to ".join(dict.fromkeys(console.duration(max(1.0, value)) for value in seconds))
