@@ -5,9 +5,7 @@ python benchmarks/tokenising.py wiki.test.raw 20B_tokenizer.json --megabytes 150
 
 import argparse
 import json
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from processes import measure
 from tokenizers import Tokenizer
 
 LIBRARY_BATCH_BYTES = 2 << 20
@@ -24,12 +23,8 @@ def prepare(corpus: Path, tokenizer: Path) -> tuple[float, float, bool]:
     """(seconds, peak MiB, whether the cache answered) of a whole process, start-up included."""
     command = [sys.executable, "-m", "rwkvtrain.prepare", "--json", f"--tokenizer={tokenizer}"]
     command += [f"--data_file={corpus}", f"--cache_dir={corpus.parent / 'cache'}"]
-    began = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        assert process.stdout
-        cached = json.load(process.stdout)["cached"]
-        usage = os.wait4(process.pid, 0)[2]
-    return time.perf_counter() - began, usage.ru_maxrss / 1024, cached
+    run = measure(*command)
+    return run.seconds, run.peak_mib, json.loads(run.output)["cached"]
 
 
 def library_seconds(corpus: Path, tokenizer: Path) -> float:

@@ -10,16 +10,17 @@ from rwkvtrain import hardware
 
 Work = Callable[[], object]
 _QUEUED_SECONDS = 0.02
+_SLOW_SECONDS = 2.0
 
 
 def race(rivals: Mapping[str, Work], device: torch.device, seconds: float) -> dict[str, float]:
     """Each rival's median time, over as many rounds as fit into `seconds`, and at least one.
 
-    A rival that takes over half of `seconds` is timed just once, in its warm-up.
+    A slow rival that takes over half of `seconds` is timed just once, in its warm-up.
     """
     deadline = time.monotonic() + seconds
     first = {name: _time(work, device) for name, work in rivals.items()}
-    racing = [name for name in rivals if first[name] < seconds / 2]
+    racing = [name for name in rivals if first[name] < max(seconds / 2, _SLOW_SECONDS)]
     deadline += sum(first[name] for name in rivals if name not in racing)
     times: dict[str, list[float]] = {name: [] for name in rivals}
     while racing and (time.monotonic() < deadline or not times[racing[0]]):

@@ -1,5 +1,6 @@
 """The forecast for this machine, from a few real steps. Nothing is written to --proj_dir."""
 
+import os
 import resource
 import sys
 import time
@@ -50,7 +51,8 @@ def forecast(parse: job.Parse) -> tuple[Forecast, Trial | None]:
 def _time_steps(ready: job.Job, engine: Engine, feed: Feed) -> Trial:
     schedule, times = ready.forecast.schedule, list[float]()
     # The run will find the kernels and tokens that were built just now.
-    start = time.time() - psutil.Process().create_time() - sum(files.BUILD_SECONDS)
+    first = psutil.Process(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None)
+    start = time.time() - first.create_time() - sum(files.BUILD_SECONDS)
     over: list[str] = []
     while not over:
         began = time.perf_counter()

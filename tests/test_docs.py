@@ -1,0 +1,137 @@
+"""The manual is true: its commands run, its flags exist and its links lead somewhere.
+
+Commands run in this process, a few steps long, on tiny files under the names that the pages use.
+Launchers and scripts are only checked to exist; tests/test_launch.py runs them.
+"""
+
+import json
+import re
+import shlex
+import sys
+
+import pytest
+import torch
+
+from rwkvtrain import flags, recipefile
+from rwkvtrain.config import COMMANDS
+from rwkvtrain.planning import trial
+from tests import flag_reference
+from tests.models.live import live_model
+from tests.runs import ROOT, as_flags, command, execute, train
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PROGRAMS_FLAGS = {"config_file", "multi_gpu", "num_processes", "use_deepspeed", "nodes"}
+OTHER_PROGRAMS_FLAGS |= {
+    "deepspeed_config_file",
+    "force_reinstall",
+    "index_url",
+    "main_process_port",
+}
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def our_commands(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        for word in words:
+            assert not word.startswith(("configs/", "launch/")) or (ROOT / word).exists()
+        if words[:1] == ["rwkvtrain"]:
+            yield words[1:]
+        elif modules := [word for word in words if word.startswith("rwkvtrain.")]:
+            yield [modules[0].partition(".")[2], *words[words.index(modules[0]) + 1 :]]
+
+
+def scaled_down(words):
+    asked = flags.parse(words[0], words[1:])
+    if words[0] not in ("finetune", "plan") or asked.gpus:
+        return {}
+    small = {"batch_size": 2, "ctx_len": 16, "n_layer": 2, "n_embd": 16, "head_size": None}
+    if asked.load_model:
+        small |= {"n_layer": None, "n_embd": None}
+        if "SpikeGPT" in asked.load_model:
+            small["load_model"] = "SpikeGPT-216M.pth"
+    if "enwik8" in asked.data_file:
+        small["data_file"] = "my.txt"
+    return small if asked.data_file else {}
+
+
+@pytest.fixture
+def desk(tmp_path, text_file, monkeypatch):
+    """A folder with the files that the pages speak of."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(trial, "TIMED_SECONDS", 0)
+    names = ["my.txt", "other.txt", "corpus/a.txt", "enwik8-head"]
+    names += [f"cache/datasets/wikitext-2/wiki.{split}.raw" for split in ("train", "valid", "test")]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(text_file.read_bytes()[:1500])
+    turns = (json.dumps({"prompt": "?", "response": f"{n}"}) for n in range(20))
+    (tmp_path / "chat.jsonl").write_text("\n".join(turns))
+    for name, family in (("SpikeGPT-216M", "SpikeGPT"), ("rwkv7", "RWKV-7")):
+        torch.save(live_model(family).state_dict(), tmp_path / f"{name}.pth")
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh")], ids=lambda page: page.name)
+def test_the_commands_run(page, desk, capsys):
+    text = "".join(blocks(page, "sh"))
+    for run in ("runs/mine", "runs/other"):
+        if run in text and f"--proj_dir {run}" not in text:
+            train(desk / run, desk / "my.txt", n_embd=16)
+    for words in our_commands(page):
+        more = as_flags(**scaled_down(words))
+        more += ["--cache_dir=cache"] * ("cache_dir" in COMMANDS[words[0]].flags)
+        if "--data_file" in words and words[0] == "finetune" and "--proj_dir" not in words:
+            more.append(f"--proj_dir=run-{len(list(desk.iterdir()))}")
+        if (words[0] == "finetune" and "--data_file" in words) or "--config" in words:
+            words = without(words, "--n_epoch", "--passes", "--max_tokens", "--max_steps")
+            more += ["--max_steps=2"]
+        status, _, err = command(capsys, *words, *more)
+        assert status == 0, (words, err)
+
+
+def without(words, *dropped):
+    return [w for i, w in enumerate(words) if w not in dropped and words[i - 1] not in dropped]
+
+
+def test_the_python_examples_and_recipes_run(desk):
+    (desk / "my.txt").write_bytes((desk / "my.txt").read_bytes() * 2)
+    (example,) = (block for page in PAGES for block in blocks(page, "python"))
+    exec(example, found := {})
+    assert found["logits"].shape == (1, 6, 256)
+    for recipe in (block for page in PAGES for block in blocks(page, "yaml")):
+        (desk / "recipe.yaml").write_text(recipe)
+        assert flags.parse("finetune", ["--config=recipe.yaml"]).data_file
+
+
+def test_the_flag_reference_is_the_code_s():
+    found = flag_reference.PAGE.read_text(encoding="utf-8")
+    assert found == flag_reference.render(), "run: python -m tests.flag_reference"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_flags_and_links_exist(page):
+    text = page.read_text(encoding="utf-8")
+    named = {word.replace("-", "_") for word in re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)}
+    assert named - {*recipefile.SPELLINGS, "config", "help", *OTHER_PROGRAMS_FLAGS} == set()
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = (page.parent / name if name else page).read_text(encoding="utf-8")
+        headings = re.findall("^#+ (.*)", target.lower(), re.MULTILINE)
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings)]
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8")
+
+
+def test_help_imports_nothing_slow():
+    script = f"""
+import contextlib, sys
+from rwkvtrain.__main__ import main
+for name in {list(COMMANDS)}:
+    with contextlib.suppress(SystemExit):
+        main([name, "--help"])
+sys.exit(" ".join({{"torch", "numpy", "matplotlib", "transformers"}} & set(sys.modules)) or 0)
+"""
+    result = execute([sys.executable, "-c", script])
+    assert (result.returncode, result.stdout.count("usage: ")) == (0, len(COMMANDS)), result.stderr
