@@ -32,7 +32,7 @@ def evaluate(settings: Settings, flag: str) -> dict[str, Any]:
         backend = opening.start_kernels(settings, device, stored.spec.head_size)
         with stopping.memory_explained(settings, training=False), tuning.tuned(backend):
             model = opening.open_stored(stored, settings, device, lambda: windows)
-            protocol = {
+            protocol: dict[str, Any] = {
                 "model_type": model.spec.model_type,
                 "spike_embedding": model.spec.spike_embedding,
                 "data_hash": corpus.facts.fingerprint,

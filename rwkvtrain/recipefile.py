@@ -61,4 +61,6 @@ def dump(settings: Settings) -> str:
         value = getattr(settings, name)
         if name != "resume" and value not in (None, ()):
             record[name] = list(value) if isinstance(value, tuple) else value
-    return HEADER + yaml.safe_dump(record, sort_keys=False, allow_unicode=True)
+    # Written as it is, U+0085 would be read back as a line break.
+    readable = "\\x85" not in ascii(record)
+    return HEADER + yaml.safe_dump(record, sort_keys=False, allow_unicode=readable)

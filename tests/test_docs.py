@@ -48,7 +48,7 @@ def scaled_down(words):
     asked = flags.parse(words[0], words[1:])
     if words[0] not in ("finetune", "plan") or asked.gpus:
         return {}
-    small = {"batch_size": 2, "ctx_len": 16, "n_layer": 2, "n_embd": 16, "head_size": None}
+    small = {"batch_size": 2, "ctx_len": 32, "n_layer": 2, "n_embd": 16, "head_size": None}
     if asked.load_model:
         small |= {"n_layer": None, "n_embd": None}
         if "SpikeGPT" in asked.load_model:

@@ -124,7 +124,7 @@ def test_mistakes(capsys, tmp_path):
 
 @pytest.mark.parametrize("model_type", ["RWKV-4", "SpikeGPT", "RWKV-5", "RWKV-6", "RWKV-7", "GPT"])
 def test_activations_on_paper_are_those_that_the_allocator_counts(model_type):
-    settings = Settings(model_type=model_type, n_layer=6, n_embd=128, ctx_len=64, precision="fp32")
+    settings = Settings(model_type=model_type, n_layer=6, n_embd=128, ctx_len=256, precision="fp32")
     if model_type == "GPT":
         model = opening.new_model(new_spec(settings, 256), settings)
         model.configure(settings)

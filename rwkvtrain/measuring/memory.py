@@ -1,5 +1,7 @@
 """Memory that forward leaves for backward, as the allocator counts it."""
 
+import gc
+
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -19,6 +21,7 @@ def saved_bytes(model: LanguageModel, settings: Settings, device: torch.device) 
         with torch.autocast(device.type, dtype, dtype != torch.float32):
             return Objective(model)(inputs, targets)
 
+    gc.collect()  # or an earlier graph may be freed during this one
     if device.type == "cuda":
         before, graph = torch.cuda.memory_allocated(device), forward()
         held = torch.cuda.memory_allocated(device) - before

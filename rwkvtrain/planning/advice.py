@@ -63,10 +63,10 @@ def disk_advice(forecast: Forecast) -> Iterator[Advice]:
 
 
 def _passes(forecast: Forecast) -> Iterator[Advice]:
-    if (passes := forecast.schedule.passes) > MANY_PASSES:
+    if (passes := round(forecast.schedule.passes)) > MANY_PASSES:
         lengths = [name for name in ALTERNATIVES[0] if getattr(forecast.settings, name)]
         cure = dict.fromkeys(lengths) | {"passes": SOUND_PASSES}
-        yield Advice(f"{passes:,.0f} passes tend to memorise the data.", cure)
+        yield Advice(f"{passes:,} passes tend to memorise the data.", cure)
 
 
 def _rate(forecast: Forecast) -> Iterator[Advice]:

@@ -77,6 +77,8 @@ def long_form(plan: dict[str, Any]) -> str:
     done = f"; {plan['steps_done']:,} are done" if plan["steps_done"] else ""
     speed = float(format(plan["tokens_per_s"], ".2g"))
     curve = [f"{rate:.2e} at step {step:,}" for step, rate in plan["lr_curve"]]
+    if len({rate for _, rate in plan["lr_curve"]}) == 1:
+        curve = [f"{plan['lr_curve'][0][1]:.2e} throughout"]
     rows = [
         ("hardware", f"{plan['processes']} x {plan['hardware']}, {plan['precision']}, {engine}"),
         ("steps", f"{plan['steps']:,} ({batch} windows of {plan['ctx_len']:,} tokens){done}"),
