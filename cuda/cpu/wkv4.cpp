@@ -34,8 +34,10 @@ inline Weights output_weights(const Sums& past, Vec k, Vec u) {
 
 // Takes a token into the sums. Subtracting the exponents first cancels the rounding of `top`.
 inline Weights advance(Sums& sums, Vec k, Vec v, Vec w) {
-  const Vec top = larger(sums.top + w, k);
-  const Weights step = {exp((sums.top - top) + w), exp(k - top)};
+  const Vec top = larger(sums.top + w, k), past = (sums.top - top) + w, now = k - top;
+  // One of the two exponents is zero but for rounding, and there exp(x) is 1 + x.
+  const Vec small = exp(select(now < 0.f, now, past));
+  const Weights step = {select(now < 0.f, 1.f + past, small), select(now < 0.f, small, splat(1.f))};
   sums = {step.past * sums.numerator + step.now * v, step.past * sums.denominator + step.now, top};
   return step;
 }

@@ -6,7 +6,7 @@
 //   2  S forwards, by key: the gradients of r and of the unit key
 //   3  G backwards, by key: the gradients of k and of the decay
 // The decay's gradient needs sum(G * S) at each step, which follows a scalar recurrence. Pass 2
-// leaves an S every ANCHOR_EVERY steps, at which pass 3 computes that sum afresh, so rounding
+// leaves an S every SPACING steps, at which pass 3 computes that sum afresh, so rounding
 // errors do not build up. Forward keeps no state for backward but the first.
 #pragma once
 
@@ -22,6 +22,8 @@ template <int VERSION>
 struct Recurrence {
   static constexpr bool RECURRENT = true, ERASES = VERSION == 7;
   static constexpr int SEQUENCES = VERSION == 5 ? 3 : VERSION == 6 ? 4 : 6;
+  // RWKV-7's decay has a far gentler slope, so it magnifies that sum's rounding errors less.
+  static constexpr int SPACING = ERASES ? 4 * ANCHOR_EVERY : ANCHOR_EVERY;
   enum Input { R, K, VALUE, CHANGE, UNIT, ERASING, STATE = SEQUENCES, ERASED };
   enum Output { Y, NEW_STATE, GRAD_ERASED, JOINING, LEAVING, ANCHORS };
 
@@ -107,10 +109,10 @@ struct Recurrence {
       if (ERASES) put(step.grad_erased, load(work.wide(GRAD_ERASED) + at));
     };
     const auto anchor_at = [&](int end) -> float* {
-      if (end % ANCHOR_EVERY && end != task.count) return nullptr;
-      const long long per_task = (task.count + ANCHOR_EVERY - 1) / ANCHOR_EVERY;
+      if (end % SPACING && end != task.count) return nullptr;
+      const long long per_task = (task.count + SPACING - 1) / SPACING;
       const long long own = (task.batch * task.channels + task.channel) / SIZE * per_task;
-      return work.wide(ANCHORS) + (own + (end - 1) / ANCHOR_EVERY) * SIZE * SIZE;
+      return work.wide(ANCHORS) + (own + (end - 1) / SPACING) * SIZE * SIZE;
     };
 
     EACH_LANE(i) matrix[i] = load(work.wide(NEW_STATE) + task.in_row(i, SIZE));
