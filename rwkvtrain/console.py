@@ -90,4 +90,6 @@ def count(number: int, noun: str, plural: str = "") -> str:
 def size(amount: float) -> str:
     if amount >= 2**30:
         return f"{amount / 2**30:,.1f} GiB"
+    if amount < 2**20:
+        return f"{amount / 2**10:,.0f} KiB"
     return f"{amount / 2**20:,.{int(amount < 10 << 20)}f} MiB"

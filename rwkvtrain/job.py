@@ -76,7 +76,7 @@ def prepare(parse: Parse, start: Checkpoint | None, meeting: Meeting) -> Job:
     opening.check_window(outline, settings)
     backend = opening.start_kernels(settings, device, outline.head_size)
 
-    tokenizer, data = _load_data(settings, stored, start, config)
+    tokenizer, data = _load_data(settings, stored, start)
     with stopping.memory_explained(settings):
         if stored:
             model = opening.open_stored(stored, settings, device, lambda: data.rows, bool(start))
@@ -146,7 +146,7 @@ def _with_stored(
 
 
 def _load_data(
-    settings: Settings, stored: StoredModel | None, start: Checkpoint | None, config: EngineConfig
+    settings: Settings, stored: StoredModel | None, start: Checkpoint | None
 ) -> tuple[Tokenizer, TrainingData]:
     if start and stored:
         tokenizer = resuming.tokenizer_of(settings, stored, start)
@@ -154,11 +154,6 @@ def _load_data(
         known = opening.vocabulary_of(stored) if stored else None
         tokenizer = loading.choose_tokenizer(settings, known)
     data = loading.load_training_data(settings, tokenizer)
-    if settings.segment_len and config.stage == 3 and data.train.corpus.facts.chat:
-        raise UserError(
-            "ZeRO-3 needs the same number of segments on every process, which chat data does not "
-            "give. Drop --segment_len, or use zero2."
-        )
     if start:
         resuming.check_data(data.fingerprints, start)
     return tokenizer, data

@@ -6,12 +6,14 @@ from typing import Any
 
 import deepspeed
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from deepspeed import utils as fragments
 from torch import Tensor
 
 from rwkvtrain import hardware
 from rwkvtrain.config import Settings
+from rwkvtrain.data.rows import IGNORE
 from rwkvtrain.engine.base import MOMENTS, Engine, LossScale, empty_adam_state, make_optimizer
 from rwkvtrain.engine.meeting import World
 from rwkvtrain.models.interface import place
@@ -65,6 +67,17 @@ class ZeroEngine(Engine):
             self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
         self._create_adam_state(0)
         self._time_compute()
+
+    def _forward(
+        self, inputs: Tensor, targets: Tensor, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        if self._stage == 3 and self._objective.model.segment_len:
+            # Each segment gathers the weights, so all processes need the same number of them.
+            longest = torch.tensor(inputs.shape[1], device=self.device)
+            dist.all_reduce(longest, dist.ReduceOp.MAX)
+            padding = 0, int(longest) - inputs.shape[1]
+            inputs, targets = F.pad(inputs, padding), F.pad(targets, padding, value=IGNORE)
+        return super()._forward(inputs, targets, scale)
 
     def _update(self) -> Tensor:
         # Accelerate's backward has already made DeepSpeed take the step.

@@ -93,8 +93,9 @@ class HuggingFaceModel(Model):
                 if type(child).__name__ == "NewGELUActivation":
                     setattr(module, name, nn.GELU("tanh"))
         if settings.grad_cp:
+            enable = getattr(self.inner, "activation_checkpointing_enable", None)  # the newer name
             with _explained("--grad_cp"):
-                self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+                (enable or self.inner.gradient_checkpointing_enable)({"use_reentrant": False})
 
     def hidden(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, None]:
         hidden = self.inner.base_model(input_ids=tokens, use_cache=False)[0]

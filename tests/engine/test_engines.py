@@ -108,6 +108,7 @@ def two(home, one, four_first):
         entry(home, "auto", deepspeed="zero2", batch_size="auto", global_batch=8, fitting=[9, 3]),
         chat(home, "chat-ddp", batch_size=2),
         chat(home, "chat-zero2", batch_size=1, grad_accum=2, deepspeed="zero2"),
+        chat(home, "chat-zero3", batch_size=1, grad_accum=2, deepspeed="zero3", segment_len=100),
         entry(home, "elastic", batch_size=2, deepspeed="zero3", resume=True, signal_at=8),
         entry(home, "elastic", batch_size=2, deepspeed="zero2-offload", resume=True, signal_at=11),
     ]
@@ -144,7 +145,9 @@ def windows(home, name, rank):
 @pytest.mark.parametrize("name", [*ENGINES, "zero1", "accumulated", "auto"])
 def test_every_engine_follows_one_process(one, two, name):
     for key in ("loss", "valid_loss", "grad_norm", "lr", "tokens"):
-        assert curve(one / name, key) == pytest.approx(curve(one / "one", key), abs=1e-4), key
+        # The first gradient norm is about 900, where 1e-4 is under two steps of a float32.
+        expected = pytest.approx(curve(one / "one", key), abs=1e-4, rel=1e-6)
+        assert curve(one / name, key) == expected, key
     assert curve(one / name)[-1] < curve(one / name)[0] - 1
 
 
@@ -224,7 +227,7 @@ def test_fp16_masters_start_from_the_unrounded_weights(home, two, preset):
     torch.testing.assert_close(found, loaded, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["chat-2", "chat-1", "chat-ddp", "chat-zero2"])
+@pytest.mark.parametrize("name", ["chat-2", "chat-1", "chat-ddp", "chat-zero2", "chat-zero3"])
 def test_uneven_rows_give_the_same_update_however_they_are_batched(one, two, name):
     for key in ("loss", "grad_norm"):
         assert curve(one / name, key) == pytest.approx(curve(one / "chat-4", key), rel=1e-5)
