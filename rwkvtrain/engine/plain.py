@@ -57,7 +57,7 @@ class PlainEngine(Engine):
         self._stopwatch.start()
         scale = self._scale.scale if self._scale else 1.0
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        norm = self._total_norm(gradients) / scale
+        norm = _total_norm(gradients) / scale
         self._stopwatch.stop()
         # The fused optimizer unscales, clips and skips on the device, within its one pass.
         self._optimizer.grad_scale = scale * (norm / self._clip).clamp(min=1)
@@ -93,9 +93,9 @@ class PlainEngine(Engine):
         if self._scale:
             self._scale = LossScale(saved.scale, saved.good_steps % GROWTH_INTERVAL)
 
-    def _total_norm(self, tensors: list[Tensor]) -> Tensor:
-        # A CPU's dot product uses all threads, and its norm only one. But its bits may depend on
-        # alignment, which DDP changes after the first step.
-        if self.device.type == "cpu" and self.world.size == 1:
-            return torch.stack([x.flatten() @ x.flatten() for x in tensors]).sum().sqrt()
+
+def _total_norm(tensors: list[Tensor]) -> Tensor:
+    if tensors[0].is_cuda:
         return torch.nn.utils.get_total_norm(tensors, foreach=True)
+    # A CPU's dot product uses all threads, and its norm only one.
+    return torch.stack([x.flatten() @ x.flatten() for x in tensors]).sum().sqrt()

@@ -45,6 +45,7 @@ class HeadKernel(torch.autograd.Function):
         batch, time, channels = like.shape
         given = [g.to(table.dtype if op.state_rows else like.dtype).contiguous() for g in grads]
         if op.state_rows:
+            # As SPACING in cuda/heads/recurrence.h.
             spacing = 4 * ANCHOR_EVERY if op.name == "wkv7" else ANCHOR_EVERY
             anchors = table.new_empty(batch, math.ceil(time / spacing), op.size, channels)
             given += [*(torch.empty_like(given[0]) for _ in range(3)), anchors]
