@@ -150,7 +150,7 @@ def _turns(value: Any, where: str) -> list[dict[str, str]]:
     turns = []
     try:
         for turn in json.loads(value) if isinstance(value, str) else value:  # as in a CSV cell
-            role = (turn.get("role") or turn["from"]).lower()
+            role = (turn.get("role") or turn["from"]).strip().lower()
             content = turn["content"] if "content" in turn else turn["value"]
             if isinstance(content, list):
                 content = "".join(part["text"] for part in content)

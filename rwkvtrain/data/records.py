@@ -4,7 +4,7 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rwkvtrain.data.streams import Stream, damage_reported, read_text
@@ -154,8 +154,11 @@ def _csv(stream: Stream, choose_fields: ChooseFields) -> Iterator[Located]:
     if not any(line.strip() for line in head):
         return
     skipped, delimiter, header = _find_header(stream.name, head, choose_fields)
-    rows = _csv_rows(stream.name, itertools.chain(head[skipped:], lines), delimiter, skipped)
-    for row, where in rows:
+    # A text may start with a space, so those are dropped only where the header has them too.
+    spaced = 0 < head[skipped - 1].count(f"{delimiter} ") == len(header) - 1
+    body = itertools.chain(head[skipped:], lines)
+    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    for row, where in _csv_rows(stream.name, reader, skipped):
         if len(header) == 1:  # with one column, nothing shows that commas need quotes
             row = [delimiter.join(row)]
         if any(cell.strip() for cell in row[len(header) :]):
@@ -181,10 +184,7 @@ def _find_header(name: str, head: list[str], choose: ChooseFields) -> tuple[int,
     return next((found for found in candidates if choose(found[2])), candidates[0])
 
 
-def _csv_rows(
-    name: str, lines: Iterable[str], delimiter: str, skipped: int
-) -> Iterator[tuple[list[str], str]]:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def _csv_rows(name: str, reader: Any, skipped: int) -> Iterator[tuple[list[str], str]]:
     while True:
         where = f"{name}, line {skipped + reader.line_num + 1}"
         try:

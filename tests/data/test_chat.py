@@ -31,7 +31,7 @@ def scored_text(corpus):
     "record",
     [
         {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]},
-        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "GPT ", "value": "A"}]},
         {"prompt": "Q", "response": "A"},
         {"Prompt": "Q", "Completion": "A", "system": ""},
         {"instruction": "Q", "input": "", "output": "A"},

@@ -85,6 +85,12 @@ def test_records_as_people_save_them(tmp_path, name, saving):
     assert documents_of(written(tmp_path, name, SAVINGS[saving](RECORD_FILES[name]))) == ENDED
 
 
+def test_spaces_after_commas_are_dropped_only_if_the_header_has_them(tmp_path):
+    typed = written(tmp_path, "typed.csv", 'id, text\n1, one\n2, "two, too"\n')
+    assert documents_of(typed) == ["one\0", "two, too\0"]
+    assert documents_of(written(tmp_path, "exact.csv", "id,text\n1, one\n")) == [" one\0"]
+
+
 @pytest.mark.parametrize("suffix", PACKERS)
 def test_compression(tmp_path, suffix):
     packed = PACKERS[suffix](JSONL.encode())
