@@ -131,6 +131,9 @@ class EngineConfig:
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": 6 * bucket,
             "stage3_prefetch_bucket_size": bucket,
+            # DeepSpeed's defaults would keep a billion gathered weights in every process.
+            "stage3_max_live_parameters": bucket,
+            "stage3_max_reuse_distance": bucket // 2,
             "stage3_param_persistence_threshold": 10 * size.width,
         }
         zero |= {key: value for key, value in automatic.items() if zero.get(key) == "auto"}

@@ -87,10 +87,12 @@ class Costs:
                 "optimizer": 8 * work.trained,
             }
         held: float = work.parameters
+        bucket = automatic_bucket(work.parameters, work.largest_tensor)
         if setup.stage == 3:
-            held = min(held, held / setup.processes + 3 * work.largest_tensor)
+            # Gathered weights exist twice: as they arrive, and in their own shapes.
+            held = held / setup.processes + 2 * min(held, bucket + work.largest_tensor)
         share = work.trained / setup.processes
-        buckets = 2 * min(work.trained, automatic_bucket(work.parameters, work.largest_tensor))
+        buckets = 2 * min(work.trained, bucket)
         gradients = (work.trained if setup.stage == 1 else share) + buckets
         # Masters, two moments, and the gradient's fp32 copy during the update.
         optimizer = 0 if setup.offload and setup.card.capability else 16 * share

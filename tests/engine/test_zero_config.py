@@ -43,6 +43,13 @@ def test_auto_values_come_from_the_flags_and_the_model(applied):
     assert found["zero_optimization"]["reduce_bucket_size"] == SPIKEGPT.largest_tensor
 
 
+def test_zero3_keeps_only_a_part_of_a_small_model_gathered():
+    settings = flags.parse("finetune", ["--deepspeed", "zero3"])
+    found = EngineConfig.read(settings, on_cpu=True).resolve(settings, 4, SPIKEGPT)
+    for key in ("stage3_max_live_parameters", "stage3_max_reuse_distance"):
+        assert found["zero_optimization"][key] < SPIKEGPT.parameters / 4
+
+
 def test_fixed_values_fill_what_the_flags_leave_open(applied, capsys):
     fixed = {"train_batch_size": 48, "train_micro_batch_size_per_gpu": 3, "bf16": {"enabled": True}}
     fixed["optimizer"] = {"type": "Adam", "params": {"lr": 1e-5, "betas": [0.8, 0.9]}}
