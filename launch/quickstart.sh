@@ -12,6 +12,7 @@ run=$(mktemp -d "runs/quickstart-$(date +%Y%m%d-%H%M)-XXX")
 .venv/bin/rwkvtrain finetune --data_file "$run/python-reference.txt" --valid_fraction 0.03 \
   --n_layer 2 --n_embd 128 --ctx_len 128 --batch_size 8 --max_steps 1100 \
   --lr_init 4e-3 --warmup_steps 20 --eval_every 275 --proj_dir "$run" "$@"
+[[ -d $run/final ]] || exit 0 # it was stopped early, and has said how to go on
 
 printf '\nA sample:\n\n'
 .venv/bin/rwkvtrain generate --load_model "$run" --prompt 'A function is ' \

@@ -1,6 +1,7 @@
 """The one checkpoint format, for every engine and process count. See docs/formats.md."""
 
 import dataclasses
+import filecmp
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,7 @@ from filelock import SoftFileLease
 from safetensors import safe_open
 from torch import Tensor
 
-from rwkvtrain import files, recipefile, tensorfile
+from rwkvtrain import console, files, recipefile, tensorfile
 from rwkvtrain.config import Settings
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.engine.base import MOMENTS, Engine, LossScale
@@ -111,16 +112,20 @@ class Writer:
     identity: Identity
     lock: SoftFileLease | None  # rank 0's hold on the run's folder
 
-    def save_final(self, target: Path) -> None:
+    def save_final(self, target: Path, step: int) -> None:
         with self._publishing(target) as draft:
-            self._write_model(draft, math.inf)
+            self._write_model(draft, math.inf, step)
+            # The end of a run that was then extended may be published, or an adapter's base.
+            if draft and target.exists() and not _same_weights(draft, target):
+                kept = target.rename(files.spare_name(target))
+                console.say(f"The earlier {target} is kept as {kept.name}")
 
     def save_checkpoint(self, target: Path, progress: Progress) -> None:
         engine = self.engine
         keys = [(name, moment) for name in engine.shapes for moment in MOMENTS]
         shapes = {f"{name}.{moment}": engine.shapes[name] for name, moment in keys}
         with self._publishing(target) as draft:
-            self._write_model(draft, SHARD_BYTES)
+            self._write_model(draft, SHARD_BYTES, progress.step)
             optimizer_files = []
             if progress.step > progress.skipped:
                 moments = (engine.gather(name, moment) for name, moment in keys)
@@ -128,12 +133,13 @@ class Writer:
             if draft:
                 self._write_state(draft, progress, optimizer_files)
 
-    def _write_model(self, draft: Path | None, shard_bytes: float) -> None:
+    def _write_model(self, draft: Path | None, shard_bytes: float, step: int) -> None:
         tensors = (self._finite(name) for name in self.engine.shapes)
         stem = "adapter" if self.model.adapter else "model"
         shards = _write_shards(draft, stem, self.engine.shapes, tensors, shard_bytes)
         if draft:
-            weights.write_record(draft, self.model, self.settings.ctx_len, self.tokenizer, shards)
+            parts = self.model, self.settings.ctx_len, self.tokenizer, shards
+            weights.write_record(draft, *parts, step)
 
     def _finite(self, name: str) -> Tensor:
         if not (tensor := self.engine.gather(name)).isfinite().all():
@@ -176,6 +182,11 @@ class Writer:
                     "Make room, or lower --keep_last, then run again with --resume."
                 ) from None
         self.engine.total(0)  # nobody goes on, or exits, before the folder is in place
+
+
+def _same_weights(first: Path, second: Path) -> bool:
+    names = [path.name for path in first.glob("*.safetensors")]
+    return filecmp.cmpfiles(first, second, names, shallow=False)[0] == names
 
 
 def _write_shards(

@@ -22,6 +22,25 @@ ALTERNATIVES = (
     ("warmup_tokens", "warmup_steps"),
     ("valid_file", "valid_fraction"),
 )
+# What other trainers call our settings. They are only suggested, since meanings may differ.
+OTHER_NAMES = {
+    word: name
+    for name, words in {
+        "lr_init": "lr learning_rate",
+        "passes": "epochs num_epochs num_train_epochs",
+        "proj_dir": "output_dir out_dir",
+        "load_model": "model model_name_or_path checkpoint",
+        "ctx_len": "seq_len block_size max_length context_length",
+        "grad_accum": "gradient_accumulation_steps accumulate_grad_batches",
+        "grad_cp": "gradient_checkpointing",
+        "data_file": "data dataset train_file",
+    }.items()
+    for word in words.split()
+}
+
+
+def default_lr_final(lr_init: float) -> float:
+    return float(f"{lr_init / 10:.12g}")
 
 
 @dataclass(frozen=True)
@@ -84,7 +103,7 @@ class Settings:
     load_model: str | None = _name("model", None, "MODEL",
         "A .pth or .safetensors file, a run, a checkpoint, a Hugging Face folder or a Hub id.")
     base_model: str | None = _name("model", None, "MODEL",
-        "The model under an adapter or a tuned state. Default: where it was in training.")
+        "The model under an adapter's run or a tuned state. Default: where it was in training.")
     model_type: str | None = _choice("model", None, MODEL_TYPES,
         "Default, and plain RWKV: RWKV-4 from scratch; with --load_model, the file decides.")
     spike_embedding: str | None = _choice("model", None, ("binary", "real"),
@@ -183,7 +202,8 @@ class Settings:
         "Record and print every N steps. Default: record each step, print every 10 seconds.")
     wandb: str | None = _name("run", None, "PROJECT", "Also log to this Weights & Biases project.")
 
-    seed: int = _flag("seed", 0, integer(0), "Fixes initialisation, data order and sampling.")
+    seed: int = _flag("seed", 0, integer(0),
+        "Fixes initialisation, data order and sampling. Default: 0, so change it for a new sample.")
 
     stride: int | None = _flag("scoring", None, integer(),
         "Tokens from one window's start to the next. Default: --ctx_len.")

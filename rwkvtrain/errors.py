@@ -26,6 +26,6 @@ def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     return f" Did you mean {prefix}{closest[0]}?" if closest else ""
 
 
-def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return lines[0].rstrip(".") if lines else type(error).__name__
+def first_line(error: BaseException, longest: int = 1000) -> str:
+    line = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+    return line if len(line) <= longest else line[:longest].rsplit(" ", 1)[0] + " ..."

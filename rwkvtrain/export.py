@@ -1,5 +1,7 @@
 """Write a model as upstream's .pth file, or as a Hugging Face folder."""
 
+import os
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +9,8 @@ from pathlib import Path
 from rwkvtrain import command, console, files, flags
 from rwkvtrain.config import Settings
 from rwkvtrain.errors import UserError
+
+_READING = ("model_type", "spike_embedding")
 
 
 def export(settings: Settings) -> Path:
@@ -24,6 +28,8 @@ def export(settings: Settings) -> Path:
     from rwkvtrain.data import vocabulary
     from rwkvtrain.models import exporting, opening
 
+    if not torch.cuda.is_available():  # transformers imports DeepSpeed, which would warn of that
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     stored, as_pth = opening.read_stored(settings), target.suffix.lower() == ".pth"
     if (apart := settings.adapter == "apart") and not stored.adapter:
         raise UserError(f"{stored.name} has no adapter. Leave out --adapter apart.")
@@ -42,6 +48,12 @@ def export(settings: Settings) -> Path:
     console.say(
         f"Wrote {'the adapter of ' * apart}{model.spec.reading} in {settings.dtype} to {target}"
     )
+    needed = {key: getattr(model.spec, key) for key in _READING if model.spec.spiking}
+    if tokenizer and model.spec.vocab_size not in vocabulary.BY_VOCAB_SIZE:
+        needed["tokenizer"] = settings.tokenizer or str(stored.paths[0].parent)
+    if as_pth and needed and not apart:
+        words = (f"--{name} {shlex.quote(str(value))}" for name, value in needed.items())
+        console.say(f"A .pth holds only weights. Load this one with {' '.join(words)}")
     return target
 
 

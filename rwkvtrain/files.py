@@ -3,6 +3,7 @@
 import codecs
 import glob
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -197,6 +198,12 @@ def remove_drafts(folder: Path, pattern: str = "*") -> None:
 def remove_folder(folder: Path) -> None:
     """Delete a folder so that a kill midway leaves nothing under its name."""
     shutil.rmtree(folder.rename(_draft_name(folder)))
+
+
+def spare_name(path: Path) -> Path:
+    """Where to keep a file or folder of the user's that is in the way."""
+    names = (path.with_name(f"old{number or ''}-{path.name}") for number in itertools.count())
+    return next(name for name in names if not name.exists())
 
 
 def _draft_name(target: Path) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from rwkvtrain import recipefile
-from rwkvtrain.config import ALTERNATIVES, COMMANDS, FLAGS, Settings
+from rwkvtrain.config import ALTERNATIVES, COMMANDS, FLAGS, OTHER_NAMES, Settings, default_lr_final
 from rwkvtrain.errors import UserError, did_you_mean
 from rwkvtrain.recipefile import Typed
 
@@ -38,10 +38,22 @@ def parse(
     for layer in (base or {}, recipe, *layers):
         _refuse_two_alternatives(layer)
         displaced = {name for group in rivals if set(group) & set(layer) for name in group}
+        displaced |= _outdated_by(layer, merged)
         merged = {name: typed for name, typed in merged.items() if name not in displaced} | layer
     accepted = COMMANDS[command].flags
     values = {name: convert(name, *merged[name]) for name in merged if name in accepted}
     return Settings().with_choices(**values, names=tuple(names))
+
+
+def _outdated_by(layer: Typed, earlier: Typed) -> set[str]:
+    """A run's config.yaml also holds settings that only followed from others."""
+    names = {"spike_embedding"} if "model_type" in layer else set()
+    if "load_model" in layer:
+        names |= {"n_layer", "n_embd", "head_size", "vocab_size", "spike_embedding"}
+    if "lr_init" in layer and {"lr_init", "lr_final"} <= {*earlier}:
+        first, last = (convert(name, *earlier[name]) for name in ("lr_init", "lr_final"))
+        names |= {"lr_final"} if last == default_lr_final(first) else set()
+    return names
 
 
 def _read_flags(command: str, argv: Sequence[str]) -> Typed:
@@ -121,7 +133,7 @@ def _explain_unknown(command: str, word: str) -> str:
     name = flag.lstrip("-").replace("-", "_")
     if name in FLAGS and name not in COMMANDS[command].flags:
         return f"{flag} does not apply to {command}"
-    hint = did_you_mean(name, [*COMMANDS[command].flags, "config"], "--")
+    hint = did_you_mean(OTHER_NAMES.get(name, name), [*COMMANDS[command].flags, "config"], "--")
     return f"unknown flag {flag}" + (f" ({hint.strip()})" if hint else "")
 
 

@@ -27,7 +27,7 @@ def generate(settings: Settings) -> Iterator[str]:
     if not (prompt := tokenizer.encode(text).tolist()):
         raise UserError("The tokenizer makes no token of this prompt. Pass a longer --prompt.")
     if tokenizer.unseen:
-        console.warn(f"The vocabulary lacks {''.join(tokenizer.unseen)!a} from the prompt.")
+        console.warn(f"The vocabulary lacks {''.join(tokenizer.unseen)!r} from the prompt.")
 
     def probe_text() -> Rows:
         if not settings.data_file:

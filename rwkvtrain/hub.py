@@ -52,6 +52,6 @@ def _explained(repository: str, flag: str) -> Iterator[None]:
     except Exception as error:
         raise UserError(
             f"{flag}: {repository} is no file or folder here, and the Hub did not supply it "
-            f"({first_line(error)[:120]}). Check the name; without a network, download it "
+            f"({first_line(error, 120)}). Check the name; without a network, download it "
             "elsewhere and pass its path."
         ) from None

@@ -9,7 +9,7 @@ import torch
 
 from rwkvtrain import checkpoint, console, hardware, recipefile, resuming, stopping
 from rwkvtrain.checkpoint import Checkpoint, Identity
-from rwkvtrain.config import AUTO_BATCH, COMMANDS, Settings
+from rwkvtrain.config import AUTO_BATCH, COMMANDS, Settings, default_lr_final
 from rwkvtrain.data import loading, named, vocabulary
 from rwkvtrain.data.loading import TrainingData
 from rwkvtrain.data.sampler import Sampler
@@ -169,7 +169,7 @@ def with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
     if settings.save_every:
         settings = settings.with_defaults(epoch_save_frequency=0)
     return dataclasses.replace(
-        settings.with_defaults(lr_final=float(f"{settings.lr_init / 10:.12g}")),
+        settings.with_defaults(lr_final=default_lr_final(settings.lr_init)),
         model_type=spec.model_type,
         spike_embedding=spec.spike_embedding,
         n_layer=spec.n_layer,

@@ -5,7 +5,7 @@ from pathlib import Path
 import yaml
 
 from rwkvtrain import files
-from rwkvtrain.config import COMMANDS, FLAGS, Settings
+from rwkvtrain.config import COMMANDS, FLAGS, OTHER_NAMES, Settings
 from rwkvtrain.errors import NewerFormatError, UserError, did_you_mean
 
 FORMAT = 1
@@ -38,7 +38,8 @@ def read(path: Path) -> Typed:
                 )
             continue
         if word not in SPELLINGS:
-            raise UserError(f"{where}: unknown setting {word!r}.{did_you_mean(word, SPELLINGS)}")
+            hint = did_you_mean(OTHER_NAMES.get(word, word), SPELLINGS)
+            raise UserError(f"{where}: unknown setting {word!r}.{hint}")
         if SPELLINGS[word] in seen:
             raise UserError(f"{where}: {word} is set twice. Keep one.")
         seen.add(SPELLINGS[word])

@@ -112,6 +112,10 @@ class Reporter(ExitStack):
         )
         return f" at {self._whole['tokens'] / seconds:,.0f} tokens/s ({split})"
 
+    def end_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
     def sync(self) -> None:
         """Before a checkpoint, so that no line of the steps in it can be lost."""
         if self._active:

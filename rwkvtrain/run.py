@@ -12,6 +12,7 @@ from rwkvtrain.models.loss import Objective
 from rwkvtrain.planning import summary
 from rwkvtrain.planning.watch import SpeedWatch
 from rwkvtrain.reporting import Reporter
+from rwkvtrain.schedule import Schedule
 from rwkvtrain.trainer import Result, Trainer
 
 
@@ -35,7 +36,7 @@ def train(parse: job.Parse, started: float) -> Result:
         )
         if start:
             start.restore(engine)
-        _announce(engine, settings.precision, start)
+        _announce(engine, schedule, start)
         if world.rank == 0:
             folder.begin(settings, progress.step)
         writer = Writer(engine, settings, ready.model, ready.tokenizer, ready.identity, lock)
@@ -61,9 +62,14 @@ def train(parse: job.Parse, started: float) -> Result:
     return result
 
 
-def _announce(engine: Engine, precision: str, start: Checkpoint | None) -> None:
+def _announce(engine: Engine, schedule: Schedule, start: Checkpoint | None) -> None:
     processes = console.count(engine.world.size, "process", "processes")
     place = hardware.describe(engine.device)
-    console.say(f"Engine: {engine.description}, {precision}, {processes} on {place}")
+    settings = schedule.settings
+    console.say(f"Engine: {engine.description}, {settings.precision}, {processes} on {place}")
     if start:
         console.say(f"Resuming from {start.folder}, step {start.progress.step}")
+        if start.progress.step == schedule.steps:
+            console.say("It has reached its length already. To extend it, ask for a longer run.")
+    if settings.time_limit:
+        console.say(f"It stops after {console.duration(settings.time_limit)}, by --time_limit")

@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, which checkpoint to resume, and which to keep."""
 
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -122,7 +123,10 @@ class RunFolder:
         """Make the folder that of a run at `step`. Nothing of the user's is deleted."""
         for folder in (self.path, self.path / "checkpoints"):
             files.remove_drafts(folder)
-        for later in (self.checkpoint(found) for found in self.steps() if found > step):
+        abandoned = [self.checkpoint(found) for found in self.steps() if found > step]
+        if abandoned and self.metrics.is_file():
+            shutil.copy(self.metrics, files.spare_name(self.metrics))
+        for later in abandoned:
             console.say(f"Setting {later} aside as {_set_aside(later).name}")
         if self.config.is_file() and not self.config.read_bytes().startswith(
             recipefile.HEADER.encode()
@@ -158,5 +162,4 @@ def _named_checkpoint(folder: Path) -> Checkpoint:
 
 
 def _set_aside(path: Path) -> Path:
-    names = (path.with_name(f"old{number or ''}-{path.name}") for number in range(10**6))
-    return path.rename(next(name for name in names if not name.exists()))
+    return path.rename(files.spare_name(path))

@@ -73,7 +73,7 @@ class Trainer:
             if result.wishes not in ([], [_TIMER]) and not last:
                 return self._stop(result.wishes[0])
         self._prune()
-        self.writer.save_final(self.folder.final)
+        self.writer.save_final(self.folder.final, progress.step)
         self.test_score = self._score("test", self.data.test) if self.data.test else None
         test_loss = self.test_score.loss if self.test_score else None
         counts = progress.step, progress.tokens, progress.valid_loss
@@ -184,6 +184,7 @@ class Trainer:
         if self.engine.world.rank == 0:
             files.write_atomically(self.folder.stopped, f"{why}\n")
             self.folder.stop_request.unlink(missing_ok=True)
+        self.reporter.end_bar()
         console.say(f"Stopped by {why}; saved at step {self._saved_step}. Continue with --resume.")
         counts = progress.step, progress.tokens, progress.valid_loss
         signal = next((signal.value for signal in STOP_SIGNALS if signal.name == why), 0)

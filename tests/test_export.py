@@ -1,5 +1,6 @@
 """Exports, read back by the programs that they are for."""
 
+import shlex
 import sys
 
 import pytest
@@ -109,3 +110,16 @@ def test_what_cannot_be_represented_is_refused(
         capsys, "export", "--load_model", final, "--output", tmp_path / target
     )
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_a_pth_comes_with_the_flags_that_load_it(tmp_path, text_file, capsys):
+    run = train(tmp_path / "my run", text_file, model_type="SpikeGPT", tokenizer="char").final
+    out = command(capsys, "export", "--load_model", run, "--output", tmp_path / "a.pth")[1]
+    words = shlex.split(out.partition("Load this one with")[2])
+    found, expected = (
+        json_of(
+            capsys, "evaluate", "--data_file", text_file, "--ctx_len", 512, "--load_model", *how
+        )
+        for how in ([tmp_path / "a.pth", *words], [run])
+    )
+    assert found["loss"] == pytest.approx(expected["loss"], abs=1e-6)

@@ -115,3 +115,10 @@ def test_everything_in_the_shared_data_trains(shared, tmp_path):
         losses = curve(tmp_path / "run")
         assert math.fsum(losses[-5:]) < math.fsum(losses[:5]), source
         shutil.rmtree(tmp_path / "run")
+
+
+def test_a_leak_and_a_rising_rate_are_named(tmp_path, text_file, capsys):
+    train(tmp_path, text_file, valid_file=text_file, eval_windows=2, lr_final=0.1)
+    err = capsys.readouterr().err
+    assert "is in both --data_file and --valid_file" in err
+    assert "The rate will rise" in err

@@ -47,6 +47,7 @@ def test_dumped_settings_read_back_the_same(tmp_path, name, separator, rate):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        (["finetune", "--learning_rate", 4], "Did you mean --lr_init?"),
         (["finetune", "--ctx_lne", 4], "Did you mean --ctx_len?"),
         (["finetune", "--ctx_len", 0], "--ctx_len needs a whole number of at least 1, not '0'"),
         (["finetune", "--lr_init", "nan"], "--lr_init needs a number"),
@@ -93,3 +94,12 @@ def test_help_lists_every_flag(capsys, name):
         command(capsys, name, "--help")
     shown = capsys.readouterr().out
     assert all(f"--{flag}" in shown for flag in COMMANDS[name].flags)
+
+
+def test_a_flag_outdates_only_what_followed_from_its_old_value(tmp_path):
+    text = "model_type: SpikeGPT\nspike_embedding: binary\nn_layer: 2\nlr_init: 6e-4\nlr_final: "
+    derived, chosen = (written(tmp_path, f"{last}.yaml", text + last) for last in ("6e-5", "1e-6"))
+    assert parse("--config", derived, "--lr_init", 1e-5).lr_final is None
+    assert parse("--config", chosen, "--lr_init", 1e-5).lr_final == 1e-6
+    assert parse("--config", derived, "--model_type", "RWKV-7").spike_embedding is None
+    assert "n_layer" not in parse("--config", derived, "--load_model", "a.pth").given

@@ -203,3 +203,34 @@ def test_a_live_run_keeps_others_out_and_saves_on_ctrl_c(tmp_path, text_file):
     finally:
         process.kill()
     assert run.steps()[-1] == len(metrics(tmp_path))
+
+
+def test_a_default_final_rate_follows_a_new_first_one(run):
+    finetune.run(resume=run.path, lr_init=1e-5)
+    assert max(curve(run.path, "lr")[7:]) < 1e-5
+    assert curve(run.path, "lr")[-1] == pytest.approx(1e-6)
+
+
+def test_extending_a_run_keeps_its_earlier_end_and_the_adapters_on_it(
+    run, resume, text_file, tmp_path, capsys
+):
+    resume()
+    resume()
+    assert not (run.path / "old-final").exists()
+    adapter = train(tmp_path / "lora", text_file, load_model=run.path, lora_rank=2).final
+    tokens = torch.arange(9)[None]
+    before = rwkvtrain.load_model(adapter)(tokens).logits
+    resume(max_steps=20, time_limit=0.001)
+    capsys.readouterr()
+    rwkvtrain.load_model(run.path)
+    assert "ended at step 12" in capsys.readouterr().err
+    resume(max_steps=20)
+    rwkvtrain.load_model(run.path)
+    assert "ended at step" not in capsys.readouterr().err
+    assert torch.equal(rwkvtrain.load_model(adapter)(tokens).logits, before)
+
+
+def test_going_back_keeps_the_abandoned_curve(run):
+    before = run.metrics.read_text()
+    finetune.run(resume=run.checkpoint(6), lr_init=1e-4)
+    assert (run.path / "old-metrics.jsonl").read_text() == before

@@ -75,6 +75,10 @@ def _draw(axes: Axes, runs: list[Run], key: str) -> None:
         axes.yaxis.set_major_formatter("{x:g}")
         low, high = axes.get_ylim()
         axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+    elif key.endswith("loss"):  # a run that diverged would flatten all others
+        highest = 2 * max(run.values(key)[0] for run in runs if key in run.series)
+        if axes.dataLim.ymax > highest > 0:
+            axes.set_ylim(0, highest)
     elif key in ("lr", "tokens_per_s"):
         axes.set_ylim(0, 1.08 * axes.dataLim.ymax or 1)
         axes.yaxis.set_major_formatter("{x:g}" if key == "lr" else "{x:,.0f}")

@@ -157,7 +157,7 @@ def _show_foreign_sample(sources: list[Source], tokenizer: Tokenizer) -> None:
 
 def _report_losses(facts: Facts, name: str) -> None:
     if facts.unseen:
-        examples = " ".join(map(ascii, list(facts.unseen)[:5]))
+        examples = " ".join(map(repr, list(facts.unseen)[:5]))
         characters = console.count(sum(facts.unseen.values()), "character")
         console.warn(f"{name}: {characters} not in the vocabulary, read as unknown: {examples}")
     if facts.forced_cuts:

@@ -1,6 +1,7 @@
 """What commands ask of the data layer: the tokenizer, and the parts that their flags name."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from rwkvtrain import console
 from rwkvtrain.config import Settings
@@ -75,6 +76,7 @@ def load(settings: Settings, flag: str, tokenizer: Tokenizer, split: str = "") -
 def load_training_data(settings: Settings, tokenizer: Tokenizer) -> TrainingData:
     corpora = {flag: load(settings, flag, tokenizer) for flag in SPLITS if getattr(settings, flag)}
     parts = {flag: Part.whole(corpus) for flag, corpus in corpora.items()}
+    _warn_of_leaks(settings)
     if settings.valid_fraction:
         held_out = rows.hold_out(corpora["data_file"], settings.valid_fraction)
         parts["data_file"], parts["valid_file"] = held_out
@@ -93,6 +95,19 @@ def load_training_data(settings: Settings, tokenizer: Tokenizer) -> TrainingData
     }
     held = found.get("valid_file"), found.get("test_file"), parts.get("test_file")
     return TrainingData(parts["data_file"], found["data_file"], *held, fingerprints)
+
+
+def _warn_of_leaks(settings: Settings) -> None:
+    def paths(flag: str) -> set[Path]:
+        found = sources.expand(getattr(settings, flag), settings, SPLITS[flag])
+        return {source.path.resolve() for source in found}
+
+    for flag in ("valid_file", "test_file"):
+        if getattr(settings, flag) and (both := paths(flag) & paths("data_file")):
+            console.warn(
+                f"{min(both)} is in both --data_file and --{flag}, so its score will look too "
+                "good. Keep it out of --data_file."
+            )
 
 
 def describe(part: Part, found: Rows) -> str:

@@ -91,7 +91,7 @@ def _from_file(path: Path) -> Tokenizer:
         raise
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise UserError(
-            f"{path} is no tokenizer ({first_line(error)[:120]}). Pass a tokenizer.json, a "
+            f"{path} is no tokenizer ({first_line(error, 120)}). Pass a tokenizer.json, a "
             "vocab.json with its merges.txt beside it, or SpikeGPT's vocab.json of characters."
         ) from None
 
@@ -129,6 +129,6 @@ def _converted(name: str) -> Tokenizer:
         return HuggingFaceTokenizer(loaded.backend_tokenizer.to_str(), config)
     except Exception as error:
         raise UserError(
-            f"--tokenizer {name} does not load ({first_line(error)[:160]}). Pass a "
+            f"--tokenizer {name} does not load ({first_line(error, 160)}). Pass a "
             "tokenizer.json; tokenizers that bring their own code are never run."
         ) from None

@@ -127,6 +127,6 @@ class Meeting:
             place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
             raise RunError(
                 f"The {self.world.size} processes cannot see each other at {place} "
-                f"({first_line(error)[:160]}). Check that every node runs, with the same address, "
+                f"({first_line(error, 160)}). Check that every node runs, with the same address, "
                 "port and process count, and that no firewall blocks that port."
             ) from None

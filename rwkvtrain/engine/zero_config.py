@@ -180,10 +180,10 @@ class EngineConfig:
         if "grad_accum" not in settings.given:
             turns = max(1, total // (processes * settings.batch_size))
             settings = settings.with_choices(grad_accum=turns)
-        if settings.batch_size * settings.grad_accum * processes == total:
+        if (made := settings.batch_size * settings.grad_accum * processes) == total:
             return settings
         ours = f"--batch_size {settings.batch_size} x --grad_accum {settings.grad_accum}"
-        ours += f" x {console.count(processes, 'process', 'processes')} is not"
+        ours += f" x {console.count(processes, 'process', 'processes')} makes {made}"
         if self.json.get("train_batch_size", "auto") != "auto":
             raise _conflict(f"train_batch_size in {self.label} is {total}", ours)
         raise UserError(f"--global_batch is {total}, but {ours}. Change one of them.")

@@ -210,6 +210,6 @@ def _explained(name: object) -> Iterator[None]:
         raise
     except Exception as error:  # transformers raises all kinds
         raise UserError(
-            f"{name} does not work with transformers ({first_line(error)[:200]}). Check that its "
+            f"{name} does not work with transformers ({first_line(error, 200)}). Check that its "
             "files are whole. Models that bring their own code are never run."
         ) from None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import pickle
 import re
 from contextlib import suppress
@@ -14,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rwkvtrain import files, hub
+from rwkvtrain import console, files, hub
 from rwkvtrain.data import vocabulary
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.errors import UserError, first_line
@@ -60,11 +61,16 @@ def read_model(name: str, base: str | None = None) -> StoredModel:
 
 
 def write_record(
-    folder: Path, model: Model, ctx_len: int, tokenizer: Tokenizer, shards: dict[str, Any]
+    folder: Path,
+    model: Model,
+    ctx_len: int,
+    tokenizer: Tokenizer,
+    shards: dict[str, Any],
+    step: int,
 ) -> None:
     """What makes a folder of weights a model that opens without flags."""
     record = {"format": FORMAT, "model_type": model.spec.model_type, "ctx_len": ctx_len}
-    record |= {"spec": dataclasses.asdict(model.spec), "weights": list(shards)}
+    record |= {"spec": dataclasses.asdict(model.spec), "weights": list(shards), "step": step}
     if model.adapter:
         record["adapter"] = dataclasses.asdict(model.adapter)
     elif isinstance(model, huggingface.HuggingFaceModel):
@@ -80,10 +86,18 @@ def locate(name: str) -> Path:
         whole = (path.parent / RECORD).is_file() or _is_hugging_face(path.parent)
         named = path.name in (*huggingface.WEIGHTS, "adapter.safetensors", huggingface.CONFIG)
         return path.parent if whole and named else path
+    saved = sorted(path.glob("checkpoints/step-*"))
+    if saved and (path / "final" / RECORD).is_file():
+        step = files.read_versioned_json(path / "final" / RECORD, FORMAT).get("step")
+        if str(step) != saved[-1].name.removeprefix("step-").lstrip("0"):
+            console.warn(
+                f"{name} ended at step {step}, and those weights are used. It was resumed since: "
+                f"for the latest, name {saved[-1]}."
+            )
     for folder in (path, path / "final"):
         if (folder / RECORD).is_file() or _is_hugging_face(folder):
             return folder
-    if saved := sorted(path.glob("checkpoints/step-*")):
+    if saved:
         raise UserError(f"{name} is an unfinished run. Name a checkpoint, such as {saved[-1]}.")
     if path.is_dir():
         return path / _only_weights(name, [child.name for child in path.iterdir()])
@@ -152,9 +166,12 @@ def _read_base(name: str, adapter: Adapter) -> StoredModel:
         base = read_model(adapter.base)
     except UserError as error:
         raise UserError(f"{name} is an adapter, and its base is missing: {error} {cure}.") from None
-    if base.hash != adapter.base_hash:
-        raise UserError(f"{name} is an adapter for other weights than {adapter.base}. {cure}.")
-    return base
+    # The base's run may have been extended, which sets its earlier end aside.
+    earlier = (read_model(str(path)) for path in base.paths[0].parent.parent.glob("old*-final"))
+    for candidate in itertools.chain([base], earlier):
+        if candidate.hash == adapter.base_hash:
+            return candidate
+    raise UserError(f"{name} is an adapter for other weights than {adapter.base}. {cure}.")
 
 
 def _read_lone_state(name: str, path: Path, weights: keys.Weights, base: str | None) -> StoredModel:
@@ -214,7 +231,7 @@ def _read_file(path: Path) -> dict[str, Tensor]:
         ) from None
     except (SafetensorError, RuntimeError, EOFError, OSError, ValueError, LookupError) as error:
         raise UserError(
-            f"{path} is damaged, cut short or no model ({first_line(error)[:100]}). "
+            f"{path} is damaged, cut short or no model ({first_line(error, 100)}). "
             "Copy or download it again."
         ) from None
     for key in ("state_dict", "model_state_dict", "module", "model"):

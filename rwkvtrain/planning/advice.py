@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rwkvtrain import console, hardware
-from rwkvtrain.config import ALTERNATIVES, Settings
+from rwkvtrain.config import ALTERNATIVES, Settings, default_lr_final
 from rwkvtrain.planning.costs import GOOD, POOR
 from rwkvtrain.planning.forecast import Forecast
 from rwkvtrain.schedule import largest_divisor
@@ -75,7 +75,7 @@ def _rate(forecast: Forecast) -> Iterator[Advice]:
     if settings.load_model and settings.lr_init > highest:
         cure = {"lr_init": usual}
         if "lr_final" in settings.given and (settings.lr_final or 0) > usual:
-            cure["lr_final"] = float(f"{usual / 10:g}")
+            cure["lr_final"] = default_lr_final(usual)
         problem = f"A rate of {settings.lr_init:g} is high for fine-tuning"
         yield Advice(f"{problem}, and may erase what the model knows.", cure)
 
@@ -137,7 +137,10 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
 
 
 def _schedule(forecast: Forecast) -> Iterator[Advice]:
-    schedule = forecast.schedule
+    schedule, settings = forecast.schedule, forecast.settings
+    if (settings.lr_final or 0) > settings.lr_init and settings.lr_schedule != "constant":
+        problem = f"The rate will rise, from {settings.lr_init:g} to {settings.lr_final:g}."
+        yield Advice(problem, {"lr_final": default_lr_final(settings.lr_init)})
     if schedule.global_batch > schedule.windows_per_pass:
         yield Advice(
             "One step takes more windows than the data has. Lower --batch_size or --ctx_len."
