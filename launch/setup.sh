@@ -36,8 +36,8 @@ stamp=.venv/installed-$build-$(cksum <pyproject.toml | cut -d' ' -f1)
 
 if [[ ! -x .venv/bin/pip ]]; then
   python=${PYTHON:-python3}
-  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
-    echo "error: rwkvtrain needs Python 3.10 or later. Name one: PYTHON=python3.12 $0" >&2
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "error: rwkvtrain needs Python 3.11 or later. Name one: PYTHON=python3.12 $0" >&2
     exit 2
   fi
   "$python" -m venv .venv

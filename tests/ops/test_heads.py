@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from rwkvtrain.ops.backend import Backend
 from rwkvtrain.ops.catalogue import head_op, head_ops, random_inputs
-from tests.conftest import cuda_backend
 from tests.ops.cases import assert_close, assert_matches_float64, results
 
 NAMES = [op.name for op in head_ops(12)]
@@ -50,18 +49,15 @@ def test_decays_of_nothing_and_of_everything(backend, name):
         assert_close(key, value, expected[key])
 
 
-@pytest.mark.parametrize("size", [64, 128])
-def test_cuda_compiles_for_a_v100_without_stack_or_spills(size):
+@pytest.mark.parametrize(("size", "arch"), [(64, 70), (64, 80), (64, 90), (128, 70)])
+def test_cuda_compiles_without_stack_or_spills(size, arch):
     cuda, op = pytest.importorskip("rwkvtrain.ops.cuda"), head_op("wkv7", size)
-    for arch in (
-        {70, 80, 90} & set(cuda.nvrtc.architectures()) if size == 64 else [cuda_backend().arch]
-    ):
-        options = cuda.defines(op, torch.float16 if size == 64 else torch.float32, 1024)
-        log = cuda.nvrtc.compile_cubin("heads.cu", cuda.sources(op), options, arch).log
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)) == {
-            "0"
-        }
-        assert "warning" not in log
+    if arch not in cuda.nvrtc.architectures():
+        pytest.skip("CUDA 13 cannot target sm_70")
+    options = cuda.defines(op, torch.float16 if size == 64 else torch.float32, 1024)
+    log = cuda.nvrtc.compile_cubin("heads.cu", cuda.sources(op), options, arch).log
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)) == {"0"}
+    assert "warning" not in log
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
