@@ -10,6 +10,7 @@ Besides settings, an entry may have:
 Each rank records the windows that it trained on in PROJ_DIR.rankN.json.
 """
 
+import gc
 import json
 import math
 import os
@@ -93,3 +94,4 @@ def run(
 if __name__ == "__main__":
     for entry in json.loads(Path(sys.argv[1]).read_text()):
         run(**entry)
+        gc.freeze()  # or each engine's collections would walk through all imported modules
