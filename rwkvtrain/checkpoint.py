@@ -117,8 +117,7 @@ class Writer:
             self._write_model(draft, math.inf, step)
             # The end of a run that was then extended may be published, or an adapter's base.
             if draft and target.exists() and not _same_weights(draft, target):
-                kept = target.rename(files.spare_name(target))
-                console.say(f"The earlier {target} is kept as {kept.name}")
+                console.say(f"The earlier {target} is kept as {files.set_aside(target).name}")
 
     def save_checkpoint(self, target: Path, progress: Progress) -> None:
         engine = self.engine

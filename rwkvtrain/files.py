@@ -206,6 +206,10 @@ def spare_name(path: Path) -> Path:
     return next(name for name in names if not name.exists())
 
 
+def set_aside(path: Path) -> Path:
+    return path.rename(spare_name(path))
+
+
 def _draft_name(target: Path) -> Path:
     return target.with_name(f".{target.name}.{uuid.uuid4().hex[:12]}.draft")
 

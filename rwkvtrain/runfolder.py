@@ -127,11 +127,11 @@ class RunFolder:
         if abandoned and self.metrics.is_file():
             shutil.copy(self.metrics, files.spare_name(self.metrics))
         for later in abandoned:
-            console.say(f"Setting {later} aside as {_set_aside(later).name}")
+            console.say(f"Setting {later} aside as {files.set_aside(later).name}")
         if self.config.is_file() and not self.config.read_bytes().startswith(
             recipefile.HEADER.encode()
         ):
-            console.say(f"Your {self.config} is kept as {_set_aside(self.config).name}")
+            console.say(f"Your {self.config} is kept as {files.set_aside(self.config).name}")
         files.write_atomically(self.config, recipefile.dump(settings))
 
     def prune(self, keep_last: int, best_step: int | None) -> None:
@@ -159,7 +159,3 @@ def _named_checkpoint(folder: Path) -> Checkpoint:
             f"{folder} is damaged ({damage}). A bare --resume finds the last whole one."
         )
     return Checkpoint.read(folder)
-
-
-def _set_aside(path: Path) -> Path:
-    return path.rename(files.spare_name(path))

@@ -1,7 +1,6 @@
 """What commands ask of the data layer: the tokenizer, and the parts that their flags name."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from rwkvtrain import console
 from rwkvtrain.config import Settings
@@ -74,9 +73,14 @@ def load(settings: Settings, flag: str, tokenizer: Tokenizer, split: str = "") -
 
 
 def load_training_data(settings: Settings, tokenizer: Tokenizer) -> TrainingData:
-    corpora = {flag: load(settings, flag, tokenizer) for flag in SPLITS if getattr(settings, flag)}
+    listed = {
+        flag: sources.expand(words, settings, split)
+        for flag, split in SPLITS.items()
+        if (words := getattr(settings, flag))
+    }
+    corpora = {flag: cache.load_corpus(listed[flag], tokenizer, settings) for flag in listed}
     parts = {flag: Part.whole(corpus) for flag, corpus in corpora.items()}
-    _warn_of_leaks(settings)
+    _warn_of_leaks(listed)
     if settings.valid_fraction:
         held_out = rows.hold_out(corpora["data_file"], settings.valid_fraction)
         parts["data_file"], parts["valid_file"] = held_out
@@ -97,13 +101,11 @@ def load_training_data(settings: Settings, tokenizer: Tokenizer) -> TrainingData
     return TrainingData(parts["data_file"], found["data_file"], *held, fingerprints)
 
 
-def _warn_of_leaks(settings: Settings) -> None:
-    def paths(flag: str) -> set[Path]:
-        found = sources.expand(getattr(settings, flag), settings, SPLITS[flag])
-        return {source.path.resolve() for source in found}
-
-    for flag in ("valid_file", "test_file"):
-        if getattr(settings, flag) and (both := paths(flag) & paths("data_file")):
+def _warn_of_leaks(listed: dict[str, list[sources.Source]]) -> None:
+    paths = {flag: {source.path.resolve() for source in found} for flag, found in listed.items()}
+    trained_on = paths.pop("data_file")
+    for flag, held_out in paths.items():
+        if both := held_out & trained_on:
             console.warn(
                 f"{min(both)} is in both --data_file and --{flag}, so its score will look too "
                 "good. Keep it out of --data_file."
