@@ -5,7 +5,7 @@ import filecmp
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,16 @@ from filelock import SoftFileLease
 from safetensors import safe_open
 from torch import Tensor
 
-from rwkvtrain import console, files, recipefile, tensorfile
-from rwkvtrain.config import Settings
+from rwkvtrain import checksums, console, files, recipefile, tensorfile
+from rwkvtrain.config import FIRST_READING, Settings
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.engine.base import MOMENTS, Engine, LossScale
-from rwkvtrain.errors import NewerFormatError, RunError, UserError
+from rwkvtrain.errors import RunError
 from rwkvtrain.models import weights
 from rwkvtrain.models.interface import Model
 
-FORMAT = 1
-STATE, CHECKSUMS, CONFIG = "state.json", "checksums.json", "config.yaml"
+FORMAT = 2
+STATE, CONFIG = "state.json", "config.yaml"
 SHARD_BYTES = 2 << 30
 
 
@@ -38,6 +38,8 @@ class Progress:
     best_valid_loss: float | None = None
     best_step: int | None = None
     wandb_id: str | None = None
+    first_valid_loss: float | None = None  # before any training
+    earlier_best_steps: list[int] = field(default_factory=list)  # by other validation data
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Identity:
     # Before any adjustment to keep the global batch:
     asked_batch_size: int
     asked_grad_accum: int
+    reading: int = FIRST_READING  # which format 1 does not record
 
 
 @dataclass(frozen=True)
@@ -59,13 +62,14 @@ class Checkpoint:
     identity: Identity
     loss_scale: LossScale | None
     optimizer_files: list[str]
+    format: int
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
         state = files.read_versioned_json(folder / STATE, FORMAT)
         scale = state["loss_scale"] and LossScale(**state["loss_scale"])
         progress, identity = Progress(**state["progress"]), Identity(**state["identity"])
-        return cls(folder, progress, identity, scale, state["optimizer"])
+        return cls(folder, progress, identity, scale, state["optimizer"], state["format"])
 
     def restore(self, engine: Engine) -> None:
         """Give its optimizer state to an engine that was started on its weights."""
@@ -83,24 +87,6 @@ class Checkpoint:
             engine.restore_loss_scale(self.loss_scale)
 
 
-def find_damage(folder: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything."""
-    try:
-        checksums = files.read_versioned_json(folder / CHECKSUMS, FORMAT)["sha256"]
-        for name, expected in checksums.items():
-            if files.file_sha256(folder / name) != expected:
-                return f"{name} does not match its checksum"
-    except NewerFormatError:
-        raise
-    except FileNotFoundError as error:
-        return f"{Path(error.filename).name} is missing"
-    except (UserError, KeyError, AttributeError):
-        return f"{CHECKSUMS} is damaged"
-    except OSError as error:
-        return f"it cannot be read: {error.strerror}"
-    return None
-
-
 @dataclass(frozen=True)
 class Writer:
     """All processes call these together. Rank 0 writes, and holds one tensor at a time."""
@@ -115,6 +101,8 @@ class Writer:
     def save_final(self, target: Path, step: int) -> None:
         with self._publishing(target) as draft:
             self._write_model(draft, math.inf, step)
+            if draft:
+                checksums.write(draft, draft.glob("*.safetensors"))
             # The end of a run that was then extended may be published, or an adapter's base.
             if draft and target.exists() and not _same_weights(draft, target):
                 console.say(f"The earlier {target} is kept as {files.set_aside(target).name}")
@@ -159,8 +147,7 @@ class Writer:
         }
         files.write_json(draft / STATE, state)
         files.write_atomically(draft / CONFIG, recipefile.dump(self.settings))
-        checksums = {path.name: files.file_sha256(path) for path in sorted(draft.iterdir())}
-        files.write_json(draft / CHECKSUMS, {"format": FORMAT, "sha256": checksums})
+        checksums.write(draft, filter(Path.is_file, draft.rglob("*")))
 
     @contextmanager
     def _publishing(self, target: Path) -> Iterator[Path | None]:

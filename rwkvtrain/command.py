@@ -15,6 +15,7 @@ from rwkvtrain.errors import RunError, UserError
 
 
 def execute(action: Callable[[list[str]], int | None], argv: Sequence[str] | None) -> int:
+    console.forget_said()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # any name prints under LC_ALL=C

@@ -1,7 +1,7 @@
 """Every setting of every command. A flag means the same wherever it is accepted."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ SCHEDULES = ("cosine", "linear", "exponential", "constant", "wsd")
 BENCH_PARTS = ("kernels", "steps", "contexts", "memory")
 LATEST = "latest"
 AUTO_BATCH = 0
+# How data becomes tokens. A run keeps the reading that it began with; see docs/formats.md.
+FIRST_READING, READING = 1, 2
 
 # Of each set, one may be given. A flag displaces a recipe's other choice.
 ALTERNATIVES = (
@@ -22,21 +24,6 @@ ALTERNATIVES = (
     ("warmup_tokens", "warmup_steps"),
     ("valid_file", "valid_fraction"),
 )
-# What other trainers call our settings. They are only suggested, since meanings may differ.
-OTHER_NAMES = {
-    word: name
-    for name, words in {
-        "lr_init": "lr learning_rate",
-        "passes": "epochs num_epochs num_train_epochs",
-        "proj_dir": "output_dir out_dir",
-        "load_model": "model model_name_or_path checkpoint",
-        "ctx_len": "seq_len block_size max_length context_length",
-        "grad_accum": "gradient_accumulation_steps accumulate_grad_batches",
-        "grad_cp": "gradient_checkpointing",
-        "data_file": "data dataset train_file",
-    }.items()
-    for word in words.split()
-}
 
 
 def default_lr_final(lr_init: float) -> float:
@@ -52,6 +39,7 @@ class Flag:
     aliases: tuple[str, ...] = ()
     many: bool = False
     bare: str | None = None  # the value when the flag stands alone
+    per_launch: bool = False  # it describes a machine or a launch, and not the run
 
 
 def _flag(
@@ -68,12 +56,14 @@ def _name(group: str, default: str | None, metavar: str, text: str, **more: Any)
     return _flag(group, default, values.name, text, metavar=metavar, **more)
 
 
-def _choice(group: str, default: str | None, choices: tuple[str, ...], text: str) -> Any:
-    return _flag(group, default, one_of(*choices), text, metavar="|".join(choices))
+def _choice(
+    group: str, default: str | None, choices: tuple[str, ...], text: str, **more: Any
+) -> Any:
+    return _flag(group, default, one_of(*choices), text, metavar="|".join(choices), **more)
 
 
-def _switch(group: str, text: str) -> Any:
-    return _flag(group, False, switch, text, metavar="BOOL", bare="true")
+def _switch(group: str, text: str, **more: Any) -> Any:
+    return _flag(group, False, switch, text, metavar="BOOL", bare="true", **more)
 
 
 @dataclass(frozen=True)
@@ -84,26 +74,27 @@ class Settings:
     valid_file: tuple[str, ...] = _sources("data", "Held-out data, scored during training.")
     test_file: tuple[str, ...] = _sources("data", "Held-out data, scored once at the end.")
     valid_fraction: float | None = _flag("data", None, number(positive=True, below=1),
-        "Hold out this share, from the end of --data_file, in place of --valid_file.", metavar="X")
+        "Hold out this share of each file of --data_file, in place of --valid_file.", metavar="X")
     tokenizer: str | None = _name("data", None, "NAME|FILE",
         "bytes, char, neox, world, bpe (learned from the data), a tokenizer.json or vocab.json, "
         "a folder or a Hub id. Default: the model's or the data's own, else bytes.")
     vocab_size: int | None = _flag("data", None, integer(2, 2**24),
         "Size of a new bpe tokenizer (default 16384), or a new model's padded vocabulary.")
     encoding: str | None = _flag("data", None, values.encoding,
-        "Default: UTF-8, or what a BOM says; CRLF becomes LF. raw keeps every byte.",
+        "Default: UTF-8, or what a BOM says; every line end becomes LF. raw keeps every byte.",
         metavar="NAME")
     doc_separator: str | None = _flag("data", None, str,
         "A line that ends a document in a text file; '' means a blank line.", metavar="LINE")
     text_key: str | None = _name("data", None, "FIELD",
         "The JSONL, JSON, CSV or Parquet field to read. Default: text, or a chat form.")
     cache_dir: str | None = _name("data", None, "DIR",
-        "Where token caches and named sets live. Default: ~/.cache/rwkvtrain.")
+        "Where token caches and named sets live. Default: ~/.cache/rwkvtrain.", per_launch=True)
 
     load_model: str | None = _name("model", None, "MODEL",
         "A .pth or .safetensors file, a run, a checkpoint, a Hugging Face folder or a Hub id.")
     base_model: str | None = _name("model", None, "MODEL",
-        "The model under an adapter's run or a tuned state. Default: where it was in training.")
+        "The model under an adapter's run or a tuned state. Default: where it was in training.",
+        per_launch=True)
     model_type: str | None = _choice("model", None, MODEL_TYPES,
         "Default, and plain RWKV: RWKV-4 from scratch; with --load_model, the file decides.")
     spike_embedding: str | None = _choice("model", None, ("binary", "real"),
@@ -125,16 +116,19 @@ class Settings:
 
     batch_size: int = _flag("batch", 4, values.batch_size,
         "Windows per process at a time; auto is the most that fit.", metavar="N|auto",
-        aliases=("micro_bsz",))
+        aliases=("micro_bsz",), per_launch=True)
 
-    device: str = _choice("device", "auto", ("auto", "cuda", "cpu"), "Where the model runs.")
+    device: str = _choice("device", "auto", ("auto", "cuda", "cpu"), "Where the model runs.",
+        per_launch=True)
     precision: str = _choice("device", "auto", ("auto", "fp32", "fp16", "bf16"),
         "auto trains in bf16 from sm_80, fp16 on sm_70 and sm_75, else fp32. "
-        "It evaluates and generates in fp32.")
+        "It evaluates and generates in fp32.", per_launch=True)
     kernel: str = _choice("device", "auto", ("auto", "cuda", "cpu", "reference"),
-        "auto takes the best that works; a named backend fails rather than falls back.")
+        "auto takes the best that works; a named backend fails rather than falls back.",
+        per_launch=True)
     t_max: int = _flag("device", 1024, integer(1, 2**24),
-        "Most time steps in one CUDA launch. Longer windows run as several.", aliases=("T_MAX",))
+        "Most time steps in one CUDA launch. Longer windows run as several.", aliases=("T_MAX",),
+        per_launch=True)
 
     n_epoch: int | None = _flag("length", None, integer(), "Mini-epochs to train.")
     epoch_length_fixed: int | None = _flag("length", None, integer(),
@@ -155,9 +149,10 @@ class Settings:
     warmup_steps: int | None = _flag("optimizer", None, integer(0), "The same, in steps.")
     lr_schedule: str = _choice("optimizer", "cosine", SCHEDULES,
         "The decay. wsd holds the rate, then falls linearly over the last fifth.")
-    grad_accum: int = _flag("optimizer", 1, integer(), "Batches per process in one step.")
+    grad_accum: int = _flag("optimizer", 1, integer(), "Batches per process in one step.",
+        per_launch=True)
     global_batch: int | None = _flag("optimizer", None, integer(),
-        "Windows in a step over all processes. --grad_accum is chosen to give it.")
+        "Windows in a step over all processes. --grad_accum is chosen to give it.", per_launch=True)
     grad_clip: float = _flag("optimizer", 1.0, number(), "Largest gradient norm; 0 is off.",
         metavar="X")
     weight_decay: float = _flag("optimizer", 0.0, number(), "For the large matrices only.",
@@ -170,28 +165,33 @@ class Settings:
         "After each block, or wherever a GPT-style model has dropout. "
         "For SpikeGPT the default is 0.03.", metavar="X")
     logit_penalty: float = _flag("optimizer", 5e-5, number(),
-        "Weight of the mean squared largest logit. It is never part of a reported loss.",
+        "Weight of the mean squared largest logit. It is never part of a reported loss. "
+        "For GPT-style models the default is 0.",
         metavar="X")
 
-    grad_cp: bool = _switch("engine", "Recompute each block in backward: less memory, more time.")
+    grad_cp: bool = _switch("engine", "Recompute each block in backward: less memory, more time.",
+        per_launch=True)
     segment_len: int | None = _flag("engine", None, integer(),
-        "Take each window in segments of N tokens, with exact gradients, so that memory follows N.")
+        "Take each window in segments of N tokens, with exact gradients, so that memory follows N.",
+        per_launch=True)
     deepspeed: str | None = _name("engine", None, "NAME|FILE",
-        "zero2, zero2-v100, zero2-bf16, zero2-offload, zero3, or your own JSON.")
+        "zero2, zero2-v100, zero2-bf16, zero2-offload, zero3, or your own JSON.", per_launch=True)
     timeout: float = _flag("launch", 1800.0, number(least=1, most=1e8),
-        "How long a process waits for the others, in every process group.", metavar="SECONDS")
+        "How long a process waits for the others, in every process group.", metavar="SECONDS",
+        per_launch=True)
 
-    proj_dir: str = _name("run", "out", "DIR", "Where the run is written.")
+    proj_dir: str = _name("run", "out", "DIR", "Where the run is written.", per_launch=True)
     resume: str | None = _name("run", None, "DIR",
         "Continue from DIR. Alone: from the newest whole checkpoint in --proj_dir, if any.",
-        bare=LATEST)
+        bare="true", per_launch=True)
     epoch_save_frequency: int = _flag("run", 1, integer(0),
         "Save every N mini-epochs; 0 is never. Not applied unasked when --save_every is set.")
     save_every: int = _flag("run", 0, integer(0), "Save every N steps; 0 is never.")
     save_interval: float = _flag("run", 900.0, values.seconds,
         "Save when this much time has passed since the last save; 0 is never.", metavar="TIME")
     time_limit: float = _flag("run", 0.0, values.seconds,
-        "Save and stop after this long, such as 11.5h; 0 is never.", metavar="TIME")
+        "Save and stop after this long, such as 11.5h; 0 is never.", metavar="TIME",
+        per_launch=True)
     keep_last: int = _flag("run", 3, integer(0),
         "Checkpoints to keep, besides the best by validation; 0 keeps all.")
     eval_every: int | None = _flag("run", None, integer(0),
@@ -204,6 +204,9 @@ class Settings:
 
     seed: int = _flag("seed", 0, integer(0),
         "Fixes initialisation, data order and sampling. Default: 0, so change it for a new sample.")
+
+    show: int = _flag("prepare", 0, integer(0, 10_000),
+        "Print the first N examples as the model will see them, with the scored parts marked.")
 
     stride: int | None = _flag("scoring", None, integer(),
         "Tokens from one window's start to the next. Default: --ctx_len.")
@@ -238,8 +241,10 @@ class Settings:
     json: bool = _switch("output", "Print one JSON object on stdout, and nothing else there.")
 
     names: tuple[str, ...] = ()  # the words that stand without a flag
+    reading: int = READING
     # The settings that the user chose, as opposed to defaults.
     given: frozenset[str] = frozenset()
+    inherited: frozenset[str] = frozenset()  # of those, the ones that a resumed run brought along
     # fmt: on
 
     def with_defaults(self, **defaults: Any) -> "Settings":
@@ -250,6 +255,13 @@ class Settings:
 
     def with_choices(self, **choices: Any) -> "Settings":
         return dataclasses.replace(self, **choices, given=self.given | set(choices))
+
+    def without(self, names: Set[str]) -> "Settings":
+        """As if nobody had chosen these."""
+        defaults = {name: getattr(Settings(), name) for name in names}
+        return dataclasses.replace(
+            self, **defaults, given=self.given - names, inherited=self.inherited - names
+        )
 
     @property
     def cache(self) -> Path:
@@ -288,7 +300,9 @@ COMMANDS = {
     "plan": Command(
         "Say what finetune would cost with these flags.", ("plan", *_TRAINING, "output")
     ),
-    "prepare": Command("Tokenise data ahead of a run.", ("data", "model", "seed", "output")),
+    "prepare": Command(
+        "Tokenise data ahead of a run.", ("prepare", "data", "model", "seed", "output")
+    ),
     "evaluate": Command(
         "Score a model on --test_file, else --valid_file, else --data_file.",
         ("data", "model", "batch", "scoring", "device", "launch", "seed", "output"),

@@ -1,6 +1,8 @@
 """Messages for the user, printed by one process of a launch."""
 
 import os
+import re
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +13,9 @@ from typing import Any
 from tqdm import tqdm
 
 LINE_SECONDS = 10
+# A terminal would obey these instead of showing them.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_said: set[str] = set()
 
 
 def rank() -> int:
@@ -21,6 +26,17 @@ def say(message: str) -> None:
     if rank() == 0:
         tqdm.write(message, file=sys.stdout)
         sys.stdout.flush()
+
+
+def say_once(message: str) -> None:
+    """For what a command may find out several times, until `forget_said` is called."""
+    if message not in _said:
+        _said.add(message)
+        say(message)
+
+
+def forget_said() -> None:
+    _said.clear()
 
 
 def warn(message: str) -> None:
@@ -71,6 +87,15 @@ def progress(label: str, total: int, unit: str = "") -> Iterator[Callable[[int],
                 printed = now
 
         yield advance
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def quoted(word: object) -> str:
+    """A path or name, ready to be pasted into a command."""
+    return shlex.quote(str(word))
 
 
 def duration(seconds: float) -> str:

@@ -24,9 +24,11 @@ def _describe(result: dict[str, Any]) -> str:
 
     protocol, rows = result["protocol"], scoring.labelled(result)
     how = ", ".join(f"{key} {protocol[key]}" for key in ("ctx_len", "stride", "precision"))
-    rows["tokens scored"] = (
-        f"{result['tokens']:,} ({how}{', carried state' * protocol['carry_state']})"
-    )
+    if protocol["carry_state"]:
+        how += ", carried state"
+    if protocol["window_start"] == "bos":
+        how += ", each window after BOS"
+    rows["tokens scored"] = f"{result['tokens']:,} ({how})"
     rows["data hash, tokenizer"] = "{data_hash}, {tokenizer}".format(**protocol)
     if rates := result.get("firing_rates"):
         rows["firing rate"] = f"{rates['mean']:.2%}"

@@ -1,5 +1,6 @@
 """The work of `evaluate`. Processes share out the windows, and need no process group."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from rwkvtrain import console, hardware, scoring, stopping, tuning
 from rwkvtrain.config import AUTO_BATCH, Settings
-from rwkvtrain.data import loading, rows
+from rwkvtrain.data import loading, parts, rows
 from rwkvtrain.engine.meeting import Meeting, World
 from rwkvtrain.errors import RunError, UserError
 from rwkvtrain.models import opening
@@ -27,8 +28,12 @@ def evaluate(settings: Settings, flag: str) -> dict[str, Any]:
         split = "train" if held_out else "valid" if flag == "valid_file" else "test"
         tokenizer = loading.choose_tokenizer(settings, opening.vocabulary_of(stored), flag, split)
         corpus = loading.load(settings, flag, tokenizer, split)
-        part = rows.hold_out(corpus, held_out)[1] if held_out else rows.Part.whole(corpus)
-        windows = _windows(part, settings, " ".join(getattr(settings, flag)[:3]))
+        name = " ".join(getattr(settings, flag)[:3])
+        loading.check_ids(corpus, tokenizer, stored.spec.vocab_size, name)
+        if settings.carry_state or corpus.facts.chat:  # no window starts in the middle of a text
+            corpus = dataclasses.replace(corpus, window_start=None)
+        part = parts.hold_out(corpus, held_out)[1] if held_out else parts.Part.whole(corpus)
+        windows = _windows(part, settings, name)
         backend = opening.start_kernels(settings, device, stored.spec.head_size)
         with stopping.memory_explained(settings, training=False), tuning.tuned(backend):
             model = opening.open_stored(stored, settings, device, lambda: windows)
@@ -42,9 +47,11 @@ def evaluate(settings: Settings, flag: str) -> dict[str, Any]:
                 "ctx_len": settings.ctx_len,
                 "stride": settings.stride or settings.ctx_len,
                 "carry_state": settings.carry_state,
+                "bos": list(tokenizer.start_of_document) or None,
+                "window_start": "text" if corpus.window_start is None else "bos",
                 "precision": settings.precision,
             }
-            meeting.agree({name: str(value) for name, value in protocol.items()})
+            meeting.agree({key: str(value) for key, value in protocol.items()})
             score, spikes = _score(model, windows, settings, device, meeting)
     if not math.isfinite(score.loss):
         raise RunError("The loss is not finite: the model overflows. Try --precision fp32.")
@@ -58,7 +65,7 @@ def evaluate(settings: Settings, flag: str) -> dict[str, Any]:
     return result | {"protocol": protocol}
 
 
-def _windows(part: rows.Part, settings: Settings, name: str) -> rows.Rows:
+def _windows(part: parts.Part, settings: Settings, name: str) -> rows.Rows:
     stride = settings.stride or settings.ctx_len
     if settings.carry_state and (stride != settings.ctx_len or part.corpus.facts.chat):
         raise UserError(

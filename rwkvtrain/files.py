@@ -128,7 +128,7 @@ def publish_file(target: Path) -> Iterator[Path]:
 def publish_folder(target: Path, *, replace: bool = False) -> Iterator[Path]:
     """Yield a private folder, and rename it to `target` when the block ends without error.
 
-    Without `replace`, a target that another process published meanwhile is kept.
+    Without `replace`, it fails if `target` exists and is more than an empty folder.
     """
     draft, old = _draft_name(target), _draft_name(target)
     draft.mkdir(parents=True)
@@ -143,8 +143,7 @@ def publish_folder(target: Path, *, replace: bool = False) -> Iterator[Path]:
         except OSError:
             if old.exists():
                 old.rename(target)
-            if replace or not target.is_dir():
-                raise
+            raise
         _sync(target.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -176,8 +175,8 @@ def build_once(target: Path, build: Callable[[Path], None]) -> bool:
         try:
             with publish_folder(target) as draft:
                 build(draft)
-        except FileNotFoundError:
-            # This process was suspended past its lease, and another one cleared its draft.
+        except OSError:
+            # This process was suspended past its lease, and another one has built it meanwhile.
             if not target.is_dir():
                 raise
     BUILD_SECONDS.append(time.monotonic() - began)

@@ -3,10 +3,11 @@
 import argparse
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
-from rwkvtrain import recipefile
-from rwkvtrain.config import ALTERNATIVES, COMMANDS, FLAGS, OTHER_NAMES, Settings, default_lr_final
+from rwkvtrain import foreign_flags, recipefile
+from rwkvtrain.config import ALTERNATIVES, COMMANDS, FLAGS, LATEST, Settings, default_lr_final
 from rwkvtrain.errors import UserError, did_you_mean
 from rwkvtrain.recipefile import Typed
 
@@ -42,6 +43,10 @@ def parse(
         merged = {name: typed for name, typed in merged.items() if name not in displaced} | layer
     accepted = COMMANDS[command].flags
     values = {name: convert(name, *merged[name]) for name in merged if name in accepted}
+    # The word itself means the newest checkpoint, unless it can only be meant as a folder.
+    spelled_out = "resume" in values and merged["resume"][0] == [LATEST]
+    if spelled_out and "proj_dir" not in values and Path(LATEST).is_dir():
+        values["resume"] = f"./{LATEST}"
     return Settings().with_choices(**values, names=tuple(names))
 
 
@@ -84,7 +89,7 @@ def convert(name: str, words: list[str], where: str) -> Any:
     if len(words) > 1 and not flag.many:
         raise UserError(f"{where} takes one value, not a list.")
     if name == "resume" and words[0].lower() in ("true", "false"):  # as a recipe would say it
-        return flag.bare if words[0].lower() == "true" else None
+        return LATEST if words[0].lower() == "true" else None
     values = []
     for word in words:
         try:
@@ -133,7 +138,8 @@ def _explain_unknown(command: str, word: str) -> str:
     name = flag.lstrip("-").replace("-", "_")
     if name in FLAGS and name not in COMMANDS[command].flags:
         return f"{flag} does not apply to {command}"
-    hint = did_you_mean(OTHER_NAMES.get(name, name), [*COMMANDS[command].flags, "config"], "--")
+    known = [*COMMANDS[command].flags, "config"]
+    hint = foreign_flags.ADVICE.get(name) or did_you_mean(name, known, "--")
     return f"unknown flag {flag}" + (f" ({hint.strip()})" if hint else "")
 
 

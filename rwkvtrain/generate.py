@@ -1,7 +1,6 @@
 """Continue a prompt."""
 
 import itertools
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
@@ -10,22 +9,26 @@ from rwkvtrain import command, console, flags
 from rwkvtrain.config import Settings
 from rwkvtrain.errors import UserError
 
-# A terminal would obey these instead of showing them.
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
 
 def generate(settings: Settings) -> Iterator[str]:
     """Load the model now; the text comes as it is drawn."""
     from rwkvtrain import hardware
     from rwkvtrain.data import chat, loading
-    from rwkvtrain.data.rows import Part, Rows, scoring_rows
+    from rwkvtrain.data.parts import Part
+    from rwkvtrain.data.rows import Rows, scoring_rows
     from rwkvtrain.models import opening, probe, sampling
 
     settings, device, stored = opening.for_inference(settings)
     tokenizer = loading.choose_tokenizer(settings, opening.vocabulary_of(stored))
-    text = chat.ask(settings.prompt, tokenizer) if settings.chat else settings.prompt or "\n"
-    if not (prompt := tokenizer.encode(text).tolist()):
+    if settings.chat:
+        prompt = chat.ask(settings.prompt, tokenizer)
+    elif tokenizer.start_of_document and not (settings.prompt and "prompt" in settings.given):
+        prompt = list(tokenizer.start_of_document)
+    else:
+        prompt = tokenizer.started(tokenizer.encode(settings.prompt or "\n")).tolist()
+    if not prompt:
         raise UserError("The tokenizer makes no token of this prompt. Pass a longer --prompt.")
+    loading.check_id(max(prompt), tokenizer, stored.spec.vocab_size, "--prompt")
     if tokenizer.unseen:
         console.warn(f"The vocabulary lacks {''.join(tokenizer.unseen)!r} from the prompt.")
 
@@ -39,11 +42,16 @@ def generate(settings: Settings) -> Iterator[str]:
     model = opening.open_stored(stored, settings, device, probe_text)
     model.cast(device, hardware.DTYPES[settings.precision]).eval()
     tokens = sampling.sample_tokens(model, prompt, tokenizer.vocab_size, settings)
+    stops = chat.turn_stops(tokenizer) if settings.chat else chat.Stops()
+    ends = set(model.end_tokens | stops.tokens)
     # A SpikeGPT vocabulary has only the line break to end a document with.
     if (end := tokenizer.end_of_document) is not None and tokenizer.decode([end]) != "\n":
-        tokens = itertools.takewhile(lambda token: token != end, tokens)
-    shown = "" if settings.chat or "prompt" not in settings.given else settings.prompt
-    return itertools.chain([shown], sampling.stream_text(tokens, prompt, tokenizer))
+        ends.add(end)
+    tokens = itertools.takewhile(lambda token: token not in ends, tokens)
+    pieces = sampling.stream_text(tokens, prompt, tokenizer)
+    if settings.chat:
+        return sampling.answer_only(pieces, stops.texts)
+    return itertools.chain([settings.prompt if "prompt" in settings.given else ""], pieces)
 
 
 def _print(argv: list[str]) -> None:
@@ -52,7 +60,7 @@ def _print(argv: list[str]) -> None:
         pieces = generate(settings)
     for piece in pieces:
         if sys.stdout.isatty():
-            piece = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], piece)
+            piece = console.printable(piece)
         print(piece, end="", flush=True)
     print()
 

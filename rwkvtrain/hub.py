@@ -1,7 +1,7 @@
 """Files from the Hugging Face Hub, with its many failures turned into one kind of message."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -36,6 +36,18 @@ def download(repository: str, filename: str, flag: str) -> Path | None:
             if any(answer is not None and answer.status_code == 404 for answer in answers):
                 return None
             raise
+
+
+def download_if_offered(repository: str, filenames: Iterable[str]) -> None:
+    """Files that a model can do without: a node with no network goes on with those that it has."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for filename in filenames:
+        if try_to_load_from_cache(repository, filename) is None:
+            try:
+                download(repository, filename, "")
+            except UserError:
+                return
 
 
 def list_files(repository: str, flag: str) -> list[str]:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from rwkvtrain import checkpoint, console, hardware, recipefile, resuming, stopping
+from rwkvtrain import console, hardware, limits, resuming, stopping
 from rwkvtrain.checkpoint import Checkpoint, Identity
-from rwkvtrain.config import AUTO_BATCH, COMMANDS, Settings, default_lr_final
+from rwkvtrain.config import AUTO_BATCH, COMMANDS, LATEST, Settings, default_lr_final
 from rwkvtrain.data import loading, named, vocabulary
 from rwkvtrain.data.loading import TrainingData
 from rwkvtrain.data.sampler import Sampler
@@ -19,7 +19,7 @@ from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.errors import UserError
 from rwkvtrain.models import adapters, opening, weights
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.spec import RWKV7, ModelSpec, new_spec
+from rwkvtrain.models.spec import GPT, RWKV7, ModelSpec, new_spec
 from rwkvtrain.models.weights import StoredModel
 from rwkvtrain.ops.backend import Backend
 from rwkvtrain.planning import advice, batching, cards
@@ -54,7 +54,7 @@ class Job:
 
 
 def folder_of(settings: Settings) -> RunFolder:
-    if settings.resume and "proj_dir" not in settings.given:
+    if settings.resume and settings.resume != LATEST and "proj_dir" not in settings.given:
         folder = RunFolder(run_of(Path(settings.resume).expanduser()))
         if folder.steps():
             return folder
@@ -66,7 +66,10 @@ def prepare(parse: Parse, start: Checkpoint | None, meeting: Meeting) -> Job:
     settings, world = _asked(parse, start), meeting.world
     device = hardware.choose_device(settings.device)
     config = EngineConfig.read(settings, on_cpu=device.type == "cpu")
+    limits.check_step(settings, world.size)
     settings = config.apply(settings, world.size)
+    limits.check_step(settings, world.size)  # the JSON may have set the batch
+    limits.check_rates(settings)
     settings = with_precision(settings, config, hardware.capability(device))
     asked = settings.batch_size, settings.grad_accum
     settings, stored = _with_stored(settings, start, config, world)
@@ -74,6 +77,8 @@ def prepare(parse: Parse, start: Checkpoint | None, meeting: Meeting) -> Job:
     adapting = adapters.wanted(settings)
     outline = stored.spec if stored else new_spec(settings, 1)
     opening.check_window(outline, settings)
+    if not stored:
+        limits.check_new_model(outline, device, world.size)
     backend = opening.start_kernels(settings, device, outline.head_size)
 
     tokenizer, data = _load_data(settings, stored, start)
@@ -91,7 +96,9 @@ def prepare(parse: Parse, start: Checkpoint | None, meeting: Meeting) -> Job:
 
     setup = Setup(cards.at_hand(device), world.size, config.stage, config.offload)
     costs = Costs(settings, Workload.of(model), setup)
-    identity = Identity(data.fingerprints, first_weights or None, world.size, *asked)
+    identity = Identity(
+        data.fingerprints, first_weights or None, world.size, *asked, settings.reading
+    )
     meeting.agree(_facts(settings, config, tokenizer, identity, start))
     if settings.batch_size == AUTO_BATCH:
         settings = _with_auto_batch(model, costs, device, len(data.rows), start, meeting)
@@ -111,8 +118,8 @@ def prepare(parse: Parse, start: Checkpoint | None, meeting: Meeting) -> Job:
 def _asked(parse: Parse, start: Checkpoint | None) -> Settings:
     settings = parse(None)
     proj_dir = str(folder_of(settings).path)
-    if start and not settings.data_file:
-        settings = parse(recipefile.read(start.folder / checkpoint.CONFIG))
+    if start:
+        settings = resuming.over_saved(settings, parse, start)
     if not settings.data_file:
         raise UserError("No training data. Pass --data_file with a text file, or wikitext-2.")
     return settings.with_choices(proj_dir=proj_dir)
@@ -134,7 +141,7 @@ def _with_stored(
 ) -> tuple[Settings, StoredModel | None]:
     """The weights to start from, and the settings with what those decide."""
     if start:
-        stored = weights.read_model(str(start.folder), resuming.base_of(settings))
+        stored = weights.read_model(str(start.folder), resuming.base_of(settings), checked=True)
         settings = resuming.inherit(settings, start, stored)
         settings = resuming.keep_global_batch(settings, start, world.size)
         config.apply(settings.with_choices(grad_accum=settings.grad_accum), world.size)
@@ -153,7 +160,10 @@ def _load_data(
     else:
         known = opening.vocabulary_of(stored) if stored else None
         tokenizer = loading.choose_tokenizer(settings, known)
-    data = loading.load_training_data(settings, tokenizer)
+    with resuming.inheritance_explained(settings):
+        data = loading.load_training_data(
+            settings, tokenizer, stored.spec.vocab_size if stored else None
+        )
     if start:
         resuming.check_data(data.fingerprints, start)
     return tokenizer, data
@@ -164,6 +174,8 @@ def with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
         settings = settings.with_defaults(dropout=0.03, adam_eps=4e-9)
     if spec.family == RWKV7:
         settings = settings.with_defaults(adam_eps=1e-18)
+    if spec.family == GPT:  # only RWKV and SpikeGPT are trained with it, and others it harms
+        settings = settings.with_defaults(logit_penalty=0.0)
     if settings.load_model:
         settings = settings.with_defaults(lr_init=advice.tuning_rates(settings)[0])
     if settings.save_every:

@@ -10,7 +10,8 @@ from rwkvtrain.errors import UserError
 
 
 def prepare(settings: Settings) -> dict[str, Any]:
-    from rwkvtrain.data import loading, rows
+    from rwkvtrain.data import loading, preview, rows
+    from rwkvtrain.data.parts import Part
 
     given = [flag for flag in loading.SPLITS if getattr(settings, flag)]
     if not given:
@@ -26,6 +27,8 @@ def prepare(settings: Settings) -> dict[str, Any]:
     results: dict[str, dict[str, Any]] = {}
     for flag in given:
         corpus = loading.load(settings, flag, tokenizer)
+        loading.check_ids(corpus, tokenizer, model.size if model else None, f"--{flag}")
+        part = Part.whole(corpus)
         results[flag] = {
             "prefix": str(corpus.prefix.absolute()),
             "tokens": len(corpus.tokens),
@@ -34,20 +37,31 @@ def prepare(settings: Settings) -> dict[str, Any]:
             "vocab_size": tokenizer.vocab_size,
         }
         if corpus.facts.chat:
-            examples = rows.Examples(rows.Part.whole(corpus), settings.ctx_len, f"--{flag}")
+            examples = rows.Examples(part, settings.ctx_len, f"--{flag}")
             console.say(examples.summary())
             results[flag] |= {"cut": examples.cut, "dropped": examples.left_out}
+        if settings.show:
+            found = rows.scoring_rows(part, settings.ctx_len, settings.ctx_len, f"--{flag}")
+            shown = map(found.row, range(min(settings.show, len(found))))
+            results[flag]["examples"] = [preview.marked_text(row, tokenizer) for row in shown]
     return results[given[0]] | {loading.SPLITS[flag]: results[flag] for flag in given[1:]}
 
 
 def _describe(result: dict[str, Any]) -> str:
+    from rwkvtrain.data import preview
+
     parts = {"": result} | {f"{key}: ": result[key] for key in ("valid", "test") if key in result}
-    return "\n".join(
-        f"{label}{console.count(part['tokens'], 'token')} in "
-        f"{console.count(part['documents'], 'document')}, "
-        f"{'ready already' if part['cached'] else 'tokenised now'}: {part['prefix']}"
-        for label, part in parts.items()
-    )
+    lines = []
+    for label, part in parts.items():
+        for number, example in enumerate(part.get("examples", ()), 1):
+            lines += [f"--- {label}example {number}; {preview.LEGEND}", example]
+        lines.append(
+            f"{label}{console.count(part['tokens'], 'token')} in "
+            f"{console.count(part['documents'], 'document')}, "
+            f"{'ready already' if part['cached'] else 'tokenised now'}: "
+            f"{console.quoted(part['prefix'])}"
+        )
+    return "\n".join(lines)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

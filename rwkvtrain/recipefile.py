@@ -4,8 +4,8 @@ from pathlib import Path
 
 import yaml
 
-from rwkvtrain import files
-from rwkvtrain.config import COMMANDS, FLAGS, OTHER_NAMES, Settings
+from rwkvtrain import files, foreign_flags
+from rwkvtrain.config import COMMANDS, FLAGS, Settings
 from rwkvtrain.errors import NewerFormatError, UserError, did_you_mean
 
 FORMAT = 1
@@ -30,7 +30,9 @@ def read(path: Path) -> Typed:
     seen = set()
     for key, value in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"
-        word = str(key.value).lstrip("-").replace("-", "_")
+        if not isinstance(key, yaml.ScalarNode):  # printing it would expand its aliases
+            raise UserError(f"{where}: a setting's name is one word, as in `ctx_len: 1024`.")
+        word = key.value.lstrip("-").replace("-", "_")
         if word == "format":
             if value.value != str(FORMAT):
                 raise NewerFormatError(
@@ -38,8 +40,9 @@ def read(path: Path) -> Typed:
                 )
             continue
         if word not in SPELLINGS:
-            hint = did_you_mean(OTHER_NAMES.get(word, word), SPELLINGS)
-            raise UserError(f"{where}: unknown setting {word!r}.{hint}")
+            advice = foreign_flags.ADVICE.get(word)
+            hint = f" {advice}" if advice else did_you_mean(word[:80], SPELLINGS)
+            raise UserError(f"{where}: unknown setting {word[:80]!r}.{hint}")
         if SPELLINGS[word] in seen:
             raise UserError(f"{where}: {word} is set twice. Keep one.")
         seen.add(SPELLINGS[word])

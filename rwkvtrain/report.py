@@ -1,5 +1,6 @@
 """Chart one run, or compare several, as an HTML page or a PNG."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ def _report(argv: list[str]) -> None:
                 raise UserError(f"{target} exists, and is no report. Choose another --output.")
     runs = history.read_all(settings.names)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with files.publish_file(target) as draft:
+    with files.publish_file(Path(os.path.realpath(target))) as draft:
         if target.suffix.lower() == ".png":
             charts.write_png(runs, draft)
         else:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import sys
 import time
 from collections import defaultdict, deque
@@ -54,6 +55,8 @@ class Reporter(ExitStack):
         if self._settings.wandb:
             self._wandb = self.enter_context(_start_wandb(self._settings, progress.wandb_id))
             progress.wandb_id = self._wandb.id
+            # wandb's own step never goes back, so it would drop what a resumed run repeats.
+            self._wandb.define_metric("*", step_metric="step")
         if sys.stdout.isatty():
             self._bar = self.enter_context(
                 tqdm(
@@ -140,20 +143,37 @@ class Reporter(ExitStack):
         self._file.write(json.dumps(record) + "\n")
         self._file.flush()
         if self._wandb:
-            self._wandb.log(record, step=progress.step)
+            self._wandb.log(record)
 
 
 def _rewind(metrics: Path, step: int) -> None:
     """Drop the lines that a resumed run will write again, and any that a kill has torn."""
-    kept = []
-    for line in metrics.read_bytes().splitlines() if metrics.is_file() and step else ():
-        try:
-            record = json.loads(line)
-            if record["step"] <= step and "test_loss" not in record:
-                kept.append(json.dumps(record) + "\n")
-        except (ValueError, KeyError, TypeError):
-            continue
-    files.write_atomically(metrics, "".join(kept))
+    *whole_lines, _ = (metrics.read_bytes() if metrics.is_file() else b"").split(b"\n")
+    records = [_our_record(line) for line in whole_lines if line.strip()]
+    if None in records:
+        copy = shutil.copy(metrics, files.spare_name(metrics))
+        console.say(
+            f"{metrics} has lines that are not this run's, and is kept as {Path(copy).name}"
+        )
+    kept = [r for r in records if r and step and r["step"] <= step and "test_loss" not in r]
+    files.write_atomically(metrics, "".join(json.dumps(record) + "\n" for record in kept))
+
+
+def first_valid_loss(metrics: Path) -> float | None:
+    """From before any training. Checkpoints of the first release do not record it."""
+    if not metrics.is_file():
+        return None
+    with metrics.open("rb") as file:
+        record = _our_record(file.readline())
+    return record.get("valid_loss") if record and record["step"] == 0 else None
+
+
+def _our_record(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+        return record if isinstance(record["step"], int) and "tokens" in record else None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
 
 
 def _start_wandb(settings: Settings, run_id: str | None) -> Any:

@@ -1,16 +1,20 @@
 """What a resumed run inherits from its checkpoint, what may change, and what may not."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from rwkvtrain import checkpoint, console, flags
+from rwkvtrain import checkpoint, console, flags, recipefile, reporting
 from rwkvtrain.checkpoint import Checkpoint
-from rwkvtrain.config import AUTO_BATCH, COMMANDS, Settings
-from rwkvtrain.data import vocabulary
+from rwkvtrain.config import AUTO_BATCH, COMMANDS, FLAGS, READING, Settings
+from rwkvtrain.data import loading, vocabulary
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.errors import UserError
 from rwkvtrain.models import adapters, weights
 from rwkvtrain.models.weights import StoredModel
+from rwkvtrain.recipefile import Typed
+from rwkvtrain.runfolder import RunFolder, run_of
 from rwkvtrain.schedule import largest_divisor
 
 _FIXED = ("n_layer", "n_embd", "head_size", "ctx_len", "seed", *adapters.SETTINGS)
@@ -19,6 +23,35 @@ _REPORTED_GROUPS = ("length", "optimizer")
 
 def saved_settings(start: Checkpoint) -> Settings:
     return flags.parse("finetune", [f"--config={start.folder / checkpoint.CONFIG}"])
+
+
+def over_saved(asked: Settings, parse: Callable[[Typed], Settings], start: Checkpoint) -> Settings:
+    """The run's own settings wherever none is given.
+
+    A command that names the data is a whole one, so it describes its machine afresh.
+    """
+    saved = recipefile.read(start.folder / checkpoint.CONFIG)
+    of_the_run = {name for name in saved if not FLAGS[name].per_launch}
+    settings = parse({name: saved[name] for name in of_the_run} if asked.data_file else saved)
+    if start.identity.reading != READING:
+        console.say(
+            "This run began under an earlier release, and goes on reading its data as it did then. "
+            "Newer runs read differently: they add BOS, and use more fields of a chat."
+        )
+    inherited = (settings.given - asked.given) & of_the_run
+    return dataclasses.replace(settings, inherited=inherited, reading=start.identity.reading)
+
+
+@contextmanager
+def inheritance_explained(settings: Settings) -> Iterator[None]:
+    """A file that has moved may be one that the command does not mention."""
+    try:
+        yield
+    except UserError as error:
+        for flag in settings.inherited.intersection(loading.SPLITS):
+            if any(f"matches {word}." in str(error) for word in getattr(settings, flag)):
+                raise UserError(f"{error} It is the run's --{flag}: pass its new place.") from None
+        raise
 
 
 def inherit(settings: Settings, start: Checkpoint, stored: StoredModel) -> Settings:
@@ -33,7 +66,7 @@ def inherit(settings: Settings, start: Checkpoint, stored: StoredModel) -> Setti
     if not stored.spec.agrees_with(settings) or wants_ffn_pre > stored.spec.ffn_pre:
         asked = f"{settings.model_type or 'RWKV'} {settings.spike_embedding or ''}".strip()
         raise _changed(f"--model_type is {asked}", start, stored.spec.reading)
-    if settings.load_model:
+    if settings.load_model and "load_model" not in settings.inherited:
         _check_first_weights(settings.load_model, start, saved)
     inherited = {name: getattr(saved, name) for name in (*_FIXED, "load_model")}
     return settings.with_choices(**inherited)
@@ -41,16 +74,23 @@ def inherit(settings: Settings, start: Checkpoint, stored: StoredModel) -> Setti
 
 def base_of(settings: Settings) -> str | None:
     """Where an adapter's base is now, if the flags tell."""
-    here = settings.load_model and Path(settings.load_model).expanduser().exists()
-    return settings.load_model if here else settings.base_model
+    given = None if "load_model" in settings.inherited else settings.load_model
+    for name in filter(None, (given, settings.base_model)):
+        if (path := Path(name).expanduser()).exists():
+            return str(path.absolute())
+    return settings.base_model
 
 
 def _check_first_weights(name: str, start: Checkpoint, saved: Settings) -> None:
     try:
-        same = weights.read_model(name).hash == start.identity.first_weights
+        same = weights.read_version(name, start.identity.first_weights) is not None
     except UserError:  # the file is no longer needed, so it may be gone
         same = saved.load_model is not None
-    if not same:
+    path = Path(name).expanduser().absolute()
+    is_a_run = RunFolder(path.parent if path.name == "final" else path).steps()
+    if not same and is_a_run and str(path) == saved.load_model:
+        console.say(f"{name} has been trained further since. This run has its own weights by now.")
+    elif not same:
         raise _changed(f"--load_model is {name}", start, saved.load_model or "a new model")
 
 
@@ -58,7 +98,8 @@ def tokenizer_of(settings: Settings, stored: StoredModel, start: Checkpoint) -> 
     """The checkpoint's own, after refusing a --tokenizer that is another."""
     own, name = stored.tokenizer, settings.tokenizer
     assert own
-    if name is None or vocabulary.LEARNED.get(name.lower()) == own.kind:
+    is_learned = vocabulary.LEARNED.get((name or "").lower()) == own.kind
+    if name is None or is_learned or "tokenizer" in settings.inherited:
         return own
     try:
         same = vocabulary.load(name).fingerprint == own.fingerprint
@@ -76,10 +117,17 @@ def check_data(fingerprints: dict[str, str], start: Checkpoint) -> None:
         held = f" less --valid_fraction {saved.valid_fraction}" if saved.valid_fraction else ""
         had = f"other tokens, from {' '.join(saved.data_file[:3])}{held}"
         raise _changed("The training data (--data_file) has changed", start, had)
+    progress = start.progress
     if fingerprints.get("valid_file") != before.get("valid_file"):
         console.say("Changed on resume: the validation data, so the best score starts afresh")
-        start.progress.best_valid_loss = start.progress.best_step = None
-        start.progress.valid_loss = None
+        if progress.best_step:
+            progress.earlier_best_steps.append(progress.best_step)
+        progress.best_valid_loss = progress.best_step = None
+        progress.valid_loss = progress.first_valid_loss = None
+    elif start.format == 1:
+        progress.first_valid_loss = reporting.first_valid_loss(
+            RunFolder(run_of(start.folder)).metrics
+        )
 
 
 def keep_global_batch(settings: Settings, start: Checkpoint, processes: int) -> Settings:
@@ -95,7 +143,8 @@ def keep_global_batch(settings: Settings, start: Checkpoint, processes: int) -> 
     deliberate = deliberate or bool(settings.global_batch)
     share, size = before // processes, settings.batch_size
     if not deliberate and before % processes == 0:
-        if share % size and (processes != identity.processes or size == identity.asked_batch_size):
+        is_new_size = "batch_size" in settings.given and size != identity.asked_batch_size
+        if share % size and (processes != identity.processes or not is_new_size):
             size = largest_divisor(share, size)
         if share % size == 0:
             if (size, share // size) != (settings.batch_size, settings.grad_accum):
@@ -113,7 +162,7 @@ def report_changes(settings: Settings, start: Checkpoint) -> None:
     saved = saved_settings(start)
     for name, flag in COMMANDS["finetune"].flags.items():
         before, now = getattr(saved, name), getattr(settings, name)
-        reported = flag.group in _REPORTED_GROUPS or name == "precision"
+        reported = flag.group in _REPORTED_GROUPS or name in ("precision", "keep_last")
         if reported and name not in ("grad_accum", "global_batch") and before != now:
             shown = ["unset" if value is None else value for value in (before, now)]
             console.say(f"Changed on resume: --{name} {shown[0]} -> {shown[1]}")
@@ -122,5 +171,6 @@ def report_changes(settings: Settings, start: Checkpoint) -> None:
 def _changed(what: str, start: Checkpoint, had: object) -> UserError:
     return UserError(
         f"{what}, but {start.folder} was trained with {had}. To resume, go back to that. To train "
-        f"on from its weights, use --load_model {start.folder} and a new --proj_dir."
+        f"on from its weights, use --load_model {console.quoted(start.folder)} and a new "
+        "--proj_dir."
     )

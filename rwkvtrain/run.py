@@ -1,9 +1,11 @@
 """A run from start to end: claim its folder, prepare, start the engine, train, and sum up."""
 
+import textwrap
 from contextlib import ExitStack
 
-from rwkvtrain import console, hardware, job, scoring, stopping, tuning
+from rwkvtrain import console, hardware, job, limits, scoring, stopping, tuning, verdict
 from rwkvtrain.checkpoint import Checkpoint, Progress, Writer
+from rwkvtrain.data import preview
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.feed import Feed
 from rwkvtrain.engine.meeting import Meeting, World
@@ -15,8 +17,11 @@ from rwkvtrain.reporting import Reporter
 from rwkvtrain.schedule import Schedule
 from rwkvtrain.trainer import Result, Trainer
 
+_SHOWN_CHARACTERS = 240  # of each part of the example
+
 
 def train(parse: job.Parse, started: float) -> Result:
+    console.forget_said()
     settings, world = parse(None), World.from_environment()
     folder = job.folder_of(settings)
     with ExitStack() as stack:
@@ -27,6 +32,8 @@ def train(parse: job.Parse, started: float) -> Result:
             ready = job.prepare(parse, start, meeting)
         settings, schedule = ready.settings, ready.forecast.schedule
         progress = start.progress if start else Progress()
+        limits.check_batch(ready.forecast)
+        _show_an_example(ready)
         summary.announce(ready.forecast)
 
         stack.enter_context(stopping.memory_explained(settings))
@@ -53,13 +60,20 @@ def train(parse: job.Parse, started: float) -> Result:
     if result.final:
         done = f"{console.count(result.steps, 'step')}, {result.tokens:,} tokens"
         console.say(f"Done: {done}{reporter.summary()}. The model is in {result.final}.")
-        if progress.best_step not in (None, progress.step):
-            console.say(f"Best validation: {folder.checkpoint(progress.best_step or 0)}")
         if trainer.test_score and ready.data.test_part:
             figures = scoring.figures(trainer.test_score, ready.data.test_part, ready.tokenizer)
             shown = (f"{name} {value}" for name, value in scoring.labelled(figures).items())
             console.say(f"Test: {'; '.join(shown)}")
+        verdict.announce(progress, ready.forecast, folder)
     return result
+
+
+def _show_an_example(ready: job.Job) -> None:
+    if ready.data.train.corpus.facts.chat:
+        example = preview.marked_text(ready.data.rows.row(0), ready.tokenizer, _SHOWN_CHARACTERS)
+        console.say(
+            f"The first example; {preview.LEGEND}:\n{textwrap.indent(example, '  | ', bool)}"
+        )
 
 
 def _announce(engine: Engine, schedule: Schedule, start: Checkpoint | None) -> None:

@@ -3,14 +3,14 @@
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import SoftFileLease, Timeout
 
-from rwkvtrain import checkpoint, console, files, recipefile
+from rwkvtrain import checkpoint, checksums, console, files, recipefile
 from rwkvtrain.checkpoint import Checkpoint
 from rwkvtrain.config import LATEST, Settings
 from rwkvtrain.errors import UserError
@@ -101,7 +101,7 @@ class RunFolder:
             ):
                 return _named_checkpoint(folder)
         for step in reversed(source.steps()):
-            if not (damage := checkpoint.find_damage(folder := source.checkpoint(step))):
+            if not (damage := checksums.find_damage(folder := source.checkpoint(step))):
                 return Checkpoint.read(folder)
             console.warn(f"{folder} is damaged ({damage}). Falling back to the one before.")
         raise UserError(
@@ -110,14 +110,20 @@ class RunFolder:
         )
 
     def _refuse_existing(self, settings: Settings) -> None:
-        logged = self.metrics.is_file() and b'"loss"' in self.metrics.read_bytes()
+        logged = self._is_ours and self.metrics.is_file() and b'"loss"' in self.metrics.read_bytes()
         if self.steps() or self.final.exists() or (logged and settings.resume is None):
             cure = "Add --resume to continue it, or choose another --proj_dir"
             if settings.resume == LATEST:
-                cure = f"It has no checkpoint: pass --load_model {self.final} and a new --proj_dir"
+                final = console.quoted(self.final)
+                cure = f"It has no checkpoint: pass --load_model {final} and a new --proj_dir"
             elif settings.resume:
                 cure = "Choose another --proj_dir, or use a bare --resume to continue this one"
             raise UserError(f"{self.path} already holds a run. {cure}.")
+
+    @property
+    def _is_ours(self) -> bool:
+        header = recipefile.HEADER.encode()
+        return self.config.is_file() and self.config.read_bytes().startswith(header)
 
     def begin(self, settings: Settings, step: int) -> None:
         """Make the folder that of a run at `step`. Nothing of the user's is deleted."""
@@ -128,15 +134,15 @@ class RunFolder:
             shutil.copy(self.metrics, files.spare_name(self.metrics))
         for later in abandoned:
             console.say(f"Setting {later} aside as {files.set_aside(later).name}")
-        if self.config.is_file() and not self.config.read_bytes().startswith(
-            recipefile.HEADER.encode()
-        ):
-            console.say(f"Your {self.config} is kept as {files.set_aside(self.config).name}")
+        if not self._is_ours:
+            in_the_way = (self.config,) if self.steps() else (self.config, self.metrics)
+            for path in filter(Path.is_file, in_the_way):
+                console.say(f"Your {path} is kept as {files.set_aside(path).name}")
         files.write_atomically(self.config, recipefile.dump(settings))
 
-    def prune(self, keep_last: int, best_step: int | None) -> None:
+    def prune(self, keep_last: int, spared: Collection[int | None]) -> None:
         for step in self.steps()[: -keep_last or 0]:
-            if step != best_step:
+            if step not in spared:
                 files.remove_folder(self.checkpoint(step))
 
 
@@ -149,12 +155,12 @@ def run_of(folder: Path) -> Path:
 
 
 def _named_checkpoint(folder: Path) -> Checkpoint:
-    if not (folder / checkpoint.STATE).exists() and not (folder / checkpoint.CHECKSUMS).exists():
+    if not (folder / checkpoint.STATE).exists() and not (folder / checksums.NAME).exists():
         raise UserError(
             f"--resume {folder} is no checkpoint, nor a run that has one. To start a new run from "
             "a model's weights, use --load_model."
         )
-    if damage := checkpoint.find_damage(folder):
+    if damage := checksums.find_damage(folder):
         raise UserError(
             f"{folder} is damaged ({damage}). A bare --resume finds the last whole one."
         )

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from rwkvtrain.data import loading
-from rwkvtrain.data.rows import IGNORE, Part, Row, Rows, collate
+from rwkvtrain.data.parts import Part
+from rwkvtrain.data.rows import IGNORE, Row, Rows, collate
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.engine.meeting import World
 

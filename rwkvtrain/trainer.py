@@ -1,7 +1,6 @@
 """The training loop."""
 
 import math
-import shlex
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +54,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
         self._pruning_due = True
+        self._validated_step: int | None = None
         self.test_score: Score | None = None
 
     def train(self, stop: StopRequest) -> Result:
@@ -72,10 +72,17 @@ class Trainer:
                 self._save()
             if result.wishes not in ([], [_TIMER]) and not last:
                 return self._stop(result.wishes[0])
+        if valid and progress.valid_loss is None:
+            self._require_finite_validation(valid)
         self._prune()
         self.writer.save_final(self.folder.final, progress.step)
         self.test_score = self._score("test", self.data.test) if self.data.test else None
         test_loss = self.test_score.loss if self.test_score else None
+        if test_loss is not None and not math.isfinite(test_loss):
+            raise RunError(
+                f"The test loss is NaN or infinite. The model is in {self.folder.final}: score it "
+                "with `rwkvtrain evaluate`, and if that fails too, train with a lower --lr_init."
+            )
         counts = progress.step, progress.tokens, progress.valid_loss
         return Result(self.folder.path, self.folder.final, *counts, test_loss)
 
@@ -112,7 +119,7 @@ class Trainer:
         good = [step for step in self.folder.steps() if step < progress.last_update + finite]
         again = "Start again in a new --proj_dir"
         if good:
-            folder = shlex.quote(str(self.folder.checkpoint(good[-1])))
+            folder = console.quoted(self.folder.checkpoint(good[-1]))
             again = f"The last good checkpoint is intact: pass --resume {folder}"
         cures = "a lower --lr_init or a longer --warmup_steps"
         if self.settings.precision == "fp16":
@@ -121,6 +128,21 @@ class Trainer:
         raise RunError(
             f"Stopped at step {progress.step}: the {what} on every step since step "
             f"{progress.last_update + 1}. {again}, with {cures}."
+        )
+
+    def _require_finite_validation(self, valid: Rows) -> None:
+        progress = self.progress
+        if self._validated_step != progress.step:  # it was resumed at its end
+            self._validate(valid)
+        if progress.valid_loss is not None:
+            return
+        intact = f"The last weights are in {self.folder.checkpoint(progress.step)}"
+        if progress.best_step:
+            intact = f"The best checkpoint is {self.folder.checkpoint(progress.best_step)}"
+        wider = ", or with --precision bf16 or fp32" if self.settings.precision == "fp16" else ""
+        raise RunError(
+            "The last validation loss is NaN or infinite, so no final model was written. "
+            f"{intact}. Train again with a lower --lr_init{wider}."
         )
 
     def _due_validation(self) -> bool:
@@ -151,6 +173,11 @@ class Trainer:
         progress = self.progress
         loss = self._score("valid", rows, self.settings.eval_windows).loss
         progress.valid_loss = loss if math.isfinite(loss) else None
+        self._validated_step = progress.step
+        if progress.step == 0:
+            progress.first_valid_loss = progress.valid_loss
+        if progress.valid_loss is None and progress.step < self.schedule.steps:
+            console.warn(f"The validation loss at step {progress.step} is NaN or infinite.")
         to_beat = math.inf if progress.best_valid_loss is None else progress.best_valid_loss
         if best := progress.step > 0 and loss < to_beat:
             progress.best_valid_loss, progress.best_step = loss, progress.step
@@ -176,7 +203,8 @@ class Trainer:
 
     def _prune(self) -> None:
         if self._pruning_due and self.engine.world.rank == 0:
-            self.folder.prune(self.settings.keep_last, self.progress.best_step)
+            spared = [self.progress.best_step, *self.progress.earlier_best_steps]
+            self.folder.prune(self.settings.keep_last, spared)
         self._pruning_due = False
 
     def _stop(self, why: str) -> Result:

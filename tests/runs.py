@@ -7,12 +7,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
 
-from rwkvtrain import finetune
+from rwkvtrain import finetune, trainer
 from rwkvtrain.__main__ import main
+from rwkvtrain.scoring import Score
 
 ROOT = Path(__file__).parents[1]
 TINY = {"n_layer": 2, "n_embd": 24, "ctx_len": 16, "batch_size": 4, "lr_init": 3e-3}
@@ -30,6 +32,12 @@ def tiny_flags(proj_dir, data_file, **settings):
 def train(proj_dir, data_file, **settings):
     """A tiny run in this process."""
     return finetune.run(tiny_flags(proj_dir, data_file, **{"max_steps": 8} | settings))
+
+
+def trainer_scores(*losses):
+    """Within this, a run's validations give these losses in turn."""
+    shares = (Score(loss, 1) for loss in losses)
+    return patch.object(trainer, "score_share", lambda *_: next(shares))
 
 
 def command(capsys, *words):

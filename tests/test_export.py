@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import textwrap
 
 import pytest
 import torch
@@ -25,6 +26,33 @@ def assert_same_logits(found, source):
     torch.testing.assert_close(found.view_as(expected), expected, atol=1e-4, rtol=0)
 
 
+def in_the_rwkv_package(path, version, monkeypatch):
+    for name, value in {
+        "RWKV_JIT_ON": "0",
+        "RWKV_CUDA_ON": "0",
+        "RWKV_V7_ON": str(int(version == 7)),
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delitem(sys.modules, "rwkv.model", raising=False)
+    return pytest.importorskip("rwkv.model").RWKV(str(path.with_suffix("")), "cpu fp32")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_advice_loads_an_rwkv7_s_state_in_the_rwkv_package(
+    shared, tmp_path, text_file, capsys, monkeypatch
+):
+    base, path = shared / "checkpoints/rwkv7-random.pth", tmp_path / "tuned.pth"
+    options = {"load_model": base, "tune_state": True, "lr_init": 0.1} | SIZES
+    final = train(tmp_path / "run", text_file, **options).final
+    warning = command(capsys, "export", "--load_model", final, "--output", path)[2]
+    model, tokens = in_the_rwkv_package(path, 7, monkeypatch), TOKENS[0].tolist()
+    names = {"torch": torch, "model": model, "tokens": tokens}
+    exec(textwrap.dedent(warning.partition("pass it in:")[2]), names)
+    expected = rwkvtrain.load_model(final)(TOKENS).logits[0, -1]
+    torch.testing.assert_close(names["logits"], expected, atol=1e-4, rtol=0)
+    assert (model.forward(tokens, None)[0] - expected).abs().max() > 0.01
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("version", "state"), [(4, False), (5, False), (6, False), (7, False), (6, True)]
@@ -35,14 +63,7 @@ def test_the_rwkv_package_gives_the_same_logits(
     base = shared / f"checkpoints/rwkv{version}-random.pth"
     final = train(tmp_path / "run", text_file, load_model=base, tune_state=state, **SIZES).final
     path = export(capsys, final, tmp_path / "tuned.pth")
-    for name, value in {
-        "RWKV_JIT_ON": "0",
-        "RWKV_CUDA_ON": "0",
-        "RWKV_V7_ON": str(int(version == 7)),
-    }.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.delitem(sys.modules, "rwkv.model", raising=False)
-    theirs = pytest.importorskip("rwkv.model").RWKV(str(path.with_suffix("")), "cpu fp32")
+    theirs = in_the_rwkv_package(path, version, monkeypatch)
     assert_same_logits(theirs.forward(TOKENS[0].tolist(), None, full_output=True)[0], final)
     assert (
         rwkvtrain.load_model(base)(TOKENS).logits != rwkvtrain.load_model(path)(TOKENS).logits

@@ -1,10 +1,13 @@
 import io
 import json
+import os
 import re
 import sys
+from unittest.mock import patch
 
 import pytest
 
+from rwkvtrain import finetune
 from tests.runs import curve, metrics, train
 
 
@@ -32,8 +35,8 @@ def test_a_bar_on_a_terminal(tmp_path, text_file, monkeypatch):
 
 def logged_steps(path):
     """From wandb's own log, whose history records hold each value as JSON beside its key."""
-    found = re.findall(rb"\x12\x05_step\x82\x01.(\d+)|\n\x05_step\x82\x01.(\d+)", path.read_bytes())
-    return sorted({int(b"".join(groups)) for groups in found})
+    found = re.findall(rb"[\n\x12]\x04step\x82\x01.(\d+)", path.read_bytes())
+    return [int(step) for step in found]
 
 
 def test_wandb_continues_the_same_run(tmp_path, text_file):
@@ -44,3 +47,15 @@ def test_wandb_continues_the_same_run(tmp_path, text_file):
     logs = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert {log.name for log in logs} == {f"run-{state['progress']['wandb_id']}.wandb"}
     assert [logged_steps(log) for log in logs] == [[1, 2, 3], [4, 5]]
+
+
+def test_wandb_takes_the_steps_that_a_rewound_run_repeats(tmp_path, text_file):
+    wandb = pytest.importorskip("wandb")
+    train(tmp_path, text_file, max_steps=4, save_every=2, wandb="project")
+    with patch.object(wandb.Run, "log", autospec=True, side_effect=wandb.Run.log) as log:
+        finetune.run(resume=tmp_path / "checkpoints/step-00000002")
+    # wandb's service drops a record whose own step is below the run's highest.
+    assert [call.kwargs for call in log.call_args_list] == [{}, {}]
+    assert logged_steps(
+        max(tmp_path.glob("wandb/offline-run-*/*.wandb"), key=os.path.getmtime)
+    ) == [3, 4]

@@ -1,6 +1,7 @@
 """What runs have recorded, read from their folders. They may still be running."""
 
 import json
+import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -60,6 +61,11 @@ def _read_series(path: Path) -> dict[str, np.ndarray]:
                 record = json.loads(line.lstrip("\ufeff").strip() or '{"tokens": 0}')
                 tokens = float(record["tokens"])
                 found = {key: float(record[key]) for key in _KEYS if record.get(key) is not None}
+                if "valid_loss" in record:
+                    is_finite = math.isfinite(found.get("valid_loss", math.nan))
+                    found["valid_step" if is_finite else "failed_valid_step"] = float(
+                        record["step"]
+                    )
             except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
                 unreadable += 1
                 continue

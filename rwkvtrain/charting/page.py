@@ -65,12 +65,26 @@ def _results(run: Run) -> dict[str, str]:
         "Steps": figure(run.values("step")[-1:], ",.0f"),
         "Tokens": figure(run.series["step"][-1:, 0], ",.0f"),
         "Loss, last 10": figure(run.values("loss")[-10:], ".4f"),
-        "Best validation": figure(np.sort(run.values("valid_loss"))[:1], ".4f"),
+        "Best validation": _best_validation(run),
         "Test loss": figure(run.values("test_loss")[-1:], ".4f"),
         "Tokens/s": f"{rates[-1, 0] / seconds:,.0f}" if seconds > 0 else "",
         "Time in steps": console.duration(seconds) if 0 < seconds < 1e12 else "",
         "Skipped steps": figure(skipped[skipped > 0], ",.0f"),
     }
+
+
+def _best_validation(run: Run) -> str:
+    losses, steps, failed = map(run.values, ("valid_loss", "valid_step", "failed_valid_step"))
+    parts = []
+    if len(losses):
+        step = steps[losses.argmin()]
+        when = f"step {step:,.0f}" if step else "step 0, before training"
+        if not step and len(losses) > 1:
+            when += f"; after it, {losses[1:].min():.4f} at best"
+        parts.append(f"{losses.min():.4f} ({when})")
+    if len(failed):
+        parts.append(f"NaN at step {failed[-1]:,.0f}")
+    return "; ".join(parts)
 
 
 def _settings(runs: list[Run], names: list[str]) -> str:

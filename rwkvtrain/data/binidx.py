@@ -125,9 +125,11 @@ class Writer(ExitStack):
         ]
         self._columns[2].write(struct.pack("<q", 0))
         self.tokens = self.documents = self._sequences = self._indexed = 0
+        self.largest_id = 0
 
     def add(self, tokens: np.ndarray) -> None:
         self._data.write(tokens.astype(self.dtype).data)
+        self.largest_id = max(self.largest_id, int(tokens.max(initial=0)))
         self.tokens += len(tokens)
 
     def end_document(self) -> None:

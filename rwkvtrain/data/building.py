@@ -3,27 +3,41 @@
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from rwkvtrain import console, files
-from rwkvtrain.config import Settings
-from rwkvtrain.data import binidx, chat, ids
+from rwkvtrain.config import FIRST_READING, Settings
+from rwkvtrain.data import binidx, chat, findings, first_reading, ids
 from rwkvtrain.data.corpus import Facts, TextCounter
 from rwkvtrain.data.cutting import Cutter, Piece
-from rwkvtrain.data.documents import Conversation, Text, read_documents
+from rwkvtrain.data.documents import read_documents
+from rwkvtrain.data.findings import Findings, Kind
 from rwkvtrain.data.ids import Ids
+from rwkvtrain.data.messages import Conversation
+from rwkvtrain.data.shapes import Text
 from rwkvtrain.data.sources import Source
 from rwkvtrain.data.streams import formats_inside, open_streams
-from rwkvtrain.data.tokenizers import Tokenizer
+from rwkvtrain.data.tokenizers import Segments, Tokenizer
 from rwkvtrain.errors import UserError
 
 BATCH_CHARACTERS = 2 << 20
 ITEM_COST = 64  # what one more item in a batch weighs, in characters
-LONGEST_CONVERSATION = 1 << 20  # characters; the rest lies far beyond any window
 
-Item = Piece | Conversation | Ids
+
+class _EndOfFile:
+    """Follows each file's items, so that a share of each can be held out."""
+
+
+Item = Piece | Conversation | Ids | _EndOfFile
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    ids: Ids
+    left_out: list[tuple[Kind, str]] = field(default_factory=list)
 
 
 def read_texts(sources: list[Source], settings: Settings, label: str) -> Iterator[str]:
@@ -35,11 +49,11 @@ def read_texts(sources: list[Source], settings: Settings, label: str) -> Iterato
                     f"A tokenizer cannot be learned from the token ids in {source.path}. "
                     "Pass the --tokenizer that made them."
                 )
-            for part in _documents(source, settings, advance, Facts()):
+            for part in _documents(source, settings, advance, Facts(), Findings()):
                 if isinstance(part, Text):
                     yield part.text
-                else:
-                    yield from (text for text, _ in chat.rwkv_form(part.messages))
+                elif isinstance(part, Conversation):
+                    yield from (text for text, _ in chat.rwkv_form(part).segments)
 
 
 def build_corpus(
@@ -50,10 +64,10 @@ def build_corpus(
         console.progress("Tokenising", total_bytes(sources), "B") as advance,
         ThreadPoolExecutor(2) as pool,
     ):
-        builder = _Builder(prefix, writer, tokenizer, _is_one_text(sources, settings))
+        builder = _Builder(prefix, writer, tokenizer, settings, _is_one_text(sources, settings))
         # One batch is read and two are encoded at a time, so that no core waits for Python.
         waiting = []
-        for batch in _batches(builder.items(sources, settings, advance)):
+        for batch in _batches(builder.items(sources, advance)):
             waiting.append((batch, pool.submit(builder.encode, batch)))
             if len(waiting) == 2:
                 done, encoded = waiting.pop(0)
@@ -62,7 +76,11 @@ def build_corpus(
             builder.write(done, encoded.result())
         if not writer.tokens:
             what = "answers by an assistant" if builder.facts.unanswered else "text"
-            raise UserError(f"Found no {what} in {describe(sources)}. Check the files.")
+            reasons = "".join(
+                f" Note that {sentence}"
+                for sentence in findings.sentences(builder.findings.counts())
+            )
+            raise UserError(f"Found no {what} in {describe(sources)}. Check the files.{reasons}")
         builder.finish()
 
 
@@ -77,26 +95,34 @@ def describe(sources: list[Source]) -> str:
 
 class _Builder:
     def __init__(
-        self, prefix: Path, writer: binidx.Writer, tokenizer: Tokenizer, one_text: bool
+        self,
+        prefix: Path,
+        writer: binidx.Writer,
+        tokenizer: Tokenizer,
+        settings: Settings,
+        one_text: bool,
     ) -> None:
         self._prefix, self._writer, self._tokenizer = prefix, writer, tokenizer
+        self._settings, self._as_first_read = settings, settings.reading == FIRST_READING
         end = tokenizer.end_of_document
         self._end = np.array([] if one_text or end is None else [end], np.int32)
         self._cutter, self._counter = Cutter(tokenizer), TextCounter()
-        self._all_text = True
-        self._chat_files = [
+        self._all_text = self._at_document_start = True
+        self._mask_file, self._answers_file = (
             writer.enter_context(Path(f"{prefix}{suffix}").open("wb"))  # noqa: SIM115
             for suffix in (".mask", ".answers")
-        ]
-        self.facts = Facts(tokenizer=tokenizer.fingerprint)
+        )
+        self.facts = Facts(tokenizer=tokenizer.fingerprint, reading=settings.reading)
+        self.findings = Findings()
         tokenizer.unseen.clear()
 
-    def items(
-        self, sources: list[Source], settings: Settings, advance: Callable[[int], object]
-    ) -> Iterator[Item]:
+    def items(self, sources: list[Source], advance: Callable[[int], object]) -> Iterator[Item]:
         first_of_kind: dict[bool, Path] = {}
         for source in sources:
-            for item in self._items_of(source, settings, advance):
+            for item in self._items_of(source, advance):
+                if isinstance(item, _EndOfFile):
+                    yield item
+                    continue
                 self.facts.chat = isinstance(item, Conversation) or (
                     isinstance(item, Ids) and item.mask is not None
                 )
@@ -109,83 +135,121 @@ class _Builder:
                 self._all_text &= isinstance(item, Piece)
                 yield item
 
-    def _items_of(
-        self, source: Source, settings: Settings, advance: Callable[[int], object]
-    ) -> Iterator[Item]:
+    def _items_of(self, source: Source, advance: Callable[[int], object]) -> Iterator[Item]:
         if source.format in ids.FORMATS:
             for item in ids.read_ids(source, self._tokenizer):
                 advance(item.tokens.nbytes)
                 yield item
+            yield _EndOfFile()
             return
-        for part in _documents(source, settings, advance, self.facts):
+        for part in _documents(source, self._settings, advance, self.facts, self.findings):
             if isinstance(part, Text):
                 self._counter.add(part.text.encode(errors="surrogateescape"), part.ends_document)
                 yield from self._cutter.feed(part)
-            elif any(map(chat.is_answer, part.messages)):
+            elif isinstance(part, _EndOfFile) or part.answers():
                 yield part
             else:
                 self.facts.unanswered += 1
 
-    def encode(self, batch: list[Item]) -> list[Ids]:
+    def encode(self, batch: list[Item]) -> list[_Encoded | None]:
         tokenizer = self._tokenizer
+        render = first_reading.render if self._as_first_read else chat.render
         texts = [item.lead_in + item.text for item in batch if isinstance(item, Piece)]
-        talks = [chat.render(item, tokenizer) for item in batch if isinstance(item, Conversation)]
+        talks = [render(item, tokenizer) for item in batch if isinstance(item, Conversation)]
         plain = iter(tokenizer.encode_batch(texts))
-        marked = iter(tokenizer.encode_marked([_shortened(talk) for talk in talks]))
-        results = []
+        shortened = [_shortened(talk.segments) for talk in talks]
+        marked = zip(tokenizer.encode_marked(shortened), talks, strict=True)
+        results: list[_Encoded | None] = []
         for item in batch:
             if isinstance(item, Piece):
-                results.append(Ids(next(plain)[item.lead_tokens :], item.ends_document))
+                results.append(_Encoded(Ids(next(plain)[item.lead_tokens :], item.ends_document)))
             elif isinstance(item, Conversation):
-                tokens, mask = next(marked)
-                if not tokenizer.chat_template:  # a template has its own end mark
-                    tokens = np.append(tokens, self._end)
-                    mask = np.append(mask, mask[-1:][: len(self._end)])
-                results.append(Ids(tokens, True, mask))
+                (tokens, mask), talk = next(marked)
+                results.append(_Encoded(self._framed(tokens, mask), talk.left_out))
             else:
-                results.append(item)
+                results.append(_Encoded(item) if isinstance(item, Ids) else None)
         return results
 
-    def write(self, batch: list[Item], encoded: list[Ids]) -> None:
+    def _framed(self, tokens: np.ndarray, mask: np.ndarray) -> Ids:
+        """A conversation between the marks of a document. A template writes its own."""
+        if self._tokenizer.chat_template:
+            return Ids(tokens, True, mask)
+        started = self._started(tokens)
+        before = np.zeros(len(started) - len(tokens), bool)
+        after = np.full(len(self._end), mask[-1])
+        return Ids(np.append(started, self._end), True, np.concatenate([before, mask, after]))
+
+    def _started(self, tokens: np.ndarray) -> np.ndarray:
+        return tokens if self._as_first_read else self._tokenizer.started(tokens)
+
+    def write(self, batch: list[Item], encoded: list[_Encoded | None]) -> None:
         for item, result in zip(batch, encoded, strict=True):
-            self._writer.add(result.tokens)
-            if result.mask is not None:
-                # The first token is never a target.
-                scored = np.flatnonzero(result.mask[1:])
-                first = scored[0] + 1 if len(scored) else binidx.LONGEST_SEQUENCE
-                self._chat_files[0].write(result.mask.astype(bool).tobytes())
-                self._chat_files[1].write(struct.pack("<i", first))
-            if result.ends_document:
-                if isinstance(item, Piece):
-                    self._writer.add(self._end)
-                self._writer.end_document()
+            if result is None:
+                self._end_file()
+            elif isinstance(item, Piece):
+                self._write_text(result.ids)
+            else:
+                for kind, name in result.left_out:
+                    self.findings.note(kind, name)
+                self._write_ids(result.ids)
+
+    def _write_text(self, piece: Ids) -> None:
+        self._writer.add(self._started(piece.tokens) if self._at_document_start else piece.tokens)
+        self._at_document_start = piece.ends_document
+        if piece.ends_document:
+            self._writer.add(self._end)
+            self._writer.end_document()
+
+    def _write_ids(self, part: Ids) -> None:
+        if part.mask is not None:
+            scored = np.flatnonzero(part.mask[1:])  # the first token is never a target
+            if not len(scored) and not self._as_first_read:
+                self.facts.unanswered += 1
+                return
+            first = scored[0] + 1 if len(scored) else binidx.LONGEST_SEQUENCE
+            self._mask_file.write(part.mask.astype(bool).tobytes())
+            self._answers_file.write(struct.pack("<i", first))
+        self._writer.add(part.tokens)
+        if part.ends_document:
+            self._writer.end_document()
+
+    def _end_file(self) -> None:
+        if not self._as_first_read:
+            writer = self._writer
+            self.facts.source_ends.append(writer.documents if self.facts.chat else writer.tokens)
 
     def finish(self) -> None:
         self._writer.finish()
         facts = self.facts
-        for file in self._chat_files:
+        for file in (self._mask_file, self._answers_file):
             file.close()
             if not facts.chat:
                 Path(file.name).unlink()
-        hashed = (".bin", ".mask") if facts.chat else (".bin",)
-        facts.fingerprint = files.digest(
-            *(files.file_sha256(Path(f"{self._prefix}{suffix}")) for suffix in hashed)
-        )
+        for suffix in facts.suffixes:
+            facts.sha256[suffix] = files.file_sha256(Path(f"{self._prefix}{suffix}"))
+        facts.fingerprint = facts.fingerprint_of(facts.sha256)
         if self._all_text:
             facts.text_bytes, facts.words = self._counter.bytes, self._counter.words
+        facts.largest_id = self._writer.largest_id
         facts.forced_cuts = self._cutter.forced_cuts
         facts.unseen = dict(self._tokenizer.unseen.most_common())
+        facts.findings = self.findings.counts()
         facts.save(self._prefix)
 
 
 def _documents(
-    source: Source, settings: Settings, advance: Callable[[int], object], facts: Facts
-) -> Iterator[Text | Conversation]:
+    source: Source,
+    settings: Settings,
+    advance: Callable[[int], object],
+    facts: Facts,
+    found: Findings,
+) -> Iterator[Text | Conversation | _EndOfFile]:
     empty = True
-    for stream in open_streams(source, advance):
+    for stream in open_streams(source, advance, found, settings.reading):
         for part in read_documents(stream, settings):
             empty = False
             yield part
+        yield _EndOfFile()
     if empty and source.named_directly:
         raise UserError(
             f"{source.path} is empty: it holds no text. Check the file, or leave it out."
@@ -196,11 +260,11 @@ def _documents(
 def _is_one_text(sources: list[Source], settings: Settings) -> bool:
     if len(sources) > 1 or settings.doc_separator is not None:
         return False
-    return formats_inside(sources[0]) == ["text"]
+    return formats_inside(sources[0], settings.reading) == ["text"]
 
 
-def _shortened(segments: chat.Segments) -> chat.Segments:
-    room, kept = LONGEST_CONVERSATION, []
+def _shortened(segments: Segments) -> Segments:
+    room, kept = chat.LONGEST_CONVERSATION, []
     for text, scored in segments:
         if room > 0:
             kept.append((text[:room], scored))
@@ -217,8 +281,8 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
             # Memory follows UTF-8 bytes, which can be three for each character.
             size += len(item.text) * (1 if item.text.isascii() else 2)
         elif isinstance(item, Conversation):
-            size += sum(2 * len(message["content"]) for message in item.messages)
-        else:
+            size += 2 * (len(str(item.messages)) + len(str(item.tools)))
+        elif isinstance(item, Ids):
             size += len(item.tokens)
         if (size := size + ITEM_COST) >= BATCH_CHARACTERS:
             yield batch

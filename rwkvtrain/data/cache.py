@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rwkvtrain import console, files
-from rwkvtrain.config import Settings
-from rwkvtrain.data import binidx, building, ids, learning, vocabulary
-from rwkvtrain.data.corpus import FORMAT, Corpus, Facts, open_corpus
+from rwkvtrain.config import FIRST_READING, Settings
+from rwkvtrain.data import binidx, building, findings, ids, learning, vocabulary
+from rwkvtrain.data.corpus import Corpus, Facts, open_corpus
 from rwkvtrain.data.cutting import LONGEST_PIECE
 from rwkvtrain.data.sources import Source
 from rwkvtrain.data.tokenizers import Tokenizer
@@ -24,7 +24,14 @@ def load_corpus(sources: list[Source], tokenizer: Tokenizer, settings: Settings)
         corpus = _from_cache(sources, tokenizer, settings)
     _show_foreign_sample(sources, tokenizer)
     _report_losses(corpus.facts, building.describe(sources))
-    return corpus
+    if settings.reading == FIRST_READING:
+        return corpus
+    if corpus.facts.tokenizer and corpus.facts.reading == FIRST_READING:
+        console.warn(
+            f"{corpus.prefix} was tokenised by an earlier release, which added no BOS and left "
+            "out some fields of chats. To read the data as today, name its files instead."
+        )
+    return dataclasses.replace(corpus, window_start=tokenizer.window_start)
 
 
 def learned_tokenizer(
@@ -47,12 +54,13 @@ def learned_tokenizer(
 
 
 def _from_cache(sources: list[Source], tokenizer: Tokenizer, settings: Settings) -> Corpus:
-    hashed_at = _stamps(sources)
+    hashed_at = _stamps(_files_of(sources))
+    _check_prefixes(sources, tokenizer, settings)
 
     def build(draft: Path) -> None:
         building.build_corpus(draft / "tokens", sources, tokenizer, settings)
         vocabulary.save(tokenizer, draft)
-        if _stamps(sources) != hashed_at:
+        if _stamps(_files_of(sources)) != hashed_at:
             raise UserError(
                 f"{building.describe(sources)} changed while it was read. Wait until it is "
                 "complete, and run again."
@@ -62,10 +70,14 @@ def _from_cache(sources: list[Source], tokenizer: Tokenizer, settings: Settings)
         pair = binidx.open_pair(folder / "tokens.bin", folder / "tokens.idx")
         if not (facts := Facts.beside(folder / "tokens")):
             raise UserError(f"{folder / 'tokens.json'} is missing or damaged.")
-        return open_corpus(pair, facts)
+        corpus = open_corpus(pair, facts)
+        _check_intact(corpus, settings)
+        return corpus
 
     content = _content_key(sources, settings)
-    key = files.digest(content, tokenizer.fingerprint, tokenizer.chat_template)
+    as_first_read = settings.reading == FIRST_READING
+    behaviour = tokenizer.chat_template if as_first_read else tokenizer.behaviour
+    key = files.digest(content, tokenizer.fingerprint, behaviour)
     folder = (settings.cache / "tokens" / key).absolute()
     built = _build_once(folder, build)
     try:
@@ -86,7 +98,8 @@ def _from_cache(sources: list[Source], tokenizer: Tokenizer, settings: Settings)
 def _in_place(source: Source, tokenizer: Tokenizer, settings: Settings) -> Corpus:
     """A single Megatron pair is checked once, and never copied."""
     corpus = ids.open_megatron(source, tokenizer)
-    hashes = _hashes([source], settings)
+    _check_prefixes([source], tokenizer, settings)
+    hashes = _hashes(list(source.files), settings)
     checked = settings.cache / "checked" / files.digest(hashes, tokenizer.vocab_size)
     _build_once(checked, lambda _: ids.check_megatron(source, corpus, tokenizer))
     if not corpus.facts.chat:
@@ -94,20 +107,45 @@ def _in_place(source: Source, tokenizer: Tokenizer, settings: Settings) -> Corpu
     return corpus
 
 
+def _check_prefixes(sources: list[Source], tokenizer: Tokenizer, settings: Settings) -> None:
+    for source in sources:
+        if source.format == "binidx":
+            _check_intact(ids.open_megatron(source, tokenizer), settings)
+
+
+def _check_intact(corpus: Corpus, settings: Settings) -> None:
+    """Hold our own files to their checksums. Unchanged ones are not read again."""
+    facts = corpus.facts
+    if not facts.fingerprint:  # another tool's
+        return
+    paths = [Path(f"{corpus.prefix}{suffix}") for suffix in facts.suffixes]
+    found = dict(zip(facts.suffixes, _hashes(paths, settings), strict=True))
+    if facts.fingerprint_of(found) != facts.fingerprint or facts.sha256 not in ({}, found):
+        raise UserError(
+            f"The tokens in {corpus.prefix.parent} are damaged: they do not match their checksums. "
+            "Copy that folder again, or name the files that they were made from."
+        )
+
+
 def _content_key(sources: list[Source], settings: Settings) -> str:
     readings = [(source.format, source.encoding) for source in sources]
     options = (settings.doc_separator, settings.text_key)
-    return files.digest(FORMAT, _hashes(sources, settings), readings, options)
+    hashes = _hashes(_files_of(sources), settings)
+    return files.digest(settings.reading, hashes, readings, options)
 
 
-def _stamps(sources: list[Source]) -> list[tuple[str, int, int, int, int]]:
-    stats = [(path, path.stat()) for source in sources for path in source.files]
+def _files_of(sources: list[Source]) -> list[Path]:
+    return [path for source in sources for path in source.files]
+
+
+def _stamps(paths: list[Path]) -> list[tuple[str, int, int, int, int]]:
+    stats = [(path, path.stat()) for path in paths]
     return [
         (str(p.absolute()), s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for p, s in stats
     ]
 
 
-def _hashes(sources: list[Source], settings: Settings) -> list[str]:
+def _hashes(paths: list[Path], settings: Settings) -> list[str]:
     """Each file's SHA-256, remembered for as long as the file system shows no change."""
 
     def build(draft: Path) -> None:
@@ -115,18 +153,20 @@ def _hashes(sources: list[Source], settings: Settings) -> list[str]:
         newest = max(stamp[-1] for stamp in stamps)
         tick = 0.02 if newest % 10**9 else 2.0
         time.sleep(min(tick, max(0.0, newest / 1e9 + tick - time.time())))
-        with console.progress("Hashing", building.total_bytes(sources), "B") as advance:
-            sums = [files.file_sha256(path, advance) for source in sources for path in source.files]
+        with console.progress(
+            "Hashing", sum(path.stat().st_size for path in paths), "B"
+        ) as advance:
+            sums = [files.file_sha256(path, advance) for path in paths]
         files.write_json(draft / "sha256.json", sums)
 
-    stamps = _stamps(sources)
+    stamps = _stamps(paths)
     folder = settings.cache / "hashes" / files.digest(stamps)
     _build_once(folder, build)
     try:
         return json.loads((folder / "sha256.json").read_bytes())
     except (FileNotFoundError, ValueError):  # a cleaner of scratch disks has been here
         files.remove_folder(folder)
-        return _hashes(sources, settings)
+        return _hashes(paths, settings)
 
 
 def _build_once(folder: Path, build: Callable[[Path], None]) -> bool:
@@ -167,3 +207,5 @@ def _report_losses(facts: Facts, name: str) -> None:
         )
     if facts.empty_files:
         console.warn(f"{name}: skipped {console.count(facts.empty_files, 'empty file')}.")
+    for sentence in findings.sentences(facts.findings):
+        console.warn(f"{name}: {sentence}")

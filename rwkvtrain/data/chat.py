@@ -1,79 +1,92 @@
 """Conversations as text, with the assistant's turns marked for the loss."""
 
-from rwkvtrain.data.documents import Conversation
-from rwkvtrain.data.tokenizers import HuggingFaceTokenizer, Segments, Tokenizer
-from rwkvtrain.errors import UserError, first_line
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
 
-Messages = list[dict[str, str]]
+from rwkvtrain.data import templates
+from rwkvtrain.data.findings import Kind
+from rwkvtrain.data.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.messages import REASONING_KEYS, Conversation, Message, holds_text, reasoning_of
+from rwkvtrain.data.tokenizers import Segments, Tokenizer
+
+LONGEST_CONVERSATION = 1 << 20  # characters; the rest lies far beyond any window
+_BLANK_LINES = re.compile(r"\n\s*\n")
+_OTHERS_TURNS = ("\n\nUser:", "\n\nSystem:", "\n\nTool:")
+_WRITTEN_IN_RWKV_FORM = ("role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS)
 
 
-def render(conversation: Conversation, tokenizer: Tokenizer) -> Segments:
+@dataclass(frozen=True)
+class Rendering:
+    segments: Segments
+    left_out: list[tuple[Kind, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Stops:
+    """Where generated text ends."""
+
+    tokens: frozenset[int] = frozenset()
+    texts: tuple[str, ...] = ()
+
+
+def render(conversation: Conversation, tokenizer: Tokenizer) -> Rendering:
     """Through the tokenizer's chat template, or else in RWKV's User/Assistant form."""
     if not tokenizer.chat_template:
-        return rwkv_form(conversation.messages)
-    messages, where = conversation.messages, conversation.where
-    whole = _apply(tokenizer, messages, where)
-    segments: Segments = []
-    done = 0
-    for index, message in enumerate(messages):
-        if not is_answer(message):
-            continue
-        asked = _apply(tokenizer, messages[:index], where, ask=True) if index else ""
-        answered = _apply(tokenizer, messages[: index + 1], where)
-        if asked and whole.startswith(asked) and whole.startswith(answered):
-            start, end = len(asked), len(answered)
-        else:
-            start, end = _locate(tokenizer, messages, index, whole, where)
-        segments += [(whole[done:start], False), (whole[start:end], True)]
-        done = end
-    return [*segments, (whole[done:], False)]
+        return rwkv_form(conversation)
+    assert isinstance(tokenizer, HuggingFaceTokenizer)
+    renderer = templates.Renderer(tokenizer, conversation)
+    left_out: list[tuple[Kind, str]] = [("template", name) for name in renderer.left_out()]
+    return Rendering(renderer.segments(LONGEST_CONVERSATION), left_out)
 
 
-def ask(question: str, tokenizer: Tokenizer) -> str:
-    """The text after which a model that was tuned on `render` gives its answer."""
-    messages = [{"role": "user", "content": question}]
+def ask(question: str, tokenizer: Tokenizer) -> list[int]:
+    """The tokens after which a model that was tuned on `render` gives its answer."""
+    conversation = Conversation([{"role": "user", "content": question}], "--prompt")
     if tokenizer.chat_template:
-        return _apply(tokenizer, messages, "--prompt", ask=True)
-    return "".join(text for text, _ in rwkv_form(messages)) + "Assistant:"
+        assert isinstance(tokenizer, HuggingFaceTokenizer)
+        return tokenizer.encode(templates.Renderer(tokenizer, conversation).prompt()).tolist()
+    asked = "".join(text for text, _ in rwkv_form(conversation).segments)
+    return tokenizer.started(tokenizer.encode(asked + "Assistant:")).tolist()
 
 
-def is_answer(message: dict[str, str]) -> bool:
-    return message["role"] == "assistant" and bool(message["content"].strip())
+def turn_stops(tokenizer: Tokenizer) -> Stops:
+    """What follows the end of an answer."""
+    if not tokenizer.chat_template:
+        return Stops(texts=_OTHERS_TURNS)
+    assert isinstance(tokenizer, HuggingFaceTokenizer)
+    end = templates.turn_end(tokenizer)
+    if isinstance(end, int):
+        return Stops(tokens=frozenset([end]))
+    return Stops(texts=(end,) if end else ())
 
 
-def rwkv_form(messages: Messages) -> Segments:
+def rwkv_form(conversation: Conversation) -> Rendering:
     segments: Segments = []
-    for message in messages:
+    left_out: list[tuple[Kind, str]] = []
+    if conversation.tools:
+        segments.append((f"System: Tools: {_as_json(conversation.tools)}\n\n", False))
+    answers = set(conversation.answers())
+    for index, message in enumerate(conversation.messages):
         segments.append((f"{message['role'].capitalize()}:", False))
-        segments.append((f" {message['content'].strip()}\n\n", is_answer(message)))
-    return segments
+        segments.append((f" {_rwkv_turn(message)}\n\n", index in answers))
+        others = {key: value for key, value in message.items() if key not in _WRITTEN_IN_RWKV_FORM}
+        left_out += [("field", key) for key, value in others.items() if holds_text(value)]
+    return Rendering(segments, left_out)
 
 
-def _locate(
-    tokenizer: Tokenizer, messages: Messages, index: int, whole: str, where: str
-) -> tuple[int, int]:
-    """An answer's place, for templates that write a turn differently when it is the last."""
-    marker = "\ue000"
-    marked = [*messages[:index], messages[index] | {"content": marker}, *messages[index + 1 :]]
-    before, found, after = _apply(tokenizer, marked, where).rpartition(marker)
-    if not (found and whole.startswith(before) and whole.endswith(after)):
-        raise UserError(
-            f"{where}: the chat template does not show where an answer starts and ends. "
-            "Pass a copy of tokenizer.json alone as --tokenizer, to use the User/Assistant form."
-        )
-    assert isinstance(tokenizer, HuggingFaceTokenizer)
-    end_mark = tokenizer.special_tokens.get("eos_token", "")
-    return len(before), len(whole) - len(after.removeprefix(end_mark))
+def _rwkv_turn(message: Message) -> str:
+    parts = [message["content"].strip()]
+    if reasoning := reasoning_of(message).strip():
+        parts.insert(0, f"<think>\n{reasoning}\n</think>")
+    for call in message.get("tool_calls", ()):
+        named = {key: call["function"][key] for key in ("name", "arguments")}
+        parts.append(f"<tool_call>\n{_as_json(named)}\n</tool_call>")
+    text = "\n".join(filter(None, parts))
+    # A blank line ends a turn in this form, so upstream allows one only in an answer.
+    return text if message["role"] == "assistant" else _BLANK_LINES.sub("\n", text)
 
 
-def _apply(tokenizer: Tokenizer, messages: Messages, where: str, ask: bool = False) -> str:
-    assert isinstance(tokenizer, HuggingFaceTokenizer)
-    try:
-        return tokenizer.templating.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=ask
-        )
-    except Exception as error:  # templates raise what they like
-        raise UserError(
-            f"{where}: the tokenizer's chat template refuses this conversation "
-            f"({first_line(error)}). Mend or remove it."
-        ) from None
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from rwkvtrain import files
+from rwkvtrain.config import FIRST_READING
 from rwkvtrain.data import binidx
+from rwkvtrain.data.findings import Counts
 from rwkvtrain.errors import UserError
 
 FORMAT = 1
@@ -30,6 +32,19 @@ class Facts:
     unseen: dict[str, int] = field(default_factory=dict)
     empty_files: int = 0
     chat: bool = False
+    # The first release recorded none of these.
+    reading: int = FIRST_READING
+    largest_id: int | None = None
+    source_ends: list[int] = field(default_factory=list)  # in tokens; for chat data, in examples
+    findings: Counts = field(default_factory=dict)
+    sha256: dict[str, str] = field(default_factory=dict)  # by suffix
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return (".bin", ".idx", ".mask", ".answers") if self.chat else (".bin", ".idx")
+
+    def fingerprint_of(self, sha256: dict[str, str]) -> str:
+        return files.digest(*(sha256[suffix] for suffix in (".bin", ".mask") if suffix in sha256))
 
     def save(self, prefix: Path) -> None:
         record = {"made_by": "rwkvtrain", "format": FORMAT} | dataclasses.asdict(self)
@@ -45,7 +60,8 @@ class Facts:
             if b'"made_by": "rwkvtrain"' not in file.read(64):
                 return None
         record = files.read_versioned_json(path, FORMAT)
-        return cls(**{item.name: record[item.name] for item in dataclasses.fields(cls)})
+        known = {item.name for item in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in record.items() if name in known})
 
 
 @dataclass(frozen=True)
@@ -55,6 +71,7 @@ class Corpus:
     mask: np.ndarray | None = None
     answers: np.ndarray | None = None
     cached: bool = True
+    window_start: int | None = None  # the tokenizer's BOS, which every window of text starts with
 
     @property
     def prefix(self) -> Path:

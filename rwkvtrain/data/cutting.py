@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rwkvtrain.data.documents import Text
-from rwkvtrain.data.tokenizers import CUT_CONTEXT, HuggingFaceTokenizer, Tokenizer
+from rwkvtrain.data.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.shapes import Text
+from rwkvtrain.data.tokenizers import CUT_CONTEXT, Tokenizer
 
 # Characters to aim for. Hugging Face tokenizers lose a quarter of their speed on longer texts.
 PIECE, HUGGING_FACE_PIECE = 1 << 15, 1 << 12

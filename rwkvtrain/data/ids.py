@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from rwkvtrain import console
 from rwkvtrain.data import binidx
 from rwkvtrain.data.corpus import Corpus, Facts, open_corpus
 from rwkvtrain.data.sources import Source
+from rwkvtrain.data.streams import refuse_lfs_pointer
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.errors import UserError, first_line
 
@@ -26,13 +28,14 @@ class Ids:
 
 def open_megatron(source: Source, tokenizer: Tokenizer) -> Corpus:
     assert source.index
+    _refuse_lfs_pointers(*source.files)
     pair = binidx.open_pair(source.path, source.index)
     facts = Facts.beside(source.path.with_suffix("")) or Facts()
     if facts.tokenizer not in (None, tokenizer.fingerprint):
         raise UserError(
             f"{source.path} was made with another tokenizer (fingerprint {facts.tokenizer}, not "
             f"{tokenizer.fingerprint}). Run `rwkvtrain prepare` on the text with this one, or "
-            f"pass --tokenizer {source.path.parent}."
+            f"pass --tokenizer {console.quoted(source.path.parent)}."
         )
     return open_corpus(pair, facts)
 
@@ -68,6 +71,7 @@ def read_ids(source: Source, tokenizer: Tokenizer) -> Iterator[Ids]:
 
 def open_array(path: Path) -> np.ndarray:
     """One document, or a document per row."""
+    _refuse_lfs_pointers(path)
     try:
         array = np.lib.format.open_memmap(path, "r")  # never unpickles
     except Exception as error:  # a damaged header fails in many ways
@@ -81,6 +85,12 @@ def open_array(path: Path) -> np.ndarray:
             "non-empty array of integers with one or two dimensions."
         )
     return array
+
+
+def _refuse_lfs_pointers(*paths: Path) -> None:
+    for path in paths:
+        with path.open("rb") as file:
+            refuse_lfs_pointer(path, file.read(64))
 
 
 def _check_range(tokens: np.ndarray, start: int, path: Path, tokenizer: Tokenizer) -> None:

@@ -1,13 +1,15 @@
 """Tokenizers learned from the corpus: its characters, or a new byte-level BPE."""
 
+import json
 import random
 import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from rwkvtrain.data.documents import replace_surrogates
-from rwkvtrain.data.tokenizers import UNKNOWN, CharTokenizer, HuggingFaceTokenizer, code_points
+from rwkvtrain.data.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.messages import replace_surrogates
+from rwkvtrain.data.tokenizers import UNKNOWN, CharTokenizer, code_points
 from rwkvtrain.errors import UserError
 
 DEFAULT_BPE_SIZE = 16384
@@ -90,3 +92,7 @@ def _until_enough_words(pieces: list[str]) -> Iterator[str]:
         distinct |= new
         if (size := size + len("".join(new).encode())) > DISTINCT_WORD_BYTES:
             return
+
+
+def is_learned_bpe(tokenizer: HuggingFaceTokenizer) -> bool:
+    return json.dumps(_WORD) in tokenizer.definition

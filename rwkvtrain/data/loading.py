@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from rwkvtrain import console
 from rwkvtrain.config import Settings
-from rwkvtrain.data import binidx, cache, rows, sources, vocabulary
+from rwkvtrain.data import binidx, cache, learning, parts, rows, sources, vocabulary
 from rwkvtrain.data.corpus import Corpus, TextCounter
-from rwkvtrain.data.rows import Examples, Part, Rows
+from rwkvtrain.data.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.parts import Part
+from rwkvtrain.data.rows import Examples, Rows
 from rwkvtrain.data.tokenizers import ByteTokenizer, Tokenizer
 from rwkvtrain.errors import UserError
 
@@ -37,13 +39,13 @@ def choose_tokenizer(
     """The one asked for; else the model's own, the data's own, or bytes."""
     name, own = settings.tokenizer, model.tokenizer if model else None
     learned = vocabulary.LEARNED.get((name or "").lower())
-    if own and (name is None or learned == own.kind):
+    if own and (name is None or is_learned_as(name, own)):
         return own
     if name and learned:
         if not getattr(settings, flag) or (model and learned != "char"):
             raise UserError(
                 f"--tokenizer {name} is learned from the data of a new run. "
-                "Pass the tokenizer's file that this model was trained with."
+                "Leave it out, or pass the tokenizer's file that this model was trained with."
             )
         found = sources.expand(getattr(settings, flag), settings, split)
         tokenizer = _prepared_with(found, learned) or cache.learned_tokenizer(
@@ -67,45 +69,73 @@ def choose_tokenizer(
     return tokenizer
 
 
+def is_learned_as(name: str, tokenizer: Tokenizer) -> bool:
+    """Whether `--tokenizer NAME` made this one, in the run that the model comes from."""
+    if vocabulary.LEARNED.get(name.lower()) != tokenizer.kind:
+        return False
+    return not isinstance(tokenizer, HuggingFaceTokenizer) or learning.is_learned_bpe(tokenizer)
+
+
 def load(settings: Settings, flag: str, tokenizer: Tokenizer, split: str = "") -> Corpus:
     found = sources.expand(getattr(settings, flag), settings, split or SPLITS[flag])
     return cache.load_corpus(found, tokenizer, settings)
 
 
-def load_training_data(settings: Settings, tokenizer: Tokenizer) -> TrainingData:
+def load_training_data(
+    settings: Settings, tokenizer: Tokenizer, embedding_size: int | None = None
+) -> TrainingData:
     listed = {
         flag: sources.expand(words, settings, split)
         for flag, split in SPLITS.items()
         if (words := getattr(settings, flag))
     }
     corpora = {flag: cache.load_corpus(listed[flag], tokenizer, settings) for flag in listed}
-    parts = {flag: Part.whole(corpus) for flag, corpus in corpora.items()}
+    chosen = {flag: Part.whole(corpus) for flag, corpus in corpora.items()}
     _warn_of_leaks(listed)
     if settings.valid_fraction:
-        held_out = rows.hold_out(corpora["data_file"], settings.valid_fraction)
-        parts["data_file"], parts["valid_file"] = held_out
+        held_out = parts.hold_out(corpora["data_file"], settings.valid_fraction)
+        chosen["data_file"], chosen["valid_file"] = held_out
     ctx_len, found = settings.ctx_len, {}
-    for flag, part in parts.items():
+    for flag, part in chosen.items():
         name = " ".join(getattr(settings, flag)[:3]) or "--valid_fraction"
+        check_ids(part.corpus, tokenizer, embedding_size, name)
         if flag == "data_file":
             found[flag] = rows.training_rows(part, ctx_len, name)
         else:
             found[flag] = rows.scoring_rows(part, ctx_len, ctx_len, name)
         origin = "from the cache" if part.corpus.cached else "tokenised now"
         console.say(f"Data ({SPLITS[flag]}): {describe(part, found[flag])}; {origin}")
-    fingerprints = {
-        flag: f"{part.corpus.facts.fingerprint}[{part.start}:{part.stop}]"
-        for flag, part in parts.items()
-    }
-    held = found.get("valid_file"), found.get("test_file"), parts.get("test_file")
-    return TrainingData(parts["data_file"], found["data_file"], *held, fingerprints)
+    return TrainingData(
+        train=chosen["data_file"],
+        rows=found["data_file"],
+        valid=found.get("valid_file"),
+        test=found.get("test_file"),
+        test_part=chosen.get("test_file"),
+        fingerprints={flag: part.fingerprint for flag, part in chosen.items()},
+    )
+
+
+def check_ids(corpus: Corpus, tokenizer: Tokenizer, embedding_size: int | None, name: str) -> None:
+    """Some tokenizers have more tokens than their model, which matters only if the data has one."""
+    if embedding_size is not None and embedding_size < tokenizer.vocab_size:
+        largest = corpus.facts.largest_id or int(corpus.tokens.max())
+        check_id(largest, tokenizer, embedding_size, name)
+
+
+def check_id(token: int, tokenizer: Tokenizer, embedding_size: int, name: str) -> None:
+    if token >= embedding_size:
+        raise UserError(
+            f"{name} has the token {tokenizer.decode([token])!r} (id {token:,}), and the model's "
+            f"embedding has only {embedding_size:,} rows. Remove it from the text, or pass the "
+            "--tokenizer that the model was trained with."
+        )
 
 
 def _warn_of_leaks(listed: dict[str, list[sources.Source]]) -> None:
-    paths = {flag: {source.path.resolve() for source in found} for flag, found in listed.items()}
+    paths = {flag: {s.real_file: s.path for s in found} for flag, found in listed.items()}
     trained_on = paths.pop("data_file")
     for flag, held_out in paths.items():
-        if both := held_out & trained_on:
+        if both := [path for file, path in held_out.items() if file in trained_on]:
             console.warn(
                 f"{min(both)} is in both --data_file and --{flag}, so its score will look too "
                 "good. Keep it out of --data_file."
@@ -126,9 +156,9 @@ def scored_text_size(part: Part, tokenizer: Tokenizer) -> tuple[int | None, int 
     if size is None or len(tokens) < len(part.corpus.tokens):
         counter = TextCounter()
         for start in range(0, len(tokens), binidx.CHUNK):
-            counter.add(tokenizer.to_bytes(tokens[start : start + binidx.CHUNK].tolist()))
+            counter.add(tokenizer.text_bytes(tokens[start : start + binidx.CHUNK].tolist()))
         size, words = counter.bytes, counter.words
-    return size - len(tokenizer.to_bytes(tokens[:1].tolist())), words
+    return size - len(tokenizer.text_bytes(tokens[:1].tolist())), words
 
 
 def _prepared_with(found: list[sources.Source], kind: str | None = None) -> Tokenizer | None:
@@ -139,9 +169,10 @@ def _prepared_with(found: list[sources.Source], kind: str | None = None) -> Toke
 
 def _check_fit(tokenizer: Tokenizer, model: ModelVocabulary, name: str | None) -> None:
     sizes = f"--tokenizer {name} has {tokenizer.vocab_size:,} tokens and the model {model.size:,}"
-    if tokenizer.vocab_size > model.size:
+    is_its_own = model.tokenizer and model.tokenizer.fingerprint == tokenizer.fingerprint
+    if tokenizer.vocab_size > model.size and not is_its_own:
         raise UserError(f"{sizes}. Pass the tokenizer that the model was trained with.")
-    if model.tokenizer and model.tokenizer.fingerprint != tokenizer.fingerprint:
+    if model.tokenizer and not is_its_own:
         console.warn(f"--tokenizer {name} is not the one that the model was trained with.")
     elif not model.tokenizer and tokenizer.vocab_size < 0.9 * model.size:
         console.warn(f"{sizes}. Is it the one that the model was trained with?")

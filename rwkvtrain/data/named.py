@@ -84,7 +84,8 @@ def _build_wikitext(draft: Path, name: str, split: str, by_hand: Path) -> None:
         kept = text_file.replace(by_hand.with_name(f"{by_hand.name}.unverified"))
         raise UserError(
             f"The download of {name}:{split} does not have the official file's checksum. Try "
-            f"again, or put the official file at {by_hand}. To use it anyway, pass {kept}."
+            f"again, or put the official file at {by_hand}. To use it anyway, pass "
+            f"{console.quoted(kept)}."
         )
 
 

@@ -1,47 +1,35 @@
-"""Records from JSONL, JSON, CSV and Parquet streams, one at a time."""
+"""Records from JSONL, JSON and Parquet streams, one at a time."""
 
-import csv
-import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rwkvtrain.data.shapes import Interpreter, two_sets_of_records
 from rwkvtrain.data.streams import Stream, damage_reported, read_text
 from rwkvtrain.errors import UserError, first_line
 
 MAX_RECORD = 32 << 20  # characters
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 20  # lines
+_WRAPPER_SIZE = 1 << 20  # characters; a larger object is taken a field at a time
 
 Located = tuple[Any, str]  # a record, and its file and line
-# Of a table's field names, those to read; none if the names are no usable header.
-ChooseFields = Callable[[list[str]], list[str]]
 
 
-def read_records(stream: Stream, choose_fields: ChooseFields) -> Iterator[Located]:
-    if stream.format == "parquet":
-        return _parquet(stream, choose_fields)
-    if stream.format == "csv":
-        return _csv(stream, choose_fields)
-    return _json(stream) if stream.format == "json" else _jsonl(stream)
-
-
-def _too_large(where: str) -> UserError:
+def too_large(where: str) -> UserError:
     return UserError(
         f"{where}: a record is over the limit of {MAX_RECORD:,} characters. Look for a missing "
         "quote or line break. A text that long belongs in a .txt file, which has no limit."
     )
 
 
-def _lines(stream: Stream) -> Iterator[str]:
+def read_lines(stream: Stream) -> Iterator[str]:
     """Lines with their ends. A lone CR counts too: old Mac programs write those."""
     pending: list[str] = []
     number = 0
     for block in read_text(stream):
         *whole, rest = re.sub("\r\n?", "\n", block).split("\n")
         if sum(map(len, pending)) + len(whole[0] if whole else rest) > MAX_RECORD:
-            raise _too_large(f"{stream.name}, line {number + 1}")
+            raise too_large(f"{stream.name}, line {number + 1}")
         if whole:
             whole[0], pending = "".join(pending) + whole[0], []
             number += len(whole)
@@ -51,8 +39,8 @@ def _lines(stream: Stream) -> Iterator[str]:
         yield last
 
 
-def _jsonl(stream: Stream) -> Iterator[Located]:
-    for number, line in enumerate(_lines(stream), 1):
+def read_jsonl(stream: Stream) -> Iterator[Located]:
+    for number, line in enumerate(read_lines(stream), 1):
         # Joined Windows files have a BOM at each seam.
         if line := line.strip().strip("\ufeff\x1a"):
             where = f"{stream.name}, line {number}"
@@ -76,6 +64,7 @@ class _JsonScanner:
         self._name, self._blocks = stream.name, read_text(stream)
         self._decoder = json.JSONDecoder(strict=False)
         self._text, self._at, self._line = "", 0, 1
+        self.taken = 0  # characters
 
     @property
     def where(self) -> str:
@@ -95,6 +84,12 @@ class _JsonScanner:
         return found
 
     def value(self) -> Located:
+        if not (found := self.value_within(MAX_RECORD)):
+            raise too_large(self.where)
+        return found
+
+    def value_within(self, limit: int) -> Located | None:
+        """None, with nothing taken, if the next value is longer."""
         self.peek()
         where = self.where
         while True:
@@ -102,24 +97,47 @@ class _JsonScanner:
                 value, end = self._decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 cut_off = "Unterminated" in error.msg or error.pos > len(self._text) - 16
-                if cut_off and len(self._text) - self._at > MAX_RECORD:
-                    raise _too_large(where) from None
+                if cut_off and len(self._text) - self._at > limit:
+                    return None
                 if cut_off and self._read_more():
                     continue
                 self._move_to(error.pos)
                 raise self.invalid(error.msg) from None
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                raise self.invalid("nested too deeply") from None
+            except ValueError as error:
                 raise self.invalid(first_line(error)) from None
-            if end - self._at > MAX_RECORD:
-                raise _too_large(where)
+            if end - self._at > limit:
+                return None
+            # A number that ends near the end of the text at hand may go on after it.
+            if isinstance(value, int | float) and end > len(self._text) - 3 and self._read_more():
+                continue
             self._move_to(end)
             return value, where
+
+    def items(self) -> Iterator[Located]:
+        """Those of an array whose opening bracket has been taken."""
+        while not self.skip("]"):
+            yield self.value()
+            if not self.skip(",") and self.peek() != "]":
+                raise self.invalid("expecting ',' or ']'")
+
+    def keys(self) -> Iterator[str]:
+        """Those of an object whose opening brace has been taken. The caller takes each value."""
+        while not self.skip("}"):
+            key, _ = self.value()
+            if not isinstance(key, str) or not self.skip(":"):
+                raise self.invalid("expecting a name in quotes, and ':'")
+            yield key
+            if not self.skip(",") and self.peek() != "}":
+                raise self.invalid("expecting ',' or '}'")
 
     def invalid(self, problem: str) -> UserError:
         return UserError(f"{self.where} is not valid JSON ({problem}). Mend the file there.")
 
     def _move_to(self, position: int) -> None:
         self._line += self._text.count("\n", self._at, position)
+        self.taken += position - self._at
         self._at = position
 
     def _read_more(self) -> bool:
@@ -134,73 +152,60 @@ class _JsonScanner:
         return len(parts) > 1
 
 
-def _json(stream: Stream) -> Iterator[Located]:
-    """An array of records, or records one after another."""
+def read_json(stream: Stream, interpreter: Interpreter | None = None) -> Iterator[Located]:
+    """An array of records, or records one after another.
+
+    With an interpreter, a large object that only wraps the records is streamed too.
+    """
     scanner = _JsonScanner(stream)
-    while scanner.peek():
+    while mark := scanner.peek():
+        if scanner.skip("["):
+            yield from scanner.items()
+        elif mark != "{" or not interpreter:
+            yield scanner.value()
+        elif small := scanner.value_within(min(_WRAPPER_SIZE, MAX_RECORD)):
+            yield small
+        else:
+            yield from _large_object(scanner, interpreter)
+
+
+def _large_object(scanner: _JsonScanner, interpreter: Interpreter) -> Iterator[Located]:
+    where, wrapping = scanner.where, None
+    fields: dict[str, Any] = {}
+    held_since = scanner.taken
+
+    def hold(value: Any) -> Any:
+        if scanner.taken - held_since > MAX_RECORD:
+            raise too_large(where)
+        return value
+
+    scanner.skip("{")
+    for key in scanner.keys():  # noqa: SIM118
         if not scanner.skip("["):
-            yield scanner.value()
+            fields[key] = hold(scanner.value()[0])
             continue
-        while not scanner.skip("]"):
-            yield scanner.value()
-            if not scanner.skip(",") and scanner.peek() != "]":
-                raise scanner.invalid("expecting ',' or ']'")
+        items = scanner.items()
+        first = next(items, None)
+        if first and not interpreter.shape_of(fields) and interpreter.wraps_records(key, first[0]):
+            if wrapping:
+                raise two_sets_of_records(where, wrapping, key)
+            yield first
+            yield from items
+            wrapping, held_since = key, scanner.taken
+        else:
+            fields[key] = [first[0], *(hold(item) for item, _ in items)] if first else []
+    if not wrapping:
+        yield fields, where
+    elif shape := interpreter.shape_of(fields):
+        raise two_sets_of_records(where, wrapping, shape[0])
+    else:
+        interpreter.note_unused(fields)
 
 
-def _csv(stream: Stream, choose_fields: ChooseFields) -> Iterator[Located]:
-    csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
-    lines = _lines(stream)
-    head = list(itertools.islice(lines, _HEADER_WITHIN))
-    if not any(line.strip() for line in head):
-        return
-    skipped, delimiter, header = _find_header(stream.name, head, choose_fields)
-    # A text may start with a space, so those are dropped only where the header has them too.
-    spaced = 0 < head[skipped - 1].count(f"{delimiter} ") == len(header) - 1
-    body = itertools.chain(head[skipped:], lines)
-    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    for row, where in _csv_rows(stream.name, reader, skipped):
-        if len(header) == 1:  # with one column, nothing shows that commas need quotes
-            row = [delimiter.join(row)]
-        if any(cell.strip() for cell in row[len(header) :]):
-            raise UserError(
-                f"{where} has {len(row)} fields, and the header {len(header)}. "
-                f"Put double quotes around any text that holds {delimiter!r}."
-            )
-        if any(cell.strip(" \t\x1a") for cell in row) and [cell.strip() for cell in row] != header:
-            yield dict(itertools.zip_longest(header, row[: len(header)], fillvalue="")), where
-
-
-def _find_header(name: str, head: list[str], choose: ChooseFields) -> tuple[int, str, list[str]]:
-    """(lines up to and with the header, delimiter, field names). Titles may stand above it."""
-    delimiters = "\t" + _DELIMITERS if ".tsv" in name.lower() else _DELIMITERS
-    candidates = []
-    for number, line in enumerate(head, 1):
-        if line.strip(_DELIMITERS + " \n") and not line.lower().startswith("sep="):
-            readings = [(mark, next(csv.reader([line], delimiter=mark))) for mark in delimiters]
-            mark, cells = max(readings, key=lambda reading: len(reading[1]))
-            candidates.append((number, mark, [cell.strip().strip('"') for cell in cells]))
-    if not candidates:
-        raise UserError(f"{name} has no header. Add a first line that names the fields.")
-    return next((found for found in candidates if choose(found[2])), candidates[0])
-
-
-def _csv_rows(name: str, reader: Any, skipped: int) -> Iterator[tuple[list[str], str]]:
-    while True:
-        where = f"{name}, line {skipped + reader.line_num + 1}"
-        try:
-            yield next(reader), where
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise _too_large(where) from None
-            raise UserError(
-                f"{where} is not valid CSV ({error}). A field that starts with a double quote "
-                'must end with one, and write each one inside as "".'
-            ) from None
-
-
-def _parquet(stream: Stream, choose_fields: ChooseFields) -> Iterator[Located]:
+def read_parquet(
+    stream: Stream, choose_columns: Callable[[dict[str, str]], list[str]]
+) -> Iterator[Located]:
+    """`choose_columns` gets each column's type by its name. If it chooses none, all are read."""
     import pyarrow
     import pyarrow.parquet
 
@@ -208,12 +213,23 @@ def _parquet(stream: Stream, choose_fields: ChooseFields) -> Iterator[Located]:
     with damage_reported(stream.name):
         try:
             table = pyarrow.parquet.ParquetFile(stream.data, buffer_size=1 << 20, pre_buffer=False)
-            columns = choose_fields(table.schema_arrow.names) or None
-            for batch in table.iter_batches(64, columns=columns, use_threads=False):
+            columns = choose_columns({item.name: str(item.type) for item in table.schema_arrow})
+            for batch in table.iter_batches(64, columns=columns or None, use_threads=False):
                 for record in batch.to_pylist():
                     where = f"{stream.name}, row {(number := number + 1)}"
                     if any(isinstance(v, str) and len(v) > MAX_RECORD for v in record.values()):
-                        raise _too_large(where)
+                        raise too_large(where)
                     yield record, where
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise OSError(first_line(error)) from None
+
+
+def without_inner_nulls(row: dict[str, Any]) -> dict[str, Any]:
+    """Parquet gives each object in a column the keys of all the others, as nulls."""
+
+    def stripped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: stripped(item) for key, item in value.items() if item is not None}
+        return [stripped(item) for item in value] if isinstance(value, list) else value
+
+    return {name: stripped(value) for name, value in row.items()}

@@ -1,6 +1,5 @@
 """A corpus as numbered rows of (inputs, targets): windows of text, or chat examples."""
 
-import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 
 from rwkvtrain import console
 from rwkvtrain.data import binidx
-from rwkvtrain.data.corpus import Corpus
+from rwkvtrain.data.parts import Part, Tokens
 from rwkvtrain.errors import UserError
 
 IGNORE = -100  # a target that is not scored
@@ -27,49 +26,6 @@ class Rows(Protocol):
     def row(self, index: int, pass_number: int = 0) -> Row: ...
 
 
-@dataclass(frozen=True)
-class Part:
-    """A stretch of a corpus, in tokens; for chat data, in examples."""
-
-    corpus: Corpus
-    start: int
-    stop: int
-
-    @classmethod
-    def whole(cls, corpus: Corpus) -> "Part":
-        return cls(corpus, 0, corpus.pair.documents if corpus.facts.chat else len(corpus.tokens))
-
-    @property
-    def tokens(self) -> np.ndarray:
-        if self.corpus.facts.chat:
-            pair = self.corpus.pair
-            return pair.tokens[pair.start(self.start) : pair.start(self.stop)]
-        return self.corpus.tokens[self.start : self.stop]
-
-
-def hold_out(corpus: Corpus, fraction: float) -> tuple[Part, Part]:
-    """(training, validation), cut at a document's end if one is near."""
-    size = Part.whole(corpus).stop
-    held = max(1 if corpus.facts.chat else 2, round(size * fraction))
-    cut = size - held
-    if not corpus.facts.chat:
-        pair = corpus.pair
-        after = _first_at_least(pair.offsets, cut * pair.tokens.itemsize)
-        nearest = min(
-            pair.start(max(0, after - 1)), pair.start(after), key=lambda at: abs(at - cut)
-        )
-        if abs(nearest - cut) <= min(held, cut) // 4:
-            cut = nearest
-    if cut < 1:
-        raise UserError(f"--valid_fraction {fraction} leaves nothing to train on. Lower it.")
-    return Part(corpus, 0, cut), Part(corpus, cut, size)
-
-
-def _first_at_least(values: np.ndarray, wanted: int) -> int:
-    # numpy.searchsorted would first copy the whole index, which is not aligned in its file.
-    return bisect.bisect_left(values, wanted)
-
-
 def training_rows(part: Part, ctx_len: int, name: str) -> Rows:
     if part.corpus.facts.chat:
         return Examples(part, ctx_len, name)
@@ -78,7 +34,7 @@ def training_rows(part: Part, ctx_len: int, name: str) -> Rows:
             f"{name} has {console.count(len(part.tokens), 'token')} to train on, and one window "
             f"needs {ctx_len + 1:,}. Use more text or a smaller --ctx_len."
         )
-    return Windows(part.tokens, ctx_len)
+    return Windows(part.tokens, ctx_len, part.corpus.window_start)
 
 
 def scoring_rows(part: Part, ctx_len: int, stride: int, name: str) -> Rows:
@@ -88,14 +44,14 @@ def scoring_rows(part: Part, ctx_len: int, stride: int, name: str) -> Rows:
         raise UserError(f"{name} has a single token, so nothing can be scored. Use more text.")
     if stride > ctx_len:
         raise UserError(f"--stride {stride} would skip tokens. Use at most --ctx_len, {ctx_len}.")
-    return ScoringWindows(part.tokens, ctx_len, stride)
+    return ScoringWindows(part.tokens, ctx_len, stride, part.corpus.window_start)
 
 
 class Windows:
     """Side-by-side windows. Each pass shifts their borders, and the last wraps to the start."""
 
-    def __init__(self, tokens: np.ndarray, ctx_len: int) -> None:
-        self._tokens = tokens
+    def __init__(self, tokens: Tokens, ctx_len: int, window_start: int | None = None) -> None:
+        self._tokens, self._window_start = tokens, window_start
         self.tokens_per_row = ctx_len
         # Near the golden ratio and coprime: the borders take every position before any repeats.
         self._shift = round(0.618 * ctx_len)
@@ -110,16 +66,22 @@ class Windows:
         start = index * size + pass_number * self._shift % size
         window = self._tokens[start : start + size + 1]
         window = np.concatenate([window, self._tokens[: size + 1 - len(window)]])
-        return window[:-1], window[1:]
+        return _inputs(window, self._window_start), window[1:]
+
+
+def _inputs(window: np.ndarray, window_start: int | None) -> np.ndarray:
+    """A model that always saw BOS first gets it in place of the token before the first target."""
+    return window[:-1] if window_start is None else np.append(window_start, window[1:-1])
 
 
 @dataclass(frozen=True)
 class ScoringWindows:
     """Every token but the first is a target exactly once, the tail too."""
 
-    tokens: np.ndarray
+    tokens: Tokens
     tokens_per_row: int
     stride: int
+    window_start: int | None = None
 
     def __len__(self) -> int:
         return 1 + max(0, math.ceil((len(self.tokens) - 1 - self.tokens_per_row) / self.stride))
@@ -130,7 +92,7 @@ class ScoringWindows:
         targets = window[1:].copy()
         if index:
             targets[: self.tokens_per_row - self.stride] = IGNORE
-        return window[:-1], targets
+        return _inputs(window, self.window_start), targets
 
 
 class Examples:
@@ -141,17 +103,19 @@ class Examples:
         corpus = part.corpus
         assert corpus.answers is not None
         dropped = []
-        self.cut = inputs = 0
-        for first in range(part.start, part.stop, binidx.CHUNK):
-            chunk = slice(first, min(first + binidx.CHUNK, part.stop))
-            kept = corpus.answers[chunk] <= ctx_len
-            lengths = corpus.pair.lengths[chunk][kept].astype(np.int64) - 1
-            dropped.append(np.flatnonzero(~kept) + first - part.start)
-            self.cut += int((lengths > ctx_len).sum())
-            inputs += int(np.minimum(lengths, ctx_len).sum())
+        self.cut = inputs = passed = 0
+        for span in part.spans:
+            for first in span[:: binidx.CHUNK]:
+                chunk = slice(first, min(first + binidx.CHUNK, span.stop))
+                kept = corpus.answers[chunk] <= ctx_len
+                lengths = corpus.pair.lengths[chunk][kept].astype(np.int64) - 1
+                dropped.append(np.flatnonzero(~kept) + passed)
+                self.cut += int((lengths > ctx_len).sum())
+                inputs += int(np.minimum(lengths, ctx_len).sum())
+                passed += len(kept)
         positions = np.concatenate(dropped)
         self._dropped = len(positions)
-        self.left_out = self._dropped + (corpus.facts.unanswered if part.start == 0 else 0)
+        self.left_out = self._dropped + (0 if part.held_out else corpus.facts.unanswered)
         self._kept_before_drop = positions - np.arange(self._dropped)
         if not len(self):
             raise UserError(
@@ -160,12 +124,13 @@ class Examples:
         self.tokens_per_row = inputs / len(self)
 
     def __len__(self) -> int:
-        return self._part.stop - self._part.start - self._dropped
+        return self._part.size - self._dropped
 
     def row(self, index: int, pass_number: int = 0) -> Row:
         corpus = self._part.corpus
         assert corpus.mask is not None
-        index += self._part.start + int(np.searchsorted(self._kept_before_drop, index, "right"))
+        index += int(np.searchsorted(self._kept_before_drop, index, "right"))
+        index = self._part.position(index)
         start = corpus.pair.start(index)
         stop = min(corpus.pair.start(index + 1), start + self._ctx_len + 1)
         tokens = corpus.tokens[start:stop].astype(np.int64)

@@ -2,14 +2,13 @@
 
 import glob
 import os
-import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from rwkvtrain import console
-from rwkvtrain.config import Settings
-from rwkvtrain.data import named
+from rwkvtrain.config import FIRST_READING, Settings
+from rwkvtrain.data import named, walking
 from rwkvtrain.errors import UserError, did_you_mean
 
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
@@ -17,7 +16,7 @@ _FORMATS = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv",
     ".parquet": "parquet", ".npy": "npy", ".zip": "zip",
 }  # fmt: skip
-_CLUTTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
+_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,18 @@ class Source:
     index: Path | None = None  # the pair's .idx
     # An empty file is a mistake if it was named, and just skipped inside a folder.
     named_directly: bool = field(default=True, compare=False)
+    alone: bool = field(default=False, compare=False)  # the only file of the whole command
 
     @property
     def files(self) -> tuple[Path, ...]:
         return (self.path, self.index) if self.index else (self.path,)
+
+    @property
+    def real_file(self) -> tuple[int, int]:
+        """The same for all the links to one file."""
+        status = self.path.stat()
+        # Some network file systems give every file the number 0.
+        return status.st_dev, status.st_ino or hash(self.path.resolve())
 
 
 def format_of(name: str) -> str:
@@ -41,24 +48,57 @@ def format_of(name: str) -> str:
     return _FORMATS.get(path.suffix, "text")
 
 
-def is_clutter(name: str) -> bool:
-    """Hidden files, and what file managers and office programs leave beside the data."""
-    return name.startswith((".", "~$")) or name.lower() in _CLUTTER
-
-
-def sort_key(name: str) -> list[str]:
-    """By code point, so the order is the same in every locale and on every file system."""
-    text = os.fsencode(name).decode(errors="surrogateescape")
-    return unicodedata.normalize("NFC", text).split("/")
-
-
 def expand(words: Sequence[str], settings: Settings, split: str) -> list[Source]:
-    """Sorted by path, whatever order they were given in. A file named twice counts once."""
-    found: dict[Path, Source] = {}
+    """Sorted by path, whatever order they were given in. A file reached twice counts once."""
+    by_path: dict[Path, Source] = {}
     for word in words:
         for source in _expand_one(word, settings, split):
-            found.setdefault(source.path.absolute(), source)
-    return [found[path] for path in sorted(found, key=lambda path: sort_key(str(path)))]
+            if source.named_directly or source.path.absolute() not in by_path:
+                by_path[source.path.absolute()] = source
+    found = list(by_path.values())
+    if settings.reading != FIRST_READING:
+        found = _each_real_file_once(_only_data(found))
+    found.sort(key=lambda source: walking.sort_key(str(source.path.absolute())))
+    all_words = {*settings.data_file, *settings.valid_file, *settings.test_file}
+    if len(found) == 1 and len(all_words) <= 1:
+        return [replace(found[0], alone=True)]
+    return found
+
+
+def _only_data(found: list[Source]) -> list[Source]:
+    kept: list[Source] = []
+    skipped: list[Source] = []
+    for source in found:
+        is_data = source.named_directly or not walking.is_no_data(source.path.name)
+        (kept if is_data else skipped).append(source)
+    if not kept:
+        raise UserError(
+            f"Found only files that are no data: {_listed(skipped)}. Name one to read it."
+        )
+    if skipped:
+        console.say_once(f"Skipped as no data, unless you name them: {_listed(skipped)}")
+    return kept
+
+
+def _each_real_file_once(found: list[Source]) -> list[Source]:
+    def real_names_first(source: Source) -> tuple[bool, list[str]]:
+        path = source.path.absolute()
+        return os.path.realpath(path) != str(path), walking.sort_key(str(path))
+
+    kept: dict[tuple[int, int], Source] = {}
+    repeats = []
+    for source in sorted(found, key=real_names_first):
+        if kept.setdefault(source.real_file, source) is not source:
+            repeats.append(source)
+    if repeats:
+        console.say_once(f"Skipped as links to files that are read anyway: {_listed(repeats)}")
+    return list(kept.values())
+
+
+def _listed(found: list[Source]) -> str:
+    shown = ", ".join(str(source.path) for source in found[:_NAMES_SHOWN])
+    more = len(found) - _NAMES_SHOWN
+    return f"{shown} and {more:,} more" if more > 0 else shown
 
 
 def _expand_one(word: str, settings: Settings, split: str) -> list[Source]:
@@ -75,9 +115,7 @@ def _expand_one(word: str, settings: Settings, split: str) -> list[Source]:
         return [Source(path, format_of(path.name), settings.encoding)]
     if path.exists() and not path.is_dir():
         raise UserError(f"{word} is not a regular file. Save its contents to one, and pass that.")
-    matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    ours = {settings.cache.resolve(), Path(settings.proj_dir).expanduser().resolve()}
-    sources = [source for match in matches for source in _collect(match, settings, ours)]
+    sources = list(_find(path, settings))
     if sources:
         return sources
     if path.is_dir():
@@ -92,23 +130,53 @@ def _expand_one(word: str, settings: Settings, split: str) -> list[Source]:
     )
 
 
-def _collect(path: Path, settings: Settings, skipped: set[Path]) -> Iterator[Source]:
-    if not path.is_dir():
-        yield _pair(path) or Source(path, format_of(path.name), settings.encoding, None, False)
-        return
-    children = [child for child in path.iterdir() if not is_clutter(child.name)]
-    inner = [child for child in children if child.is_dir()]
-    plain = [child for child in children if child.is_file() or not child.exists()]
+def _find(path: Path, settings: Settings) -> Iterator[Source]:
+    """The files of a folder or a glob."""
+    ours = {settings.cache.resolve(), Path(settings.proj_dir).expanduser().resolve()}
+    as_first_read = settings.reading == FIRST_READING
+    if path.is_dir():
+        matches = [path]
+    else:
+        root, parts = walking.split_pattern(path)
+        if as_first_read:
+            names = glob.glob("/".join(parts), root_dir=root, recursive=True)  # noqa: PTH207
+            matches = [root / name for name in names]
+        else:
+            matches = list(walking.matches(root, parts, ours))
+    folders_under = _folders_by_every_link if as_first_read else walking.folders_under
+    for match in matches:
+        if match.is_dir():
+            for folder in folders_under(match, ours):
+                yield from _files_in(folder, settings)
+        else:
+            by_name = not as_first_read and not walking.has_wildcard(path.name)
+            wanted = by_name and walking.is_no_data(match.name)  # as in **/README.md
+            yield replace(_source(match, settings), named_directly=wanted)
+
+
+def _folders_by_every_link(root: Path, excluded: Set[Path]) -> Iterator[Path]:
+    yield root
+    excluded = excluded | {root.resolve()}
+    for child in walking.children(root):
+        if child.is_dir() and child.resolve() not in excluded:
+            yield from _folders_by_every_link(child, excluded)
+
+
+def _files_in(folder: Path, settings: Settings) -> list[Source]:
+    # A broken link is kept, so that it is reported.
+    plain = [child for child in walking.children(folder) if child.is_file() or not child.exists()]
     indexes = [child for child in plain if child.suffix.lower() == ".idx"]
     if pairs := [pair for index in indexes if (pair := _pair(index))]:
         # Beside Megatron pairs lie their tokenizer and their source text, not more data.
         if len(plain) > 2 * len(pairs):
-            console.say(f"In {path}, only the .bin/.idx pairs are read.")
-        yield from pairs
-        plain = []
-    skipped = skipped | {path.resolve()}  # a link back to a parent would never end
-    for child in (*plain, *(folder for folder in inner if folder.resolve() not in skipped)):
-        yield from _collect(child, settings, skipped)
+            console.say_once(f"In {folder}, only the .bin/.idx pairs are read.")
+        return pairs
+    return [_source(child, settings) for child in plain]
+
+
+def _source(path: Path, settings: Settings) -> Source:
+    plain = Source(path, format_of(path.name), settings.encoding, named_directly=False)
+    return _pair(path) or plain
 
 
 def _pair(path: Path) -> Source | None:

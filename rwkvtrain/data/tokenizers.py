@@ -2,23 +2,19 @@
 
 import ast
 import functools
-import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from rwkvtrain import files
-from rwkvtrain.data import words
-from rwkvtrain.data.documents import replace_surrogates
-from rwkvtrain.errors import UserError, first_line
+from rwkvtrain.data.messages import replace_surrogates
+from rwkvtrain.errors import UserError
 
 UNKNOWN = "\ufffd"
 CUT_CONTEXT = 128  # characters on each side of a cut that may change the tokens there
-_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 Segments = list[tuple[str, bool]]  # pieces of one text, and whether each is scored
 
@@ -27,6 +23,7 @@ class Tokenizer(ABC):
     kind: str
     vocab_size: int
     end_of_document: int | None
+    start_of_document: tuple[int, ...] = ()  # BOS, where the tokenizer puts it before every text
     chat_template: str | None = None
     # Whether `lead_in` is right anywhere, or only between words.
     cuts_are_proved = True
@@ -43,6 +40,25 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def to_bytes(self, ids: Sequence[int]) -> bytes: ...
+
+    @property
+    def behaviour(self) -> object:
+        """All that decides the tokens of a text or a chat, besides the fingerprint."""
+        return None
+
+    @property
+    def window_start(self) -> int | None:
+        """What a window from the middle of a text starts with, if not with the text."""
+        return self.start_of_document[0] if len(self.start_of_document) == 1 else None
+
+    def started(self, ids: np.ndarray) -> np.ndarray:
+        """With the start of a document in front, unless the text has spelled it out."""
+        start = self.start_of_document
+        return ids if tuple(ids[: len(start)]) == start else np.concatenate([start, ids])
+
+    def text_bytes(self, ids: Sequence[int]) -> bytes:
+        """Without the marks that were put around each document."""
+        return self.to_bytes(ids)
 
     def save(self, folder: Path) -> None:  # noqa: B027
         """Write the vocabulary, unless the kind alone fixes it."""
@@ -119,7 +135,7 @@ class CharTokenizer(Tokenizer):
         files.write_json(folder / "vocab.json", dict(enumerate(self.characters)))
 
 
-class _UnicodeTokenizer(Tokenizer):
+class UnicodeTokenizer(Tokenizer):
     """Tokenizers written in Rust take only valid Unicode."""
 
     def _valid(self, texts: list[str]) -> list[str]:
@@ -130,7 +146,7 @@ class _UnicodeTokenizer(Tokenizer):
         return cleaned
 
 
-class WorldTokenizer(_UnicodeTokenizer):
+class WorldTokenizer(UnicodeTokenizer):
     kind = "world"
     end_of_document = 0
     fingerprint = "rwkv_vocab_v20230424"
@@ -168,106 +184,6 @@ class WorldTokenizer(_UnicodeTokenizer):
         # Matching is greedy, so a cut is safe exactly when no token can reach across it.
         before, after = (replace_surrogates(text).encode() for text in (left[-1], right[0]))
         return None if before[-1:] + after[:1] in self._neighbours else ("", 0)
-
-
-class HuggingFaceTokenizer(_UnicodeTokenizer):
-    kind = "huggingface"
-    cuts_are_proved = False
-
-    def __init__(self, definition: str, config: dict[str, Any]) -> None:
-        """From the contents of a tokenizer.json and of its tokenizer_config.json, if any."""
-        import tokenizers
-
-        super().__init__()
-        self._encoder = tokenizers.Tokenizer.from_str(definition)
-        self._encoder.no_truncation()
-        self._encoder.no_padding()
-        self._definition = definition
-        self.vocab_size = max(self._encoder.get_vocab().values()) + 1
-        self.special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in ("bos_token", "eos_token", "unk_token", "pad_token")
-            if (token := config.get(name))
-        }
-        ends = (self.special_tokens.get("eos_token", ""), *_END_TOKENS)
-        known = [index for end in ends if (index := self._encoder.token_to_id(end)) is not None]
-        self.end_of_document = known[0] if known else None
-        template = config.get("chat_template")
-        if isinstance(template, list):
-            template = {item["name"]: item["template"] for item in template}.get("default")
-        self.chat_template = template
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """The same for copies that other versions of the library have saved."""
-        parts = json.loads(self._encoder.to_str())
-        rules = [parts["normalizer"], parts["pre_tokenizer"], parts["model"].get("merges")]
-        return files.digest(self._encoder.get_vocab(), rules, self.end_of_document)
-
-    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
-        def encode(parts: list[str]) -> list[list[int]]:
-            return [found.ids for found in self._encode(self._encoder.encode_batch_fast, parts)]
-
-        texts = self._valid(texts)
-        by_words = self._restarts_at_spaces and words.encode_by_words(texts, encode)
-        return by_words or [np.array(ids, np.int32) for ids in encode(texts)]
-
-    def to_bytes(self, ids: Sequence[int]) -> bytes:
-        return self._encoder.decode(list(map(int, ids)), skip_special_tokens=False).encode()
-
-    def save(self, folder: Path) -> None:
-        (folder / "tokenizer.json").write_text(self._definition, encoding="utf-8")
-        template = {"chat_template": self.chat_template} if self.chat_template else {}
-        files.write_json(folder / "tokenizer_config.json", self.special_tokens | template)
-
-    def encode_marked(self, texts: list[Segments]) -> list[tuple[np.ndarray, np.ndarray]]:
-        # Encoded whole, as at inference. A token counts by its last character.
-        whole = ["".join(part for part, _ in text) for text in texts]
-        results = []
-        for text, encoding in zip(
-            texts, self._encode(self._encoder.encode_batch, whole), strict=True
-        ):
-            scored = np.repeat([mark for _, mark in text], [len(part) for part, _ in text])
-            ends = np.array([end for _, end in encoding.offsets], np.int64)
-            results.append((np.array(encoding.ids, np.int32), scored[np.maximum(ends - 1, 0)]))
-        return results
-
-    def lead_in(self, left: str, right: str) -> tuple[str, int] | None:
-        if self._restarts_at_spaces and right[0] == " " != left[-1] and left[-1].isprintable():
-            return "", 0
-        # Some tokenizers treat the start of a text specially, so the lead-in is real context.
-        left, right = replace_surrogates(left), replace_surrogates(right)
-        alone, joined = (self._encode(self._encoder.encode, t).ids for t in (left, left + right))
-        return (left, len(alone)) if joined[: len(alone)] == alone else None
-
-    @functools.cached_property
-    def _restarts_at_spaces(self) -> bool:
-        """True of GPT-2's and NeoX's rules: no token reaches from a word into the next space."""
-        rules, normalizer = self._encoder.pre_tokenizer, self._encoder.normalizer
-        if type(rules).__name__ != "ByteLevel" or rules.add_prefix_space or not rules.use_regex:
-            return False
-        return (normalizer is None or type(normalizer).__name__ == "NFC") and not any(
-            token.rstrip or token.single_word or " " in token.content.lstrip(" ")
-            for token in self._encoder.get_added_tokens_decoder().values()
-        )
-
-    @functools.cached_property
-    def templating(self) -> Any:
-        """transformers' view of this tokenizer, which renders chat templates in a sandbox."""
-        from transformers import PreTrainedTokenizerFast
-
-        return PreTrainedTokenizerFast(
-            tokenizer_object=self._encoder, chat_template=self.chat_template, **self.special_tokens
-        )
-
-    @staticmethod
-    def _encode(method: Any, text: str | list[str]) -> Any:
-        try:
-            return method(text, add_special_tokens=False)
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(
-                f"The tokenizer cannot encode this text: {first_line(error)}. Use another one."
-            ) from None
 
 
 def code_points(text: str) -> np.ndarray:

@@ -1,14 +1,17 @@
 """Find a tokenizer by name, path or Hub id, or in one of our own folders."""
 
+import dataclasses
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rwkvtrain import files, hub
+from rwkvtrain.data.huggingface import CONFIG, DEFINITION, HuggingFaceTokenizer, Served
 from rwkvtrain.data.tokenizers import (
     ByteTokenizer,
     CharTokenizer,
-    HuggingFaceTokenizer,
     Tokenizer,
     WorldTokenizer,
 )
@@ -19,9 +22,15 @@ NAMES = ("bytes", "neox", "world", *LEARNED)
 NEOX_REPOSITORY = "EleutherAI/pythia-70m"
 BY_VOCAB_SIZE = {256: "bytes", 50277: "neox", 50304: "neox", 65536: "world"}
 _KIND_FILE = "tokenizer_kind.json"
-_FORMAT = 1
+_FORMAT = 2
 _LARGEST_FILE = 256 << 20
-_HUB_FILES = ("tokenizer_config.json", "chat_template.jinja")
+_TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_FILES = (
+    *(DEFINITION, CONFIG, _TEMPLATE, f"{_MORE_TEMPLATES}/tool_use.jinja"),
+    *("special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "tokenizer.model"),
+)
+_STEPS = ("added_tokens", "normalizer", "pre_tokenizer", "post_processor", "decoder")
 
 
 def load(name: str) -> Tokenizer:
@@ -32,7 +41,9 @@ def load(name: str) -> Tokenizer:
     if name.lower() == "world" or path.name == "rwkv_vocab_v20230424.txt":
         return WorldTokenizer()
     if name.lower() == "neox":
-        return _from_hub(NEOX_REPOSITORY, extras=())
+        if not (found := hub.download(NEOX_REPOSITORY, DEFINITION, "--tokenizer")):
+            raise UserError(f"{NEOX_REPOSITORY} has no {DEFINITION}. Pass a copy as --tokenizer.")
+        return HuggingFaceTokenizer(files.read_small_text(found, _LARGEST_FILE), {})
     if path.is_dir():
         return saved_in(path) or _from_folder(path)
     if path.is_file():
@@ -45,30 +56,45 @@ def load(name: str) -> Tokenizer:
 
 def save(tokenizer: Tokenizer, folder: Path) -> None:
     tokenizer.save(folder)
-    files.write_json(folder / _KIND_FILE, {"format": _FORMAT, "kind": tokenizer.kind})
+    record: dict[str, Any] = {"format": _FORMAT, "kind": tokenizer.kind}
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        # Recorded, so that another version of transformers cannot change a run's tokens.
+        record["served"] = dataclasses.asdict(tokenizer.served)
+        record["originals"] = list(tokenizer.originals)
+    files.write_json(folder / _KIND_FILE, record)
 
 
 def saved_in(folder: Path) -> Tokenizer | None:
     """The tokenizer that `save` put there, if it did."""
     if not (folder / _KIND_FILE).is_file():
         return None
-    kind = files.read_versioned_json(folder / _KIND_FILE, _FORMAT)["kind"]
-    return load(kind) if kind in ("bytes", "world") else _from_folder(folder)
+    record = files.read_versioned_json(folder / _KIND_FILE, _FORMAT)
+    if record["kind"] in ("bytes", "world"):
+        return load(record["kind"])
+    if record["kind"] != HuggingFaceTokenizer.kind:
+        return _from_folder(folder)
+    with _explained(path := folder / DEFINITION):
+        definition = files.read_small_text(path, _LARGEST_FILE)
+        originals = _originals(folder) if record.get("originals") else {}
+        if DEFINITION not in record.get("originals", ()):
+            originals.pop(DEFINITION, None)
+        served = Served(**record.get("served", {}))
+        return HuggingFaceTokenizer(definition, _config_in(folder), originals, served)
 
 
-def _from_hub(repository: str, extras: tuple[str, ...] = _HUB_FILES) -> Tokenizer:
-    if not (path := hub.download(repository, "tokenizer.json", "--tokenizer")):
-        return _converted(repository)
-    for name in extras:
-        hub.download(repository, name, "--tokenizer")
-    return _from_file(path)
+def _from_hub(repository: str) -> Tokenizer:
+    found = [hub.download(repository, name, "--tokenizer") for name in _FILES[:2]]
+    if not (known := found[0] or found[1]):
+        return _converted(repository, {})
+    hub.download_if_offered(repository, _FILES[2:])
+    return _from_folder(known.parent)
 
 
 def _from_folder(folder: Path) -> Tokenizer:
     if (folder / "tokenizer.json").is_file():
         return _from_file(folder / "tokenizer.json")
     if (folder / "tokenizer_config.json").is_file():
-        return _converted(str(folder))
+        return _converted(str(folder), _originals(folder))
     for pattern in ("*tokenizer.json", "*vocab.json"):
         if len(found := list(folder.glob(pattern))) == 1:
             return _from_file(found[0])
@@ -77,16 +103,22 @@ def _from_folder(folder: Path) -> Tokenizer:
 
 def _from_file(path: Path) -> Tokenizer:
     text = files.read_small_text(path, _LARGEST_FILE)
-    try:
+    with _explained(path):
         content = json.loads(text)
         merges = path.with_name(path.name.replace("vocab.json", "merges.txt"))
         if isinstance(content.get("model"), dict):
-            return HuggingFaceTokenizer(text, _config_beside(path))
+            return _with_its_folder(text, path)
         if merges != path and merges.is_file():
-            return HuggingFaceTokenizer(_byte_level_bpe(content, merges), _config_beside(path))
+            return _with_its_folder(_byte_level_bpe(content, merges), path)
         if all(isinstance(index, int) for index in content.values()):
             content = {str(index): character for character, index in content.items()}
         return CharTokenizer([content[str(index)] for index in range(max(1, len(content)))])
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except Exception as error:  # the tokenizers library raises nothing narrower
@@ -96,16 +128,66 @@ def _from_file(path: Path) -> Tokenizer:
         ) from None
 
 
-def _config_beside(path: Path) -> dict[str, Any]:
-    if path.name not in ("tokenizer.json", "vocab.json"):
-        return {}
-    config_file, template = (path.with_name(name) for name in _HUB_FILES)
+def _with_its_folder(definition: str, path: Path) -> HuggingFaceTokenizer:
+    if path.name not in (DEFINITION, "vocab.json"):
+        return HuggingFaceTokenizer(definition, {})
+    folder, config = path.parent, _config_in(path.parent)
+    served = _as_served(definition, folder) if config.get("tokenizer_class") else None
+    return HuggingFaceTokenizer(definition, config, _originals(folder), served)
+
+
+def _originals(folder: Path) -> dict[str, bytes]:
+    """Nothing without a config: transformers would then choose a class by the model."""
+    names = [*_FILES, *(f"{_MORE_TEMPLATES}/{path.name}" for path in _more_templates(folder))]
+    present = [name for name in names if (folder / name).is_file()]
+    return {name: (folder / name).read_bytes() for name in present} if CONFIG in present else {}
+
+
+def _more_templates(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"{_MORE_TEMPLATES}/*.jinja"))
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
     config = {}
-    if config_file.is_file():
-        config = json.loads(files.read_small_text(config_file, _LARGEST_FILE))
-    if template.is_file():
-        config["chat_template"] = files.read_small_text(template)
+    if (folder / CONFIG).is_file():
+        config = json.loads(files.read_small_text(folder / CONFIG, _LARGEST_FILE))
+    if (folder / _TEMPLATE).is_file():
+        named = {"default": folder / _TEMPLATE} | {p.stem: p for p in _more_templates(folder)}
+        config["chat_template"] = {name: files.read_small_text(p) for name, p in named.items()}
     return config
+
+
+def _as_served(definition: str, folder: Path) -> Served | None:
+    """None where only the model's own code could load it: the file then counts as it is."""
+    import tokenizers
+
+    try:
+        loaded = _load_in_transformers(str(folder))
+        theirs = json.loads(loaded.backend_tokenizer.to_str())
+    except Exception:
+        return None
+    ours = json.loads(tokenizers.Tokenizer.from_str(definition).to_str())
+    if theirs["model"]["type"] != ours["model"]["type"]:
+        return None
+    options = {
+        key: value
+        for key, value in theirs["model"].items()
+        # The library saves an affix that is not used as "" or as null.
+        if key not in ("vocab", "merges") and (value or None) != (ours["model"].get(key) or None)
+    }
+    steps = {key: theirs[key] for key in _STEPS if theirs[key] != ours[key]}
+    return Served(steps, options, _special_tokens(loaded))
+
+
+def _load_in_transformers(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def _special_tokens(loaded: Any) -> dict[str, str]:
+    named = loaded.special_tokens_map.items()
+    return {name: token for name, token in named if isinstance(token, str)}
 
 
 def _byte_level_bpe(vocabulary: dict[str, int], merges_file: Path) -> str:
@@ -119,14 +201,15 @@ def _byte_level_bpe(vocabulary: dict[str, int], merges_file: Path) -> str:
     return tokenizer.to_str()
 
 
-def _converted(name: str) -> Tokenizer:
+def _converted(name: str, originals: dict[str, bytes]) -> Tokenizer:
     """Older layouts, such as SentencePiece files, which transformers can convert."""
-    from transformers import AutoTokenizer
-
     try:
-        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        config = loaded.special_tokens_map | {"chat_template": loaded.chat_template}
-        return HuggingFaceTokenizer(loaded.backend_tokenizer.to_str(), config)
+        loaded = _load_in_transformers(name)
+        special_tokens = _special_tokens(loaded)
+        config = special_tokens | {"chat_template": loaded.chat_template}
+        definition = loaded.backend_tokenizer.to_str()
+        served = Served(special_tokens=special_tokens)
+        return HuggingFaceTokenizer(definition, config, originals, served)
     except Exception as error:
         raise UserError(
             f"--tokenizer {name} does not load ({first_line(error, 160)}). Pass a "

@@ -90,6 +90,7 @@ class EngineConfig:
         for name, text, where in self._pinned():
             value = flags.convert(name, [text], where)
             rivals = next((group for group in ALTERNATIVES if name in group), (name,))
+            settings = settings.without(settings.inherited.intersection(rivals))
             for rival in settings.given.intersection(rivals):
                 found = "auto" if _is_auto(settings, rival) else getattr(settings, rival)
                 if found != "auto" and (rival, found) != (name, value):

@@ -5,11 +5,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from rwkvtrain import console
+from rwkvtrain import console, files
 from rwkvtrain.data import vocabulary
-from rwkvtrain.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from rwkvtrain.data.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.errors import UserError
-from rwkvtrain.models import adapters, keys
+from rwkvtrain.models import adapters, hf_config, keys
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.spec import GPT, RWKV4, RWKV7, ModelSpec
@@ -40,33 +41,57 @@ def write_pth(model: Model, dtype: torch.dtype, path: Path) -> None:
 def write_folder(
     model: Model, dtype: torch.dtype, tokenizer: Tokenizer | None, ctx_len: int, folder: Path
 ) -> None:
-    weights, spec = _converted(model, dtype), model.spec
     if model.adapter:
-        _write_peft(model, weights, folder)
+        _write_peft(model, _converted(model, dtype), folder)
     elif isinstance(model, HuggingFaceModel):
-        model.cast(torch.device("cpu"), dtype).inner.save_pretrained(folder)
+        _write_transformers(model, dtype, tokenizer, folder)
     else:
-        from transformers import RwkvConfig
-
-        RwkvConfig(
-            vocab_size=spec.vocab_size,
-            context_length=ctx_len,
-            hidden_size=spec.n_embd,
-            num_hidden_layers=spec.n_layer,
-            attention_hidden_size=spec.n_att,
-            intermediate_size=spec.n_ffn,
-            architectures=["RwkvForCausalLM"],
-            dtype=dtype,
-        ).save_pretrained(folder)
-        renamed = {keys.to_transformers(key): value for key, value in weights.items()}
-        save_file(renamed, folder / "model.safetensors", {"format": "pt"})
+        _write_rwkv4(model, dtype, tokenizer, ctx_len, folder)
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        tokenizer.templating.save_pretrained(folder)
+        tokenizer.save_for_transformers(folder)
     elif tokenizer:
         vocabulary.save(tokenizer, folder)
         console.warn(
             f"transformers has no {tokenizer.kind} tokenizer; only rwkvtrain reads this one."
         )
+    # safetensors writes files that only their owner can read.
+    for path in folder.glob("*.safetensors"):
+        path.chmod(folder.stat().st_mode & 0o666)
+
+
+def _write_transformers(
+    model: HuggingFaceModel, dtype: torch.dtype, tokenizer: Tokenizer | None, folder: Path
+) -> None:
+    from transformers import GenerationConfig
+
+    for name, parameter in model.cast(torch.device("cpu"), dtype).trained().items():
+        _check_range(name, parameter)
+    # transformers refuses to save some published settings; the base's file replaces this one.
+    model.inner.generation_config = GenerationConfig()
+    model.inner.save_pretrained(folder)
+    model.write_configs(folder, dtype, tokenizer)
+
+
+def _write_rwkv4(
+    model: Model, dtype: torch.dtype, tokenizer: Tokenizer | None, ctx_len: int, folder: Path
+) -> None:
+    from transformers import RwkvConfig
+
+    spec = model.spec
+    RwkvConfig(
+        vocab_size=spec.vocab_size,
+        context_length=ctx_len,
+        hidden_size=spec.n_embd,
+        num_hidden_layers=spec.n_layer,
+        attention_hidden_size=spec.n_att,
+        intermediate_size=spec.n_ffn,
+        architectures=["RwkvForCausalLM"],
+        dtype=dtype,
+    ).save_pretrained(folder)
+    if generation := hf_config.generation_config({}, tokenizer):
+        files.write_json(folder / hf_config.GENERATION_CONFIG, generation)
+    renamed = {keys.to_transformers(key): x for key, x in _converted(model, dtype).items()}
+    save_file(renamed, folder / "model.safetensors", {"format": "pt"})
 
 
 def _write_peft(model: Model, weights: keys.Weights, folder: Path) -> None:
@@ -84,7 +109,11 @@ def _converted(model: Model, dtype: torch.dtype) -> keys.Weights:
     weights = {}
     for name, parameter in model.trained().items():
         value = parameter.detach().to(dtype, copy=True).contiguous()
-        if not value.isfinite().all():
-            raise UserError(f"{name} is too large for {dtype}. Use --dtype bf16 or fp32.")
+        _check_range(name, value)
         weights[name.replace(".default.", ".")] = value  # without peft's name for the adapter
     return weights
+
+
+def _check_range(name: str, value: torch.Tensor) -> None:
+    if not value.isfinite().all():
+        raise UserError(f"{name} is too large for {value.dtype}. Use --dtype bf16 or fp32.")

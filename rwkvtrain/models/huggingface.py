@@ -13,19 +13,27 @@ from torch import Tensor, nn
 
 from rwkvtrain import console, files
 from rwkvtrain.config import Settings
+from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.errors import UserError, first_line
+from rwkvtrain.models import hf_config
+from rwkvtrain.models.hf_config import CONFIG, GENERATION_CONFIG
 from rwkvtrain.models.interface import Model, Output
 from rwkvtrain.models.spec import GPT, ModelSpec, new_head_size
 
-CONFIG = "config.json"
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # each may be sharded, with an index
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by model and transformers version
 
 
 class HuggingFaceModel(Model):
-    def __init__(self, spec: ModelSpec, inner: Any) -> None:
+    def __init__(self, spec: ModelSpec, inner: Any, folder: Path | None = None) -> None:
         super().__init__(spec)
         self.inner = inner
+        self._config = hf_config.read(folder / CONFIG) if folder else {}
+        self._generation_config = hf_config.read(folder / GENERATION_CONFIG) if folder else {}
+        if not self._generation_config:
+            names, text = ("bos_token_id", "eos_token_id"), inner.config.get_text_config()
+            self._generation_config = {name: getattr(text, name, None) for name in names}
+        self.end_tokens = frozenset(hf_config.end_tokens(self._generation_config))
         self.plain_head = inner.device.type == "meta" or _has_plain_head(inner.eval())
         self.train()
 
@@ -43,7 +51,7 @@ class HuggingFaceModel(Model):
                 f"{folder} lacks weights: {', '.join(missing[:4])} ({len(missing)} in all). Use a "
                 "complete causal language model."
             )
-        return cls(spec, inner)
+        return cls(spec, inner, folder)
 
     @classmethod
     def from_config(cls, spec: ModelSpec, folder: Path) -> "HuggingFaceModel":
@@ -113,11 +121,13 @@ class HuggingFaceModel(Model):
         output = self.inner(input_ids=tokens, use_cache=True, **{name: state})
         return Output(output.logits[:, -1:] if last_only else output.logits, output.get(name))
 
-    def write_config(self, folder: Path, shards: dict[str, Any]) -> None:
-        """With this, `from_pretrained` opens our folders too."""
-        config = copy.deepcopy(self.inner.config)
-        config.dtype, config.architectures = torch.float32, [type(self.inner).__name__]
-        config.save_pretrained(folder)
+    def write_configs(self, folder: Path, dtype: torch.dtype, tokenizer: Tokenizer | None) -> None:
+        files.write_json(folder / CONFIG, hf_config.model_config(self.inner, self._config, dtype))
+        generation = hf_config.generation_config(self._generation_config, tokenizer)
+        files.write_json(folder / GENERATION_CONFIG, generation)
+
+    def write_index(self, folder: Path, shards: dict[str, Any]) -> None:
+        """With this and the configs, `from_pretrained` opens our folders too."""
         if len(shards) > 1:
             places = {key: name for name, keys in shards.items() for key in keys}
             index = {"metadata": {}, "weight_map": places}
@@ -126,11 +136,8 @@ class HuggingFaceModel(Model):
 
 def read_config(path: Path) -> dict[str, Any] | None:
     """None unless it is a model's config; repositories of .pth files often have an empty one."""
-    try:
-        config = json.loads(files.read_small_text(path)) if path.is_file() else None
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Download it again.") from None
-    return config if isinstance(config, dict) and "model_type" in config else None
+    config = hf_config.read(path)
+    return config if "model_type" in config else None
 
 
 def shard_names(index: Path) -> list[str]:

@@ -43,6 +43,7 @@ class Model(nn.Module, ABC):
     head: nn.Linear
     # Whether the logits are exactly `head(hidden)`, so that the loss may take them in slices.
     plain_head = True
+    end_tokens: frozenset[int] = frozenset()  # those at which its authors stop generating
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()

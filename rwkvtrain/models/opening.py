@@ -145,7 +145,8 @@ def describe(model: Model) -> str:
 
 
 def english_rows(tokenizer: Tokenizer) -> Rows:
-    return ScoringWindows(tokenizer.encode(english_text()[:50_000]), probe.LENGTH, probe.LENGTH)
+    tokens = tokenizer.encode(english_text()[:50_000])
+    return ScoringWindows(tokens, probe.LENGTH, probe.LENGTH, tokenizer.window_start)
 
 
 def kernels(settings: Settings, device: torch.device, head_size: int = 0) -> choice.Choice:

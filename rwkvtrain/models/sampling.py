@@ -1,6 +1,6 @@
 """Draw tokens from a model, one at a time, from its recurrent state."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ def pick(logits: Tensor, settings: Settings, generator: torch.Generator) -> int:
 def stream_text(tokens: Iterable[int], prompt: list[int], tokenizer: Tokenizer) -> Iterator[str]:
     """Decode as tokens arrive, holding back the bytes of an unfinished character."""
     # Decoding after a few known tokens keeps the spaces that some tokenizers drop at a start.
-    context = prompt[-_CONTEXT_TOKENS:]
+    context = _whole_characters(prompt, tokenizer)
     fresh: list[int] = []
 
     def fresh_text() -> str:
@@ -58,5 +58,30 @@ def stream_text(tokens: Iterable[int], prompt: list[int], tokenizer: Tokenizer) 
         fresh.append(token)
         if not (text := fresh_text()).endswith(UNKNOWN):
             yield text
-            context, fresh = (context + fresh)[-_CONTEXT_TOKENS:], []
+            context, fresh = _whole_characters(context + fresh, tokenizer), []
     yield fresh_text().rstrip(UNKNOWN)
+
+
+def _whole_characters(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
+    """The last few. After half a character, Llama's decoder garbles every byte that follows."""
+    tail = tokens[-_CONTEXT_TOKENS:]
+    while tail and tokenizer.decode(tail).startswith(UNKNOWN):
+        tail = tail[1:]
+    return tail
+
+
+def answer_only(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
+    """The text up to the first of `stops`, without the white space around it."""
+    held, started = "", False
+    for piece in pieces:
+        held += piece
+        if found := [at for stop in stops if (at := held.find(stop)) >= 0]:
+            held = held[: min(found)]
+            break
+        # What may yet turn out to be the start of a stop, or the end, has to wait.
+        undecided = (n for n in range(len(held)) if any(s.startswith(held[n:]) for s in stops))
+        sure = held[: next(undecided, len(held))].rstrip()
+        if sure:
+            yield sure if started else sure.lstrip()
+            held, started = held[len(sure) :], True
+    yield held.rstrip() if started else held.strip()

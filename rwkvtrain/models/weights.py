@@ -15,17 +15,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rwkvtrain import console, files, hub
+from rwkvtrain import checksums, console, files, hub
 from rwkvtrain.data import vocabulary
+from rwkvtrain.data.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.errors import UserError, first_line
-from rwkvtrain.models import huggingface, keys
+from rwkvtrain.models import hf_config, huggingface, keys
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.spec import GPT, Adapter, ModelSpec
 
 FORMAT = 1
 RECORD = "model.json"
 _SUFFIXES = (".pth", ".pt", ".safetensors")
+# Other trainers save a model inside these. Our own files have the network's names as they are.
 _WRAPPERS = re.compile(r"^((module|_forward_module|_orig_mod|model)\.)+")
 
 
@@ -40,20 +42,35 @@ class StoredModel:
     ctx_len: int | None = None
     adapter: Adapter | None = None  # with one, `weights` are only its own
     base: "StoredModel | None" = None
+    sha256: list[str] | None = None  # of `paths`, if they were just checked
+
+    @property
+    def tokenizer_as_it_came(self) -> Tokenizer | None:
+        """The first release kept no tokenizer's own files, but an adapter's base still has them."""
+        own, bases = self.tokenizer, self.base and self.base.tokenizer_as_it_came
+        if not (isinstance(own, HuggingFaceTokenizer) and bases) or own.originals:
+            return own
+        same = (own.fingerprint, own.chat_template) == (bases.fingerprint, bases.chat_template)
+        return bases if same else own
 
     @functools.cached_property
     def hash(self) -> str:
-        return files.digest([files.file_sha256(path) for path in self.paths])
+        return files.digest(self.sha256 or [files.file_sha256(path) for path in self.paths])
 
 
-def read_model(name: str, base: str | None = None) -> StoredModel:
-    """`base` says where an adapter's base model is, if not where it was trained."""
+def read_model(name: str, base: str | None = None, checked: bool = False) -> StoredModel:
+    """`base` says where an adapter's base model is, if not where it was trained.
+
+    Our own folders are held to their checksums, unless the caller has `checked` them.
+    """
     path = locate(name)
     if (path / RECORD).is_file():
-        return _read_ours(name, path, base)
+        return _read_ours(name, path, base, checked)
     if path.is_dir():
         return _read_hugging_face(name, path)
-    weights = _read_file(path)
+    if (path.parent / checksums.NAME).is_file():
+        _refuse_damage(path.parent, [path])
+    weights = {_WRAPPERS.sub("", key): value for key, value in _read_file(path).items()}
     if weights and all(".lora_" in key or key.endswith(".time_state") for key in weights):
         return _read_lone_state(name, path, weights, base)
     spec = keys.spec_of(name, weights)
@@ -74,7 +91,8 @@ def write_record(
     if model.adapter:
         record["adapter"] = dataclasses.asdict(model.adapter)
     elif isinstance(model, huggingface.HuggingFaceModel):
-        model.write_config(folder, shards)
+        model.write_configs(folder, torch.float32, tokenizer)
+        model.write_index(folder, shards)
     files.write_json(folder / RECORD, record)
     vocabulary.save(tokenizer, folder)
 
@@ -92,13 +110,14 @@ def locate(name: str) -> Path:
         if str(step) != saved[-1].name.removeprefix("step-").lstrip("0"):
             console.warn(
                 f"{name} ended at step {step}, and those weights are used. It was resumed since: "
-                f"for the latest, name {saved[-1]}."
+                f"for the latest, name {console.quoted(saved[-1])}."
             )
     for folder in (path, path / "final"):
         if (folder / RECORD).is_file() or _is_hugging_face(folder):
             return folder
     if saved:
-        raise UserError(f"{name} is an unfinished run. Name a checkpoint, such as {saved[-1]}.")
+        newest = console.quoted(saved[-1])
+        raise UserError(f"{name} is an unfinished run. Name a checkpoint, such as {newest}.")
     if path.is_dir():
         return path / _only_weights(name, [child.name for child in path.iterdir()])
     if not (place := hub.split_id(name)):
@@ -128,6 +147,7 @@ def _download_hugging_face(repository: str) -> Path | None:
                 break
     for path in (paths := huggingface.weight_files(config.parent)):
         fetch(path.name)
+    hub.download_if_offered(repository, [hf_config.GENERATION_CONFIG])
     return config.parent if paths else None
 
 
@@ -137,12 +157,13 @@ def _only_weights(name: str, filenames: list[str]) -> str:
         return found[0]
     if not found:
         raise UserError(f"{name} holds no .pth or .safetensors file. Check --load_model.")
+    first = console.quoted(f"{name}/{found[0]}")
     raise UserError(
-        f"{name} holds several models: {', '.join(found[:8])}. Name one, as in {name}/{found[0]}."
+        f"{name} holds several models: {', '.join(found[:8])}. Name one, as in {first}."
     )
 
 
-def _read_ours(name: str, folder: Path, base: str | None) -> StoredModel:
+def _read_ours(name: str, folder: Path, base: str | None, checked: bool) -> StoredModel:
     record = files.read_versioned_json(folder / RECORD, FORMAT)
     try:
         spec, ctx_len = ModelSpec(**record["spec"]), int(record["ctx_len"])
@@ -150,7 +171,13 @@ def _read_ours(name: str, folder: Path, base: str | None) -> StoredModel:
         adapter = Adapter(**record["adapter"]) if "adapter" in record else None
     except (KeyError, TypeError, ValueError):
         raise UserError(f"{folder / RECORD} is damaged. Restore it from a copy.") from None
-    found = StoredModel(name, paths, {}, spec, True, vocabulary.saved_in(folder), ctx_len)
+    sums = None
+    if (folder / checksums.NAME).is_file() and not checked:
+        _refuse_damage(folder, [*paths, folder / RECORD])
+        recorded = checksums.read(folder)
+        sums = [recorded.get(path.name) or files.file_sha256(path) for path in paths]
+    tokenizer = vocabulary.saved_in(folder)
+    found = StoredModel(name, paths, {}, spec, True, tokenizer, ctx_len, sha256=sums)
     if adapter:
         adapter = dataclasses.replace(adapter, base=base or adapter.base)
         parts = {"weights": _read_files(paths), "base": _read_base(name, adapter)}
@@ -160,18 +187,30 @@ def _read_ours(name: str, folder: Path, base: str | None) -> StoredModel:
     return dataclasses.replace(found, weights=keys.checked(name, _read_files(paths), spec))
 
 
+def _refuse_damage(folder: Path, paths: list[Path]) -> None:
+    if damage := checksums.find_damage(folder, [path.name for path in paths]):
+        raise UserError(
+            f"{folder} is damaged ({damage}). Use another checkpoint, or copy this one again. If "
+            f"you changed it on purpose, delete its {checksums.NAME}."
+        )
+
+
+def read_version(name: str, wanted_hash: str | None) -> StoredModel | None:
+    """The model as it was when it had that hash. Extending a run sets its earlier end aside."""
+    model = read_model(name)
+    earlier = (read_model(str(path)) for path in model.paths[0].parent.parent.glob("old*-final"))
+    return next((m for m in itertools.chain([model], earlier) if m.hash == wanted_hash), None)
+
+
 def _read_base(name: str, adapter: Adapter) -> StoredModel:
     cure = "Pass --base_model with the model that it was trained on"
     try:
-        base = read_model(adapter.base)
+        base = read_version(adapter.base, adapter.base_hash)
     except UserError as error:
         raise UserError(f"{name} is an adapter, and its base is missing: {error} {cure}.") from None
-    # The base's run may have been extended, which sets its earlier end aside.
-    earlier = (read_model(str(path)) for path in base.paths[0].parent.parent.glob("old*-final"))
-    for candidate in itertools.chain([base], earlier):
-        if candidate.hash == adapter.base_hash:
-            return candidate
-    raise UserError(f"{name} is an adapter for other weights than {adapter.base}. {cure}.")
+    if not base:
+        raise UserError(f"{name} is an adapter for other weights than {adapter.base}. {cure}.")
+    return base
 
 
 def _read_lone_state(name: str, path: Path, weights: keys.Weights, base: str | None) -> StoredModel:
@@ -239,4 +278,4 @@ def _read_file(path: Path) -> dict[str, Tensor]:
             content = content[key]
     if not isinstance(content, dict):
         raise UserError(f"{path} holds no named weights. Save model.state_dict() in it.")
-    return {_WRAPPERS.sub("", str(k)): v for k, v in content.items() if isinstance(v, Tensor)}
+    return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}

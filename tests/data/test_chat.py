@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from rwkvtrain.data import chat, vocabulary
-from rwkvtrain.data.rows import IGNORE, Examples, Part, hold_out
+from rwkvtrain.data.parts import Part, hold_out
+from rwkvtrain.data.rows import IGNORE, Examples
 from rwkvtrain.errors import UserError
 from tests.data.helpers import corpus_of, documents_of, written
 from tests.data.test_tokenizers import trained
@@ -61,7 +62,8 @@ def test_a_real_chat_template(shared, tmp_path):
     expected = AutoTokenizer.from_pretrained(name).apply_chat_template(TALK)["input_ids"]
     assert corpus.tokens.tolist() == expected
     assert scored_text(corpus) == "Hello é<|im_end|>\nBye<|im_end|>\n"
-    assert chat.ask("Hi", vocabulary.load(name)).endswith("<|im_start|>assistant\n")
+    tokenizer = vocabulary.load(name)
+    assert tokenizer.decode(chat.ask("Hi", tokenizer)).endswith("<|im_start|>assistant\n")
 
 
 def with_template(folder, template):

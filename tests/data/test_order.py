@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rwkvtrain.data.rows import IGNORE, ScoringWindows, Windows, hold_out
+from rwkvtrain.data.parts import hold_out
+from rwkvtrain.data.rows import IGNORE, ScoringWindows, Windows
 from rwkvtrain.data.sampler import Sampler, permute
 from tests.data.helpers import corpus_of, written
 

@@ -229,7 +229,7 @@ def test_a_record_past_the_limit_is_refused_without_reading_on(monkeypatch, form
     monkeypatch.setattr(streams, "BLOCK", 1000)
     data = io.BytesIO(start.encode() + b"x" * 100_000)
     with pytest.raises(UserError, match="over the limit of 5,000 characters"):
-        list(records.read_records(streams.Stream("x", format_name, None, data), list))
+        list(documents.read_documents(streams.Stream("x", format_name, None, data), Settings()))
     assert data.tell() < 10_000
 
 

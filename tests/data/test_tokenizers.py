@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from rwkvtrain.data import cutting, learning, vocabulary, words
 from rwkvtrain.data.corpus import TextCounter
-from rwkvtrain.data.documents import Text
 from rwkvtrain.data.english import english_text
-from rwkvtrain.data.tokenizers import HuggingFaceTokenizer
+from rwkvtrain.data.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.shapes import Text
 from rwkvtrain.errors import UserError
 from tests.data.helpers import corpus_of, written
 

@@ -1,0 +1,48 @@
+"""What reading the data left out or had to decide, counted so that it is said once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Literal
+
+Kind = Literal[
+    "field", "role", "template", "bad", "weight", "member", "title", "header", "lines", "utf-8"
+]
+Counts = dict[str, dict[str, int]]  # by kind, then by name
+
+_SENTENCES: dict[Kind, str] = {
+    "field": "these fields hold text that is not used: {}. Rename or merge any that you need.",
+    "role": "these roles are unknown, so their turns are read but not scored: {}. If one is the "
+    "model's, rename it to assistant.",
+    "template": "the chat template leaves these out, so they are not learned: {}. To learn them, "
+    "pass a --tokenizer folder whose chat_template.jinja writes them.",
+    "bad": "these mark answers as bad, which are not scored: {}.",
+    "weight": "an answer is either scored or not, so these weights count as 1: {}.",
+    "member": "these files in an archive are no data, and were skipped: {}.",
+    "title": "these lines stand above a table's header, and were skipped: {}.",
+    "header": "rows that repeat the header were skipped in {}.",
+    "lines": "quotes join several lines into one row in {}. If those are stray, remove them.",
+    "utf-8": "these look like UTF-8, which --encoding garbles: {}. Convert the other files to "
+    "UTF-8, and leave the flag out.",
+}
+_MOST_NAMES, _LONGEST_NAME = 40, 60
+_OTHERS = "others"
+
+
+class Findings:
+    def __init__(self) -> None:
+        self._counts: dict[Kind, Counter[str]] = defaultdict(Counter)
+
+    def note(self, kind: Kind, name: str) -> None:
+        names = self._counts[kind]
+        if len(name) > _LONGEST_NAME:
+            name = "…" + name[-_LONGEST_NAME:]
+        names[name if name in names or len(names) < _MOST_NAMES else _OTHERS] += 1
+
+    def counts(self) -> Counts:
+        return {kind: dict(names) for kind, names in self._counts.items()}
+
+
+def sentences(counts: Counts) -> Iterator[str]:
+    for kind, sentence in _SENTENCES.items():
+        if names := counts.get(kind):
+            yield sentence.format(", ".join(f"{name!r} ({n:,})" for name, n in names.items()))

@@ -1,0 +1,133 @@
+"""Parts of a corpus: all of it, or what is trained on and what is held out."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rwkvtrain import files
+from rwkvtrain.data.corpus import Corpus
+from rwkvtrain.errors import UserError
+
+# The end of a small file would be a scrap without context, so such a file is held out whole or
+# not at all; unless it is so much of the data that validation should not miss it.
+_SHORTEST_END = 256  # tokens
+_MAJOR_SHARE = 0.05
+
+
+class JoinedTokens:
+    """Stretches of a corpus as one array, without a copy."""
+
+    def __init__(self, tokens: np.ndarray, spans: Sequence[range]) -> None:
+        self._tokens, self._spans = tokens, spans
+        self._starts = [0, *itertools.accumulate(map(len, spans))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, wanted: slice) -> np.ndarray:
+        start, stop, _ = wanted.indices(len(self))
+        pieces = [self._tokens[:0]]
+        index = bisect.bisect_right(self._starts, start) - 1
+        while start < stop:
+            offset = self._starts[index]
+            span = self._spans[index][start - offset : stop - offset]
+            pieces.append(self._tokens[span.start : span.stop])
+            start, index = start + len(span), index + 1
+        return np.concatenate(pieces)
+
+
+Tokens = np.ndarray | JoinedTokens
+
+
+@dataclass(frozen=True)
+class Part:
+    corpus: Corpus
+    spans: tuple[range, ...]  # in tokens; for chat data, in examples
+    held_out: bool = False
+
+    @classmethod
+    def whole(cls, corpus: Corpus) -> "Part":
+        size = corpus.pair.documents if corpus.facts.chat else len(corpus.tokens)
+        return cls(corpus, (range(size),))
+
+    @property
+    def size(self) -> int:
+        return self._starts[-1]
+
+    def position(self, index: int) -> int:
+        """Where this part's token or example of that number lies in the corpus."""
+        span = bisect.bisect_right(self._starts, index) - 1
+        return self.spans[span][index - self._starts[span]]
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(map(len, self.spans))]
+
+    @functools.cached_property
+    def tokens(self) -> Tokens:
+        spans, pair = self.spans, self.corpus.pair
+        if self.corpus.facts.chat:
+            spans = tuple(range(pair.start(span.start), pair.start(span.stop)) for span in spans)
+        if len(spans) == 1:
+            return pair.tokens[spans[0].start : spans[0].stop]
+        return JoinedTokens(pair.tokens, spans)
+
+    @property
+    def fingerprint(self) -> str:
+        borders = [f"{span.start}:{span.stop}" for span in self.spans]
+        place = borders[0] if len(borders) == 1 else files.digest(borders)
+        return f"{self.corpus.facts.fingerprint}[{place}]"
+
+
+def hold_out(corpus: Corpus, fraction: float) -> tuple[Part, Part]:
+    """(training, validation). The end of each file is held out."""
+    total, smallest = Part.whole(corpus).size, 1 if corpus.facts.chat else 2
+    borders = dict.fromkeys([0, *corpus.facts.source_ends, total])
+    sources = [range(start, stop) for start, stop in itertools.pairwise(borders)]
+    trained, held = [], []
+    owed = 0.0  # what rounding has left for the next file
+    for source in sources:
+        share = len(source) * fraction
+        is_major = len(source) >= _MAJOR_SHARE * total and len(source) > smallest
+        if is_major or len(sources) == 1:
+            cut = _cut(corpus, source, max(smallest, round(share)))
+        else:
+            owed += share
+            if share >= (1 if corpus.facts.chat else _SHORTEST_END):
+                cut = _cut(corpus, source, max(smallest, round(owed)))
+            else:
+                cut = source.start if 2 * owed >= len(source) else source.stop
+            owed -= source.stop - cut
+        trained.append(range(source.start, cut))
+        held.append(range(cut, source.stop))
+    if not any(held):  # the files are too small to give even one between them
+        trained[-1], held[-1] = range(0), sources[-1]
+    if not any(trained):
+        raise UserError(f"--valid_fraction {fraction} leaves nothing to train on. Lower it.")
+    return Part(corpus, _merged(trained)), Part(corpus, _merged(held), held_out=True)
+
+
+def _cut(corpus: Corpus, source: range, held: int) -> int:
+    """Where the held-out end starts: at a document's end, if one is near."""
+    cut = max(source.start, source.stop - held)
+    if corpus.facts.chat:
+        return cut
+    pair = corpus.pair
+    # numpy.searchsorted would first copy the whole index, which is not aligned in its file.
+    after = bisect.bisect_left(pair.offsets, cut * pair.tokens.itemsize)
+    nearest = min(pair.start(max(0, after - 1)), pair.start(after), key=lambda at: abs(at - cut))
+    return nearest if abs(nearest - cut) <= min(held, cut - source.start) // 4 else cut
+
+
+def _merged(spans: list[range]) -> tuple[range, ...]:
+    merged: list[range] = []
+    for span in filter(None, spans):
+        if merged and merged[-1].stop == span.start:
+            merged[-1] = range(merged[-1].start, span.stop)
+        else:
+            merged.append(span)
+    return tuple(merged)

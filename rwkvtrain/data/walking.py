@@ -1,0 +1,84 @@
+"""Walk folders and globs, entering each real folder once whatever links lead to it."""
+
+import glob
+import os
+import re
+import unicodedata
+from collections import deque
+from collections.abc import Iterator, Set
+from pathlib import Path
+
+_CLUTTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
+_NO_DATA = re.compile(
+    r"""
+      (readme|licen[cs]e|copying) ([-_.](mit|apache[-.\d]*|[a-z]{2}([-_][a-z]{2})?))?
+          (\.(md|txt|rst|html))?
+    | dataset_infos?\.json
+    | .*~ | \#.*\# | .*\.(bak|backup|old|orig|swp|tmp)
+    | .*\.(png|jpe?g|gif|bmp|svg|webp|tiff?|ico|heic)
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def is_clutter(name: str) -> bool:
+    """Hidden files, and what file managers and office programs leave beside the data."""
+    return name.startswith((".", "~$")) or name.lower() in _CLUTTER
+
+
+def is_no_data(name: str) -> bool:
+    """A README, a licence, a backup or a picture."""
+    return bool(_NO_DATA.fullmatch(name))
+
+
+def has_wildcard(name: str) -> bool:
+    return bool(_WILDCARD.search(name))
+
+
+def sort_key(name: str) -> list[str]:
+    """By code point, so the order is the same in every locale and on every file system."""
+    text = os.fsencode(name).decode(errors="surrogateescape")
+    return unicodedata.normalize("NFC", text).split("/")
+
+
+def children(folder: Path) -> list[Path]:
+    found = [child for child in folder.iterdir() if not is_clutter(child.name)]
+    return sorted(found, key=lambda child: sort_key(child.name))
+
+
+def folders_under(root: Path, excluded: Set[Path]) -> Iterator[Path]:
+    """`root` too. Links come last, so a folder is met under its real name if it has one here."""
+    waiting, entered = deque([root]), set[Path]()
+    while waiting:
+        folder = waiting.popleft()
+        if (real := folder.resolve()) in entered:
+            continue
+        entered.add(real)
+        yield folder
+        for child in children(folder):
+            if not child.is_dir() or child.resolve() in excluded:
+                continue
+            if not child.is_symlink():
+                waiting.appendleft(child)
+            elif child.resolve() not in real.parents:  # a link upwards is a loop, not more data
+                waiting.append(child)
+
+
+def split_pattern(pattern: Path) -> tuple[Path, tuple[str, ...]]:
+    """(the folder that a glob starts with, the rest). That folder's name may hold brackets."""
+    root = next(parent for parent in pattern.parents if parent.is_dir())
+    return root, pattern.relative_to(root).parts
+
+
+def matches(root: Path, parts: tuple[str, ...], excluded: Set[Path]) -> Iterator[Path]:
+    """As `glob.glob` would, whose `**` follows a loop of links without end."""
+    if not parts or parts == ("**",):
+        yield root
+    elif root.is_dir():
+        if parts[0] == "**":
+            found = list(folders_under(root, excluded))
+        else:
+            found = [root / name for name in glob.glob(parts[0], root_dir=root)]  # noqa: PTH207
+        for path in found:
+            yield from matches(path, parts[1:], excluded)

@@ -1,0 +1,73 @@
+"""What to tell someone who passes another trainer's flag. Meanings differ, so none is accepted."""
+
+_SAME_MEANING = {
+    "lr_init": "lr learning_rate",
+    "lr_final": "min_lr",
+    "lr_schedule": "lr_scheduler_type",
+    "passes": "epochs num_epochs num_train_epochs",
+    "n_epoch": "epoch_count",
+    "max_tokens": "my_exit_tokens",
+    "proj_dir": "output_dir out_dir epoch_save_path",
+    "load_model": "model model_name_or_path checkpoint",
+    "resume": "resume_from_checkpoint",
+    "tokenizer": "tokenizer_name",
+    "ctx_len": "seq_len block_size max_length max_seq_length context_length",
+    "batch_size": "per_device_train_batch_size per_device_eval_batch_size",
+    "grad_accum": "gradient_accumulation_steps accumulate_grad_batches",
+    "grad_cp": "gradient_checkpointing",
+    "grad_clip": "max_grad_norm grad_norm_clip gradient_clip_val",
+    "beta1": "adam_beta1",
+    "beta2": "adam_beta2",
+    "adam_eps": "adam_epsilon eps",
+    "data_file": "data dataset train_file datafile_train",
+    "valid_file": "validation_file datafile_valid",
+    "test_file": "datafile_test",
+    "text_key": "text_column_name dataset_text_field",
+    "encoding": "datafile_encoding",
+    "epoch_save_frequency": "epoch_save",
+    "save_every": "save_steps",
+    "keep_last": "save_total_limit",
+    "eval_every": "eval_steps",
+    "eval_windows": "max_eval_samples",
+    "log_every": "logging_steps",
+    "seed": "random_seed data_seed",
+    "head_size": "head_size_a",
+    "lora_rank": "lora_r",
+    "lora_targets": "lora_target_modules target_modules",
+    "timeout": "ddp_timeout",
+}
+_EXPLAINED = {
+    "epoch_steps": "Use --epoch_length_fixed, with that number times the global batch.",
+    "strategy": "Use --deepspeed zero2 for deepspeed_stage_2, or leave it out for DDP.",
+    "ds_bucket_mb": "Set reduce_bucket_size in a JSON for --deepspeed.",
+    "my_testing": "Use --model_type RWKV-5, RWKV-6 or RWKV-7; a loaded file is recognised.",
+    "accelerator": "Use --device cuda or --device cpu.",
+    "use_cpu no_cuda": "Use --device cpu.",
+    "devices num_nodes": "Pass --num_processes and --num_machines to `accelerate launch`.",
+    "epoch_begin train_stage my_pile_stage": "Leave it out: --resume continues a run.",
+    "magic_prime": "Leave it out: the order of the data needs none.",
+    "data_type": "Leave it out: --data_file is recognised by its extension.",
+    "dim_att dim_ffn": "Leave it out: it follows from --n_embd, or from the loaded file.",
+    "train_type peft": "Use --lora_rank for LoRA, or --tune_state.",
+    "fp16": "Use --precision fp16.",
+    "bf16": "Use --precision bf16.",
+    "torch_dtype": "Use --precision.",
+    "validation_split_percentage": "Use --valid_fraction, with 0.05 for 5%.",
+    "dataset_name dataset_config_name": "Use --data_file, with files or a set such as wikitext-2.",
+    "warmup_ratio": "Use --warmup_steps or --warmup_tokens.",
+    "do_train": "Leave it out: finetune always trains.",
+    "do_eval eval_strategy evaluation_strategy": "Use --valid_file, and --eval_every.",
+    "save_strategy": "Use --save_every or --epoch_save_frequency.",
+    "report_to": "Use --wandb PROJECT.",
+    "overwrite_output_dir": "A run is never overwritten: use --resume, or another --proj_dir.",
+    "overwrite_cache preprocessing_num_workers": "Leave it out: data is tokenised as needed.",
+    "trust_remote_code": "Leave it out: a model's own code is never run.",
+}
+
+# By flag, without its dashes.
+ADVICE = {
+    word: f"Did you mean --{ours}?"
+    for ours, words in _SAME_MEANING.items()
+    for word in words.split()
+}
+ADVICE |= {word: advice for words, advice in _EXPLAINED.items() for word in words.split()}

@@ -1,0 +1,98 @@
+"""What the first release stored opens whole. See tests/stored/make.py."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import rwkvtrain
+from rwkvtrain import finetune
+from tests import worker
+from tests.data.helpers import corpus_of, documents_of
+from tests.runs import ROOT, command, curve, json_of, launch_many, refused
+
+STORED = ROOT / "tests/stored/release-1"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+DATA = {"plain": "texts", "zero2": "chat.jsonl", "adapter": "chat.jsonl", "llama-full": "texts"}
+
+
+@pytest.fixture
+def home(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "moved")
+
+
+def resumed(home, name):
+    """Only what has moved is named, and no cache is left."""
+    flags = {"proj_dir": home / name, "resume": True, "data_file": home / DATA[name]}
+    base = {"base_model": home / "llama"} if name == "adapter" else {}
+    return flags | base | {"cache_dir": home / "new cache"}
+
+
+def assert_on_its_curve(home, name):
+    for key, expected in EXPECTED[name].items():
+        assert curve(home / name, key) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_a_run_resumes_along_its_own_curve_also_from_a_new_checkpoint(home, capsys, name):
+    worker.run(**resumed(home, name), signal_at=4)
+    assert "Newer runs read differently" in capsys.readouterr().out
+    worker.run(**resumed(home, name))
+    out = capsys.readouterr().out
+    assert "Newer runs read differently" in out
+    assert f"Validation loss: {EXPECTED[name]['valid_loss'][0]:.4f} before" in out
+    assert_on_its_curve(home, name)
+
+
+def test_a_zero2_run_resumes_under_zero2(home):
+    launch_many(2, [resumed(home, "zero2") | {"deepspeed": "zero2", "batch_size": 2}], home)
+    assert_on_its_curve(home, "zero2")
+
+
+def test_a_final_folder_gives_its_logits(home):
+    logits = rwkvtrain.load_model(home / "plain-final")(torch.arange(8)[None]).logits
+    assert logits[0, -1].tolist() == pytest.approx(EXPECTED["plain-final"], abs=1e-5)
+
+
+def test_an_adapter_is_scored_sampled_and_exported(home, capsys):
+    model = ["--load_model", home / "adapter-final", "--base_model", home / "llama"]
+    assert json_of(capsys, "evaluate", *model, "--data_file", home / "chat.jsonl")["loss"] > 0
+    assert command(capsys, "generate", *model, "--chat", "--prompt", "When?")[0] == 0
+    assert command(capsys, "export", *model, "--output", home / "out")[0] == 0
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        assert (home / "out" / name).read_bytes() == (home / "llama" / name).read_bytes()
+    finetune.run(**resumed(home, "adapter"))
+    tokens = torch.arange(9)[None]
+    expected = rwkvtrain.load_model(home / "adapter")(tokens).logits
+    found = AutoModelForCausalLM.from_pretrained(home / "out")(tokens).logits
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_a_tuned_llama_exports_under_the_names_of_transformers_4(home, capsys):
+    (checkpoint,) = home.glob("llama-full/checkpoints/*3")
+    assert command(capsys, "export", "--load_model", checkpoint, "--output", home / "out")[0] == 0
+    assert json.loads((home / "out/config.json").read_text())["rope_theta"] == 500
+    ours, theirs = (AutoTokenizer.from_pretrained(home / name) for name in ("out", "llama"))
+    assert ours("the value").input_ids == theirs("the value").input_ids
+    assert '"PreTrainedTokenizerFast"' in (home / "out/tokenizer_config.json").read_text()
+
+
+def test_a_cache_opens_by_its_prefix_but_is_no_hit(home, capsys):
+    (prefix,) = (path.with_suffix("") for path in home.glob("cache/tokens/*/tokens.bin"))
+    assert documents_of(prefix)[1] == "User: When 0?\n\nAssistant: 1910.\n\n\0"
+    assert "tokenised by an earlier release" in capsys.readouterr().err
+    assert not corpus_of(home / "chat.jsonl", cache_dir=home / "cache").cached
+    found = documents_of(home / "chat.jsonl", cache_dir=home / "cache")[1]
+    assert found == "User: When 0?\nIn 1910.\n\nAssistant: 1910.\n\n\0"
+
+    tokens = prefix.with_suffix(".bin")
+    tokens.write_bytes(tokens.read_bytes().replace(b"W", b"V"))
+    assert "damaged" in refused(capsys, "prepare", "--data_file", prefix)
+
+
+def test_recipes_still_run(home, monkeypatch):
+    monkeypatch.chdir(home)
+    assert finetune.run(config="recipe.yaml", proj_dir="a").steps == 3
+    assert finetune.run(config="plain/config.yaml", data_file="texts", proj_dir="b").steps == 6
