@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 
 import torch
+from torch import nn
 
 from rwkvtrain import console
 from rwkvtrain.config import Settings
 from rwkvtrain.data.rows import IGNORE, Row, Rows, collate
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.loss import sliced_loss
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.models.weights import StoredModel
@@ -58,16 +59,40 @@ def _sample(rows: Rows) -> Row:
     return collate(picked)
 
 
-@torch.no_grad()
 def _score_readings(
     stored: StoredModel, settings: Settings, device: torch.device, sample: Row
 ) -> dict[ModelSpec, float]:
-    inputs, targets = (torch.from_numpy(array).to(device) for array in sample)
-    weights = {key: tensor.to(device, torch.float32) for key, tensor in stored.weights.items()}
     losses = {}
     for spec in stored.spec.readings():
-        model = LanguageModel.from_weights(spec, weights).eval()
+        model = LanguageModel.from_weights(spec, stored.weights).eval()
         model.kernel, model.t_max = settings.kernel, settings.t_max
-        loss = Objective(model)(inputs, targets)[1] / (targets != IGNORE).sum()
-        losses[spec] = loss.nan_to_num(math.inf).item()
+        losses[spec] = _mean_loss(model, device, sample)
+    torch.cuda.empty_cache()  # or the plan would count torch's spare blocks as taken
     return losses
+
+
+@torch.no_grad()
+def _mean_loss(model: LanguageModel, device: torch.device, sample: Row) -> float:
+    """With one block on the device at a time: a model for LoRA or ZeRO-3 may not fit it whole."""
+    inputs, targets = (torch.from_numpy(array).to(device) for array in sample)
+    for module in (model.emb, *model.blocks, model.ln_out):
+        _place_only_while_running(module, device)
+    hidden, _ = model.hidden(inputs)
+    backend, head = model.compute(hidden).backend, model.head.weight.to(device, torch.float32)
+    _, entropy = sliced_loss(backend, hidden, head, targets, penalty=0.0, scale=0.0)
+    return (entropy / (targets != IGNORE).sum()).nan_to_num(math.inf).item()
+
+
+def _place_only_while_running(module: nn.Module, device: torch.device) -> None:
+    mapped = {parameter: parameter.data for parameter in module.parameters()}
+
+    def place(*_: object) -> None:
+        for parameter, weight in mapped.items():
+            parameter.data = weight.to(device, torch.float32)
+
+    def release(*_: object) -> None:
+        for parameter, weight in mapped.items():
+            parameter.data = weight
+
+    module.register_forward_pre_hook(place)
+    module.register_forward_hook(release)
