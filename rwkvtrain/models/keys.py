@@ -15,6 +15,8 @@ Weights = dict[str, Tensor]
 UNUSED = ("blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2")
 _MARKS = {"att.k_k": RWKV7, "att.time_maa_x": RWKV6, "att.ln_x.weight": RWKV5}
 _RARE = ("head_q", "head_k", "pos_emb")
+# RWKV-7b has the weights of 7a as well, so it comes first.
+_DEEP_EMBED = {".qkv.qq.": "RWKV-7b (DeepEmbed attention)", ".ffn.s_emb": "RWKV-7a (DeepEmbed)"}
 # transformers' names for the parts of an RWKV-4 key.
 _THEIRS = {"emb": "embeddings", "ln0": "pre_ln", "att": "attention", "ffn": "feed_forward"}
 _THEIRS |= {f"time_mix_{word[0]}": f"time_mix_{word}" for word in ("key", "value", "receptance")}
@@ -30,10 +32,20 @@ def from_transformers(key: str) -> str:
     return ".".join(_OURS.get(part, part) for part in key.removeprefix("rwkv.").split("."))
 
 
-def spec_of(name: str, weights: Weights) -> ModelSpec:
+def _refuse_other_variants(name: str, weights: Weights) -> None:
     for mark in _RARE:
         if any(mark in key for key in weights):
             raise UserError(f"{name} is the rare {mark} variant of RWKV-4, which is not supported.")
+    for mark, variant in _DEEP_EMBED.items():
+        if any(mark in key for key in weights):
+            raise UserError(
+                f"{name} is an {variant} model, which is not supported. Use a plain RWKV-7 "
+                "file, such as one whose name starts with rwkv7-g1 or RWKV-x070."
+            )
+
+
+def spec_of(name: str, weights: Weights) -> ModelSpec:
+    _refuse_other_variants(name, weights)
 
     def size(key: str, axis: int) -> int:
         if key not in weights or weights[key].ndim < 2:
