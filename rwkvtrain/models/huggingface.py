@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rwkvtrain import console, files
 from rwkvtrain.config import Settings
 from rwkvtrain.errors import UserError, first_line
+from rwkvtrain.models.gpt_kernels import choose_portable_kernels
 from rwkvtrain.models.interface import Model, Output
 from rwkvtrain.models.spec import GPT, ModelSpec, new_head_size
 
@@ -25,6 +26,7 @@ _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by model and tran
 class HuggingFaceModel(Model):
     def __init__(self, spec: ModelSpec, inner: Any) -> None:
         super().__init__(spec)
+        choose_portable_kernels()
         self.inner = inner
         self.plain_head = inner.device.type == "meta" or _has_plain_head(inner.eval())
         self.train()

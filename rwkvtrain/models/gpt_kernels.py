@@ -1,0 +1,55 @@
+"""Steer transformers and torch away from GPU kernels that are slow or missing on old cards.
+
+Both changes hold for the whole process, and neither touches a model or its config.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from rwkvtrain import hardware
+
+_FIRST_CARD_WITH_FLASH_ATTENTION = (8, 0)
+
+
+@functools.cache
+def choose_portable_kernels() -> None:
+    _keep_grouped_attention_fused()
+    _avoid_triton()
+
+
+def _keep_grouped_attention_fused() -> None:
+    """Have transformers expand keys and values where flash attention cannot run.
+
+    The memory-efficient kernel needs a key head for each query head. Given fewer, torch falls back
+    to the plain formula, which keeps every head's whole matrix of scores in fp32.
+    """
+    from transformers.integrations import sdpa_attention
+
+    stays_grouped = getattr(sdpa_attention, "use_gqa_in_sdpa", None)
+    if stays_grouped is None:  # it is not public, and models must load without it
+        return
+
+    def stays_grouped_if_fused(mask: Tensor | None, key: Tensor, *others: Tensor) -> bool:
+        return _has_grouped_kernel(key) and stays_grouped(mask, key, *others)
+
+    sdpa_attention.use_gqa_in_sdpa = stays_grouped_if_fused
+
+
+def _has_grouped_kernel(key: Tensor) -> bool:
+    card = hardware.capability(key.device)
+    if card is None:  # the CPU's fused kernel takes groups in every type
+        return True
+    in_16_bits = key.dtype.itemsize == 2 or torch.is_autocast_enabled(key.device.type)
+    return card >= _FIRST_CARD_WITH_FLASH_ATTENTION and in_16_bits
+
+
+def _avoid_triton() -> None:
+    """torch hands batched outer products to Triton, and rotary embeddings may be written as one.
+
+    Triton needs a recent card, a C compiler and Python's headers; torch's own kernel needs none.
+    """
+    overrides = getattr(torch.backends, "python_native", None)  # older releases have no overrides
+    if overrides is not None:
+        overrides.triton.disable()
