@@ -24,7 +24,25 @@ choose_build() {
   fi
 }
 
+# Only a warning: the jobs may run on other nodes, or with NVIDIA's cuda-compat package.
+warn_of_old_driver() {
+  local driver needed
+  case $1 in
+    cu126) needed=525 ;;
+    cu130) needed=580 ;;
+    *) return 0 ;;
+  esac
+  driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || return 0
+  driver=${driver%%$'\n'*}
+  if [[ $driver =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < needed)); then
+    echo "warning: NVIDIA driver $driver is too old for torch's $1 build, so training would run" \
+      "on the CPU. Update it to $needed or later (on a data-centre card, NVIDIA's cuda-compat" \
+      "package may do instead)." >&2
+  fi
+}
+
 build=${TORCH_BUILD:-$(choose_build)}
+warn_of_old_driver "$build"
 case ${1:-} in
   --torch-build) echo "$build" && exit ;;
   "" | dev) ;;

@@ -23,6 +23,7 @@ OLD_CARD_INSTALL = (
 DEFAULT_INSTALL = (
     "pip install --force-reinstall torch==2.13.0 --index-url https://download.pytorch.org/whl/cu130"
 )
+CUDA_12_DRIVER, CUDA_13_DRIVER = 525, 580  # the oldest that each runs on
 
 Capability = tuple[int, int]
 
@@ -125,6 +126,14 @@ def _cgroup_limits() -> Iterator[int]:
 def installed_gpus() -> list[dict[str, str]]:
     """What the driver reports, whatever torch makes of it."""
     fields = ("name", "compute_cap", "memory.total", "driver_version")
+    if gpus := _ask_driver(fields):
+        return gpus
+    # An old driver refuses the whole query, because it does not know compute_cap.
+    older = _ask_driver(tuple(field for field in fields if field != "compute_cap"))
+    return [gpu | {"compute_cap": "unknown"} for gpu in older]
+
+
+def _ask_driver(fields: tuple[str, ...]) -> list[dict[str, str]]:
     if not (tool := shutil.which("nvidia-smi")):
         return []
     command = [tool, f"--query-gpu={','.join(fields)}", "--format=csv,noheader"]
@@ -141,12 +150,31 @@ def unused_gpu_problem() -> str | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (gpus := installed_gpus()):
         return None
     gpu = gpus[0]
-    try:
-        old = float(gpu["compute_cap"]) < 7.5 or int(gpu["driver_version"].split(".")[0]) < 580
-    except ValueError:
-        old = True
     build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU build"
     return (
         f"torch {build} and cannot use the {gpu['name']} with driver {gpu['driver_version']}. "
-        f"Run: {OLD_CARD_INSTALL if old else DEFAULT_INSTALL}"
+        f"{_cure_for(gpu)}"
     )
+
+
+def _cure_for(gpu: dict[str, str]) -> str:
+    """launch/setup.sh chooses by the same rules."""
+    driver, card = _number(gpu["driver_version"].partition(".")[0]), _number(gpu["compute_cap"])
+    needs_cuda_13 = card >= 10  # the cu126 build ends at sm_90
+    has_cuda_13 = card >= 7.5 and driver >= CUDA_13_DRIVER
+    install = DEFAULT_INSTALL if needs_cuda_13 or has_cuda_13 else OLD_CARD_INSTALL
+    needed = CUDA_13_DRIVER if needs_cuda_13 else CUDA_12_DRIVER
+    if 0 < driver < needed:
+        return (
+            f"That driver is too old: update it to {needed} or later (on a data-centre card, "
+            f"NVIDIA's cuda-compat package may do instead). Then run: {install}"
+        )
+    return f"Run: {install}"
+
+
+def _number(text: str) -> float:
+    """0 where the driver gives none, as in "[N/A]"."""
+    try:
+        return float(text)
+    except ValueError:
+        return 0.0

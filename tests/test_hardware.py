@@ -1,6 +1,9 @@
 """Cards that are not here, as torch and nvidia-smi would describe them."""
 
+import json
 import os
+import re
+import sys
 
 import pytest
 import torch
@@ -14,8 +17,13 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU is her
 
 @pytest.fixture
 def nvidia_smi(tmp_path, monkeypatch):
-    def install(output):
-        (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{output}\\n'\n")
+    def install(*cards):
+        """Each card is (compute capability, driver); old drivers know no capability."""
+        listed = tmp_path / "cards.json"
+        listed.write_text(json.dumps(cards))
+        (tool := tmp_path / "nvidia-smi").write_text(
+            f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/nvidia_smi.py" "{listed}" "$@"\n'
+        )
         tool.chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -50,17 +58,39 @@ def test_bf16_on_a_v100_is_explained():
 @pytest.mark.parametrize(
     ("cards", "build"),
     [
-        ("7.0, 580.65", "cu126"),
-        ("9.0, 580.65\\n7.0, 580.65", "cu126"),
-        ("8.0, 535.10", "cu126"),
-        ("7.5, 580.65", "cu130"),
-        ("12.0, 580.65", "cu130"),
+        ([("7.0", "580.65")], "cu126"),
+        ([("9.0", "580.65"), ("7.0", "580.65")], "cu126"),
+        ([("8.0", "535.10")], "cu126"),
+        ([("7.0", "525.60.13")], "cu126"),
+        ([("7.5", "580.65")], "cu130"),
+        ([("12.0", "580.65")], "cu130"),
     ],
 )
 def test_set_up_picks_the_torch_build(nvidia_smi, cards, build):
-    nvidia_smi(cards)
+    nvidia_smi(*cards)
     found = execute([ROOT / "launch/setup.sh", "--torch-build"], {"TORCH_BUILD": ""})
-    assert found.stdout == f"{build}\n"
+    assert (found.stdout, found.stderr) == (f"{build}\n", "")
+    if len(cards) == 1:
+        assert re.search(f"Run: pip install .*/{build}$", hardware.unused_gpu_problem())
+
+
+@no_gpu
+@pytest.mark.parametrize(
+    ("card", "needed", "build"),
+    [
+        ((None, "470.256.02"), 525, "cu126"),
+        (("7.0", "515.105.01"), 525, "cu126"),
+        (("12.0", "570.86"), 580, "cu130"),
+    ],
+)
+def test_an_old_driver_is_named_with_the_one_needed(nvidia_smi, capsys, card, needed, build):
+    nvidia_smi(card, card)
+    assert hardware.choose_device("auto").type == "cpu"
+    expected = f"Running on the CPU.* driver {card[1]}.* update it to {needed} .*/{build}$"
+    assert re.search(expected, capsys.readouterr().err)
+    found = execute([ROOT / "launch/setup.sh", "--torch-build"], {"TORCH_BUILD": ""})
+    assert (found.returncode, found.stdout) == (0, f"{build}\n")
+    assert re.search(f"driver {card[1]} is too old.* Update it to {needed} ", found.stderr)
 
 
 def test_doctor_checks_each_backend(capsys):
@@ -73,9 +103,9 @@ def test_doctor_checks_each_backend(capsys):
 
 @no_gpu
 def test_doctor_gives_the_cures(nvidia_smi, capsys, monkeypatch):
-    nvidia_smi("Tesla V100-SXM2-16GB, 7.0, 16384 MiB, 535.10")
+    nvidia_smi((None, "470.256.02"))
     monkeypatch.setenv("CXX", "no-such-compiler")
     status, out, _ = command(capsys, "doctor")
     assert status == 1
-    for part in ("cannot use the Tesla V100", "whl/cu126", "Install g++"):
+    for part in ("cannot use the Tesla V100", "update it to 525", "whl/cu126", "Install g++"):
         assert part in out
