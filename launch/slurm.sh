@@ -32,7 +32,9 @@ terminated=
 trap 'terminated=yes' TERM
 
 rm -f "$proj_dir/stopped"
-srun --kill-on-bad-exit bash "$launch/multinode.sh" "$@" --proj_dir "$proj_dir" &
+# From SLURM 22.05 until 23.11, srun does not inherit the job's --cpus-per-task.
+srun --kill-on-bad-exit ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+  bash "$launch/multinode.sh" "$@" --proj_dir "$proj_dir" &
 step=$!
 wait "$step"
 status=$?

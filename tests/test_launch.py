@@ -97,7 +97,8 @@ def test_slow_tokenising_trips_no_timeout_but_a_stalled_process_does(tmp_path, t
     assert len(metrics(tmp_path / "slow")) == 4
     assert len(metrics(tmp_path / "stalled")) == 2
     assert result.returncode != 0
-    assert "stalled for longer than --timeout 5" in result.stderr
+    warning = result.stderr.index("Rank 0 has made no progress")
+    assert warning < result.stderr.index("stalled for longer than --timeout 5")
 
 
 def test_an_accelerate_config_from_any_folder(tmp_path, text_file):
@@ -127,12 +128,13 @@ def test_a_mistake_in_the_launcher_s_json_is_printed_once(tmp_path, text_file):
 def test_the_slurm_script_saves_requeues_and_resumes(tmp_path, text_file):
     """SLURM's two commands are stand-ins; all that they start is real."""
     tools = {
-        "srun": 'shift; SLURM_NODEID=0 exec "$@"',
+        "srun": f'echo "$1 $2" > "{tmp_path}/options"; shift 2; SLURM_NODEID=0 exec "$@"',
         "scontrol": f'[ "$1" = show ] && echo 127.0.0.1 || echo "$@" >> "{tmp_path}/requeued"',
     }
     for name, script in tools.items():
         written(tmp_path, f"bin/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)
     slurm = {"JOB_ID": "7", "JOB_NUM_NODES": "1", "JOB_NODELIST": "a", "SUBMIT_DIR": str(ROOT)}
+    slurm["CPUS_PER_TASK"] = "16"
     environment = {f"SLURM_{name}": value for name, value in slurm.items()} | CPU_ONLY
     environment["PATH"] = f"{tmp_path}/bin:{sys.prefix}/bin:{os.environ['PATH']}"
     run = RunFolder(tmp_path / "my run")
@@ -148,6 +150,7 @@ def test_the_slurm_script_saves_requeues_and_resumes(tmp_path, text_file):
     assert execute(job(stopped_at + 2), environment).returncode == 0
     assert curve(run.path, "step") == list(range(1, stopped_at + 3))
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
+    assert (tmp_path / "options").read_text() == "--kill-on-bad-exit --cpus-per-task=16\n"
 
 
 def test_the_quick_start(tmp_path):

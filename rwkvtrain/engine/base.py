@@ -65,6 +65,7 @@ class Engine(ABC):
         self.device: torch.device = accelerator.device
         self._stopwatch = Stopwatch(self.device)
         self._objective = objective
+        self.calls_finished = 0  # stands still while this process waits for another
         self.parameters = objective.model.trained()
         self.shapes = {name: tuple(value.shape) for name, value in self.parameters.items()}
 
@@ -92,6 +93,7 @@ class Engine(ABC):
         if self.world.size > 1:
             dist.all_reduce(totals)
         grad_norm, nats, *votes = torch.cat([norm.to(totals).view(1), totals]).tolist()
+        self.calls_finished += 1
         self._after_step(skipped=not math.isfinite(grad_norm))
         numbers = nats / max(1, data.scored), data.tokens, grad_norm
         return StepResult(*numbers, self._stopwatch.take_seconds(), list(compress(own, votes)))
@@ -101,7 +103,9 @@ class Engine(ABC):
         """The summed cross-entropy of this process's batch."""
         self._set_training(False)
         inputs, targets = map(torch.from_numpy, batch)
-        return self._forward(inputs, targets)[1]
+        entropy = self._forward(inputs, targets)[1]
+        self.calls_finished += 1
+        return entropy
 
     def total(self, *numbers: float) -> list[float]:
         """Each number summed over all processes."""

@@ -4,7 +4,7 @@ import atexit
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -14,15 +14,17 @@ import torch.distributed as dist
 from rwkvtrain.config import Settings
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.meeting import World
+from rwkvtrain.engine.offload import host_threads
 from rwkvtrain.engine.plain import PlainEngine
+from rwkvtrain.engine.stalls import stalls_reported
 from rwkvtrain.engine.zero_config import EngineConfig, ModelSize
 from rwkvtrain.errors import RunError, UserError, first_line
 from rwkvtrain.models.loss import Objective
 
 _SETUP_SECONDS = 300.0  # at least, since processes build their optimizers at different speeds
-_LOST_PEER = re.compile(
-    r"timed out|Connection (closed|reset)|Broken pipe|Read error", re.IGNORECASE
-)
+_GLOO_LOST_PEER = "timed out|Connection (closed|reset)|Broken pipe|Read error"
+_NCCL_LOST_PEER = "collective operation timeout|remote process exit|communicator was aborted"
+_LOST_PEER = re.compile(f"{_GLOO_LOST_PEER}|{_NCCL_LOST_PEER}", re.IGNORECASE)
 
 
 @contextmanager
@@ -39,8 +41,14 @@ def start_engine(
         try:
             engine = _build(objective, settings, config, world, device)
             _set_timeouts(engine, settings.timeout)
-            yield engine
-            engine.total(0)  # nobody leaves while another may still be receiving
+            with ExitStack() as stack:
+                if world.size > 1:
+                    watch = stalls_reported(lambda: engine.calls_finished, settings.timeout)
+                    stack.enter_context(watch)
+                if config.stage and config.offload and device.type == "cuda":
+                    stack.enter_context(host_threads())
+                yield engine
+                engine.total(0)  # nobody leaves while another may still be receiving
             engine.close()
         finally:
             # Accelerate keeps one state per process, which would bind any later run to this one's.
