@@ -81,6 +81,12 @@ class EngineConfig:
         return lookup(self.json, "zero_optimization.offload_optimizer.device") == "cpu"
 
     @property
+    def grad_accum_dtype(self) -> str | None:
+        """The type in which the JSON has ZeRO add up a step's gradients, if it names one."""
+        dtype = lookup(self.json, "data_types.grad_accum_dtype")
+        return None if dtype == "auto" else dtype
+
+    @property
     def label(self) -> str:
         return self.name or "accelerate launch"
 
@@ -124,6 +130,9 @@ class EngineConfig:
         for precision in _SECTIONS:
             config.setdefault(precision, {})["enabled"] = settings.precision == precision
         config["fp16"]["auto_cast"] = False  # the inputs are token ids
+        if not self.grad_accum_dtype:
+            dtype = automatic_accumulation(settings, processes, self.stage, self.offload)
+            config["data_types"] = {"grad_accum_dtype": dtype}
         zero = config["zero_optimization"]
         zero["stage"] = self.stage
         bucket = automatic_bucket(size.parameters, size.largest_tensor)
@@ -205,6 +214,20 @@ class EngineConfig:
 
 def automatic_bucket(parameters: int, largest_tensor: int) -> int:
     return min(max(largest_tensor, parameters // 6), 200_000_000)
+
+
+def automatic_accumulation(settings: Settings, processes: int, stage: int, offload: bool) -> str:
+    """The type in which to add up a step's gradients; a 16-bit sum rounds at every batch.
+
+    fp32 is chosen where it costs a card little. Under ZeRO-1 it would double the whole gradient,
+    and under ZeRO-2's offload it would bring the sum from the host back to the card.
+    """
+    # While --batch_size auto searches, only the global batch tells that there will be several.
+    several_batches = (
+        settings.grad_accum > 1 or (settings.global_batch or 0) > settings.batch_size * processes
+    )
+    affordable = stage == 3 or (stage == 2 and not offload)
+    return "fp32" if several_batches and affordable else settings.precision
 
 
 def _is_auto(settings: Settings, name: str) -> bool:

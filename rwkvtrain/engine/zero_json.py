@@ -14,6 +14,12 @@ from rwkvtrain.errors import UserError, did_you_mean
 Json = dict[str, Any]
 
 SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+# DeepSpeed's names for the types in which gradients can be added up.
+ACCUMULATION_BYTES = {
+    **dict.fromkeys(("fp32", "float32", "float", "torch.float32"), 4),
+    **dict.fromkeys(("fp16", "float16", "half", "torch.float16"), 2),
+    **dict.fromkeys(("bf16", "bfloat16", "torch.bfloat16"), 2),
+}
 _VALUES = (
     "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping "
     "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level prescale_gradients "
@@ -46,6 +52,10 @@ _UNSUPPORTED_VALUES = {
     "zero_optimization.stage": (lambda v: v not in (0, 1, 2, 3), "the stages are 0 to 3"),
     "fp16.fp16_master_weights_and_grads": (bool, "master weights stay in fp32"),
     "bf16.bf16_master_weights_and_grads": (bool, "master weights stay in fp32"),
+    "data_types.grad_accum_dtype": (
+        lambda v: str(v) not in ACCUMULATION_BYTES,
+        "the types are fp32, fp16 and bf16",
+    ),
     "optimizer.type": (lambda v: str(v).lower() not in ("adam", "adamw"), "runs use AdamW"),
     "optimizer.params.adam_w_mode": (lambda v: not v, "runs use AdamW"),
     "optimizer.params.betas": (lambda v: not isinstance(v, list) or len(v) != 2, "it takes two"),

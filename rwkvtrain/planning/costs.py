@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from rwkvtrain.config import Settings
-from rwkvtrain.engine.zero_config import automatic_bucket
+from rwkvtrain.engine.zero_config import automatic_accumulation, automatic_bucket
+from rwkvtrain.engine.zero_json import ACCUMULATION_BYTES
 from rwkvtrain.models.loss import slice_size
 from rwkvtrain.planning.cards import Card
 from rwkvtrain.planning.workload import Workload
@@ -33,6 +34,7 @@ class Setup:
     processes: int
     stage: int
     offload: bool
+    grad_accum_dtype: str | None = None  # if the DeepSpeed JSON names one
 
     @property
     def usable_memory(self) -> float:
@@ -92,11 +94,34 @@ class Costs:
             # Gathered weights exist twice: as they arrive, and in their own shapes.
             held = held / setup.processes + 2 * min(held, bucket + work.largest_tensor)
         share = work.trained / setup.processes
-        buckets = 2 * min(work.trained, bucket)
-        gradients = (work.trained if setup.stage == 1 else share) + buckets
-        # Masters, two moments, and the gradient's fp32 copy during the update.
-        optimizer = 0 if setup.offload and setup.card.capability else 16 * share
-        return {"weights": held * element, "gradients": gradients * element, "optimizer": optimizer}
+        gradients = self._zero_gradients(share, buckets=2 * min(work.trained, bucket))
+        # Masters, two moments, and the gradient's fp32 copy during the update. Stages 1 and 2
+        # need no copy if they have widened 16-bit gradients to add them up.
+        widened = setup.stage < 3 and self._accumulated_element > element
+        optimizer = 0 if self._optimizer_on_host else (12 if widened else 16) * share
+        return {"weights": held * element, "gradients": gradients, "optimizer": optimizer}
+
+    def _zero_gradients(self, share: float, buckets: int) -> float:
+        """Bytes for this process's `share` of the gradient, and `buckets` numbers in transit."""
+        stage, element, accumulated = self.setup.stage, self._element, self._accumulated_element
+        if stage == 1:  # it adds up the whole gradient, and exchanges that once
+            widened_share = share if accumulated > element else 0
+            return (self.work.trained + buckets + widened_share) * accumulated
+        if stage == 3 and self._optimizer_on_host:  # the sum is on the host too
+            return (share + buckets) * element
+        return share * accumulated + buckets * element
+
+    @property
+    def _optimizer_on_host(self) -> bool:
+        return self.setup.offload and self.setup.card.capability is not None
+
+    @property
+    def _accumulated_element(self) -> int:
+        setup = self.setup
+        dtype = setup.grad_accum_dtype or automatic_accumulation(
+            self.settings, setup.processes, setup.stage, setup.offload
+        )
+        return ACCUMULATION_BYTES[dtype]
 
     def kept_per_token_and_block(self) -> float:
         work, settings = self.work, self.settings
@@ -133,7 +158,7 @@ class Costs:
         if not card.capability:  # a CPU launches its own work
             device, host = device + host, 0.0
         update = 32 * self.work.trained / (card.bandwidth * conditions.share_of_bandwidth)
-        if self.setup.offload and card.capability:
+        if self._optimizer_on_host:
             update = self.work.trained * (2 * self._element / _HOST_LINK + 1 / _HOST_UPDATES)
         update /= self.setup.processes if self.setup.stage else 1
         waiting = settings.grad_accum * max(0.0, host - device)

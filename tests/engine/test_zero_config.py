@@ -78,6 +78,7 @@ def test_json_as_people_save_it(applied, encoding):
         ({"zero_optimization": {"stage": 2, "overlap_com": True}}, {}, "mean overlap_comm"),
         ({"zero_optimization": {"stage": 2, "reduce_bucket_size": "big"}}, {}, "DeepSpeed refuses"),
         ({"optimizer": {"type": "Lamb"}}, {}, "runs use AdamW"),
+        ({"data_types": {"grad_accum_dtype": "fp64"}}, {}, "the types are fp32, fp16 and bf16"),
         ({"torch_autocast": {"enabled": True}}, {}, "not supported"),
     ],
 )
