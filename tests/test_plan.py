@@ -13,9 +13,14 @@ from hypothesis import strategies as st
 
 from rwkvtrain import hardware
 from rwkvtrain.config import Settings
+from rwkvtrain.engine.feed import StepData
+from rwkvtrain.engine.meeting import World
+from rwkvtrain.engine.start import start_engine
+from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.errors import UserError
 from rwkvtrain.measuring import memory, steps
-from rwkvtrain.models import opening
+from rwkvtrain.models import adapters, opening
+from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.models.spec import new_spec
 from rwkvtrain.planning import batching, cards, trial, watch
@@ -23,7 +28,8 @@ from rwkvtrain.planning.costs import GOOD, POOR, Costs, Setup
 from rwkvtrain.planning.forecast import DataSize, Forecast, Pace
 from rwkvtrain.planning.workload import Workload
 from tests import worker
-from tests.models.live import live_model
+from tests.allocator import peak_bytes
+from tests.models.live import live_model, random_tokens
 from tests.runs import TINY, assert_same_bits, command, json_of, refused, tiny_flags, train
 
 CPU = torch.device("cpu")
@@ -196,6 +202,56 @@ def test_real_batches_are_tried_until_memory_ends(monkeypatch, room):
     assert batching.largest_by_trial(model, costs, CPU, 64) == room
     torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("lora_rank", [None, 8])
+def test_the_trial_needs_the_memory_of_a_real_step_under_autocast(lora_rank):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    shape = {"n_layer": 2, "n_embd": 64, "ctx_len": 64, "batch_size": 4, "grad_accum": 2}
+    settings = Settings(model_type="GPT", precision="bf16", lora_rank=lora_rank, **shape)
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 176}
+    config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
+    model = HuggingFaceModel(new_spec(settings, 256), LlamaForCausalLM(config))
+    if lora_rank:
+        adapters.attach(model, adapters.from_settings(settings, "", ""))
+    model.compute(torch.zeros(1, dtype=torch.bfloat16))  # the kernels' self-check
+    costs = dataclasses.replace(costs_of(model), settings=settings)
+    batch = random_tokens(4, 64), random_tokens(4, 64)
+
+    def two_steps():
+        with start_engine(Objective(model), settings, EngineConfig(), World(), CPU) as engine:
+            for _ in range(2):
+                engine.train_step(StepData([batch, batch], tokens=512, scored=512), lr=0.0)
+
+    tried = peak_bytes(lambda: batching.try_batch(model, costs, CPU))
+    assert tried == pytest.approx(peak_bytes(two_steps), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("stage", "offload", "named", "choices", "gradient", "optimizer"),
+    [
+        (2, False, None, {}, 2 / 4, 16 / 4),
+        (2, False, None, {"grad_accum": 2}, 4 / 4, 12 / 4),
+        (2, False, None, {"global_batch": 8}, 4 / 4, 12 / 4),
+        (2, False, "fp16", {"grad_accum": 2}, 2 / 4, 16 / 4),
+        (2, True, None, {"grad_accum": 2}, 2 / 4, 0),
+        (2, True, "fp32", {"grad_accum": 2}, 4 / 4, 0),
+        (3, False, None, {"grad_accum": 2}, 4 / 4, 16 / 4),
+        (3, True, None, {"grad_accum": 2}, 2 / 4, 0),
+        (1, False, None, {"grad_accum": 2}, 2, 16 / 4),
+        (1, False, "float32", {"grad_accum": 2}, 4 + 4 / 4, 12 / 4),
+    ],
+)
+def test_bytes_per_weight_follow_the_type_of_zero_s_sum(
+    stage, offload, named, choices, gradient, optimizer
+):
+    costs = costs_of(live_model(), "4xV100", precision="fp16", batch_size=1, **choices)
+    weights = 10**12  # so many that the buckets are a rounding error
+    work = dataclasses.replace(costs.work, parameters=weights, trained=weights)
+    parts = Costs(costs.settings, work, Setup(costs.setup.card, 4, stage, offload, named)).memory()
+    assert parts["gradients"] / weights == pytest.approx(gradient, abs=0.01)
+    assert parts["optimizer"] / weights == optimizer
 
 
 @pytest.mark.parametrize(

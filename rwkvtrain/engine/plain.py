@@ -19,6 +19,12 @@ from rwkvtrain.models.loss import Objective
 FIRST_SCALE, GROWTH_INTERVAL = 2.0**16, 200
 
 
+def stored_dtype(name: str, parameter: Tensor, autocast_dtype: torch.dtype) -> torch.dtype:
+    """Autocast would round a frozen matrix at every use, so it may as well be stored so."""
+    fixed = not parameter.requires_grad and parameter.ndim == 2 and name.endswith(".weight")
+    return autocast_dtype if fixed else torch.float32
+
+
 class PlainEngine(Engine):
     """Scales the loss itself: torch's GradScaler would wait for the device to tell its scale."""
 
@@ -27,9 +33,7 @@ class PlainEngine(Engine):
     ) -> None:
         self._dtype = hardware.DTYPES[settings.precision]
         for name, parameter in objective.named_parameters():
-            # Autocast would round a frozen matrix at every use, so it may as well be stored so.
-            fixed = not parameter.requires_grad and parameter.ndim == 2 and name.endswith(".weight")
-            place(parameter, accelerator.device, self._dtype if fixed else torch.float32)
+            place(parameter, accelerator.device, stored_dtype(name, parameter, self._dtype))
         super().__init__(accelerator, world, objective.to(accelerator.device))
         self.description = "DDP" if world.size > 1 else "plain PyTorch"
         self._clip = settings.grad_clip or math.inf

@@ -8,6 +8,7 @@ from torch.func import functional_call
 
 from rwkvtrain import console, hardware, stopping
 from rwkvtrain.config import Settings
+from rwkvtrain.engine.plain import stored_dtype
 from rwkvtrain.errors import UserError
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.loss import Objective
@@ -16,6 +17,8 @@ from rwkvtrain.planning.advice import MOST_WINDOWS
 from rwkvtrain.planning.costs import Costs, Setup
 from rwkvtrain.planning.workload import Workload
 from rwkvtrain.schedule import largest_divisor
+
+_FRAGMENTATION = 0.05  # the share of a card that the allocator holds but cannot hand out
 
 
 def most_useful(settings: Settings, processes: int, windows: int) -> int:
@@ -55,38 +58,54 @@ def largest_for_scoring(model: Model, settings: Settings, device: torch.device) 
 
 
 def largest_by_trial(model: Model, costs: Costs, device: torch.device, limit: int) -> int:
-    """Run real batches on a copy of the weights, beside a ballast for all that is still to come."""
-    settings, objective = costs.settings, Objective(model)
-    dtype, parts = hardware.DTYPES[settings.precision], costs.changed(batch_size=1).memory()
-    later = parts["weights"] - dtype.itemsize * costs.work.parameters
-    later += parts["gradients"] + parts["optimizer"] + parts["runtime"] * (device.type == "cuda")
-    later += round(costs.setup.card.memory * 0.05 * (device.type == "cuda"))  # fragmentation
+    def fits(size: int) -> bool:
+        return _succeeds(lambda: try_batch(model, costs.changed(batch_size=size), device))
 
-    def step(size: int) -> None:
-        ballast = torch.empty(later, dtype=torch.uint8, device=device)
-        tensors = {name: buffer.to(device) for name, buffer in objective.named_buffers()}
-        for name, parameter in objective.named_parameters():
-            copy = tensors[name] = parameter.detach().to(device, dtype)
-            if parameter.requires_grad:  # gradients are in the ballast already
-                copy.requires_grad_().register_post_accumulate_grad_hook(_forget_gradient)
-        tokens = torch.zeros(size, settings.ctx_len, dtype=torch.int64, device=device)
-        functional_call(_WholeStep(objective), _prefixed(tensors), (tokens,))
-        del ballast
-
-    found = _largest(lambda size: _succeeds(lambda: step(size)), limit)
+    found = _largest(fits, limit)
     torch.cuda.empty_cache()
     return found
+
+
+def try_batch(model: Model, costs: Costs, device: torch.device) -> None:
+    """Run a real batch on a copy of the weights, beside a ballast for all that is still to come.
+
+    The copy has the types that the engine will give it. ZeRO casts every weight, while plain
+    training uses autocast, under which a transformer keeps more of its activations in fp32.
+    """
+    settings, objective = costs.settings, Objective(model)
+    dtype, under_zero = hardware.DTYPES[settings.precision], costs.setup.stage > 0
+    ballast = torch.empty(_ballast_bytes(costs, device), dtype=torch.uint8, device=device)
+    tensors = {name: buffer.to(device) for name, buffer in objective.named_buffers()}
+    for name, parameter in objective.named_parameters():
+        stored = dtype if under_zero else stored_dtype(name, parameter, dtype)
+        copy = tensors[name] = parameter.detach().to(device, stored, copy=True)
+        if parameter.requires_grad:  # gradients are in the ballast already
+            copy.requires_grad_().register_post_accumulate_grad_hook(_forget_gradient)
+    tokens = torch.zeros(settings.batch_size, settings.ctx_len, dtype=torch.int64, device=device)
+    autocast = torch.autocast(device.type, dtype, dtype != torch.float32 and not under_zero)
+    functional_call(_WholeStep(objective, autocast), _prefixed(tensors), (tokens,))
+    del ballast
+
+
+def _ballast_bytes(costs: Costs, device: torch.device) -> int:
+    parts = costs.memory()
+    size = parts["gradients"] + parts["optimizer"]
+    if device.type == "cuda":
+        size += parts["runtime"] + round(_FRAGMENTATION * costs.setup.card.memory)
+    return size
 
 
 class _WholeStep(torch.nn.Module):
     """Backward inside the call, so that what it recomputes sees the same copies."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, autocast: torch.autocast) -> None:
         super().__init__()
-        self.objective = objective
+        self.objective, self.autocast = objective, autocast
 
     def forward(self, tokens: torch.Tensor) -> None:
-        self.objective(tokens, tokens)[0].backward()
+        with self.autocast:
+            loss, _ = self.objective(tokens, tokens)
+        loss.backward()
 
 
 def _prefixed(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
