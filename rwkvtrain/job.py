@@ -94,7 +94,9 @@ def prepare(parse: Parse, start: Checkpoint | None, meeting: Meeting) -> Job:
     model.configure(settings)
     console.say(f"Model: {opening.describe(model)}; {tokenizer.kind} tokenizer")
 
-    setup = Setup(cards.at_hand(device), world.size, config.stage, config.offload)
+    setup = Setup(
+        cards.at_hand(device), world.size, config.stage, config.offload, config.grad_accum_dtype
+    )
     costs = Costs(settings, Workload.of(model), setup)
     identity = Identity(
         data.fingerprints, first_weights or None, world.size, *asked, settings.reading

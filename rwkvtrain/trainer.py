@@ -67,6 +67,8 @@ class Trainer:
             if not result.skipped:
                 self._prune()  # only now has the newest checkpoint proved that it trains
             last, sound = progress.step == steps, math.isfinite(result.loss)
+            if last:
+                progress.valid_loss = None  # an earlier score says nothing of the end
             best = valid and sound and self._due_validation() and self._validate(valid)
             if last or (sound and (result.wishes or best or self._due_save())):
                 self._save()

@@ -63,9 +63,8 @@ def _read_series(path: Path) -> dict[str, np.ndarray]:
                 found = {key: float(record[key]) for key in _KEYS if record.get(key) is not None}
                 if "valid_loss" in record:
                     is_finite = math.isfinite(found.get("valid_loss", math.nan))
-                    found["valid_step" if is_finite else "failed_valid_step"] = float(
-                        record["step"]
-                    )
+                    key = "valid_step" if is_finite else "failed_valid_step"
+                    found[key] = float(record["step"])
             except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
                 unreadable += 1
                 continue

@@ -16,6 +16,7 @@ from rwkvtrain.config import Settings
 from rwkvtrain.data.tokenizers import Tokenizer
 from rwkvtrain.errors import UserError, first_line
 from rwkvtrain.models import hf_config
+from rwkvtrain.models.gpt_kernels import choose_portable_kernels
 from rwkvtrain.models.hf_config import CONFIG, GENERATION_CONFIG
 from rwkvtrain.models.interface import Model, Output
 from rwkvtrain.models.spec import GPT, ModelSpec, new_head_size
@@ -27,6 +28,7 @@ _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by model and tran
 class HuggingFaceModel(Model):
     def __init__(self, spec: ModelSpec, inner: Any, folder: Path | None = None) -> None:
         super().__init__(spec)
+        choose_portable_kernels()
         self.inner = inner
         self._config = hf_config.read(folder / CONFIG) if folder else {}
         self._generation_config = hf_config.read(folder / GENERATION_CONFIG) if folder else {}

@@ -54,7 +54,9 @@ def forecast(settings: Settings) -> Forecast:
     console.say(f"Model: {opening.describe(model)}")
     settings = job.with_model_defaults(settings, model.spec)
     costs = Costs(
-        settings, Workload.of(model), Setup(card, processes, config.stage, config.offload)
+        settings,
+        Workload.of(model),
+        Setup(card, processes, config.stage, config.offload, config.grad_accum_dtype),
     )
     if settings.batch_size == AUTO_BATCH:
         largest = costs.largest_batch(batching.most_useful(settings, processes, data.windows))
