@@ -7,7 +7,7 @@ launch/setup.sh
 
 mkdir -p runs
 run=$(mktemp -d "runs/quickstart-$(date +%Y%m%d-%H%M)-XXX")
-.venv/bin/python -m rwkvtrain.data.english >"$run/python-reference.txt"
+.venv/bin/python -m rwkvtrain.data.readers.english >"$run/python-reference.txt"
 
 .venv/bin/rwkvtrain finetune --data_file "$run/python-reference.txt" --valid_fraction 0.03 \
   --n_layer 2 --n_embd 128 --ctx_len 128 --batch_size 8 --max_steps 1100 \

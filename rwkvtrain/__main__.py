@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from rwkvtrain import __version__
-from rwkvtrain.command import execute
-from rwkvtrain.config import COMMANDS
-from rwkvtrain.errors import UserError, did_you_mean
+from rwkvtrain.base.errors import UserError, did_you_mean
+from rwkvtrain.config.cli import execute
+from rwkvtrain.config.settings import COMMANDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,8 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from rwkvtrain import command, console, doctor
-from rwkvtrain.config import BENCH_PARTS, Settings
+from rwkvtrain import doctor
+from rwkvtrain.base import console
+from rwkvtrain.config import cli
+from rwkvtrain.config.settings import BENCH_PARTS, Settings
 
 _TITLES = {
     "kernels": "Kernels, forward and backward. The floor is a copy of the bytes that they move.",
@@ -19,9 +21,11 @@ _TITLES = {
 def bench(settings: Settings) -> dict[str, Any]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce every use
 
-    from rwkvtrain import hardware, stopping, tuning
-    from rwkvtrain.measuring import suite
-    from rwkvtrain.models import opening
+    from rwkvtrain.base import hardware
+    from rwkvtrain.models.io import opening
+    from rwkvtrain.ops import cpu_runtime
+    from rwkvtrain.tools.bench import suite
+    from rwkvtrain.training import signals
 
     device = hardware.choose_device(settings.device)
     precision = hardware.choose_precision(settings.precision, hardware.capability(device))
@@ -29,7 +33,7 @@ def bench(settings: Settings) -> dict[str, Any]:
     backend = opening.start_kernels(settings, device)
     report = doctor.survey(device, precision) | {"kernel": backend.name}
     parts = suite.Suite(settings, device, suite.Shapes())
-    with tuning.tuned(backend), stopping.memory_explained(settings, training=False):
+    with cpu_runtime.tuned(backend), signals.memory_explained(settings, training=False):
         for part in settings.only or BENCH_PARTS:
             console.say(f"Measuring {part}")
             report[part] = list(getattr(parts, part)())
@@ -66,7 +70,7 @@ def _cell(key: str, value: Any) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.execute(lambda words: command.report("bench", words, bench, _describe), argv)
+    return cli.execute(lambda words: cli.report("bench", words, bench, _describe), argv)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
-from rwkvtrain import __version__, command, files
-from rwkvtrain.config import Settings
-from rwkvtrain.errors import UserError
+from rwkvtrain import __version__
+from rwkvtrain.base import files
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config import cli
+from rwkvtrain.config.settings import Settings
 
 _PACKAGES = ("torch", "accelerate", "deepspeed", "transformers", "ninja", "wandb", "cuda-bindings")
 
@@ -18,7 +20,7 @@ _PACKAGES = ("torch", "accelerate", "deepspeed", "transformers", "ninja", "wandb
 def diagnose(settings: Settings) -> dict[str, Any]:
     import torch
 
-    from rwkvtrain import hardware
+    from rwkvtrain.base import hardware
 
     problems = []
     device, precision = torch.device("cpu"), None
@@ -47,7 +49,7 @@ def survey(device: Any, precision: str | None) -> dict[str, Any]:
     """Hardware and versions."""
     import torch
 
-    from rwkvtrain import hardware
+    from rwkvtrain.base import hardware
 
     versions = {"rwkvtrain": __version__, "python": platform.python_version()}
     versions |= {name: _version(name) for name in _PACKAGES}
@@ -68,7 +70,7 @@ def survey(device: Any, precision: str | None) -> dict[str, Any]:
 def _check_backend(name: str, settings: Settings, device: Any) -> dict[str, str]:
     import torch
 
-    from rwkvtrain import hardware
+    from rwkvtrain.base import hardware
     from rwkvtrain.ops import choice
     from rwkvtrain.ops.backend import BackendError
 
@@ -117,7 +119,7 @@ def _describe(report: dict[str, Any]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.execute(lambda words: command.report("doctor", words, diagnose, _describe), argv)
+    return cli.execute(lambda words: cli.report("doctor", words, diagnose, _describe), argv)
 
 
 if __name__ == "__main__":

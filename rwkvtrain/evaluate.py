@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from rwkvtrain import command
-from rwkvtrain.config import Settings
-from rwkvtrain.errors import UserError
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config import cli
+from rwkvtrain.config.settings import Settings
 
 
 def evaluate(settings: Settings) -> dict[str, Any]:
@@ -14,13 +14,13 @@ def evaluate(settings: Settings) -> dict[str, Any]:
     if not (flag := next((flag for flag in order if getattr(settings, flag)), None)):
         raise UserError("No data. Pass --data_file with a text file, or wikitext-2:test.")
 
-    from rwkvtrain import evaluation
+    from rwkvtrain.inference import perplexity
 
-    return evaluation.evaluate(settings, flag)
+    return perplexity.evaluate(settings, flag)
 
 
 def _describe(result: dict[str, Any]) -> str:
-    from rwkvtrain import scoring
+    from rwkvtrain.inference import scoring
 
     protocol, rows = result["protocol"], scoring.labelled(result)
     how = ", ".join(f"{key} {protocol[key]}" for key in ("ctx_len", "stride", "precision"))
@@ -38,9 +38,7 @@ def _describe(result: dict[str, Any]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.execute(
-        lambda words: command.report("evaluate", words, evaluate, _describe), argv
-    )
+    return cli.execute(lambda words: cli.report("evaluate", words, evaluate, _describe), argv)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from rwkvtrain import command, console, files, flags
-from rwkvtrain.config import Settings
-from rwkvtrain.errors import UserError, first_line
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import UserError, first_line
+from rwkvtrain.config import cli, flags
+from rwkvtrain.config.settings import Settings
 
 _READING = ("model_type", "spike_embedding")
 _STATE_ADVICE = """The `rwkv` package ignores an RWKV-7's tuned state unless you pass it in:
@@ -29,9 +30,9 @@ def export(settings: Settings) -> Path:
 
     import torch
 
-    from rwkvtrain import hardware
-    from rwkvtrain.data import vocabulary
-    from rwkvtrain.models import exporting, opening
+    from rwkvtrain.base import hardware
+    from rwkvtrain.data.tokenization import vocabulary
+    from rwkvtrain.models.io import opening, writers
     from rwkvtrain.models.spec import RWKV7
 
     if not torch.cuda.is_available():  # transformers imports DeepSpeed, which would warn of that
@@ -41,7 +42,7 @@ def export(settings: Settings) -> Path:
         raise UserError(f"{stored.name} has no adapter. Leave out --adapter apart.")
     rows = opening.builtin_probe(stored, settings)
     model = opening.open_stored(stored, settings, torch.device("cpu"), rows, keep_adapter=apart)
-    exporting.check_possible(model.spec, as_pth)
+    writers.check_possible(model.spec, as_pth)
     dtype = hardware.DTYPES[settings.dtype]
     tokenizer = (
         vocabulary.load(settings.tokenizer) if settings.tokenizer else stored.tokenizer_as_it_came
@@ -51,10 +52,10 @@ def export(settings: Settings) -> Path:
         place.parent.mkdir(parents=True, exist_ok=True)
         if as_pth:
             with files.publish_file(place) as draft:
-                exporting.write_pth(model, dtype, draft)
+                writers.write_pth(model, dtype, draft)
         else:
             with files.publish_folder(place) as draft:
-                exporting.write_folder(model, dtype, tokenizer, stored.ctx_len or 1024, draft)
+                writers.write_folder(model, dtype, tokenizer, stored.ctx_len or 1024, draft)
     console.say(
         f"Wrote {'the adapter of ' * apart}{model.spec.reading} in {settings.dtype} to {target}"
     )
@@ -88,7 +89,7 @@ def _failures_explained(target: Path) -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.execute(lambda words: int(not export(flags.parse("export", words))), argv)
+    return cli.execute(lambda words: int(not export(flags.parse("export", words))), argv)
 
 
 if __name__ == "__main__":

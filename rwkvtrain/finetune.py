@@ -5,10 +5,10 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rwkvtrain import command, flags
+from rwkvtrain.config import cli, flags
 
 if TYPE_CHECKING:
-    from rwkvtrain.trainer import Result
+    from rwkvtrain.training.trainer import Result
 
 
 def run(argv: Sequence[object] = (), /, **settings: object) -> "Result":
@@ -23,13 +23,13 @@ def run(argv: Sequence[object] = (), /, **settings: object) -> "Result":
     words = [str(word) for word in argv]
     flags.parse("finetune", words, keywords=settings)  # --help and typos need not wait for torch
 
-    from rwkvtrain.run import train
+    from rwkvtrain.training.run import train
 
     return train(lambda base: flags.parse("finetune", words, base, settings), started)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.execute(lambda words: (signal := run(words).signal) and 128 + signal, argv)
+    return cli.execute(lambda words: (signal := run(words).signal) and 128 + signal, argv)
 
 
 if __name__ == "__main__":

@@ -5,18 +5,21 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 
-from rwkvtrain import command, console, flags
-from rwkvtrain.config import Settings
-from rwkvtrain.errors import UserError
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config import cli, flags
+from rwkvtrain.config.settings import Settings
 
 
 def generate(settings: Settings) -> Iterator[str]:
     """Load the model now; the text comes as it is drawn."""
-    from rwkvtrain import hardware
-    from rwkvtrain.data import chat, loading
+    from rwkvtrain.base import hardware
+    from rwkvtrain.data import loading
     from rwkvtrain.data.parts import Part
     from rwkvtrain.data.rows import Rows, scoring_rows
-    from rwkvtrain.models import opening, probe, sampling
+    from rwkvtrain.data.tokenization import chat
+    from rwkvtrain.inference import sampling
+    from rwkvtrain.models.io import opening, probe
 
     settings, device, stored = opening.for_inference(settings)
     tokenizer = loading.choose_tokenizer(settings, opening.vocabulary_of(stored))
@@ -66,7 +69,7 @@ def _print(argv: list[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.execute(_print, argv)
+    return cli.execute(_print, argv)
 
 
 if __name__ == "__main__":

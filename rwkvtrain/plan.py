@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from rwkvtrain import command, flags
-from rwkvtrain.errors import UserError
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config import cli, flags
 
 
 def plan(argv: list[str]) -> dict[str, Any]:
@@ -13,10 +13,11 @@ def plan(argv: list[str]) -> dict[str, Any]:
     if settings.data_tokens and not settings.gpus:
         raise UserError("--data_tokens is for --gpus. To time steps here, pass --data_file.")
 
-    from rwkvtrain.planning import elsewhere, summary, trial
+    from rwkvtrain.planning import summary
+    from rwkvtrain.tools.plan import offline, trial
 
     if settings.gpus:
-        return summary.record(elsewhere.forecast(settings), None)
+        return summary.record(offline.forecast(settings), None)
     return summary.record(*trial.forecast(lambda base: flags.parse("plan", argv, base)))
 
 
@@ -27,8 +28,8 @@ def _describe(result: dict[str, Any]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.execute(
-        lambda words: command.report("plan", words, lambda _: plan(words), _describe), argv
+    return cli.execute(
+        lambda words: cli.report("plan", words, lambda _: plan(words), _describe), argv
     )
 
 

@@ -4,9 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from rwkvtrain import command, console
-from rwkvtrain.config import Settings
-from rwkvtrain.errors import UserError
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config import cli
+from rwkvtrain.config.settings import Settings
 
 
 def prepare(settings: Settings) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def prepare(settings: Settings) -> dict[str, Any]:
         raise UserError("No data. Pass --data_file with a text file, or wikitext-2.")
     model = None
     if settings.load_model:  # only then is torch needed
-        from rwkvtrain.models import opening
+        from rwkvtrain.models.io import opening
 
         stored = opening.read_stored(settings)
         model = opening.vocabulary_of(stored)
@@ -65,7 +66,7 @@ def _describe(result: dict[str, Any]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.execute(lambda words: command.report("prepare", words, prepare, _describe), argv)
+    return cli.execute(lambda words: cli.report("prepare", words, prepare, _describe), argv)
 
 
 if __name__ == "__main__":

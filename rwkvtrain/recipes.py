@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Sequence
 
-from rwkvtrain import command, files, flags, recipefile
+from rwkvtrain.base import files
+from rwkvtrain.config import cli, flags, recipe_file
 
 
 def _show(argv: list[str]) -> None:
     if names := flags.parse("recipes", argv).names:
-        print("\n".join(files.read_small_text(recipefile.find(name)) for name in names), end="")
+        print("\n".join(files.read_small_text(recipe_file.find(name)) for name in names), end="")
         return
     for path in sorted((files.bundled("configs") / "recipes").glob("*.yaml")):
         summary = files.read_small_text(path).partition("\n")[0].removeprefix("# ")
@@ -17,7 +18,7 @@ def _show(argv: list[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.execute(_show, argv)
+    return cli.execute(_show, argv)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rwkvtrain import command, console, files, flags
-from rwkvtrain.errors import UserError
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config import cli, flags
 
 
 def _report(argv: list[str]) -> None:
@@ -17,7 +18,7 @@ def _report(argv: list[str]) -> None:
     if target.suffix.lower() not in (".html", ".htm", ".png"):
         raise UserError(f"--output {target} must end in .html or .png.")
 
-    from rwkvtrain.charting import charts, history, page
+    from rwkvtrain.tools.report import charts, history, page
 
     if target.exists():
         with target.open("rb") as file:
@@ -34,7 +35,7 @@ def _report(argv: list[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.execute(_report, argv)
+    return cli.execute(_report, argv)
 
 
 if __name__ == "__main__":

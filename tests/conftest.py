@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from rwkvtrain.data.english import english_text
+from rwkvtrain.data.readers.english import english_text
 from rwkvtrain.ops.backend import Backend
 from rwkvtrain.ops.choice import build_backend
 

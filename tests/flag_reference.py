@@ -3,8 +3,8 @@
 from itertools import groupby
 from pathlib import Path
 
-from rwkvtrain.config import COMMANDS, FLAGS, Settings
-from rwkvtrain.flags import CONFIG_HELP
+from rwkvtrain.config.flags import CONFIG_HELP
+from rwkvtrain.config.settings import COMMANDS, FLAGS, Settings
 
 PAGE = Path(__file__).parents[1] / "docs/flags.md"
 

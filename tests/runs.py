@@ -12,9 +12,10 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file
 
-from rwkvtrain import finetune, trainer
+from rwkvtrain import finetune
 from rwkvtrain.__main__ import main
-from rwkvtrain.scoring import Score
+from rwkvtrain.inference.scoring import Score
+from rwkvtrain.training import trainer
 
 ROOT = Path(__file__).parents[1]
 TINY = {"n_layer": 2, "n_embd": 24, "ctx_len": 16, "batch_size": 4, "lr_init": 3e-3}

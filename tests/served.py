@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 
-from rwkvtrain.data.english import english_text
+from rwkvtrain.data.readers.english import english_text
 
 MARKS = ["<unk>", "<s>", "</s>", "<|open|>", "<|close|>"]
 VOCAB_SIZE = 520

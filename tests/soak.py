@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rwkvtrain import finetune
-from rwkvtrain.data.english import english_text
+from rwkvtrain.data.readers.english import english_text
 from tests.runs import CPU_ONLY, assert_same_bits, free_port, metrics, tiny_flags
 
 SETTINGS = {"model_type": "SpikeGPT", "dropout": 0.1, "batch_size": 2, "grad_accum": 2}

@@ -12,9 +12,9 @@ import sys
 import pytest
 import torch
 
-from rwkvtrain import flags, recipefile
-from rwkvtrain.config import COMMANDS
-from rwkvtrain.planning import trial
+from rwkvtrain.config import flags, recipe_file
+from rwkvtrain.config.settings import COMMANDS
+from rwkvtrain.tools.plan import trial
 from tests import flag_reference
 from tests.models.live import live_model
 from tests.runs import ROOT, as_flags, command, execute, train
@@ -116,7 +116,7 @@ def test_the_flag_reference_is_the_code_s():
 def test_flags_and_links_exist(page):
     text = page.read_text(encoding="utf-8")
     named = {word.replace("-", "_") for word in re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)}
-    assert named - {*recipefile.SPELLINGS, "config", "help", *OTHER_PROGRAMS_FLAGS} == set()
+    assert named - {*recipe_file.SPELLINGS, "config", "help", *OTHER_PROGRAMS_FLAGS} == set()
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = (page.parent / name if name else page).read_text(encoding="utf-8")
         headings = re.findall("^#+ (.*)", target.lower(), re.MULTILINE)

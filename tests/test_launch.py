@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from rwkvtrain.engine import meeting
-from rwkvtrain.errors import RunError
-from rwkvtrain.runfolder import RunFolder
+from rwkvtrain.base.errors import RunError
+from rwkvtrain.engine import rendezvous
+from rwkvtrain.training.run_folder import RunFolder
 from tests.data.helpers import written
 from tests.runs import (
     CPU_ONLY,
@@ -74,10 +74,10 @@ def test_processes_that_cannot_see_each_other(monkeypatch):
     place = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     for name, value in place.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(meeting, "SHORTEST_WAIT", 1)
+    monkeypatch.setattr(rendezvous, "SHORTEST_WAIT", 1)
     with (
         pytest.raises(RunError, match="2 processes cannot see each other"),
-        meeting.Meeting(meeting.World.from_environment(), 1),
+        rendezvous.Meeting(rendezvous.World.from_environment(), 1),
     ):
         pass
 

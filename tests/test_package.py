@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rwkvtrain.config import COMMANDS
+from rwkvtrain.config.settings import COMMANDS
 from tests.runs import ROOT, curve, execute, tiny_flags
 
 PACKAGE = ROOT / "rwkvtrain"
@@ -42,7 +42,8 @@ def test_installed_elsewhere_it_builds_kernels_and_finds_presets(
 
     # The checkout's editable install hooks the import, so PYTHONPATH alone would not win.
     code = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'edit' not in repr(f)]\n"
-    code += "from rwkvtrain import files, finetune; print(files.bundled('cuda'))\n"
+    code += "from rwkvtrain import finetune; from rwkvtrain.base import files\n"
+    code += "print(files.bundled('cuda'))\n"
     code += "sys.exit(finetune.main())"
     flags = tiny_flags("run", text_file, max_steps=5, deepspeed="zero2", kernel="cpu")
     fresh = {"PYTHONPATH": str(site), "RWKVTRAIN_CACHE": str(tmp_path / "cache")}
@@ -54,7 +55,7 @@ def test_installed_elsewhere_it_builds_kernels_and_finds_presets(
 
 
 def test_help_and_the_data_layer_import_no_torch():
-    modules = [*COMMANDS, "__main__", "schedule", "data.loading"]
+    modules = [*COMMANDS, "__main__", "config.schedule", "data.loading"]
     code = f"import sys, {', '.join(f'rwkvtrain.{name}' for name in modules)}\n"
     code += "print(sorted({'torch', 'transformers', 'wandb'} & set(sys.modules)))"
     assert execute([sys.executable, "-c", code]).stdout == "[]\n"

@@ -21,13 +21,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 from rwkvtrain import finetune
+from rwkvtrain.base.errors import RunError
 from rwkvtrain.data import building
-from rwkvtrain.engine import meeting
+from rwkvtrain.engine import rendezvous
 from rwkvtrain.engine.base import Engine
-from rwkvtrain.errors import RunError
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.planning.costs import Costs
-from rwkvtrain.trainer import Trainer
+from rwkvtrain.training.trainer import Trainer
 
 
 def run(
@@ -75,7 +75,9 @@ def run(
     with (
         patch.object(Costs, "fits", property(fits)),
         patch.object(building, "build_corpus", slow_build),
-        patch.object(meeting, "SHORTEST_WAIT", 0 if slow_tokenising else meeting.SHORTEST_WAIT),
+        patch.object(
+            rendezvous, "SHORTEST_WAIT", 0 if slow_tokenising else rendezvous.SHORTEST_WAIT
+        ),
         patch.object(Trainer, "_step", counting_step),
         patch.object(Engine, "train_step", recording_step),
         patch.object(Objective, "forward", faulty_forward),

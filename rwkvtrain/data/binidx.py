@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rwkvtrain.errors import UserError
+from rwkvtrain.base.errors import UserError
 
 MAGIC = b"MMIDIDX\x00\x00"
 LONGEST_SEQUENCE = 2**31 - 1

@@ -8,20 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
-from rwkvtrain import console, files
-from rwkvtrain.config import FIRST_READING, Settings
-from rwkvtrain.data import binidx, chat, findings, first_reading, ids
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.settings import FIRST_READING, Settings
+from rwkvtrain.data import binidx, ids
 from rwkvtrain.data.corpus import Facts, TextCounter
-from rwkvtrain.data.cutting import Cutter, Piece
-from rwkvtrain.data.documents import read_documents
-from rwkvtrain.data.findings import Findings, Kind
 from rwkvtrain.data.ids import Ids
-from rwkvtrain.data.messages import Conversation
-from rwkvtrain.data.shapes import Text
-from rwkvtrain.data.sources import Source
-from rwkvtrain.data.streams import formats_inside, open_streams
-from rwkvtrain.data.tokenizers import Segments, Tokenizer
-from rwkvtrain.errors import UserError
+from rwkvtrain.data.readers import findings, first_reading
+from rwkvtrain.data.readers.documents import read_documents
+from rwkvtrain.data.readers.findings import Findings, Kind
+from rwkvtrain.data.readers.messages import Conversation
+from rwkvtrain.data.readers.shapes import Text
+from rwkvtrain.data.readers.sources import Source
+from rwkvtrain.data.readers.streams import formats_inside, open_streams
+from rwkvtrain.data.tokenization import chat
+from rwkvtrain.data.tokenization.cutting import Cutter, Piece
+from rwkvtrain.data.tokenization.tokenizers import Segments, Tokenizer
 
 BATCH_CHARACTERS = 2 << 20
 ITEM_COST = 64  # what one more item in a batch weighs, in characters

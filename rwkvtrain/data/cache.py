@@ -6,14 +6,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rwkvtrain import console, files
-from rwkvtrain.config import FIRST_READING, Settings
-from rwkvtrain.data import binidx, building, findings, ids, learning, vocabulary
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import NewerFormatError, UserError
+from rwkvtrain.config.settings import FIRST_READING, Settings
+from rwkvtrain.data import binidx, building, ids
 from rwkvtrain.data.corpus import Corpus, Facts, open_corpus
-from rwkvtrain.data.cutting import LONGEST_PIECE
-from rwkvtrain.data.sources import Source
-from rwkvtrain.data.tokenizers import Tokenizer
-from rwkvtrain.errors import NewerFormatError, UserError
+from rwkvtrain.data.readers import findings
+from rwkvtrain.data.readers.sources import Source
+from rwkvtrain.data.tokenization import train_bpe, vocabulary
+from rwkvtrain.data.tokenization.cutting import LONGEST_PIECE
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
 
 def load_corpus(sources: list[Source], tokenizer: Tokenizer, settings: Settings) -> Corpus:
@@ -37,14 +39,14 @@ def load_corpus(sources: list[Source], tokenizer: Tokenizer, settings: Settings)
 def learned_tokenizer(
     name: str, sources: list[Source], settings: Settings, model_vocab_size: int | None
 ) -> Tokenizer:
-    bpe_size = settings.vocab_size or learning.DEFAULT_BPE_SIZE
+    bpe_size = settings.vocab_size or train_bpe.DEFAULT_BPE_SIZE
 
     def build(draft: Path) -> None:
         texts = building.read_texts(sources, settings, f"Learning the {name} tokenizer")
         if name == "char":
-            vocabulary.save(learning.learn_characters(texts, model_vocab_size), draft)
+            vocabulary.save(train_bpe.learn_characters(texts, model_vocab_size), draft)
         else:
-            vocabulary.save(learning.learn_bpe(texts, bpe_size), draft)
+            vocabulary.save(train_bpe.learn_bpe(texts, bpe_size), draft)
 
     size = model_vocab_size if name == "char" else bpe_size
     key = files.digest(_content_key(sources, settings), size)

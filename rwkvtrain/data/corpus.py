@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rwkvtrain import files
-from rwkvtrain.config import FIRST_READING
+from rwkvtrain.base import files
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.settings import FIRST_READING
 from rwkvtrain.data import binidx
-from rwkvtrain.data.findings import Counts
-from rwkvtrain.errors import UserError
+from rwkvtrain.data.readers.findings import Counts
 
 FORMAT = 1
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\n\r\v\f"))

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from rwkvtrain import console
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.data import binidx
 from rwkvtrain.data.corpus import Corpus, Facts, open_corpus
-from rwkvtrain.data.sources import Source
-from rwkvtrain.data.streams import refuse_lfs_pointer
-from rwkvtrain.data.tokenizers import Tokenizer
-from rwkvtrain.errors import UserError, first_line
+from rwkvtrain.data.readers.sources import Source
+from rwkvtrain.data.readers.streams import refuse_lfs_pointer
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
 FORMATS = ("binidx", "npy")
 

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 
-from rwkvtrain import console
-from rwkvtrain.config import Settings
-from rwkvtrain.data import binidx, cache, learning, parts, rows, sources, vocabulary
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data import binidx, cache, parts, rows
 from rwkvtrain.data.corpus import Corpus, TextCounter
-from rwkvtrain.data.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.parts import Part
+from rwkvtrain.data.readers import sources
 from rwkvtrain.data.rows import Examples, Rows
-from rwkvtrain.data.tokenizers import ByteTokenizer, Tokenizer
-from rwkvtrain.errors import UserError
+from rwkvtrain.data.tokenization import train_bpe, vocabulary
+from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.tokenization.tokenizers import ByteTokenizer, Tokenizer
 
 SPLITS = {"data_file": "train", "valid_file": "valid", "test_file": "test"}
 
@@ -73,7 +75,7 @@ def is_learned_as(name: str, tokenizer: Tokenizer) -> bool:
     """Whether `--tokenizer NAME` made this one, in the run that the model comes from."""
     if vocabulary.LEARNED.get(name.lower()) != tokenizer.kind:
         return False
-    return not isinstance(tokenizer, HuggingFaceTokenizer) or learning.is_learned_bpe(tokenizer)
+    return not isinstance(tokenizer, HuggingFaceTokenizer) or train_bpe.is_learned_bpe(tokenizer)
 
 
 def load(settings: Settings, flag: str, tokenizer: Tokenizer, split: str = "") -> Corpus:

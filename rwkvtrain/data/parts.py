@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rwkvtrain import files
+from rwkvtrain.base import files
+from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.corpus import Corpus
-from rwkvtrain.errors import UserError
 
 # The end of a small file would be a scrap without context, so such a file is held out whole or
 # not at all; unless it is so much of the data that validation should not miss it.

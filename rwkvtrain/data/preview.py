@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 
-from rwkvtrain import console
+from rwkvtrain.base import console
 from rwkvtrain.data.rows import IGNORE, Row
-from rwkvtrain.data.tokenizers import Tokenizer
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
 LEGEND = f"{OPEN}the marked parts{CLOSE} are scored"

@@ -7,10 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from rwkvtrain import console
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError
 from rwkvtrain.data import binidx
 from rwkvtrain.data.parts import Part, Tokens
-from rwkvtrain.errors import UserError
 
 IGNORE = -100  # a target that is not scored
 

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rwkvtrain.config import Settings
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import Row
 from rwkvtrain.engine.feed import StepData
-from rwkvtrain.engine.meeting import World
+from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.stopwatch import Stopwatch
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.loss import Objective

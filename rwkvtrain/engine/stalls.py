@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rwkvtrain import console
+from rwkvtrain.base import console
 
 SHARE_OF_TIMEOUT = 0.8
 _CHECKS_PER_TIMEOUT = 20

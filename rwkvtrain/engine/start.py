@@ -11,14 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rwkvtrain.config import Settings
+from rwkvtrain.base.errors import RunError, UserError, first_line
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.base import Engine
-from rwkvtrain.engine.meeting import World
 from rwkvtrain.engine.offload import host_threads
 from rwkvtrain.engine.plain import PlainEngine
+from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.stalls import stalls_reported
 from rwkvtrain.engine.zero_config import EngineConfig, ModelSize
-from rwkvtrain.errors import RunError, UserError, first_line
 from rwkvtrain.models.loss import Objective
 
 _SETUP_SECONDS = 300.0  # at least, since processes build their optimizers at different speeds

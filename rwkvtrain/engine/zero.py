@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from deepspeed import utils as fragments
 from torch import Tensor
 
-from rwkvtrain import hardware
-from rwkvtrain.config import Settings
+from rwkvtrain.base import hardware
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import IGNORE
 from rwkvtrain.engine.base import MOMENTS, Engine, LossScale, empty_adam_state, make_optimizer
-from rwkvtrain.engine.meeting import World
+from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.models.interface import place
 from rwkvtrain.models.loss import Objective
 

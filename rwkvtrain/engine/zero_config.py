@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rwkvtrain import console, files, flags
-from rwkvtrain.config import ALTERNATIVES, AUTO_BATCH, FIRST_READING, Settings
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config import flags
+from rwkvtrain.config.settings import ALTERNATIVES, AUTO_BATCH, FIRST_READING, Settings
 from rwkvtrain.engine import zero_json
 from rwkvtrain.engine.zero_json import Json, lookup
-from rwkvtrain.errors import UserError
 
 _MIRRORED = {
     "train_batch_size": "global_batch",

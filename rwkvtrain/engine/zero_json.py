@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rwkvtrain import console, files
-from rwkvtrain.errors import UserError, did_you_mean
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import UserError, did_you_mean
 
 Json = dict[str, Any]
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkvtrain.config import Settings
-from rwkvtrain.errors import UserError
-from rwkvtrain.models import keys
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.models.interface import Model, is_transposed
+from rwkvtrain.models.io import keys
 from rwkvtrain.models.layers import HeadMixer
 from rwkvtrain.models.spec import WITH_HEADS, Adapter
 

@@ -8,7 +8,7 @@ import functools
 import torch
 from torch import Tensor
 
-from rwkvtrain import hardware
+from rwkvtrain.base import hardware
 
 _FIRST_CARD_WITH_FLASH_ATTENTION = (8, 0)
 

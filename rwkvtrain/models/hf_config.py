@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from rwkvtrain import files
-from rwkvtrain.data import chat
-from rwkvtrain.data.huggingface import HuggingFaceTokenizer
-from rwkvtrain.data.tokenizers import Tokenizer
-from rwkvtrain.errors import UserError
+from rwkvtrain.base import files
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.data.tokenization import chat
+from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 

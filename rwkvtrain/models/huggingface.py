@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rwkvtrain import console, files
-from rwkvtrain.config import Settings
-from rwkvtrain.data.tokenizers import Tokenizer
-from rwkvtrain.errors import UserError, first_line
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import UserError, first_line
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import hf_config
 from rwkvtrain.models.gpt_kernels import choose_portable_kernels
 from rwkvtrain.models.hf_config import CONFIG, GENERATION_CONFIG

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from rwkvtrain.config import Settings
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.models.layers import Compute
 from rwkvtrain.models.spec import Adapter, ModelSpec
 from rwkvtrain.ops import choice

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rwkvtrain.config import Settings
-from rwkvtrain.errors import UserError
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.settings import Settings
 
 RWKV4, RWKV5, RWKV6, RWKV7 = "RWKV-4", "RWKV-5", "RWKV-6", "RWKV-7"
 SPIKEGPT, GPT = "SpikeGPT", "GPT"

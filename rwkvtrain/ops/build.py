@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from rwkvtrain import files
+from rwkvtrain.base import files
 from rwkvtrain.ops.backend import BackendError
 
 
-def read_sources(folder: str, *patterns: str) -> dict[str, str]:
-    """The bundled kernel sources under `cuda/FOLDER`, by file name."""
-    root = files.bundled("cuda") / folder
+def read_sources(*patterns: str) -> dict[str, str]:
+    """The bundled kernel sources that match under `cuda/`, by file name."""
+    root = files.bundled("cuda")
     paths = sorted(path for pattern in patterns for path in root.glob(pattern))
     return {path.name: path.read_text(encoding="utf-8") for path in paths}
 

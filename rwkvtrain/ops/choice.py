@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rwkvtrain.errors import UserError, first_line
+from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.ops.backend import Backend, BackendError, outputs_of
 from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, Op, every_op, head_ops, random_inputs
 from rwkvtrain.ops.cpu import CpuBackend

@@ -45,9 +45,9 @@ def macros(compiler: list[str], flags: list[str]) -> list[str]:
     return sorted(result.stdout.splitlines())
 
 
-def load(name: str, compiler: list[str], flags: list[str], key: object) -> ctypes.CDLL:
-    """The library of the sources in `cuda/NAME`. `key` is whatever else shapes the build."""
-    sources = read_sources("cpu", "*.h") | read_sources(name, "*.cpp", "*.h")
+def load(source: str, compiler: list[str], flags: list[str], key: object) -> ctypes.CDLL:
+    """The library of the folder `cuda/SOURCE`. `key` is whatever else shapes the build."""
+    name, sources = Path(source).name, read_sources("cpu/*.h", "shared/*.h", f"{source}/*.cpp")
     key = sources, compiler, flags, key, platform.libc_ver()
     folder = cached_build(name, key, lambda draft: _build(draft, sources, compiler, flags))
     try:

@@ -36,7 +36,7 @@ class CpuBackend(CompiledBackend):
         self._library = compiler.load("cpu", command, flags, macros)
         heads = [*flags, f"-DANCHOR_EVERY={ANCHOR_EVERY}"]
         self._head_library = functools.cache(
-            lambda size: compiler.load("heads", command, [*heads, f"-DSIZE={size}"], macros)
+            lambda size: compiler.load("cpu/heads", command, [*heads, f"-DSIZE={size}"], macros)
         )
         known = {"__AVX512F__": "AVX-512", "__AVX2__": "AVX2", "__ARM_NEON": "NEON"}
         vectors = next((known[name] for name in known if f"#define {name} 1" in macros), "128-bit")

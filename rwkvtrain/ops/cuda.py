@@ -46,7 +46,7 @@ def defines(op: Op, dtype: torch.dtype, t_max: int) -> list[str]:
 
 
 def sources(op: Op) -> dict[str, str]:
-    return read_sources("", f"{op.source}.cu", "*.cuh", f"{op.source}/*.h")
+    return read_sources(f"{op.source}.cu", "*.cuh", "shared/*.h")
 
 
 def geometry(op: Op, batch: int, time: int, channels: int, t_max: int) -> tuple[int, int, int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from rwkvtrain.errors import first_line
+from rwkvtrain.base.errors import first_line
 from rwkvtrain.ops.backend import BackendError
 from rwkvtrain.ops.build import cached_build
 

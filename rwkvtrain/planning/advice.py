@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rwkvtrain import console, hardware
-from rwkvtrain.config import ALTERNATIVES, Settings, default_lr_final
+from rwkvtrain.base import console, hardware
+from rwkvtrain.config.schedule import largest_divisor
+from rwkvtrain.config.settings import ALTERNATIVES, Settings, default_lr_final
 from rwkvtrain.planning.costs import GOOD, POOR
 from rwkvtrain.planning.forecast import Forecast
-from rwkvtrain.schedule import largest_divisor
 
 MANY_PASSES, SOUND_PASSES = 10, 3
 MOST_WINDOWS = 256  # in a batch that is chosen for the user

@@ -6,17 +6,18 @@ from collections.abc import Callable
 import torch
 from torch.func import functional_call
 
-from rwkvtrain import console, hardware, stopping
-from rwkvtrain.config import Settings
+from rwkvtrain.base import console, hardware
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.schedule import largest_divisor
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.plain import stored_dtype
-from rwkvtrain.errors import UserError
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.planning import cards
 from rwkvtrain.planning.advice import MOST_WINDOWS
 from rwkvtrain.planning.costs import Costs, Setup
 from rwkvtrain.planning.workload import Workload
-from rwkvtrain.schedule import largest_divisor
+from rwkvtrain.training import signals
 
 _FRAGMENTATION = 0.05  # the share of a card that the allocator holds but cannot hand out
 
@@ -120,7 +121,7 @@ def _succeeds(work: Callable[[], None]) -> bool:
     try:
         work()
     except (RuntimeError, MemoryError) as error:
-        if not stopping.is_out_of_memory(error):
+        if not signals.is_out_of_memory(error):
             raise
         return False
     return True

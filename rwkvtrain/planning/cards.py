@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from rwkvtrain import hardware
-from rwkvtrain.errors import UserError
+from rwkvtrain.base import hardware
+from rwkvtrain.base.errors import UserError
 
 GIB = 2**30
 # Dense tensor-core TFLOP/s with fp32 sums, fp32 TFLOP/s, memory GB/s, GB/s over the best link

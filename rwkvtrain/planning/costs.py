@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from rwkvtrain.config import Settings
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.zero_config import automatic_accumulation, automatic_bucket
 from rwkvtrain.engine.zero_json import ACCUMULATION_BYTES
 from rwkvtrain.models.loss import slice_size

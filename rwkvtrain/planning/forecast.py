@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-from rwkvtrain.config import Settings
+from rwkvtrain.config.schedule import Schedule
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.loading import TrainingData
 from rwkvtrain.planning.costs import GOOD, POOR, Costs
-from rwkvtrain.schedule import Schedule
 
 _DISK_BYTES_PER_SECOND = 250e6  # written, synced and hashed
 

@@ -3,12 +3,12 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from rwkvtrain import console
+from rwkvtrain.base import console
 from rwkvtrain.planning import advice
 from rwkvtrain.planning.forecast import Forecast
 
 if TYPE_CHECKING:
-    from rwkvtrain.planning.trial import Trial
+    from rwkvtrain.tools.plan.trial import Trial
 
 _CURVE_POINTS = 6
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import psutil
 
-from rwkvtrain import console
+from rwkvtrain.base import console
 from rwkvtrain.planning.forecast import Forecast
 
 JUDGED_SECONDS = 15.0

@@ -1,6 +1,6 @@
 import numpy as np
 
-from rwkvtrain import flags
+from rwkvtrain.config import flags
 from rwkvtrain.data import loading
 
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rwkvtrain.base.errors import UserError
 from rwkvtrain.data import binidx
-from rwkvtrain.errors import UserError
 from tests.data.helpers import corpus_of, documents_of, written
 
 DOCUMENTS = ["one", "three", "xx"]

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from rwkvtrain import files
+from rwkvtrain.base import files
+from rwkvtrain.base.errors import NewerFormatError, UserError
 from rwkvtrain.data import building
-from rwkvtrain.errors import NewerFormatError, UserError
 from tests.data.helpers import corpus_of, documents_of, written
 from tests.runs import execute, json_of, wait_for
 

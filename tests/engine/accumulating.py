@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from rwkvtrain.config import Settings
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.feed import StepData
-from rwkvtrain.engine.meeting import World
+from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.engine.zero_json import import_deepspeed

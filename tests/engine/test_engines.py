@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from rwkvtrain import files
+from rwkvtrain.base import files
 from tests import worker
 from tests.runs import TINY, assert_same_bits, curve, final_weights, launch_many, metrics
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from rwkvtrain.config import Settings
+from rwkvtrain.base.errors import RunError
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import stalls, start
-from rwkvtrain.errors import RunError
 from tests.runs import wait_for
 
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from rwkvtrain import flags
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config import flags
 from rwkvtrain.engine.zero_config import EngineConfig, ModelSize
-from rwkvtrain.errors import UserError
 from tests.data.helpers import written
 
 pytest.importorskip("deepspeed")

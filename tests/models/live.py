@@ -1,6 +1,6 @@
 import torch
 
-from rwkvtrain.config import Settings
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.models.spec import new_spec
 from rwkvtrain.models.stack import LanguageModel
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import rwkvtrain
-from rwkvtrain.config import Settings
-from rwkvtrain.errors import UserError
-from rwkvtrain.models import opening, weights
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.models.io import opening, weights
 from tests import worker
 from tests.models.live import live_model, random_tokens
 from tests.runs import TINY, assert_same_bits, command, curve, final_weights, json_of, train

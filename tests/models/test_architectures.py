@@ -8,7 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rwkvtrain
-from rwkvtrain.models import sampling
+from rwkvtrain.inference import sampling
 from tests import served, worker
 from tests.runs import assert_same_bits, command, json_of
 

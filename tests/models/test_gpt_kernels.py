@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import rwkvtrain
-from rwkvtrain import hardware
-from rwkvtrain.models import exporting
+from rwkvtrain.base import hardware
+from rwkvtrain.models.io import writers
 from rwkvtrain.models.loss import Objective
 from tests.models.live import random_tokens
 
@@ -71,7 +71,7 @@ def test_expanding_changes_neither_results_nor_exports(folder, tmp_path, monkeyp
     monkeypatch.setattr(hardware, "capability", lambda _: V100)
     model = rwkvtrain.load_model(folder)
     torch.testing.assert_close(train_score_and_generate(model), expected)
-    exporting.write_folder(model, torch.float32, None, 16, tmp_path / "export")
+    writers.write_folder(model, torch.float32, None, 16, tmp_path / "export")
     model.write_config(tmp_path / "checkpoint", shards={})
     original = json.loads((folder / "config.json").read_text())
     for name in ("export", "checkpoint"):

@@ -61,8 +61,8 @@ def test_loss_gradients_and_steps_are_the_model_s_own(tmp_path, kind):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_weights_stay_mapped_in_their_own_type_until_an_engine_takes_them(tmp_path):
-    from rwkvtrain.config import Settings
-    from rwkvtrain.models import opening, weights
+    from rwkvtrain.config.settings import Settings
+    from rwkvtrain.models.io import opening, weights
 
     saved(tmp_path, "mistral", torch.bfloat16, max_shard_size="30KB")
     model = opening.open_stored(weights.read_model(str(tmp_path)), Settings(), "cpu", None)

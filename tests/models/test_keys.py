@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import rwkvtrain
-from rwkvtrain.errors import UserError
+from rwkvtrain.base.errors import UserError
 from tests.models.live import live_model
 
 DEEP_EMBED = ["ffn.s0", "ffn.s1", "ffn.s2", "ffn.s_emb.weight", "ffn.s_emb_x.weight"]

@@ -4,11 +4,11 @@ import math
 import pytest
 import torch
 
-from rwkvtrain.config import Settings
-from rwkvtrain.measuring import memory, steps
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.models.spec import new_spec
 from rwkvtrain.models.stack import Block, LanguageModel
+from rwkvtrain.tools.bench import memory, steps
 from tests.models.live import live_model, random_tokens
 
 each_type = pytest.mark.parametrize(

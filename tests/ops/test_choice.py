@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from rwkvtrain.errors import UserError
+from rwkvtrain.base.errors import UserError
 from rwkvtrain.ops import choice, cpu
 from rwkvtrain.ops.backend import Backend, BackendError
 from tests.ops.cases import OPS, assert_loss_matches_float64, assert_matches_float64
@@ -87,7 +87,9 @@ def test_processes_share_one_build_and_import_builds_nothing(tmp_path, monkeypat
     log, cache = tmp_path / "calls", tmp_path / "my $cache"
     compiler(tmp_path, monkeypatch, f'echo "$*" >> "{log}"; g++ "$@"')
     environment = os.environ | {"RWKVTRAIN_CACHE": str(cache)}
-    subprocess.run([sys.executable, "-c", "import rwkvtrain.run"], env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "-c", "import rwkvtrain.training.run"], env=environment, check=True
+    )
     assert not log.exists()
     assert not cache.exists()
 

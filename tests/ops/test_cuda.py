@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from rwkvtrain.measuring.kernels import CLASSIC, ClassicWkv
 from rwkvtrain.ops.backend import Backend, BackendError
 from rwkvtrain.ops.catalogue import CROSS_ENTROPY, LIF, WKV4, mix, random_inputs
+from rwkvtrain.tools.bench.kernels import CLASSIC, ClassicWkv
 from tests.conftest import cuda_backend
 from tests.ops.cases import OPS, assert_close, assert_loss_matches_float64, assert_matches_float64
 

@@ -1,0 +1,224 @@
+"""Files that appear whole or not at all, and the folders that ship with the package."""
+
+import codecs
+import glob
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import SoftFileLease
+
+from rwkvtrain.base.errors import NewerFormatError, UserError
+
+# All holders of a lock must agree on this, whatever their version.
+LEASE_SECONDS = 20
+BUILD_SECONDS: list[float] = []  # of each build by this process; a later one will not need them
+
+# Longest first: UTF-32's little-endian mark begins like UTF-16's.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+
+
+def bundled(folder: str) -> Path:
+    """`cuda`, `configs` or `launch`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / folder if (package / folder).is_dir() else package.parent / folder
+
+
+def find_config(flag: str, name: str, folder: str, suffix: str) -> Path:
+    """The user's file of that name, or else the bundled one in `configs/FOLDER`."""
+    if (path := Path(name).expanduser()).is_file():
+        return path
+    known = {path.stem: path for path in sorted((bundled("configs") / folder).glob(f"*{suffix}"))}
+    if found := known.get(name.lower().removesuffix(suffix).replace("_", "-")):
+        return found
+    others = f", or name one of {', '.join(known)}" if known else ""
+    raise UserError(f"{flag} {name}: no such file. Check the path{others}.")
+
+
+def cache_home() -> Path:
+    if chosen := os.environ.get("RWKVTRAIN_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rwkvtrain"
+
+
+def digest(*parts: object) -> str:
+    """A short, stable hash of JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def file_sha256(path: Path, advance: Callable[[int], object] = int) -> str:
+    hasher = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            hasher.update(block)
+            advance(len(block))
+    return hasher.hexdigest()
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a file's byte order mark declares."""
+    return next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
+
+
+def read_small_text(path: Path, limit: int = 1 << 20) -> str:
+    """A settings file, however the user's editor saved it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+        if len(data) > limit:
+            raise UserError(f"{path} is over {limit >> 20} MiB. Is it the file that you meant?")
+        return data.decode(marked_encoding(data) or "utf-8").removeprefix("\ufeff")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+
+
+def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
+    """One of our own records, which names its format version."""
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        too_new = record["format"] > newest
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged. Restore it from a copy.") from None
+    if too_new:
+        raise NewerFormatError(
+            f"{path} has format {record['format']}, and this rwkvtrain reads up to {newest}. "
+            "Upgrade rwkvtrain."
+        )
+    return record
+
+
+def write_json(path: Path, record: object) -> None:
+    write_atomically(path, json.dumps(record, indent=2) + "\n")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with publish_file(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def publish_file(target: Path) -> Iterator[Path]:
+    """Yield a private name, and rename it to `target` when the block ends without error."""
+    draft = _draft_name(target)
+    try:
+        yield draft
+        _sync(draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def publish_folder(target: Path, *, replace: bool = False) -> Iterator[Path]:
+    """Yield a private folder, and rename it to `target` when the block ends without error.
+
+    Without `replace`, it fails if `target` exists and is more than an empty folder.
+    """
+    draft, old = _draft_name(target), _draft_name(target)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            _sync(path)
+        if replace and target.exists():
+            target.rename(old)
+        try:
+            draft.rename(target)
+        except OSError:
+            if old.exists():
+                old.rename(target)
+            raise
+        _sync(target.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def lease(path: Path) -> SoftFileLease:
+    """A lock that works on any shared disk.
+
+    A dead holder's lock is taken at once on the same host, and after LEASE_SECONDS elsewhere.
+    """
+    return SoftFileLease(path, lease_duration=LEASE_SECONDS, heartbeat_interval=1)
+
+
+def build_once(target: Path, build: Callable[[Path], None]) -> bool:
+    """Make the folder `target` with `build`, unless it exists. Return whether this call built it.
+
+    Processes that arrive together wait for the first. The lock only saves work: the rename keeps
+    the result right even if two builders overlap.
+    """
+    if target.is_dir():
+        return False
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with lease(target.with_name(f".{target.name}.lock")):
+        if target.is_dir():
+            return False
+        remove_drafts(target.parent, glob.escape(target.name))
+        began = time.monotonic()
+        try:
+            with publish_folder(target) as draft:
+                build(draft)
+        except OSError:
+            # This process was suspended past its lease, and another one has built it meanwhile.
+            if not target.is_dir():
+                raise
+    BUILD_SECONDS.append(time.monotonic() - began)
+    return True
+
+
+def remove_drafts(folder: Path, pattern: str = "*") -> None:
+    """Delete what killed writers left. The caller must be the only writer of those names."""
+    for draft in folder.glob(f".{pattern}.*.draft"):
+        if draft.is_dir():
+            # Renamed first, so that a writer that is only suspended cannot publish half of it.
+            with suppress(OSError):
+                shutil.rmtree(draft.rename(f"{draft}.draft"))
+        else:
+            draft.unlink(missing_ok=True)
+
+
+def remove_folder(folder: Path) -> None:
+    """Delete a folder so that a kill midway leaves nothing under its name."""
+    shutil.rmtree(folder.rename(_draft_name(folder)))
+
+
+def spare_name(path: Path) -> Path:
+    """Where to keep a file or folder of the user's that is in the way."""
+    names = (path.with_name(f"old{number or ''}-{path.name}") for number in itertools.count())
+    return next(name for name in names if not name.exists())
+
+
+def set_aside(path: Path) -> Path:
+    return path.rename(spare_name(path))
+
+
+def _draft_name(target: Path) -> Path:
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:12]}.draft")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

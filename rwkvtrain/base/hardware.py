@@ -1,0 +1,180 @@
+"""The device and the precision of this process, checked before any slow work."""
+
+import os
+import resource
+import shutil
+import subprocess
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# CUDA 13 cannot target cards before sm_75, and newer torch releases drop the cu126 build.
+OLD_CARD_INSTALL = (
+    "pip install --force-reinstall torch==2.13.0 --index-url https://download.pytorch.org/whl/cu126"
+)
+DEFAULT_INSTALL = (
+    "pip install --force-reinstall torch==2.13.0 --index-url https://download.pytorch.org/whl/cu130"
+)
+CUDA_12_DRIVER, CUDA_13_DRIVER = 525, 580  # the oldest that each runs on
+
+Capability = tuple[int, int]
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "auto" and os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        wanted = "cpu"
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        problem = unused_gpu_problem()
+        if wanted == "cuda":
+            raise UserError(problem or "--device cuda: no GPU is visible. Use --device cpu.")
+        if problem:
+            console.warn(f"Running on the CPU. {problem}")
+        return torch.device("cpu")
+    index, visible = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= visible:
+        raise UserError(
+            f"This node has more processes than its {console.count(visible, 'visible GPU')}. "
+            "Lower --num_processes, or check CUDA_VISIBLE_DEVICES."
+        )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's own warning about the build names no cure
+        name, found = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
+    check_torch_build(name, found, torch.cuda.get_arch_list())
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def capability(device: torch.device) -> Capability | None:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+
+def check_torch_build(card: str, found: Capability, architectures: list[str]) -> None:
+    number = 10 * found[0] + found[1]
+    for architecture in architectures:
+        kind, _, digits = architecture.partition("_")
+        built = int(digits.rstrip("af"))
+        # Machine code runs within one major version, and PTX on anything newer.
+        if built <= number and (kind == "compute" or built // 10 == found[0]):
+            return
+    raise UserError(
+        f"This torch build has no code for the {card} (sm_{number}); it has "
+        f"{', '.join(architectures)}. Run: {OLD_CARD_INSTALL if number < 75 else DEFAULT_INSTALL}"
+    )
+
+
+def choose_precision(wanted: str, card: Capability | None) -> str:
+    """By capability: `torch.cuda.is_bf16_supported()` says yes on a V100, counting emulation."""
+    if wanted == "auto":
+        if card is None or card < (7, 0):
+            return "fp32"
+        return "bf16" if card >= (8, 0) else "fp16"
+    if wanted == "bf16" and card and card < (8, 0):
+        raise UserError(
+            f"This GPU (sm_{card[0]}{card[1]}) has no bf16 hardware: torch would emulate it "
+            "without tensor cores. Use --precision fp16, which trains with loss scaling."
+        )
+    return wanted
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"CPU ({console.count(torch.get_num_threads(), 'thread')})"
+    card = torch.cuda.get_device_properties(device)
+    return f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB)"
+
+
+def finish(device: torch.device) -> None:
+    """Wait for the work that is queued on the device."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def free_memory(device: torch.device) -> int:
+    """What this process may still take. On a CPU, that is its share of the node or container."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free, own = psutil.virtual_memory().available, psutil.Process().memory_info()
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    limits = [free // processes, *(limit // processes - own.rss for limit in _cgroup_limits())]
+    if (space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(space - own.vms)
+    return max(0, min(limits))
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Containers and SLURM set these, on the process's own group or on one above it."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            for group in (own := Path(name.lstrip("/")), *own.parents):
+                for file in (group / "memory.max", "memory" / group / "memory.limit_in_bytes"):
+                    if controllers in ("", "memory"):
+                        with suppress(OSError, ValueError):
+                            yield int(("/sys/fs/cgroup" / file).read_text())
+
+
+def installed_gpus() -> list[dict[str, str]]:
+    """What the driver reports, whatever torch makes of it."""
+    fields = ("name", "compute_cap", "memory.total", "driver_version")
+    if gpus := _ask_driver(fields):
+        return gpus
+    # An old driver refuses the whole query, because it does not know compute_cap.
+    older = _ask_driver(tuple(field for field in fields if field != "compute_cap"))
+    return [gpu | {"compute_cap": "unknown"} for gpu in older]
+
+
+def _ask_driver(fields: tuple[str, ...]) -> list[dict[str, str]]:
+    if not (tool := shutil.which("nvidia-smi")):
+        return []
+    command = [tool, f"--query-gpu={','.join(fields)}", "--format=csv,noheader"]
+    try:
+        output = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = [line.split(", ") for line in output.stdout.splitlines()]
+    return [dict(zip(fields, row, strict=True)) for row in rows if len(row) == len(fields)]
+
+
+def unused_gpu_problem() -> str | None:
+    """Why torch sees no GPU although the machine has one."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (gpus := installed_gpus()):
+        return None
+    gpu = gpus[0]
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU build"
+    return (
+        f"torch {build} and cannot use the {gpu['name']} with driver {gpu['driver_version']}. "
+        f"{_cure_for(gpu)}"
+    )
+
+
+def _cure_for(gpu: dict[str, str]) -> str:
+    """launch/setup.sh chooses by the same rules."""
+    driver, card = _number(gpu["driver_version"].partition(".")[0]), _number(gpu["compute_cap"])
+    needs_cuda_13 = card >= 10  # the cu126 build ends at sm_90
+    has_cuda_13 = card >= 7.5 and driver >= CUDA_13_DRIVER
+    install = DEFAULT_INSTALL if needs_cuda_13 or has_cuda_13 else OLD_CARD_INSTALL
+    needed = CUDA_13_DRIVER if needs_cuda_13 else CUDA_12_DRIVER
+    if 0 < driver < needed:
+        return (
+            f"That driver is too old: update it to {needed} or later (on a data-centre card, "
+            f"NVIDIA's cuda-compat package may do instead). Then run: {install}"
+        )
+    return f"Run: {install}"
+
+
+def _number(text: str) -> float:
+    """0 where the driver gives none, as in "[N/A]"."""
+    try:
+        return float(text)
+    except ValueError:
+        return 0.0

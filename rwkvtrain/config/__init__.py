@@ -1,0 +1,1 @@
+"""Settings, the flags and recipes that give them, and the schedule. Nothing here imports torch."""

@@ -1,0 +1,53 @@
+"""What every command shares: errors become a message and an exit status."""
+
+import io
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import RunError, UserError
+from rwkvtrain.config import flags
+from rwkvtrain.config.settings import Settings
+
+
+def execute(action: Callable[[list[str]], int | None], argv: Sequence[str] | None) -> int:
+    console.forget_said()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # any name prints under LC_ALL=C
+    try:
+        return action(list(sys.argv[1:] if argv is None else argv)) or 0
+    except RunError as error:
+        console.report_error(str(error))
+        return error.exit_status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        if not error.strerror:
+            raise
+        place = f"{error.filename}: " if error.filename else ""
+        console.report_error(f"{place}{error.strerror}. Check the path, its rights and free space.")
+        return UserError.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def report(
+    command: str,
+    argv: Sequence[str],
+    compute: Callable[[Settings], dict[str, Any]],
+    describe: Callable[[dict[str, Any]], str],
+) -> int:
+    """Run a command that has --json. Its result goes to stdout, and all else to stderr."""
+    settings = flags.parse(command, argv)
+    with redirect_stdout(sys.stderr):
+        result = compute(settings)
+    if console.rank() == 0:
+        print(json.dumps(result, allow_nan=False) if settings.json else describe(result))
+    return 0 if result.get("ok", True) else 1

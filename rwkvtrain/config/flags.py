@@ -1,0 +1,159 @@
+"""From a command line, with its recipe, to Settings."""
+
+import argparse
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rwkvtrain.base.errors import UserError, did_you_mean
+from rwkvtrain.config import foreign_flags, recipe_file
+from rwkvtrain.config.recipe_file import Typed
+from rwkvtrain.config.settings import (
+    ALTERNATIVES,
+    COMMANDS,
+    FLAGS,
+    LATEST,
+    Settings,
+    default_lr_final,
+)
+
+CONFIG_HELP = "A bundled recipe, or your own YAML file. Flags win over it."
+_SCORED_SOURCES = ("data_file", "valid_file", "test_file", "valid_fraction")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if "expected" in message:
+            message += ". Write a value that starts with a dash as --flag=VALUE"
+        raise UserError(f"{message.removeprefix('argument ')}. See `{self.prog} --help`.")
+
+
+def parse(
+    command: str,
+    argv: Sequence[str] = (),
+    base: Typed | None = None,
+    keywords: Mapping[str, object] | None = None,
+) -> Settings:
+    """Keywords win over flags, flags over the recipe wherever they stand, and that over `base`."""
+    layers = [_read_flags(command, words) for words in (argv, _as_flags(keywords or {}))]
+    named = [layer.pop("config")[0][0] for layer in layers if "config" in layer]
+    names = layers[0].pop("names", ([], ""))[0]
+    recipe = recipe_file.read(recipe_file.find(named[-1])) if named else {}
+    # What a flag names for scoring displaces all the sources in a run's config.yaml.
+    rivals = (*ALTERNATIVES, _SCORED_SOURCES) if command == "evaluate" else ALTERNATIVES
+    merged: Typed = {}
+    for layer in (base or {}, recipe, *layers):
+        _refuse_two_alternatives(layer)
+        displaced = {name for group in rivals if set(group) & set(layer) for name in group}
+        displaced |= _outdated_by(layer, merged)
+        merged = {name: typed for name, typed in merged.items() if name not in displaced} | layer
+    accepted = COMMANDS[command].flags
+    values = {name: convert(name, *merged[name]) for name in merged if name in accepted}
+    # The word itself means the newest checkpoint, unless it can only be meant as a folder.
+    spelled_out = "resume" in values and merged["resume"][0] == [LATEST]
+    if spelled_out and "proj_dir" not in values and Path(LATEST).is_dir():
+        values["resume"] = f"./{LATEST}"
+    return Settings().with_choices(**values, names=tuple(names))
+
+
+def _outdated_by(layer: Typed, earlier: Typed) -> set[str]:
+    """A run's config.yaml also holds settings that only followed from others."""
+    names = {"spike_embedding"} if "model_type" in layer else set()
+    if "load_model" in layer:
+        names |= {"n_layer", "n_embd", "head_size", "vocab_size", "spike_embedding"}
+    if "lr_init" in layer and {"lr_init", "lr_final"} <= {*earlier}:
+        first, last = (convert(name, *earlier[name]) for name in ("lr_init", "lr_final"))
+        names |= {"lr_final"} if last == default_lr_final(first) else set()
+    return names
+
+
+def _read_flags(command: str, argv: Sequence[str]) -> Typed:
+    parser = _parser(command)
+    namespace, unknown = parser.parse_known_args([_with_underscores(word) for word in argv])
+    if COMMANDS[command].names:
+        namespace.names = [word for word in unknown if not word.startswith("-")]
+        unknown = [word for word in unknown if word.startswith("-")]
+    if unknown:
+        parser.error(_explain_unknown(command, unknown[0]))
+    return {
+        name: (words if isinstance(words, list) else [words], f"--{name}")
+        for name, words in vars(namespace).items()
+    }
+
+
+def _as_flags(settings: Mapping[str, object]) -> list[str]:
+    argv = []
+    for name, value in settings.items():
+        if value is not None:
+            items = value if isinstance(value, list | tuple) else [value]
+            argv += [f"--{name}={item}" for item in items]
+    return argv
+
+
+def convert(name: str, words: list[str], where: str) -> Any:
+    flag = FLAGS[name]
+    if len(words) > 1 and not flag.many:
+        raise UserError(f"{where} takes one value, not a list.")
+    if name == "resume" and words[0].lower() in ("true", "false"):  # as a recipe would say it
+        return LATEST if words[0].lower() == "true" else None
+    values = []
+    for word in words:
+        try:
+            values.append(flag.parse(word))
+        except ValueError as wanted:
+            raise UserError(f"{where} needs {wanted}, not {word!r}.") from None
+    return tuple(values) if flag.many else values[0]
+
+
+def _parser(command: str) -> _Parser:
+    names = COMMANDS[command].names
+    parser = _Parser(
+        prog=f"rwkvtrain {command}",
+        usage=f"%(prog)s {names}... [flags]" if names else "%(prog)s [flags]",
+        description=COMMANDS[command].summary
+        + ("" if names else " --ctx-len works like --ctx_len."),
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    if not names:
+        parser.add_argument("--config", metavar="NAME|FILE", help=CONFIG_HELP)
+    groups = {name: parser.add_argument_group(name) for name in COMMANDS[command].groups}
+    defaults = dataclasses.asdict(Settings())
+    for name, flag in COMMANDS[command].flags.items():
+        options: dict[str, Any] = {"metavar": flag.metavar, "help": flag.help, "dest": name}
+        if defaults[name] and name != "prompt":
+            options["help"] += f" [{defaults[name]}]"
+        if flag.many:
+            options |= {"nargs": "+", "action": "extend"}
+        elif flag.bare:
+            options |= {"nargs": "?", "const": flag.bare}
+        groups[flag.group].add_argument(*(f"--{word}" for word in (name, *flag.aliases)), **options)
+    return parser
+
+
+def _with_underscores(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    name = flag[2:].replace("-", "_")
+    return (
+        f"--{name}{equals}{value}" if word[:2] == "--" and name in recipe_file.SPELLINGS else word
+    )
+
+
+def _explain_unknown(command: str, word: str) -> str:
+    if not word.startswith("-"):
+        return f"{word!r} belongs to no flag. Put quotes around a value with spaces"
+    flag = word.partition("=")[0]
+    name = flag.lstrip("-").replace("-", "_")
+    if name in FLAGS and name not in COMMANDS[command].flags:
+        return f"{flag} does not apply to {command}"
+    known = [*COMMANDS[command].flags, "config"]
+    hint = foreign_flags.ADVICE.get(name) or did_you_mean(name, known, "--")
+    return f"unknown flag {flag}" + (f" ({hint.strip()})" if hint else "")
+
+
+def _refuse_two_alternatives(layer: Typed) -> None:
+    for group in ALTERNATIVES:
+        places = [layer[name][1] for name in group if name in layer]
+        if len(places) > 1:
+            raise UserError(f"{places[0]} and {places[1]} are alternatives. Keep one.")

@@ -1,0 +1,71 @@
+"""Settings as YAML: recipes for --config, and the config.yaml that a run leaves."""
+
+from pathlib import Path
+
+import yaml
+
+from rwkvtrain.base import files
+from rwkvtrain.base.errors import NewerFormatError, UserError, did_you_mean
+from rwkvtrain.config import foreign_flags
+from rwkvtrain.config.settings import COMMANDS, FLAGS, Settings
+
+FORMAT = 1
+HEADER = "# Written by rwkvtrain: every setting of a run. Use it with --config.\n"
+
+# A setting's words as they were typed, and where.
+Typed = dict[str, tuple[list[str], str]]
+
+SPELLINGS = {word: name for name, flag in FLAGS.items() for word in (name, *flag.aliases)}
+
+
+def read(path: Path) -> Typed:
+    """The recipe's values as text, so that they are parsed exactly like flags."""
+    try:
+        root = yaml.compose(files.read_small_text(path), Loader=yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise UserError(f"{path} is not valid YAML: {problem[:300]}") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{path} must hold lines of the form `ctx_len: 1024`.")
+    typed: Typed = {}
+    seen = set()
+    for key, value in root.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):  # printing it would expand its aliases
+            raise UserError(f"{where}: a setting's name is one word, as in `ctx_len: 1024`.")
+        word = key.value.lstrip("-").replace("-", "_")
+        if word == "format":
+            if value.value != str(FORMAT):
+                raise NewerFormatError(
+                    f"{where}: only format {FORMAT} is known. Upgrade rwkvtrain."
+                )
+            continue
+        if word not in SPELLINGS:
+            advice = foreign_flags.ADVICE.get(word)
+            hint = f" {advice}" if advice else did_you_mean(word[:80], SPELLINGS)
+            raise UserError(f"{where}: unknown setting {word[:80]!r}.{hint}")
+        if SPELLINGS[word] in seen:
+            raise UserError(f"{where}: {word} is set twice. Keep one.")
+        seen.add(SPELLINGS[word])
+        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise UserError(f"{where}: {word} takes a plain value. Put it in quotes.")
+        words = [item.value for item in items if item.style or item.value not in ("", "~", "null")]
+        if words:
+            typed[SPELLINGS[word]] = words, f"{where}: {word}"
+    return typed
+
+
+def find(name: str) -> Path:
+    return files.find_config("--config", name, "recipes", ".yaml")
+
+
+def dump(settings: Settings) -> str:
+    record: dict[str, object] = {"format": FORMAT}
+    for name in COMMANDS["finetune"].flags:
+        value = getattr(settings, name)
+        if name != "resume" and value not in (None, ()):
+            record[name] = list(value) if isinstance(value, tuple) else value
+    # Written as it is, U+0085 would be read back as a line break.
+    readable = "\\x85" not in ascii(record)
+    return HEADER + yaml.safe_dump(record, sort_keys=False, allow_unicode=readable)

@@ -1,0 +1,190 @@
+"""Turn what the user typed into a sorted list of files, each with its format."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
+
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError, did_you_mean
+from rwkvtrain.config.settings import FIRST_READING, Settings
+from rwkvtrain.data.readers import named, walking
+
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
+_FORMATS = {
+    ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv",
+    ".parquet": "parquet", ".npy": "npy", ".zip": "zip",
+}  # fmt: skip
+_NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path  # for a Megatron pair, the .bin
+    format: str
+    encoding: str | None = None
+    index: Path | None = None  # the pair's .idx
+    # An empty file is a mistake if it was named, and just skipped inside a folder.
+    named_directly: bool = field(default=True, compare=False)
+    alone: bool = field(default=False, compare=False)  # the only file of the whole command
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.path, self.index) if self.index else (self.path,)
+
+    @property
+    def real_file(self) -> tuple[int, int]:
+        """The same for all the links to one file."""
+        status = self.path.stat()
+        # Some network file systems give every file the number 0.
+        return status.st_dev, status.st_ino or hash(self.path.resolve())
+
+
+def format_of(name: str) -> str:
+    path = PurePath(name.lower())
+    if path.suffix in _COMPRESSED:
+        path = path.with_suffix("")
+    return _FORMATS.get(path.suffix, "text")
+
+
+def expand(words: Sequence[str], settings: Settings, split: str) -> list[Source]:
+    """Sorted by path, whatever order they were given in. A file reached twice counts once."""
+    by_path: dict[Path, Source] = {}
+    for word in words:
+        for source in _expand_one(word, settings, split):
+            if source.named_directly or source.path.absolute() not in by_path:
+                by_path[source.path.absolute()] = source
+    found = list(by_path.values())
+    if settings.reading != FIRST_READING:
+        found = _each_real_file_once(_only_data(found))
+    found.sort(key=lambda source: walking.sort_key(str(source.path.absolute())))
+    all_words = {*settings.data_file, *settings.valid_file, *settings.test_file}
+    if len(found) == 1 and len(all_words) <= 1:
+        return [replace(found[0], alone=True)]
+    return found
+
+
+def _only_data(found: list[Source]) -> list[Source]:
+    kept: list[Source] = []
+    skipped: list[Source] = []
+    for source in found:
+        is_data = source.named_directly or not walking.is_no_data(source.path.name)
+        (kept if is_data else skipped).append(source)
+    if not kept:
+        raise UserError(
+            f"Found only files that are no data: {_listed(skipped)}. Name one to read it."
+        )
+    if skipped:
+        console.say_once(f"Skipped as no data, unless you name them: {_listed(skipped)}")
+    return kept
+
+
+def _each_real_file_once(found: list[Source]) -> list[Source]:
+    def real_names_first(source: Source) -> tuple[bool, list[str]]:
+        path = source.path.absolute()
+        return os.path.realpath(path) != str(path), walking.sort_key(str(path))
+
+    kept: dict[tuple[int, int], Source] = {}
+    repeats = []
+    for source in sorted(found, key=real_names_first):
+        if kept.setdefault(source.real_file, source) is not source:
+            repeats.append(source)
+    if repeats:
+        console.say_once(f"Skipped as links to files that are read anyway: {_listed(repeats)}")
+    return list(kept.values())
+
+
+def _listed(found: list[Source]) -> str:
+    shown = ", ".join(str(source.path) for source in found[:_NAMES_SHOWN])
+    more = len(found) - _NAMES_SHOWN
+    return f"{shown} and {more:,} more" if more > 0 else shown
+
+
+def _expand_one(word: str, settings: Settings, split: str) -> list[Source]:
+    path = Path(word).expanduser()
+    # A folder with a set's name may hold all its splits, so only a file hides the name.
+    if not path.is_file() and (chosen := named.parse(word, split)):
+        encoding = "raw" if chosen[0] == "enwik8" else None
+        return [Source(named.fetch(*chosen, settings.cache), "text", encoding)]
+    if not path.is_dir() and (pair := _pair(path)):
+        return [pair]
+    if path.is_file():
+        if path.suffix.lower() == ".idx":
+            raise UserError(f"{path} has no .bin beside it. A Megatron data set needs both files.")
+        return [Source(path, format_of(path.name), settings.encoding)]
+    if path.exists() and not path.is_dir():
+        raise UserError(f"{word} is not a regular file. Save its contents to one, and pass that.")
+    sources = list(_find(path, settings))
+    if sources:
+        return sources
+    if path.is_dir():
+        raise UserError(f"The folder {word} holds no data files. Check the path.")
+    for half, other in ((".bin", ".idx"), (".idx", ".bin")):
+        if Path(f"{path}{half}").exists():
+            raise UserError(f"{path}{half} has no {other} beside it. A Megatron set needs both.")
+    nearby = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    hint = did_you_mean(str(path), [*nearby[:5000], *named.NAMES])
+    raise UserError(
+        f"No file, folder or named data set matches {word}.{hint or ' Check the path.'}"
+    )
+
+
+def _find(path: Path, settings: Settings) -> Iterator[Source]:
+    """The files of a folder or a glob."""
+    ours = {settings.cache.resolve(), Path(settings.proj_dir).expanduser().resolve()}
+    as_first_read = settings.reading == FIRST_READING
+    if path.is_dir():
+        matches = [path]
+    else:
+        root, parts = walking.split_pattern(path)
+        if as_first_read:
+            names = glob.glob("/".join(parts), root_dir=root, recursive=True)  # noqa: PTH207
+            matches = [root / name for name in names]
+        else:
+            matches = list(walking.matches(root, parts, ours))
+    folders_under = _folders_by_every_link if as_first_read else walking.folders_under
+    for match in matches:
+        if match.is_dir():
+            for folder in folders_under(match, ours):
+                yield from _files_in(folder, settings)
+        else:
+            by_name = not as_first_read and not walking.has_wildcard(path.name)
+            wanted = by_name and walking.is_no_data(match.name)  # as in **/README.md
+            yield replace(_source(match, settings), named_directly=wanted)
+
+
+def _folders_by_every_link(root: Path, excluded: Set[Path]) -> Iterator[Path]:
+    yield root
+    excluded = excluded | {root.resolve()}
+    for child in walking.children(root):
+        if child.is_dir() and child.resolve() not in excluded:
+            yield from _folders_by_every_link(child, excluded)
+
+
+def _files_in(folder: Path, settings: Settings) -> list[Source]:
+    # A broken link is kept, so that it is reported.
+    plain = [child for child in walking.children(folder) if child.is_file() or not child.exists()]
+    indexes = [child for child in plain if child.suffix.lower() == ".idx"]
+    if pairs := [pair for index in indexes if (pair := _pair(index))]:
+        # Beside Megatron pairs lie their tokenizer and their source text, not more data.
+        if len(plain) > 2 * len(pairs):
+            console.say_once(f"In {folder}, only the .bin/.idx pairs are read.")
+        return pairs
+    return [_source(child, settings) for child in plain]
+
+
+def _source(path: Path, settings: Settings) -> Source:
+    plain = Source(path, format_of(path.name), settings.encoding, named_directly=False)
+    return _pair(path) or plain
+
+
+def _pair(path: Path) -> Source | None:
+    if path.suffix.lower() in (".bin", ".idx"):
+        path = path.with_suffix("")
+    elif path.is_file():
+        return None
+    for data, index in ((".bin", ".idx"), (".BIN", ".IDX")):
+        if Path(f"{path}{data}").is_file() and Path(f"{path}{index}").is_file():
+            return Source(Path(f"{path}{data}"), "binidx", index=Path(f"{path}{index}"))
+    return None

@@ -1,0 +1,232 @@
+"""Open sources as bytes, through compression and archives, and decode them a block at a time."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, cast
+
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import UserError, first_line
+from rwkvtrain.config.settings import FIRST_READING, READING
+from rwkvtrain.data.readers.findings import Findings
+from rwkvtrain.data.readers.sources import Source, format_of
+from rwkvtrain.data.readers.walking import is_clutter, is_no_data, sort_key
+
+BLOCK = 1 << 20
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+@dataclass(frozen=True)
+class Stream:
+    name: str
+    format: str
+    encoding: str | None
+    data: IO[bytes]
+    findings: Findings = field(default_factory=Findings)
+    reading: int = READING
+    alone: bool = True  # whether --encoding would reach no other file
+
+
+class _CountedFile(io.FileIO):
+    def __init__(self, path: Path, advance: Callable[[int], object]) -> None:
+        super().__init__(path)
+        self._advance = advance
+
+    def readinto(self, buffer: Any) -> int:
+        self._advance(size := super().readinto(buffer))
+        return size
+
+
+def open_streams(
+    source: Source, advance: Callable[[int], object], findings: Findings, reading: int
+) -> Iterator[Stream]:
+    """The file, or each file in its archive. `advance` hears of every byte read from disk."""
+
+    def opened(name: str, data: IO[bytes], alone: bool) -> Stream:
+        if reading != FIRST_READING:
+            refuse_lfs_pointer(name, cast(Any, data).peek(len(_LFS_POINTER)))
+        kind = source.format if source.format != "zip" else format_of(name)
+        return Stream(name, kind, source.encoding, _decompressed(data), findings, reading, alone)
+
+    name = str(source.path)
+    with io.BufferedReader(_CountedFile(source.path, advance)) as file:
+        if source.format != "zip":
+            yield opened(name, file, source.alone)
+            return
+        with _archive(name, file) as archive:
+            members = _members(archive, reading, findings)
+            for member in members:
+                inner = f"{name}/{member.filename}"
+                if format_of(inner) in ("zip", "npy") or member.flag_bits & 1:
+                    raise UserError(f"{inner} cannot be read inside the archive. Unpack it first.")
+                with archive.open(member) as data:
+                    yield opened(inner, data, source.alone and len(members) == 1)
+
+
+def formats_inside(source: Source, reading: int) -> list[str]:
+    if source.format != "zip":
+        return [source.format]
+    with source.path.open("rb") as file, _archive(str(source.path), file) as archive:
+        return [format_of(member.filename) for member in _members(archive, reading, Findings())]
+
+
+def refuse_lfs_pointer(name: object, head: bytes) -> None:
+    if head.startswith(_LFS_POINTER):
+        raise UserError(
+            f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`, or download the file "
+            "itself."
+        )
+
+
+@contextmanager
+def _archive(name: str, file: Any) -> Iterator[zipfile.ZipFile]:
+    refuse_lfs_pointer(name, file.peek(len(_LFS_POINTER)))
+    with damage_reported(name), zipfile.ZipFile(file) as archive:
+        yield archive
+
+
+@contextmanager
+def damage_reported(name: str) -> Iterator[None]:
+    broken = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+    try:
+        yield
+    except (*broken, NotImplementedError) as error:
+        raise UserError(
+            f"{name} is damaged or cut short ({first_line(error)}). Copy or download it again."
+        ) from None
+
+
+def read_text(stream: Stream) -> Iterator[str]:
+    """Blocks of text, without a BOM and with LF for every line end.
+
+    With the `raw` encoding nothing is changed: bytes that are not UTF-8 travel as the lone
+    surrogates of Python's `surrogateescape`.
+    """
+    blocks = _decoded(stream)
+    if stream.encoding == "raw":
+        yield from filter(None, blocks)
+        return
+    lone_cr = "\r" if stream.reading == FIRST_READING else "\n"
+    held, first = "", True
+    for text in filter(None, blocks):
+        text = held + (text.removeprefix("\ufeff") if first else text)
+        text, held, first = text.removesuffix("\r"), "\r" * text.endswith("\r"), False
+        if text:
+            yield text.replace("\r\n", "\n").replace("\r", lone_cr)
+    if held:
+        yield lone_cr
+
+
+def _decoded(stream: Stream) -> Iterator[str]:
+    def read(size: int) -> bytes:
+        with damage_reported(stream.name):
+            return stream.data.read(size)
+
+    block = read(max(BLOCK, 4))
+    raw = stream.encoding == "raw"
+    encoding = "utf-8" if raw else files.marked_encoding(block) or stream.encoding or "utf-8"
+    if not raw and not encoding.startswith(("utf-16", "utf-32")):
+        _refuse_binary(stream, block)
+    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape" if raw else "strict")
+    position = 0
+    may_garble = not encoding.startswith("utf")
+    while True:
+        position += len(block)
+        if may_garble and not block.isascii():
+            may_garble = False
+            if _is_utf8(block):
+                stream.findings.note("utf-8", PurePosixPath(stream.name).name)
+        try:
+            yield decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            offset = position - len(error.object) + error.start
+            around = error.object[max(0, error.start - 2000) : error.start + 60_000]
+            raise UserError(
+                f"{stream.name} is not valid {encoding} at byte {offset}. {_cure(stream, around)}"
+            ) from None
+        except UnicodeError:
+            raise UserError(f"{stream.name} has no BOM. Use --encoding {encoding}-le.") from None
+        if not block:
+            return
+        block = read(BLOCK)
+
+
+def _refuse_binary(stream: Stream, head: bytes) -> None:
+    sample = head[:4096]
+    if (zeros := sample.count(0)) * 50 <= len(sample) or zeros < 2:
+        return
+    even, odd = sample[::2].count(0), sample[1::2].count(0)
+    if min(even, odd) * 10 < max(even, odd):
+        guess = f"utf-16-{'le' if odd > even else 'be'}"
+        how = f"use --encoding {guess}" if stream.alone else _conversion(stream, guess)
+        cure = f"If it is UTF-16, {how}"
+    else:
+        cure = "Unpack or convert it, or choose the text files with a glob such as '*.txt'"
+    raise UserError(
+        f"{stream.name} is not text: it is full of zero bytes, from byte {sample.index(0)}. "
+        f"{cure}. Token ids in a .bin need their .idx; --encoding raw takes any bytes as they are."
+    )
+
+
+def _is_utf8(block: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(block)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _cure(stream: Stream, sample: bytes) -> str:
+    import chardet
+
+    guess = (chardet.detect(sample)["encoding"] or "").lower()
+    is_a_guess = guess not in ("", "ascii", "utf-8")
+    if not stream.alone:  # --encoding would garble the UTF-8 files beside this one
+        return f"Mend that spot, or {_conversion(stream, guess if is_a_guess else 'cp1252')}."
+    if not is_a_guess:
+        return "Mend that spot, or name its encoding (--encoding cp1252), or use --encoding raw."
+    return f"Try --encoding {guess} (a guess), or --encoding raw to keep the bytes as they are."
+
+
+def _conversion(stream: Stream, guess: str) -> str:
+    return (
+        f"replace this one file by what `iconv -f {guess} -t utf-8 {console.quoted(stream.name)}` "
+        "prints (the encoding is a guess; unpack the file first if it is packed)"
+    )
+
+
+def _members(archive: zipfile.ZipFile, reading: int, findings: Findings) -> list[zipfile.ZipInfo]:
+    members = []
+    for member in archive.infolist():
+        path = PurePosixPath(member.filename)
+        if member.is_dir() or any(map(is_clutter, path.parts)):
+            continue
+        if reading != FIRST_READING and is_no_data(path.name):
+            findings.note("member", member.filename)
+        else:
+            members.append(member)
+    return sorted(members, key=lambda member: sort_key(member.filename))
+
+
+def _decompressed(file: Any) -> IO[bytes]:
+    # By content: browsers unpack some downloads and keep the extension.
+    magic = file.peek(10)
+    if magic.startswith(b"\x1f\x8b"):
+        return cast(IO[bytes], gzip.GzipFile(fileobj=file))
+    if magic.startswith(b"\xfd7zXZ\x00"):
+        return lzma.LZMAFile(file)
+    if magic.startswith(b"BZh") and magic[4:10] == b"1AY&SY":
+        return bz2.BZ2File(file)
+    if magic.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):  # the second: from pzstd
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(file, "zstd")
+    return file

@@ -1,0 +1,69 @@
+"""Cut long documents into pieces that encode to the same tokens as the whole would."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rwkvtrain.data.readers.shapes import Text
+from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.tokenization.tokenizers import CUT_CONTEXT, Tokenizer
+
+# Characters to aim for. Hugging Face tokenizers lose a quarter of their speed on longer texts.
+PIECE, HUGGING_FACE_PIECE = 1 << 15, 1 << 12
+LONGEST_PIECE = 1 << 18
+_TRIES = 8
+
+# Places where tokenizers start afresh, the surest first: before white space, after a line
+# break, and before punctuation that follows a word.
+_BORDERS = [re.compile(p) for p in (r"(?<=\S)\s", r"(?<=\n)\S", r"(?<=[^\W_])[^\w\s']")]
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    ends_document: bool
+    lead_in: str = ""  # encoded in front of the text,
+    lead_tokens: int = 0  # and dropped again
+
+
+class Cutter:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._piece = HUGGING_FACE_PIECE if isinstance(tokenizer, HuggingFaceTokenizer) else PIECE
+        self._held = ""
+        self._lead = ("", 0)
+        self.forced_cuts = 0
+
+    def feed(self, part: Text) -> Iterator[Piece]:
+        text, start = self._held + part.text, 0
+        # Each search sees the same text wherever the blocks end, so the cuts depend on it alone.
+        while len(text) - start > (
+            2 * self._piece if part.ends_document else LONGEST_PIECE + CUT_CONTEXT
+        ):
+            limit = min(start + LONGEST_PIECE, len(text) - CUT_CONTEXT)
+            found = self._find_cut(text, start + self._piece, limit)
+            if not found and len(text) - start <= LONGEST_PIECE + CUT_CONTEXT:
+                break
+            self.forced_cuts += not found
+            cut, lead = found or (limit, ("", 0))
+            yield Piece(text[start:cut], False, *self._lead)
+            start, self._lead = cut, lead
+        self._held = text[start:]
+        if part.ends_document:
+            yield Piece(self._held, True, *self._lead)
+            self._held, self._lead = "", ("", 0)
+
+    def _find_cut(self, text: str, first: int, limit: int) -> tuple[int, tuple[str, int]] | None:
+        for cut in self._candidates(text, first, limit):
+            left, right = text[max(0, cut - CUT_CONTEXT) : cut], text[cut : cut + CUT_CONTEXT]
+            if (lead := self._tokenizer.lead_in(left, right)) is not None:
+                return cut, lead
+        return None
+
+    def _candidates(self, text: str, first: int, limit: int) -> Iterator[int]:
+        for border in _BORDERS:
+            for match in itertools.islice(border.finditer(text, first, limit), _TRIES):
+                yield match.start()
+        if self._tokenizer.cuts_are_proved:
+            yield from range(first, min(first + CUT_CONTEXT, limit))

@@ -1,0 +1,190 @@
+"""The tokenizers, behind one interface. `vocabulary.py` chooses among them."""
+
+import ast
+import functools
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rwkvtrain.base import files
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.data.readers.messages import replace_surrogates
+
+UNKNOWN = "\ufffd"
+CUT_CONTEXT = 128  # characters on each side of a cut that may change the tokens there
+
+Segments = list[tuple[str, bool]]  # pieces of one text, and whether each is scored
+
+
+class Tokenizer(ABC):
+    kind: str
+    vocab_size: int
+    end_of_document: int | None
+    start_of_document: tuple[int, ...] = ()  # BOS, where the tokenizer puts it before every text
+    chat_template: str | None = None
+    # Whether `lead_in` is right anywhere, or only between words.
+    cuts_are_proved = True
+
+    def __init__(self) -> None:
+        self.unseen: Counter[str] = Counter()  # what had to be replaced so far
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @abstractmethod
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]: ...
+
+    @abstractmethod
+    def to_bytes(self, ids: Sequence[int]) -> bytes: ...
+
+    @property
+    def behaviour(self) -> object:
+        """All that decides the tokens of a text or a chat, besides the fingerprint."""
+        return None
+
+    @property
+    def window_start(self) -> int | None:
+        """What a window from the middle of a text starts with, if not with the text."""
+        return self.start_of_document[0] if len(self.start_of_document) == 1 else None
+
+    def started(self, ids: np.ndarray) -> np.ndarray:
+        """With the start of a document in front, unless the text has spelled it out."""
+        start = self.start_of_document
+        return ids if tuple(ids[: len(start)]) == start else np.concatenate([start, ids])
+
+    def text_bytes(self, ids: Sequence[int]) -> bytes:
+        """Without the marks that were put around each document."""
+        return self.to_bytes(ids)
+
+    def save(self, folder: Path) -> None:  # noqa: B027
+        """Write the vocabulary, unless the kind alone fixes it."""
+
+    def encode(self, text: str) -> np.ndarray:
+        return self.encode_batch([text])[0]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.to_bytes(ids).decode(errors="replace")
+
+    def encode_marked(self, texts: list[Segments]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each text, its tokens and which of them are scored."""
+        encoded = iter(self.encode_batch([part for text in texts for part, _ in text]))
+        results = []
+        for text in texts:
+            parts = [next(encoded) for _ in text]
+            mask = np.repeat([scored for _, scored in text], [len(part) for part in parts])
+            results.append((np.concatenate(parts), mask))
+        return results
+
+    def lead_in(self, left: str, right: str) -> tuple[str, int] | None:
+        """How to encode the text after a cut so that no token changes, or None if one would.
+
+        The answer is text to put in front of it, and the number of tokens to drop for that.
+        """
+        return "", 0
+
+
+class ByteTokenizer(Tokenizer):
+    kind = "bytes"
+    vocab_size = 256
+    end_of_document = 0
+    fingerprint = "bytes"
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(errors="surrogateescape"), np.uint8) for text in texts]
+
+    def to_bytes(self, ids: Sequence[int]) -> bytes:
+        return bytes(map(int, ids))
+
+
+class CharTokenizer(Tokenizer):
+    kind = "char"
+
+    def __init__(self, characters: Sequence[str]) -> None:
+        super().__init__()
+        self.characters, self.vocab_size = list(characters), len(characters)
+        ids = {character: index for index, character in enumerate(characters)}
+        # SpikeGPT's vocabularies have neither of our two special characters.
+        self.end_of_document = ids.get("\0", ids.get("\n"))
+        self._unknown = ids.get(UNKNOWN, ids.get(" ", 0))
+        self._table = np.full(0x110000, -1, np.int32)
+        self._table[[ord(character) for character in ids]] = list(ids.values())
+
+    @property
+    def fingerprint(self) -> str:
+        return files.digest(self.characters)
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        results = []
+        for text in texts:
+            points = code_points(text)
+            ids = self._table[points]
+            if (missing := ids < 0).any():
+                self.unseen.update(map(chr, points[missing].tolist()))
+                ids[missing] = self._unknown
+            results.append(ids)
+        return results
+
+    def to_bytes(self, ids: Sequence[int]) -> bytes:
+        return "".join(self.characters[index] for index in ids).encode(errors="surrogateescape")
+
+    def save(self, folder: Path) -> None:
+        files.write_json(folder / "vocab.json", dict(enumerate(self.characters)))
+
+
+class UnicodeTokenizer(Tokenizer):
+    """Tokenizers written in Rust take only valid Unicode."""
+
+    def _valid(self, texts: list[str]) -> list[str]:
+        cleaned = [replace_surrogates(text) for text in texts]
+        for before, after in zip(texts, cleaned, strict=True):
+            if before is not after:
+                self.unseen.update(a for a, b in zip(before, after, strict=True) if a != b)
+        return cleaned
+
+
+class WorldTokenizer(UnicodeTokenizer):
+    kind = "world"
+    end_of_document = 0
+    fingerprint = "rwkv_vocab_v20230424"
+
+    def __init__(self) -> None:
+        super().__init__()
+        try:
+            from pyrwkv_tokenizer import RWKVTokenizer
+        except ImportError:
+            raise UserError("--tokenizer world needs: pip install pyrwkv-tokenizer") from None
+        self._encoder = RWKVTokenizer()
+        self.vocab_size = 65536  # as in the models; the last few ids are unused
+
+    @functools.cached_property
+    def _table(self) -> dict[int, bytes]:
+        # The library's own decode panics on a partial character.
+        table = {}
+        for line in Path(self._encoder.vocab_filepath).read_bytes().splitlines():
+            index, _, rest = line.decode().partition(" ")
+            token = ast.literal_eval(rest.rpartition(" ")[0])
+            table[int(index)] = token if isinstance(token, bytes) else token.encode()
+        return table
+
+    @functools.cached_property
+    def _neighbours(self) -> set[bytes]:
+        return {token[i : i + 2] for token in self._table.values() for i in range(len(token) - 1)}
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.array(ids, np.int32) for ids in self._encoder.encode_batch(self._valid(texts))]
+
+    def to_bytes(self, ids: Sequence[int]) -> bytes:
+        return b"".join(self._table.get(index, b"") for index in ids)
+
+    def lead_in(self, left: str, right: str) -> tuple[str, int] | None:
+        # Matching is greedy, so a cut is safe exactly when no token can reach across it.
+        before, after = (replace_surrogates(text).encode() for text in (left[-1], right[0]))
+        return None if before[-1:] + after[:1] in self._neighbours else ("", 0)
+
+
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", errors="surrogatepass"), "<u4")

@@ -1,0 +1,98 @@
+"""Tokenizers learned from the corpus: its characters, or a new byte-level BPE."""
+
+import json
+import random
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.data.readers.messages import replace_surrogates
+from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.tokenization.tokenizers import UNKNOWN, CharTokenizer, code_points
+
+DEFAULT_BPE_SIZE = 16384
+SAMPLE_CHARACTERS = 32 << 20
+# The trainer's memory follows the distinct words. Without spaces, nearly all words are distinct.
+DISTINCT_WORD_BYTES = 4 << 20
+_PIECE = 1 << 14
+_END = "<|endoftext|>"
+# Words keep their combining marks, which Indic scripts need, and have a bounded length.
+_WORD = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{1,32}(?!\S)|\s"
+_ROUGH_WORD = re.compile(r"\w{1,32}|[^\w\s]{1,32}")
+
+
+def learn_characters(texts: Iterable[str], model_vocab_size: int | None) -> CharTokenizer:
+    """In code point order, as SpikeGPT numbers them, then an end of document and an unknown."""
+    seen = np.zeros(0x110000, bool)
+    for text in texts:
+        seen[code_points(text)] = True
+    characters = list(map(chr, np.flatnonzero(seen).tolist()))
+    if model_vocab_size is None:
+        return CharTokenizer(characters + [c for c in ("\0", UNKNOWN) if c not in characters])
+    if len(characters) != model_vocab_size:
+        raise UserError(
+            f"The model knows {model_vocab_size:,} tokens, and this text has {len(characters):,} "
+            "different characters. Pass the vocab.json that the model was trained with."
+        )
+    return CharTokenizer(characters)
+
+
+def learn_bpe(texts: Iterable[str], vocab_size: int) -> HuggingFaceTokenizer:
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    if vocab_size < 257:
+        raise UserError("A BPE holds all 256 bytes and an end mark. Use --vocab_size 257 or more.")
+    tokenizer = Tokenizer(models.BPE())
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    words = pre_tokenizers.Split(Regex(_WORD), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[_END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_until_enough_words(_sample(texts)), trainer)
+    return HuggingFaceTokenizer(tokenizer.to_str(), {"eos_token": _END})
+
+
+def _sample(texts: Iterable[str]) -> list[str]:
+    """Pieces drawn evenly from the whole corpus, the same ones every time, in random order."""
+    generator = random.Random(0)
+    kept: list[str] = []
+    room = SAMPLE_CHARACTERS // _PIECE
+    for count, piece in enumerate(_even_pieces(texts)):
+        if count < room:
+            kept.append(piece)
+        elif (slot := generator.randrange(count + 1)) < room:
+            kept[slot] = piece
+    generator.shuffle(kept)
+    return kept
+
+
+def _even_pieces(texts: Iterable[str]) -> Iterator[str]:
+    rest = ""
+    for text in texts:
+        rest += text
+        whole = len(rest) - len(rest) % _PIECE
+        yield from (rest[start : start + _PIECE] for start in range(0, whole, _PIECE))
+        rest = rest[whole:]
+    yield rest
+
+
+def _until_enough_words(pieces: list[str]) -> Iterator[str]:
+    distinct: set[str] = set()
+    size = 0
+    for piece in map(replace_surrogates, pieces):
+        yield piece
+        new = set(_ROUGH_WORD.findall(piece)) - distinct
+        distinct |= new
+        if (size := size + len("".join(new).encode())) > DISTINCT_WORD_BYTES:
+            return
+
+
+def is_learned_bpe(tokenizer: HuggingFaceTokenizer) -> bool:
+    return json.dumps(_WORD) in tokenizer.definition

@@ -1,0 +1,217 @@
+"""Find a tokenizer by name, path or Hub id, or in one of our own folders."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rwkvtrain.base import files, hub
+from rwkvtrain.base.errors import UserError, did_you_mean, first_line
+from rwkvtrain.data.tokenization.huggingface import CONFIG, DEFINITION, HuggingFaceTokenizer, Served
+from rwkvtrain.data.tokenization.tokenizers import (
+    ByteTokenizer,
+    CharTokenizer,
+    Tokenizer,
+    WorldTokenizer,
+)
+
+LEARNED = {"char": CharTokenizer.kind, "bpe": HuggingFaceTokenizer.kind}
+NAMES = ("bytes", "neox", "world", *LEARNED)
+NEOX_REPOSITORY = "EleutherAI/pythia-70m"
+BY_VOCAB_SIZE = {256: "bytes", 50277: "neox", 50304: "neox", 65536: "world"}
+_KIND_FILE = "tokenizer_kind.json"
+_FORMAT = 2
+_LARGEST_FILE = 256 << 20
+_TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_FILES = (
+    *(DEFINITION, CONFIG, _TEMPLATE, f"{_MORE_TEMPLATES}/tool_use.jinja"),
+    *("special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "tokenizer.model"),
+)
+_STEPS = ("added_tokens", "normalizer", "pre_tokenizer", "post_processor", "decoder")
+
+
+def load(name: str) -> Tokenizer:
+    """Any tokenizer but those that are learned from the data."""
+    path = Path(name).expanduser()
+    if name.lower() == "bytes":
+        return ByteTokenizer()
+    if name.lower() == "world" or path.name == "rwkv_vocab_v20230424.txt":
+        return WorldTokenizer()
+    if name.lower() == "neox":
+        if not (found := hub.download(NEOX_REPOSITORY, DEFINITION, "--tokenizer")):
+            raise UserError(f"{NEOX_REPOSITORY} has no {DEFINITION}. Pass a copy as --tokenizer.")
+        return HuggingFaceTokenizer(files.read_small_text(found, _LARGEST_FILE), {})
+    if path.is_dir():
+        return saved_in(path) or _from_folder(path)
+    if path.is_file():
+        return _from_file(path)
+    hint = "" if "/" in name else did_you_mean(name, NAMES)
+    if not hint and hub.split_id(name):
+        return _from_hub(name)
+    raise UserError(f"--tokenizer {name}: no such file or tokenizer.{hint or ' Check the path.'}")
+
+
+def save(tokenizer: Tokenizer, folder: Path) -> None:
+    tokenizer.save(folder)
+    record: dict[str, Any] = {"format": _FORMAT, "kind": tokenizer.kind}
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        # Recorded, so that another version of transformers cannot change a run's tokens.
+        record["served"] = dataclasses.asdict(tokenizer.served)
+        record["originals"] = list(tokenizer.originals)
+    files.write_json(folder / _KIND_FILE, record)
+
+
+def saved_in(folder: Path) -> Tokenizer | None:
+    """The tokenizer that `save` put there, if it did."""
+    if not (folder / _KIND_FILE).is_file():
+        return None
+    record = files.read_versioned_json(folder / _KIND_FILE, _FORMAT)
+    if record["kind"] in ("bytes", "world"):
+        return load(record["kind"])
+    if record["kind"] != HuggingFaceTokenizer.kind:
+        return _from_folder(folder)
+    with _explained(path := folder / DEFINITION):
+        definition = files.read_small_text(path, _LARGEST_FILE)
+        originals = _originals(folder) if record.get("originals") else {}
+        if DEFINITION not in record.get("originals", ()):
+            originals.pop(DEFINITION, None)
+        served = Served(**record.get("served", {}))
+        return HuggingFaceTokenizer(definition, _config_in(folder), originals, served)
+
+
+def _from_hub(repository: str) -> Tokenizer:
+    found = [hub.download(repository, name, "--tokenizer") for name in _FILES[:2]]
+    if not (known := found[0] or found[1]):
+        return _converted(repository, {})
+    hub.download_if_offered(repository, _FILES[2:])
+    return _from_folder(known.parent)
+
+
+def _from_folder(folder: Path) -> Tokenizer:
+    if (folder / "tokenizer.json").is_file():
+        return _from_file(folder / "tokenizer.json")
+    if (folder / "tokenizer_config.json").is_file():
+        return _converted(str(folder), _originals(folder))
+    for pattern in ("*tokenizer.json", "*vocab.json"):
+        if len(found := list(folder.glob(pattern))) == 1:
+            return _from_file(found[0])
+    raise UserError(f"{folder} holds no tokenizer.json or vocab.json. Name the tokenizer's file.")
+
+
+def _from_file(path: Path) -> Tokenizer:
+    text = files.read_small_text(path, _LARGEST_FILE)
+    with _explained(path):
+        content = json.loads(text)
+        merges = path.with_name(path.name.replace("vocab.json", "merges.txt"))
+        if isinstance(content.get("model"), dict):
+            return _with_its_folder(text, path)
+        if merges != path and merges.is_file():
+            return _with_its_folder(_byte_level_bpe(content, merges), path)
+        if all(isinstance(index, int) for index in content.values()):
+            content = {str(index): character for character, index in content.items()}
+        return CharTokenizer([content[str(index)] for index in range(max(1, len(content)))])
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise UserError(
+            f"{path} is no tokenizer ({first_line(error, 120)}). Pass a tokenizer.json, a "
+            "vocab.json with its merges.txt beside it, or SpikeGPT's vocab.json of characters."
+        ) from None
+
+
+def _with_its_folder(definition: str, path: Path) -> HuggingFaceTokenizer:
+    if path.name not in (DEFINITION, "vocab.json"):
+        return HuggingFaceTokenizer(definition, {})
+    folder, config = path.parent, _config_in(path.parent)
+    served = _as_served(definition, folder) if config.get("tokenizer_class") else None
+    return HuggingFaceTokenizer(definition, config, _originals(folder), served)
+
+
+def _originals(folder: Path) -> dict[str, bytes]:
+    """Nothing without a config: transformers would then choose a class by the model."""
+    names = [*_FILES, *(f"{_MORE_TEMPLATES}/{path.name}" for path in _more_templates(folder))]
+    present = [name for name in names if (folder / name).is_file()]
+    return {name: (folder / name).read_bytes() for name in present} if CONFIG in present else {}
+
+
+def _more_templates(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"{_MORE_TEMPLATES}/*.jinja"))
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    config = {}
+    if (folder / CONFIG).is_file():
+        config = json.loads(files.read_small_text(folder / CONFIG, _LARGEST_FILE))
+    if (folder / _TEMPLATE).is_file():
+        named = {"default": folder / _TEMPLATE} | {p.stem: p for p in _more_templates(folder)}
+        config["chat_template"] = {name: files.read_small_text(p) for name, p in named.items()}
+    return config
+
+
+def _as_served(definition: str, folder: Path) -> Served | None:
+    """None where only the model's own code could load it: the file then counts as it is."""
+    import tokenizers
+
+    try:
+        loaded = _load_in_transformers(str(folder))
+        theirs = json.loads(loaded.backend_tokenizer.to_str())
+    except Exception:
+        return None
+    ours = json.loads(tokenizers.Tokenizer.from_str(definition).to_str())
+    if theirs["model"]["type"] != ours["model"]["type"]:
+        return None
+    options = {
+        key: value
+        for key, value in theirs["model"].items()
+        # The library saves an affix that is not used as "" or as null.
+        if key not in ("vocab", "merges") and (value or None) != (ours["model"].get(key) or None)
+    }
+    steps = {key: theirs[key] for key in _STEPS if theirs[key] != ours[key]}
+    return Served(steps, options, _special_tokens(loaded))
+
+
+def _load_in_transformers(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def _special_tokens(loaded: Any) -> dict[str, str]:
+    named = loaded.special_tokens_map.items()
+    return {name: token for name, token in named if isinstance(token, str)}
+
+
+def _byte_level_bpe(vocabulary: dict[str, int], merges_file: Path) -> str:
+    from tokenizers import ByteLevelBPETokenizer
+
+    lines = files.read_small_text(merges_file, _LARGEST_FILE).splitlines()
+    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    tokenizer = ByteLevelBPETokenizer(vocabulary, merges)
+    if "<|endoftext|>" in vocabulary:
+        tokenizer.add_special_tokens(["<|endoftext|>"])
+    return tokenizer.to_str()
+
+
+def _converted(name: str, originals: dict[str, bytes]) -> Tokenizer:
+    """Older layouts, such as SentencePiece files, which transformers can convert."""
+    try:
+        loaded = _load_in_transformers(name)
+        special_tokens = _special_tokens(loaded)
+        config = special_tokens | {"chat_template": loaded.chat_template}
+        definition = loaded.backend_tokenizer.to_str()
+        served = Served(special_tokens=special_tokens)
+        return HuggingFaceTokenizer(definition, config, originals, served)
+    except Exception as error:
+        raise UserError(
+            f"--tokenizer {name} does not load ({first_line(error, 160)}). Pass a "
+            "tokenizer.json; tokenizers that bring their own code are never run."
+        ) from None

@@ -1,0 +1,108 @@
+"""The work of `evaluate`. Processes share out the windows, and need no process group."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from rwkvtrain.base import console, hardware
+from rwkvtrain.base.errors import RunError, UserError
+from rwkvtrain.config.settings import AUTO_BATCH, Settings
+from rwkvtrain.data import loading, parts, rows
+from rwkvtrain.engine.rendezvous import Meeting, World
+from rwkvtrain.inference import scoring
+from rwkvtrain.inference.firing_rates import SpikeCounter
+from rwkvtrain.inference.scoring import Score
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.io import opening
+from rwkvtrain.models.loss import Objective
+from rwkvtrain.ops import cpu_runtime
+from rwkvtrain.planning import batching
+from rwkvtrain.training import signals
+
+
+def evaluate(settings: Settings, flag: str) -> dict[str, Any]:
+    """Score the sources that `flag` names."""
+    with Meeting(World.from_environment(), settings.timeout) as meeting:
+        settings, device, stored = opening.for_inference(settings)
+        held_out = settings.valid_fraction if flag == "data_file" else None
+        split = "train" if held_out else "valid" if flag == "valid_file" else "test"
+        tokenizer = loading.choose_tokenizer(settings, opening.vocabulary_of(stored), flag, split)
+        corpus = loading.load(settings, flag, tokenizer, split)
+        name = " ".join(getattr(settings, flag)[:3])
+        loading.check_ids(corpus, tokenizer, stored.spec.vocab_size, name)
+        if settings.carry_state or corpus.facts.chat:  # no window starts in the middle of a text
+            corpus = dataclasses.replace(corpus, window_start=None)
+        part = parts.hold_out(corpus, held_out)[1] if held_out else parts.Part.whole(corpus)
+        windows = _windows(part, settings, name)
+        backend = opening.start_kernels(settings, device, stored.spec.head_size)
+        with signals.memory_explained(settings, training=False), cpu_runtime.tuned(backend):
+            model = opening.open_stored(stored, settings, device, lambda: windows)
+            protocol: dict[str, Any] = {
+                "model_type": model.spec.model_type,
+                "spike_embedding": model.spec.spike_embedding,
+                "data_hash": corpus.facts.fingerprint,
+                "valid_fraction": held_out,
+                "tokenizer": tokenizer.kind,
+                "tokenizer_hash": tokenizer.fingerprint,
+                "ctx_len": settings.ctx_len,
+                "stride": settings.stride or settings.ctx_len,
+                "carry_state": settings.carry_state,
+                "bos": list(tokenizer.start_of_document) or None,
+                "window_start": "text" if corpus.window_start is None else "bos",
+                "precision": settings.precision,
+            }
+            meeting.agree({key: str(value) for key, value in protocol.items()})
+            score, spikes = _score(model, windows, settings, device, meeting)
+    if not math.isfinite(score.loss):
+        raise RunError("The loss is not finite: the model overflows. Try --precision fp32.")
+    result = scoring.figures(score, part, tokenizer)
+    protocol |= {"bytes": result.pop("bytes"), "words": result.pop("words")}
+    protocol |= {"data": list(getattr(settings, flag)), "kernel": backend.name}
+    if model.spec.spiking:
+        rates = spikes.reshape(-1, 2) / (score.tokens * model.spec.n_embd)
+        layers = [{"att": att, "ffn": ffn} for att, ffn in rates.tolist()]
+        result["firing_rates"] = {"mean": float(rates.mean()), "layers": layers}
+    return result | {"protocol": protocol}
+
+
+def _windows(part: parts.Part, settings: Settings, name: str) -> rows.Rows:
+    stride = settings.stride or settings.ctx_len
+    if settings.carry_state and (stride != settings.ctx_len or part.corpus.facts.chat):
+        raise UserError(
+            "--carry_state reads plain text straight through, so it takes no --stride or chat data."
+        )
+    windows = rows.scoring_rows(part, settings.ctx_len, stride, name)
+    console.say(f"Data: {name}, {loading.describe(part, windows)}")
+    return windows
+
+
+@torch.no_grad()
+def _score(
+    model: Model, windows: rows.Rows, settings: Settings, device: torch.device, meeting: Meeting
+) -> tuple[Score, np.ndarray]:
+    """Over all processes; with each layer of neurons' spikes."""
+    world, size = meeting.world, settings.batch_size
+    if settings.carry_state:
+        world, size = World(), 1  # each window needs the one before, so rank 0 takes them all
+    elif size == AUTO_BATCH:
+        size = min(meeting.exchange("batch", batching.largest_for_scoring(model, settings, device)))
+    objective = Objective(model.cast(device, hardware.DTYPES[settings.precision])).eval()
+    counter, state, share = SpikeCounter(model), None, Score(0.0, 0)
+
+    def entropy(batch: rows.Row) -> torch.Tensor:
+        nonlocal state
+        inputs, targets = (torch.from_numpy(array).to(device) for array in batch)
+        counter.counted = targets != rows.IGNORE
+        _, nats, after = objective.score(inputs, targets, state)
+        state = after if settings.carry_state else None
+        return nats
+
+    if world.rank == meeting.world.rank:
+        with console.progress("Scoring", len(windows)) as advance:
+            share = scoring.score_share(windows, entropy, size, world, advance=advance)
+    shares = meeting.exchange("score", [share.nats, share.tokens, *counter.totals()])
+    nats, tokens, *spikes = map(math.fsum, zip(*shares, strict=True))
+    return Score(nats, round(tokens)), np.array(spikes)

@@ -1,0 +1,1 @@
+"""Reading models from files, and writing them for other programs."""

@@ -1,0 +1,107 @@
+"""Whole training steps, beside their ceiling and beside transformers' RWKV."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from rwkvtrain.base import hardware
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.engine.base import make_optimizer
+from rwkvtrain.engine.feed import StepData
+from rwkvtrain.engine.rendezvous import World
+from rwkvtrain.engine.start import start_engine
+from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.models.interface import is_low_rank
+from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.spec import new_spec
+from rwkvtrain.models.stack import LanguageModel
+from rwkvtrain.tools.bench.timing import Work
+
+RATE = 1e-5
+
+
+def live_model(settings: Settings, device: torch.device) -> LanguageModel:
+    """With torch's default matrices: quick to make, and with no zeros that might run faster."""
+    torch.manual_seed(0)
+    with device:
+        model = LanguageModel(new_spec(settings, 256))
+    for name, parameter in model.named_parameters():
+        if is_low_rank(name):
+            nn.init.uniform_(parameter, -0.05, 0.05)
+        elif not name.endswith((".weight", ".bias")) or name.endswith("ln_x.weight"):
+            nn.init.uniform_(parameter, *((-5, 1) if "decay" in name else (0, 1)))
+    model.kernel, model.t_max = settings.kernel, settings.t_max
+    model.dropout, model.grad_cp = 0.03 * model.spec.spiking, settings.grad_cp
+    return model
+
+
+def random_batch(settings: Settings) -> tuple[Tensor, Tensor]:
+    inputs, targets = torch.randint(256, (2, settings.batch_size, settings.ctx_len))
+    return inputs, targets
+
+
+def matrix_shapes(settings: Settings) -> list[torch.Size]:
+    with torch.device("meta"):
+        model = LanguageModel(new_spec(settings, 256))
+    return [matrix.shape for matrix in model.matrices()]
+
+
+@contextmanager
+def our_step(settings: Settings, device: torch.device) -> Iterator[Work]:
+    """The very step that `finetune` takes on one process."""
+    objective = Objective(live_model(settings, device), settings.logit_penalty)
+    tokens = settings.batch_size * settings.ctx_len
+    data = StepData([random_batch(settings)], tokens, tokens)
+    with start_engine(objective, settings, EngineConfig(), World(), device) as engine:
+        yield lambda: engine.train_step(data, RATE)
+
+
+def ceiling_step(settings: Settings, device: torch.device) -> Work:
+    """Only each layer's three matrix products, into buffers that exist, and the optimizer."""
+    model, dtype = live_model(settings, device), hardware.DTYPES[settings.precision]
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    optimizer = make_optimizer(model, settings.with_choices(lr_init=RATE))
+    tokens = settings.batch_size * settings.ctx_len
+    layers = []
+    rows: dict[int, Tensor] = {}
+    for matrix in model.matrices():
+        weight = matrix.detach().to(dtype)
+        if dtype != torch.float32 and len(weight) % 8:  # padded, as our head is
+            weight = nn.functional.pad(weight, (0, 0, 0, -len(weight) % 64))
+        layers.append((weight, torch.empty_like(weight)))
+        for width in set(weight.shape) - set(rows):
+            rows[width] = torch.randn(2, tokens, width, device=device, dtype=dtype)
+
+    def step() -> None:
+        for weight, _ in layers:
+            torch.mm(rows[weight.shape[1]][0], weight.T, out=rows[len(weight)][1])
+        for weight, grad in reversed(layers):
+            (inputs, grad_inputs), grad_outputs = rows[weight.shape[1]], rows[len(weight)][0]
+            torch.mm(grad_outputs, weight, out=grad_inputs)
+            torch.mm(grad_outputs.T, inputs, out=grad)
+        optimizer.step()
+
+    return step
+
+
+def transformers_step(settings: Settings, device: torch.device) -> Work:
+    from transformers import RwkvConfig, RwkvForCausalLM
+
+    sizes = {"hidden_size": settings.n_embd, "num_hidden_layers": settings.n_layer}
+    config = RwkvConfig(vocab_size=256, context_length=settings.ctx_len, use_cache=False, **sizes)
+    model = RwkvForCausalLM(config).to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    tokens, dtype = random_batch(settings)[0].to(device), hardware.DTYPES[settings.precision]
+
+    def step() -> None:
+        with torch.autocast(device.type, dtype, dtype != torch.float32):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), settings.grad_clip)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step

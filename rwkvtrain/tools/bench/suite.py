@@ -1,0 +1,122 @@
+"""Which shapes `rwkvtrain bench` measures, and how its time is shared out."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rwkvtrain.base import hardware
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.models.io import opening
+from rwkvtrain.tools.bench import kernels, memory, steps
+from rwkvtrain.tools.bench.timing import race
+
+Row = dict[str, Any]
+
+# Dense 16-bit tensor-core peaks in TFLOP/s, from NVIDIA's data sheets, by the driver's name.
+PEAKS = {"Tesla V100-SXM2": 125, "Tesla V100-PCIE": 112, "Tesla T4": 65, "NVIDIA A100-": 312}
+PEAKS |= {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756}
+
+
+@dataclass(frozen=True)
+class Shapes:
+    ctx_len: int = 1024
+    head_size: int = 64
+    small: tuple[int, int] = (4, 256)
+    medium: tuple[int, int] = (6, 512)
+    reference: tuple[int, int] = (18, 768)
+    reference_vocabulary: int = 50277
+
+
+@dataclass(frozen=True)
+class Suite:
+    settings: Settings
+    device: torch.device
+    shapes: Shapes
+
+    def kernels(self) -> Iterator[Row]:
+        backend = opening.kernels(self.settings, self.device, self.shapes.head_size).backend
+        dtype = hardware.DTYPES[self.settings.precision]
+        shape = 3, self.shapes.ctx_len, self.shapes.reference[1]
+        return kernels.measure(
+            backend, self.device, dtype, shape, self.shapes.head_size, 0.15 * self.settings.seconds
+        )
+
+    def steps(self) -> Iterator[Row]:
+        yield self._step(self._model("RWKV-4", self.shapes.small), 0.1, rival=True)
+        yield self._step(self._model("RWKV-4", self.shapes.medium), 0.2, rival=True)
+        for model_type in ("SpikeGPT", "RWKV-6", "RWKV-7"):
+            yield self._step(self._model(model_type, self.shapes.medium), 0.15)
+        if self.device.type == "cuda":
+            roomy = torch.cuda.get_device_properties(self.device).total_memory > 14 << 30
+            for size in (3, 12) if roomy and self.settings.precision != "fp32" else (1,):
+                yield self._step(self._reference().with_choices(batch_size=size), 0.1)
+
+    def contexts(self) -> Iterator[Row]:
+        short = self._model("RWKV-4", self.shapes.medium)
+        both = {str(n): short.with_choices(ctx_len=n * short.ctx_len) for n in (1, 10)}
+        with ExitStack() as stack:
+            rivals = {
+                n: stack.enter_context(steps.our_step(s, self.device)) for n, s in both.items()
+            }
+            times = race(rivals, self.device, 0.25 * self.settings.seconds)
+        model = steps.live_model(short, self.device)
+        for name, settings in both.items():
+            yield self._label(settings) | {
+                "microseconds_per_token": 1e6
+                * times[name]
+                / settings.batch_size
+                / settings.ctx_len,
+                "bytes_per_token": memory.bytes_per_token(model, settings, self.device),
+            }
+
+    def memory(self) -> Iterator[Row]:
+        whole = self._reference()
+        model = steps.live_model(whole, self.device)
+        # A CPU would need minutes for whole windows; what is saved is proportional to the length.
+        length = whole.ctx_len if self.device.type == "cuda" else min(32, whole.ctx_len)
+        for precision, grad_cp in (("fp32", False), ("fp16", False), ("fp32", True)):
+            case = whole.with_choices(precision=precision, grad_cp=grad_cp)
+            per_token = memory.bytes_per_token(
+                model, case.with_choices(ctx_len=length), self.device
+            )
+            found = {"precision": precision, "grad_cp": grad_cp, "measured_at_ctx_len": length}
+            yield self._label(case) | found | {"mib_per_window": per_token * case.ctx_len / 2**20}
+
+    def _step(self, settings: Settings, share: float, rival: bool = False) -> Row:
+        with steps.our_step(settings, self.device) as ours:
+            rivals = {"ours": ours, "ceiling": steps.ceiling_step(settings, self.device)}
+            if rival:
+                rivals["transformers"] = steps.transformers_step(settings, self.device)
+            times = race(rivals, self.device, share * settings.seconds)
+        tokens = settings.batch_size * settings.ctx_len
+        flops = 6 * tokens * sum(shape.numel() for shape in steps.matrix_shapes(settings))
+        card = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
+        peak = peak_flops(card, settings.precision)
+        row = self._label(settings) | {"batch_size": settings.batch_size}
+        row |= {f"{name}_tokens_per_s": tokens / value for name, value in times.items()}
+        row["of_ceiling"] = times["ceiling"] / times["ours"]
+        return row | {"of_peak": peak and flops / times["ours"] / peak}
+
+    def _model(self, model_type: str, size: tuple[int, int]) -> Settings:
+        chosen = {"n_layer": size[0], "n_embd": size[1], "ctx_len": self.shapes.ctx_len}
+        return self.settings.with_choices(
+            model_type=model_type, batch_size=2, head_size=self.shapes.head_size, **chosen
+        )
+
+    def _reference(self) -> Settings:
+        settings = self._model("SpikeGPT", self.shapes.reference)
+        return settings.with_choices(vocab_size=self.shapes.reference_vocabulary)
+
+    @staticmethod
+    def _label(settings: Settings) -> Row:
+        model = f"{settings.model_type} {settings.n_layer} x {settings.n_embd}"
+        return {"model": model, "ctx_len": settings.ctx_len}
+
+
+def peak_flops(card: str, precision: str) -> float | None:
+    """None for a card that we do not know: no figure is better than a wrong one."""
+    known = (1e12 * peak for name, peak in PEAKS.items() if card.startswith(name))
+    return None if precision == "fp32" else next(known, None)

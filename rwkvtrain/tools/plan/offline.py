@@ -1,0 +1,146 @@
+"""The forecast for hardware that is not here. No weight is loaded."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+
+from rwkvtrain.base import console, hub
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.settings import AUTO_BATCH, Settings
+from rwkvtrain.data import loading
+from rwkvtrain.data.tokenization import vocabulary
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.data.tokenization.train_bpe import DEFAULT_BPE_SIZE
+from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.models import adapters, huggingface
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.io import opening, weights
+from rwkvtrain.models.spec import GPT, RWKV4, ModelSpec, new_spec
+from rwkvtrain.models.stack import LanguageModel
+from rwkvtrain.planning import batching, cards
+from rwkvtrain.planning.costs import Costs, Setup
+from rwkvtrain.planning.forecast import DataSize, Forecast
+from rwkvtrain.planning.workload import Workload
+from rwkvtrain.training import job
+
+# The .pth files that recipes name, by the start of their name: they have no config to ask.
+_PUBLISHED = {
+    "ridger/SpikeGPT-OpenWebText-216M": ("SpikeGPT", 18, 768, 50277),
+    "BlinkDL/rwkv-7-world/RWKV-x070-World-0.4B": ("RWKV-7", 24, 1024, 65536),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outline:
+    spec: ModelSpec
+    folder: Path | None = None  # with a GPT-style model's config
+    ctx_len: int | None = None
+    tokenizer: str | None = None  # where its own may be
+
+
+def forecast(settings: Settings) -> Forecast:
+    processes, card = cards.parse(settings.gpus or "")
+    config = EngineConfig.read(settings, on_cpu=not torch.cuda.is_available())
+    settings = job.with_precision(config.apply(settings, processes), config, card.capability)
+    adapting = adapters.wanted(settings)
+    outline = _read_outline(settings) if settings.load_model else None
+    if outline:
+        settings = settings.with_defaults(ctx_len=outline.ctx_len or settings.ctx_len)
+    data, vocab_size = _measure_data(settings, outline)
+    outline = outline or _Outline(new_spec(settings, vocab_size))
+    opening.check_window(outline.spec, settings)
+    with torch.device("meta"):
+        model = _skeleton(outline, settings)
+        if adapting:
+            adapters.attach(model, adapters.from_settings(settings, "", ""))
+    console.say(f"Model: {opening.describe(model)}")
+    settings = job.with_model_defaults(settings, model.spec)
+    costs = Costs(
+        settings,
+        Workload.of(model),
+        Setup(card, processes, config.stage, config.offload, config.grad_accum_dtype),
+    )
+    if settings.batch_size == AUTO_BATCH:
+        largest = costs.largest_batch(batching.most_useful(settings, processes, data.windows))
+        costs = dataclasses.replace(
+            costs, settings=batching.with_batch(settings, largest, processes)
+        )
+    return Forecast(costs, data)
+
+
+def _read_outline(settings: Settings) -> _Outline:
+    name = settings.load_model or ""
+    path = Path(name).expanduser()
+    if not (path / weights.RECORD).is_file() and (found := _from_config(name, path)):
+        return found
+    if path.exists():
+        stored = opening.read_stored(settings)
+        spec = next(s for s in (stored.spec, *stored.spec.readings()) if s.agrees_with(settings))
+        own = str(stored.paths[0].parent) if stored.tokenizer else None
+        return _Outline(spec, (stored.base or stored).paths[0].parent, stored.ctx_len, own)
+    for start, sizes in _PUBLISHED.items():
+        if name.startswith(start):
+            named = dict(zip(("model_type", "n_layer", "n_embd"), sizes, strict=False))
+            return _Outline(new_spec(settings.with_choices(**named), sizes[-1]))
+    if {"n_layer", "n_embd"} <= settings.given:
+        return _Outline(new_spec(settings, _vocabulary_size(settings)))
+    place = hub.split_id(name)
+    config = place and not place[1] and hub.download(place[0], huggingface.CONFIG, "--load_model")
+    if config and (found := _from_config(name, config.parent)):
+        return found
+    raise UserError(
+        f"--load_model {name} is not here, so its sizes are unknown. For the plan, add "
+        "--model_type, --n_layer, --n_embd and --tokenizer."
+    )
+
+
+def _from_config(name: str, folder: Path) -> _Outline | None:
+    if not (config := huggingface.read_config(folder / huggingface.CONFIG)):
+        return None
+    spec = huggingface.spec_of(name, folder)
+    if config["model_type"] != "rwkv":
+        return _Outline(spec, folder, huggingface.default_window(spec), name)
+    sizes = Settings(model_type=RWKV4, n_layer=spec.n_layer, n_embd=spec.n_embd)
+    return _Outline(new_spec(sizes, spec.vocab_size), tokenizer=name)
+
+
+def _vocabulary_size(settings: Settings) -> int:
+    """Without a look at the data."""
+    name = (settings.tokenizer or "bytes").lower()
+    if size := settings.vocab_size or {"neox": 50277, "char": 256, "bpe": DEFAULT_BPE_SIZE}.get(
+        name
+    ):
+        return size
+    return vocabulary.load(settings.tokenizer or name).vocab_size
+
+
+def _measure_data(settings: Settings, outline: _Outline | None) -> tuple[DataSize, int]:
+    """And the size of its vocabulary."""
+    if settings.data_tokens:
+        windows = (settings.data_tokens - 1) // settings.ctx_len
+        held = round(windows * (settings.valid_fraction or 0))
+        if windows <= held:
+            raise UserError("--data_tokens is less than one window. Raise it, or lower --ctx_len.")
+        size = outline.spec.vocab_size if outline else _vocabulary_size(settings)
+        return DataSize(windows - held, settings.ctx_len, held), size
+    if not settings.data_file:
+        raise UserError("No data. Pass --data_file, or its size as --data_tokens.")
+    tokenizer = _tokenizer(settings, outline)
+    return DataSize.of(loading.load_training_data(settings, tokenizer)), tokenizer.vocab_size
+
+
+def _tokenizer(settings: Settings, outline: _Outline | None) -> Tokenizer:
+    if not outline:
+        return loading.choose_tokenizer(settings, None)
+    wanted = outline.tokenizer and (settings.tokenizer or "char").lower() in vocabulary.LEARNED
+    own = vocabulary.load(outline.tokenizer or "") if wanted else None
+    return loading.choose_tokenizer(settings, loading.ModelVocabulary(outline.spec.vocab_size, own))
+
+
+def _skeleton(outline: _Outline, settings: Settings) -> Model:
+    if outline.spec.family != GPT:
+        return LanguageModel(outline.spec)
+    if outline.folder:
+        return huggingface.HuggingFaceModel.from_config(outline.spec, outline.folder)
+    return huggingface.HuggingFaceModel.from_scratch(outline.spec, settings)

@@ -1,0 +1,86 @@
+"""The forecast for this machine, from a few real steps. Nothing is written to --proj_dir."""
+
+import os
+import resource
+import sys
+import time
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from rwkvtrain.base import files, hardware
+from rwkvtrain.data.rows import collate
+from rwkvtrain.engine.base import Engine
+from rwkvtrain.engine.feed import Feed
+from rwkvtrain.engine.rendezvous import Meeting, World
+from rwkvtrain.engine.start import start_engine
+from rwkvtrain.models.loss import Objective
+from rwkvtrain.ops import cpu_runtime
+from rwkvtrain.planning.forecast import Forecast, Pace
+from rwkvtrain.training import job, signals
+
+TIMED_SECONDS = 8.0
+_EXIT_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    pace: Pace
+    steps: int
+    peak_bytes: int
+
+
+def forecast(parse: job.Parse) -> tuple[Forecast, Trial | None]:
+    """There is no trial of a run that would get a CPU process killed for memory."""
+    settings, world = parse(None), World.from_environment()
+    with Meeting(world, settings.timeout) as meeting:
+        start = job.folder_of(settings).find_start(settings) if settings.resume else None
+        ready = job.prepare(parse, start, meeting)
+        safe = ready.forecast.costs.fits or ready.device.type == "cuda"
+        if not all(meeting.exchange("trial", safe)):
+            return ready.forecast, None
+    settings, objective = ready.settings, Objective(ready.model, ready.settings.logit_penalty)
+    with (
+        signals.memory_explained(settings),
+        start_engine(objective, settings, ready.config, world, ready.device) as engine,
+        Feed(ready.sampler, ready.device) as feed,
+        cpu_runtime.tuned(ready.backend),
+    ):
+        return ready.forecast, _time_steps(ready, engine, feed)
+
+
+def _time_steps(ready: job.Job, engine: Engine, feed: Feed) -> Trial:
+    schedule, times = ready.forecast.schedule, list[float]()
+    # The run will find the kernels and tokens that were built just now.
+    first = psutil.Process(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None)
+    start = time.time() - first.create_time() - sum(files.BUILD_SECONDS)
+    over: list[str] = []
+    while not over:
+        began = time.perf_counter()
+        data = feed.take(len(times) * schedule.global_batch)
+        spent = sum(times[1:]) + (times[-1] if times else 0)
+        enough = bool(times) and (spent >= TIMED_SECONDS or len(times) >= schedule.steps)
+        # A rate of zero costs the same, and cannot diverge.
+        over = engine.train_step(data, 0.0, {"enough": enough}.copy).wishes
+        times.append(time.perf_counter() - began)
+    step, batch_seconds = sum(times[1:]) / len(times[1:]), []
+    if rows := ready.data.valid or ready.data.test:
+        batch = collate([rows.row(n % len(rows)) for n in range(ready.settings.batch_size)])
+        for _ in range(3):
+            began = time.perf_counter()
+            engine.entropy(batch).item()
+            batch_seconds.append(time.perf_counter() - began)
+    start += max(0.0, times[0] - step) + _EXIT_SECONDS
+    pace = Pace(step, min(batch_seconds, default=0.0), start)
+    return Trial(pace, len(times) - 1, _peak_bytes(ready.device))
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    hardware.finish(device)
+    free, total = torch.cuda.mem_get_info(device)
+    outside_torch = total - free - torch.cuda.memory_reserved(device)
+    return torch.cuda.max_memory_reserved(device) + outside_torch

@@ -1,0 +1,86 @@
+"""What runs have recorded, read from their folders. They may still be running."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config import recipe_file
+
+MOST_RUNS = 20
+_LONGEST_LINE = 1 << 16
+_KEYS = ("step", "loss", "valid_loss", "test_loss", "lr", "grad_norm", "tokens_per_s", "skipped")
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    series: dict[str, np.ndarray]  # by key: rows of (tokens so far, value)
+    settings: dict[str, str]
+
+    def values(self, key: str) -> np.ndarray:
+        return self.series[key][:, 1] if key in self.series else np.empty(0)
+
+
+def read_all(names: Sequence[str]) -> list[Run]:
+    paths = list(dict.fromkeys(_metrics_file(Path(name).expanduser()) for name in names))
+    if len(paths) > MOST_RUNS:
+        raise UserError(f"{len(paths)} runs cannot be told apart. Name at most {MOST_RUNS}.")
+    places = [path.parent if path.name == "metrics.jsonl" else path for path in paths]
+    root = os.path.commonpath([place.parent for place in places])
+    return [
+        Run(str(place.relative_to(root)), _read_series(path), _read_settings(path.parent))
+        for place, path in zip(places, paths, strict=True)
+    ]
+
+
+def _metrics_file(path: Path) -> Path:
+    inside_a_run = path.name == "final" and path.is_dir()
+    for found in (path, (path.parent if inside_a_run else path) / "metrics.jsonl"):
+        if found.is_file():
+            return found.resolve()
+    raise UserError(f"{path} has no metrics.jsonl. Name the --proj_dir of a run.")
+
+
+def _read_series(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file:
+        encoding = files.marked_encoding(file.read(4)) or "utf-8"
+    points: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    unreadable = 0
+    with path.open(encoding=encoding, errors="replace") as text:
+        while line := text.readline(_LONGEST_LINE):
+            if len(line) == _LONGEST_LINE:
+                raise UserError(f"{path} has a line of over 64 KiB, so it is no run's record.")
+            try:
+                record = json.loads(line.lstrip("\ufeff").strip() or '{"tokens": 0}')
+                tokens = float(record["tokens"])
+                found = {key: float(record[key]) for key in _KEYS if record.get(key) is not None}
+                if "valid_loss" in record:
+                    is_finite = math.isfinite(found.get("valid_loss", math.nan))
+                    key = "valid_step" if is_finite else "failed_valid_step"
+                    found[key] = float(record["step"])
+            except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+                unreadable += 1
+                continue
+            for key, value in found.items():
+                points[key].append((tokens, value))
+    arrays = {key: np.array(rows) for key, rows in points.items()}
+    series = {key: rows[np.isfinite(rows).all(1)] for key, rows in arrays.items()}
+    if not len(series.get("step", ())):
+        raise UserError(f"{path} records no step yet. Try again once the run has taken one.")
+    if unreadable:
+        console.warn(f"{path}: skipped {console.count(unreadable, 'unreadable line')}.")
+    return {key: rows for key, rows in series.items() if len(rows)}
+
+
+def _read_settings(folder: Path) -> dict[str, str]:
+    if not (path := folder / "config.yaml").is_file():
+        return {}
+    return {name: " ".join(words) for name, (words, _) in recipe_file.read(path).items()}

@@ -1,0 +1,1 @@
+"""A run: its set-up, the loop, checkpoints, resuming, metrics and signals."""

@@ -1,0 +1,70 @@
+"""Refuse a run that cannot work, before it takes minutes or all the memory to find that out."""
+
+import torch
+
+from rwkvtrain.base import console, hardware
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.models.spec import ModelSpec
+from rwkvtrain.planning.forecast import Forecast
+
+MOST_WINDOWS_IN_A_STEP = 1 << 16  # for one process
+_HOPELESS = 3  # times the memory at hand; the estimate is far better than that
+
+
+def check_step(settings: Settings, processes: int) -> None:
+    if (settings.global_batch or 0) > MOST_WINDOWS_IN_A_STEP * processes:
+        flag = "global_batch"
+    elif max(1, settings.batch_size) * settings.grad_accum > MOST_WINDOWS_IN_A_STEP:
+        flag = "batch_size" if settings.batch_size > settings.grad_accum else "grad_accum"
+    else:
+        return
+    raise UserError(
+        f"--{flag} {getattr(settings, flag)} is too large: a process takes at most "
+        f"{MOST_WINDOWS_IN_A_STEP:,} windows in a step. It counts windows, not tokens. Lower it."
+    )
+
+
+def check_rates(settings: Settings) -> None:
+    if settings.lr_schedule == "exponential" and settings.lr_final == 0 and settings.lr_init:
+        problem = "An exponential decay never reaches --lr_final 0, so the rate would be 0 at once."
+        if {"lr_schedule", "lr_final"} <= settings.inherited:
+            console.warn(f"{problem} This run learns nothing until you pass --lr_final.")
+        else:
+            raise UserError(f"{problem} Pass a small --lr_final, or --lr_schedule linear.")
+
+
+def check_new_model(spec: ModelSpec, device: torch.device, processes: int) -> None:
+    """A new model is built whole, in fp32, in the host's memory."""
+    in_blocks, in_embedding = 11 * spec.n_layer * spec.n_embd**2, spec.vocab_size * spec.n_embd
+    # On a CPU the gradients and Adam's state lie there too, at best shared out.
+    per_parameter = 4 + 12 / processes if device.type == "cpu" else 4
+    need, free = (
+        per_parameter * (in_blocks + in_embedding),
+        hardware.free_memory(torch.device("cpu")),
+    )
+    if need > free:
+        other = f"--n_layer {spec.n_layer}"
+        if in_embedding > in_blocks:
+            other = f"--vocab_size {spec.vocab_size}"
+        raise UserError(
+            f"A model with --n_embd {spec.n_embd} and {other} needs over {console.size(need)} of "
+            f"the host's memory, and {console.size(free)} are free. Make it smaller; "
+            "`rwkvtrain plan --gpus` estimates for other machines."
+        )
+
+
+def check_batch(forecast: Forecast) -> None:
+    """The system would kill a CPU process without a word."""
+    costs, settings = forecast.costs, forecast.settings
+    parts, have = costs.memory(), costs.setup.card.memory
+    filled = forecast.data.tokens_per_window / settings.ctx_len  # chats may be far shorter
+    need = filled * parts["activations"]
+    if need > _HOPELESS * have:
+        cure = "Lower --ctx_len, or use --grad_cp"
+        if settings.batch_size > 1:
+            cure = f"Use --batch_size auto --global_batch {forecast.schedule.global_batch}, or less"
+        raise UserError(
+            f"--batch_size {settings.batch_size} at --ctx_len {settings.ctx_len} needs about "
+            f"{console.size(need)}, and there are {console.size(have)}. {cure}."
+        )

@@ -1,0 +1,92 @@
+"""A run from start to end: claim its folder, prepare, start the engine, train, and sum up."""
+
+import textwrap
+from contextlib import ExitStack
+
+from rwkvtrain.base import console, hardware
+from rwkvtrain.config.schedule import Schedule
+from rwkvtrain.data import preview
+from rwkvtrain.engine.base import Engine
+from rwkvtrain.engine.feed import Feed
+from rwkvtrain.engine.rendezvous import Meeting, World
+from rwkvtrain.engine.start import start_engine
+from rwkvtrain.inference import scoring
+from rwkvtrain.models.loss import Objective
+from rwkvtrain.ops import cpu_runtime
+from rwkvtrain.planning import summary
+from rwkvtrain.planning.watch import SpeedWatch
+from rwkvtrain.training import job, limits, signals, verdict
+from rwkvtrain.training.checkpoint import Checkpoint, Progress, Writer
+from rwkvtrain.training.metrics import Reporter
+from rwkvtrain.training.trainer import Result, Trainer
+
+_SHOWN_CHARACTERS = 240  # of each part of the example
+
+
+def train(parse: job.Parse, started: float) -> Result:
+    console.forget_said()
+    settings, world = parse(None), World.from_environment()
+    folder = job.folder_of(settings)
+    with ExitStack() as stack:
+        stack.enter_context(signals.tied_to_launcher())
+        lock = stack.enter_context(folder.claimed()) if world.rank == 0 else None
+        with Meeting(world, settings.timeout) as meeting:
+            start = folder.find_start(settings)
+            ready = job.prepare(parse, start, meeting)
+        settings, schedule = ready.settings, ready.forecast.schedule
+        progress = start.progress if start else Progress()
+        limits.check_batch(ready.forecast)
+        _show_an_example(ready)
+        summary.announce(ready.forecast)
+
+        stack.enter_context(signals.memory_explained(settings))
+        objective = Objective(ready.model, settings.logit_penalty)
+        engine = stack.enter_context(
+            start_engine(objective, settings, ready.config, world, ready.device)
+        )
+        if start:
+            start.restore(engine)
+        _announce(engine, schedule, start)
+        if world.rank == 0:
+            folder.begin(settings, progress.step)
+        writer = Writer(engine, settings, ready.model, ready.tokenizer, ready.identity, lock)
+        stop = stack.enter_context(signals.signals_deferred())
+        watch = SpeedWatch(ready.forecast, ready.backend.name)
+        with (
+            Reporter(folder.metrics, schedule, progress, watch.note) as reporter,
+            Feed(ready.sampler, ready.device) as feed,
+            cpu_runtime.tuned(ready.backend),
+        ):
+            parts = schedule, ready.data, feed, engine, progress, folder, writer, reporter
+            trainer = Trainer(settings, *parts, started)
+            result = trainer.train(stop)
+    if result.final:
+        done = f"{console.count(result.steps, 'step')}, {result.tokens:,} tokens"
+        console.say(f"Done: {done}{reporter.summary()}. The model is in {result.final}.")
+        if trainer.test_score and ready.data.test_part:
+            figures = scoring.figures(trainer.test_score, ready.data.test_part, ready.tokenizer)
+            shown = (f"{name} {value}" for name, value in scoring.labelled(figures).items())
+            console.say(f"Test: {'; '.join(shown)}")
+        verdict.announce(progress, ready.forecast, folder)
+    return result
+
+
+def _show_an_example(ready: job.Job) -> None:
+    if ready.data.train.corpus.facts.chat:
+        example = preview.marked_text(ready.data.rows.row(0), ready.tokenizer, _SHOWN_CHARACTERS)
+        console.say(
+            f"The first example; {preview.LEGEND}:\n{textwrap.indent(example, '  | ', bool)}"
+        )
+
+
+def _announce(engine: Engine, schedule: Schedule, start: Checkpoint | None) -> None:
+    processes = console.count(engine.world.size, "process", "processes")
+    place = hardware.describe(engine.device)
+    settings = schedule.settings
+    console.say(f"Engine: {engine.description}, {settings.precision}, {processes} on {place}")
+    if start:
+        console.say(f"Resuming from {start.folder}, step {start.progress.step}")
+        if start.progress.step == schedule.steps:
+            console.say("It has reached its length already. To extend it, ask for a longer run.")
+    if settings.time_limit:
+        console.say(f"It stops after {console.duration(settings.time_limit)}, by --time_limit")

@@ -1,0 +1,221 @@
+"""The training loop."""
+
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import RunError
+from rwkvtrain.config.schedule import Schedule
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.loading import TrainingData
+from rwkvtrain.data.rows import Rows
+from rwkvtrain.engine.base import Engine, StepResult
+from rwkvtrain.engine.feed import Feed
+from rwkvtrain.inference.scoring import Score, score_share
+from rwkvtrain.training.checkpoint import Progress, Writer
+from rwkvtrain.training.metrics import Reporter
+from rwkvtrain.training.run_folder import RunFolder
+from rwkvtrain.training.signals import STOP_SIGNALS, StopRequest
+
+MOST_STUCK_STEPS = 10
+_TIMER = "--save_interval"
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended."""
+
+    proj_dir: Path
+    final: Path | None  # None if it was stopped early
+    steps: int
+    tokens: int
+    valid_loss: float | None
+    test_loss: float | None = None
+    signal: int = 0  # the signal that stopped it, if any
+
+
+@dataclass
+class Trainer:
+    settings: Settings
+    schedule: Schedule
+    data: TrainingData
+    feed: Feed
+    engine: Engine
+    progress: Progress
+    folder: RunFolder
+    writer: Writer
+    reporter: Reporter
+    started: float  # on the monotonic clock
+
+    def __post_init__(self) -> None:
+        self._saved_at, self._saved_step = time.monotonic(), self.progress.step
+        self._pruning_due = True
+        self._validated_step: int | None = None
+        self.test_score: Score | None = None
+
+    def train(self, stop: StopRequest) -> Result:
+        progress, steps, valid = self.progress, self.schedule.steps, self.data.valid
+        if valid and progress.step == 0:
+            self._validate(valid)
+        while progress.step < steps:
+            result = self._step(stop)
+            self._stop_if_diverged(result)
+            if not result.skipped:
+                self._prune()  # only now has the newest checkpoint proved that it trains
+            last, sound = progress.step == steps, math.isfinite(result.loss)
+            if last:
+                progress.valid_loss = None  # an earlier score says nothing of the end
+            best = valid and sound and self._due_validation() and self._validate(valid)
+            if last or (sound and (result.wishes or best or self._due_save())):
+                self._save()
+            if result.wishes not in ([], [_TIMER]) and not last:
+                return self._stop(result.wishes[0])
+        if valid and progress.valid_loss is None:
+            self._require_finite_validation(valid)
+        self._prune()
+        self.writer.save_final(self.folder.final, progress.step)
+        self.test_score = self._score("test", self.data.test) if self.data.test else None
+        test_loss = self.test_score.loss if self.test_score else None
+        if test_loss is not None and not math.isfinite(test_loss):
+            raise RunError(
+                f"The test loss is NaN or infinite. The model is in {self.folder.final}: score it "
+                "with `rwkvtrain evaluate`, and if that fails too, train with a lower --lr_init."
+            )
+        counts = progress.step, progress.tokens, progress.valid_loss
+        return Result(self.folder.path, self.folder.final, *counts, test_loss)
+
+    def _step(self, stop: StopRequest) -> StepResult:
+        settings, progress, engine = self.settings, self.progress, self.engine
+        began, world, step = time.monotonic(), engine.world, progress.step + 1
+        data, lr = self.feed.take(progress.windows), self.schedule.lr(step)
+        data_seconds = time.monotonic() - began
+        while True:
+            # Dropout is a function of the step too, so there is no generator state to save.
+            torch.manual_seed(int(files.digest(settings.seed, step, world.rank)[:15], 16))
+            scale = engine.loss_scale()
+            result = engine.train_step(data, lr, lambda: self._wishes(stop))
+            curable = math.isfinite(result.loss) and scale and scale.gave_way(engine.loss_scale())
+            # The first step is repeated until the loss scale fits, so the search costs no data.
+            if not (step == 1 and result.skipped and curable):
+                break
+        progress.step, progress.windows = step, self.schedule.windows_after(step)
+        progress.tokens += result.tokens
+        progress.skipped += result.skipped
+        progress.last_update = progress.last_update if result.skipped else step
+        progress.stuck = progress.stuck + 1 if result.skipped and not curable else 0
+        self.reporter.step(result, lr, time.monotonic() - began, data_seconds, scale)
+        return result
+
+    def _stop_if_diverged(self, result: StepResult) -> None:
+        progress, finite = self.progress, math.isfinite(result.loss)
+        idle = progress.step - progress.last_update
+        doubtful = progress.stuck > 1 or idle >= min(progress.step, MOST_STUCK_STEPS)
+        ends_badly = doubtful and progress.step == self.schedule.steps
+        if progress.stuck < MOST_STUCK_STEPS and not ends_badly:
+            return
+        # Weights that give no finite loss were ruined by the last update.
+        good = [step for step in self.folder.steps() if step < progress.last_update + finite]
+        again = "Start again in a new --proj_dir"
+        if good:
+            folder = console.quoted(self.folder.checkpoint(good[-1]))
+            again = f"The last good checkpoint is intact: pass --resume {folder}"
+        cures = "a lower --lr_init or a longer --warmup_steps"
+        if self.settings.precision == "fp16":
+            cures += ", or with --precision bf16 or fp32, which have more range"
+        what = "gradient overflows" if finite else "loss is NaN or infinite"
+        raise RunError(
+            f"Stopped at step {progress.step}: the {what} on every step since step "
+            f"{progress.last_update + 1}. {again}, with {cures}."
+        )
+
+    def _require_finite_validation(self, valid: Rows) -> None:
+        progress = self.progress
+        if self._validated_step != progress.step:  # it was resumed at its end
+            self._validate(valid)
+        if progress.valid_loss is not None:
+            return
+        intact = f"The last weights are in {self.folder.checkpoint(progress.step)}"
+        if progress.best_step:
+            intact = f"The best checkpoint is {self.folder.checkpoint(progress.best_step)}"
+        wider = ", or with --precision bf16 or fp32" if self.settings.precision == "fp16" else ""
+        raise RunError(
+            "The last validation loss is NaN or infinite, so no final model was written. "
+            f"{intact}. Train again with a lower --lr_init{wider}."
+        )
+
+    def _due_validation(self) -> bool:
+        step, every = self.progress.step, self.settings.eval_every
+        if step == self.schedule.steps:
+            return True
+        return (
+            self.schedule.ends_epoch(step) if every is None else bool(every) and step % every == 0
+        )
+
+    def _due_save(self) -> bool:
+        step, every = self.progress.step, self.settings.save_every
+        by_step = bool(every) and step % every == 0
+        return by_step or self.schedule.ends_epoch(step, self.settings.epoch_save_frequency)
+
+    def _wishes(self, stop: StopRequest) -> dict[str, bool]:
+        """Reasons to stop, and to save. What one process wants, all do at the same step."""
+        settings, now = self.settings, time.monotonic()
+        return {
+            **{signal.name: stop.number == signal for signal in STOP_SIGNALS},
+            "--time_limit": 0 < settings.time_limit <= now - self.started,
+            "its stop file": self.engine.world.rank == 0 and self.folder.stop_request.exists(),
+            _TIMER: 0 < settings.save_interval <= now - self._saved_at,
+        }
+
+    def _validate(self, rows: Rows) -> bool:
+        """Return whether this is the best score of the run."""
+        progress = self.progress
+        loss = self._score("valid", rows, self.settings.eval_windows).loss
+        progress.valid_loss = loss if math.isfinite(loss) else None
+        self._validated_step = progress.step
+        if progress.step == 0:
+            progress.first_valid_loss = progress.valid_loss
+        if progress.valid_loss is None and progress.step < self.schedule.steps:
+            console.warn(f"The validation loss at step {progress.step} is NaN or infinite.")
+        to_beat = math.inf if progress.best_valid_loss is None else progress.best_valid_loss
+        if best := progress.step > 0 and loss < to_beat:
+            progress.best_valid_loss, progress.best_step = loss, progress.step
+        return best
+
+    def _score(self, split: str, rows: Rows, most_rows: int | None = None) -> Score:
+        engine = self.engine
+        with console.progress(
+            f"Scoring {split}", min(len(rows), most_rows or len(rows))
+        ) as advance:
+            share = score_share(
+                rows, engine.entropy, self.settings.batch_size, engine.world, most_rows, advance
+            )
+        nats, tokens = engine.total(share.nats, share.tokens)
+        self.reporter.score(split, score := Score(nats, round(tokens)))
+        return score
+
+    def _save(self) -> None:
+        self.reporter.sync()
+        self.writer.save_checkpoint(self.folder.checkpoint(self.progress.step), self.progress)
+        self._saved_at, self._saved_step = time.monotonic(), self.progress.step
+        self._pruning_due = True
+
+    def _prune(self) -> None:
+        if self._pruning_due and self.engine.world.rank == 0:
+            spared = [self.progress.best_step, *self.progress.earlier_best_steps]
+            self.folder.prune(self.settings.keep_last, spared)
+        self._pruning_due = False
+
+    def _stop(self, why: str) -> Result:
+        progress = self.progress
+        if self.engine.world.rank == 0:
+            files.write_atomically(self.folder.stopped, f"{why}\n")
+            self.folder.stop_request.unlink(missing_ok=True)
+        self.reporter.end_bar()
+        console.say(f"Stopped by {why}; saved at step {self._saved_step}. Continue with --resume.")
+        counts = progress.step, progress.tokens, progress.valid_loss
+        signal = next((signal.value for signal in STOP_SIGNALS if signal.name == why), 0)
+        return Result(self.folder.path, None, *counts, signal=signal)

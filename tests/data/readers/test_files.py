@@ -1,0 +1,195 @@
+"""Each real file is read once, as what it is, and a share of each is held out."""
+
+import csv
+import io
+import json
+import os
+import shlex
+import subprocess
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.data import parts
+from rwkvtrain.data.readers import records, streams
+from rwkvtrain.data.rows import Examples
+from tests.data.helpers import corpus_of, documents_of, written
+from tests.data.readers.test_sources import zipped
+from tests.data.tokenization.test_chat import jsonl
+from tests.runs import refused
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+
+
+def texts_of(*sources, **options):
+    return [text.removesuffix("\0") for text in documents_of(*sources, **options)]
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/**", "/**/*.txt", "/*/*.txt"])
+def test_links_and_loops_add_no_copy(tmp_path, pattern):
+    home = tmp_path / "my [data]"
+    written(home, "m/b.txt", "B"), written(home, "v1/a.txt", "A")
+    written(tmp_path, "outside.txt", "no")
+    (home / "latest").symlink_to("v1")
+    (home / "m/again.txt").symlink_to("../v1/a.txt")
+    os.link(home / "v1/a.txt", home / "v1/hard.txt")
+    for name in ("m/loop", "v1/loop"):
+        (home / name).symlink_to(home)
+    (home / "m/up").symlink_to(tmp_path)
+    assert texts_of(f"{home}{pattern}") == ["B", "A"]
+
+
+def test_a_link_to_data_elsewhere_is_followed(tmp_path):
+    written(tmp_path, "disk/a.txt", "A" * 99), written(tmp_path, "data/b.txt", "B")
+    (tmp_path / "data/more").symlink_to(tmp_path / "disk")
+    assert texts_of(f"{tmp_path}/data/**/*.txt") == texts_of(tmp_path / "data") == ["B", "A" * 99]
+
+
+def test_what_is_no_data_is_skipped_and_listed_unless_it_is_named(tmp_path, capsys):
+    skipped = ["README.md", "LICENSE", "readme_zh.txt", "a.txt~", "a.txt.bak", "cover.PNG"]
+    members = dict.fromkeys(skipped, "no") | {"a.txt": "A", "license_plates.txt": "L"}
+    for name, text in members.items():
+        written(tmp_path / "data", name, text)
+    for source in (tmp_path / "data", written(tmp_path, "data.zip", zipped(members))):
+        assert texts_of(source) == ["A", "L"]
+        said = "".join(capsys.readouterr())
+        assert all(name in said for name in skipped)
+    assert texts_of(tmp_path / "data/README.md") == texts_of(f"{tmp_path}/**/README.md") == ["no"]
+    with pytest.raises(UserError, match=r"only files that are no data: .*a\.txt\.bak"):
+        corpus_of(f"{tmp_path}/data/*.bak")
+
+
+@pytest.mark.parametrize("name", ["a.txt.gz", "a.jsonl", "a.parquet", "a.zip", "a.npy"])
+def test_a_git_lfs_pointer_is_named(tmp_path, name):
+    with pytest.raises(UserError, match="is a Git LFS pointer"):
+        corpus_of(written(tmp_path, name, LFS_POINTER))
+
+
+def test_old_mac_line_ends(tmp_path):
+    path = written(tmp_path, "mac.txt", "one\r\rtwo\r")
+    assert texts_of(path, doc_separator="") == ["one\n", "two\n"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "outcome"),
+    [
+        ("a.csv", "kind,body\ntext,Hello\nimage,Door\n", "fields found: 'kind', 'body'"),
+        ("a.csv", "kind,body\nimage,Door\n\ntext,Hello\n1,2\n", "fields found: 'kind', 'body'"),
+        ("a.csv", "body\nhello\ntext\nmore\n", "fields found: 'body'"),
+        ("a.csv", "Corpus,,\nid,text,n\n1,a,2\n", ["a"]),
+        ("a.csv", "Corpus, first part\n\nid,text,n\n1,a,2\n", ["a"]),
+        ("a.tsv", 'id\ttext\n1\t"open\n2\tplain\n3\tshut"\n', "line 2: a double quote joins 3"),
+        ("a.csv", 'text,label\n"open,pos\nshut",neg\n', "line 2: a double quote joins 2"),
+        ("a.csv", 'id,text\n1,"Dear Ann,\nWell, hello"\n', ["Dear Ann,\nWell, hello"]),
+        (
+            "a.csv",
+            'text\nShe said, "hi"\n"Yes", he said\n"a, b"\n',
+            ['She said, "hi"', '"Yes", he said', "a, b"],
+        ),
+    ],
+)
+def test_a_table_is_read_as_written_or_refused(tmp_path, name, content, outcome):
+    path = written(tmp_path, name, content)
+    if isinstance(outcome, list):
+        assert texts_of(path) == outcome
+    else:
+        with pytest.raises(UserError, match=outcome):
+            corpus_of(path)
+
+
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["word", ", ", "\n", '"', "; ", "é"]), min_size=1), min_size=1
+    ),
+    st.sampled_from(",;\t"),
+)
+def test_what_a_csv_writer_wrote_comes_back(tmp_path, pieces, delimiter):
+    texts = ["a" + "".join(text) for text in pieces]
+    csv.writer(table := io.StringIO(), delimiter=delimiter).writerows(
+        [("id", "text"), *enumerate(texts)]
+    )
+    assert texts_of(written(tmp_path, "a.csv", table.getvalue())) == texts
+
+
+def test_the_shared_inputs(shared, capsys):
+    inputs = shared / "inputs"
+    assert texts_of(inputs / "one.csv") == ['She said, "hi", ok', '"Yes", he said']
+    assert len(texts_of(inputs / "mac.txt", doc_separator="")) == 2
+    for name, message in {
+        "type_content.csv": "'type', 'content'",
+        "q2.tsv": "line 2",
+        "lfs.txt.gz": "Git LFS pointer",
+        "kto_false.jsonl": "as bad",
+    }.items():
+        assert message in refused(capsys, "prepare", "--data_file", inputs / name)
+    assert "line 1" in refused(capsys, "finetune", "--config", inputs / "aliaskey.yaml")
+
+
+def test_the_advice_for_one_odd_file_leaves_the_others_alone(tmp_path, capsys):
+    text = "Där såg han på sjön, och öarna låg så långt från båten. " * 20
+    written(tmp_path, "data/new.txt", text)
+    odd = written(tmp_path, "data/old file.txt", text.encode("cp1252"))
+    for flags in (
+        ["--data_file", odd.parent],
+        ["--data_file", odd, "--valid_file", odd.with_name("new.txt")],
+    ):
+        advice = refused(capsys, "prepare", *flags)
+        assert "--encoding" not in advice
+    corpus_of(odd.parent, encoding="cp1252")
+    assert "look like UTF-8, which --encoding garbles: 'new.txt'" in capsys.readouterr().err
+    odd.write_bytes(subprocess.check_output(shlex.split(advice.split("`")[1])))
+    assert texts_of(odd.parent) == [text, text]
+
+
+def test_a_large_wrapped_list_streams(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(records, "MAX_RECORD", 500)
+    monkeypatch.setattr(streams, "BLOCK", 7)
+    texts = [f"text {number}" for number in range(300)]
+    rows = [{"text": text} for text in texts]
+    content = {"version": 1234.5, "tags": ["a"], "data": rows, "licence": "CC0"}
+    assert texts_of(written(tmp_path, "a.json", json.dumps(content, indent=1))) == texts
+    assert "'tags' (1), 'licence' (1)" in capsys.readouterr().err
+    for size in (1, 300):
+        splits = json.dumps({"train": rows[:size], "test": rows[:size]})
+        with pytest.raises(UserError, match="both 'train' and 'test'"):
+            corpus_of(written(tmp_path, "b.json", splits))
+    with pytest.raises(UserError, match="over the limit"):
+        corpus_of(written(tmp_path, "c.json", json.dumps({"messages": rows})))
+
+
+def test_a_share_of_each_file_is_held_out(tmp_path):
+    for letter, size in (("a", 899), ("b", 99)):
+        written(tmp_path / "texts", f"{letter}.txt", letter * size)
+        chats = ({"prompt": "?", "response": f"{letter}{n}"} for n in range(size // 20))
+        jsonl(tmp_path / "chats", *chats, name=f"{letter}.jsonl")
+    train, valid = parts.hold_out(corpus_of(tmp_path / "texts"), 0.1)
+    assert bytes(valid.tokens[:].tolist()) == b"a" * 89 + b"\0" + b"b" * 9 + b"\0"
+    assert bytes(train.tokens[:].tolist()) == b"a" * 810 + b"b" * 90
+    rows = Examples(parts.hold_out(corpus_of(tmp_path / "chats"), 0.05)[1], 99, "x")
+    answers = [bytes(rows.row(n)[0].tolist()).split()[-1] for n in range(len(rows))]
+    assert answers == [b"a42", b"a43", b"b3"]
+
+
+def test_of_many_small_files_whole_ones_are_held_out(tmp_path):
+    for number in range(50):
+        written(tmp_path, f"{number:02}.txt", f"file {number:02}")
+    held = bytes(parts.hold_out(corpus_of(tmp_path), 0.1)[1].tokens[:].tolist())
+    assert held.split(b"\0")[:-1] == [b"file %02d" % number for number in range(4, 50, 10)]
+
+
+@given(st.lists(st.integers(1, 900), min_size=2, max_size=30), st.floats(0.01, 0.6), st.data())
+def test_the_two_parts_share_out_every_token(tmp_path_factory, sizes, fraction, data):
+    folder = tmp_path_factory.mktemp("sources")
+    for number, size in enumerate([*sizes, 50]):
+        written(folder, f"{number}.txt", ("abcdefg" * size)[:size])
+    corpus = corpus_of(folder)
+    train, valid = parts.hold_out(corpus, fraction)
+    positions = [[at for span in part.spans for at in span] for part in (train, valid)]
+    assert all(positions)
+    assert sorted(positions[0] + positions[1]) == list(range(len(corpus.tokens)))
+    wanted = data.draw(st.slices(train.size))
+    wanted = slice(wanted.start, wanted.stop)
+    assert np.array_equal(train.tokens[wanted], corpus.tokens[positions[0]][wanted])
