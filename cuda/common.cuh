@@ -8,7 +8,7 @@
 //   THREADS  threads per block in the kernels that are no recurrences
 //   MIX_ROWS time steps per block in mix.cu
 //   SIZE     the op's own constant, such as the number of mixes
-//   ANCHOR_EVERY  see heads/recurrence.h
+//   DECAYING_ANCHORS, ERASING_ANCHORS  see shared/recurrence.h
 //   ELEMENT_FLOAT32, ELEMENT_FLOAT16 or ELEMENT_BFLOAT16
 #pragma once
 #include "half.cuh"

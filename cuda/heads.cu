@@ -1,4 +1,4 @@
-// The CUDA side of heads/task.h: a block per task, and a thread per channel of its head.
+// The CUDA side of shared/task.h: a block per task, and a thread per channel of its head.
 #include "common.cuh"
 
 #define DEVICE __device__ __forceinline__

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rwkvtrain import __version__
 from rwkvtrain.base.errors import UserError, did_you_mean
 from rwkvtrain.config.cli import execute
-from rwkvtrain.config.settings import COMMANDS
+from rwkvtrain.config.commands import COMMANDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:

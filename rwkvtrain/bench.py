@@ -22,18 +22,18 @@ def bench(settings: Settings) -> dict[str, Any]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce every use
 
     from rwkvtrain.base import hardware
-    from rwkvtrain.models.io import opening
+    from rwkvtrain.inference import model_loading
     from rwkvtrain.ops import cpu_runtime
+    from rwkvtrain.planning import out_of_memory
     from rwkvtrain.tools.bench import suite
-    from rwkvtrain.training import signals
 
     device = hardware.choose_device(settings.device)
     precision = hardware.choose_precision(settings.precision, hardware.capability(device))
     settings = settings.with_choices(precision=precision)
-    backend = opening.start_kernels(settings, device)
+    backend = model_loading.start_kernels(settings, device)
     report = doctor.survey(device, precision) | {"kernel": backend.name}
     parts = suite.Suite(settings, device, suite.Shapes())
-    with cpu_runtime.tuned(backend), signals.memory_explained(settings, training=False):
+    with cpu_runtime.tuned(backend), out_of_memory.memory_explained(settings, training=False):
         for part in settings.only or BENCH_PARTS:
             console.say(f"Measuring {part}")
             report[part] = list(getattr(parts, part)())

@@ -12,11 +12,6 @@ from rwkvtrain.config import cli, flags
 from rwkvtrain.config.settings import Settings
 
 _READING = ("model_type", "spike_embedding")
-_STATE_ADVICE = """The `rwkv` package ignores an RWKV-7's tuned state unless you pass it in:
-    weights, state = torch.load({path!r}), model.generate_zero_state()
-    for block in range(model.n_layer):
-        state[3 * block + 1].copy_(weights[f"blocks.{{block}}.att.time_state"])
-    logits, state = model.forward(tokens, state)"""
 
 
 def export(settings: Settings) -> Path:
@@ -32,41 +27,46 @@ def export(settings: Settings) -> Path:
 
     from rwkvtrain.base import hardware
     from rwkvtrain.data.tokenization import vocabulary
+    from rwkvtrain.inference import model_loading
+    from rwkvtrain.models.families import family_of
     from rwkvtrain.models.io import opening, writers
-    from rwkvtrain.models.spec import RWKV7
 
     if not torch.cuda.is_available():  # transformers imports DeepSpeed, which would warn of that
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    stored, as_pth = opening.read_stored(settings), target.suffix.lower() == ".pth"
-    if (apart := settings.adapter == "apart") and not stored.adapter:
+    stored, writer = opening.read_stored(settings.model), writers.writer_for(target)
+    apart = settings.adapter == "apart"
+    if apart and not stored.adapter:
         raise UserError(f"{stored.name} has no adapter. Leave out --adapter apart.")
-    rows = opening.builtin_probe(stored, settings)
-    model = opening.open_stored(stored, settings, torch.device("cpu"), rows, keep_adapter=apart)
-    writers.check_possible(model.spec, as_pth)
-    dtype = hardware.DTYPES[settings.dtype]
-    tokenizer = (
-        vocabulary.load(settings.tokenizer) if settings.tokenizer else stored.tokenizer_as_it_came
+    rows = model_loading.builtin_probe(stored, settings)
+    model = model_loading.open_stored(
+        stored, settings, torch.device("cpu"), rows, keep_adapter=apart
     )
+    writer.check(model.spec)
+    named = vocabulary.load(settings.tokenizer) if settings.tokenizer else None
+    contents = writers.Export(
+        model=model,
+        dtype=hardware.DTYPES[settings.dtype],
+        tokenizer=named or stored.tokenizer_as_it_came,
+        ctx_len=stored.ctx_len or 1024,
+    )
+
     place = Path(os.path.realpath(target))  # a rename would replace a link, not follow it
+    publish = files.publish_folder if writer.is_folder else files.publish_file
     with _failures_explained(target):
         place.parent.mkdir(parents=True, exist_ok=True)
-        if as_pth:
-            with files.publish_file(place) as draft:
-                writers.write_pth(model, dtype, draft)
-        else:
-            with files.publish_folder(place) as draft:
-                writers.write_folder(model, dtype, tokenizer, stored.ctx_len or 1024, draft)
-    console.say(
-        f"Wrote {'the adapter of ' * apart}{model.spec.reading} in {settings.dtype} to {target}"
-    )
+        with publish(place) as draft:
+            writer.write(contents, draft)
+    what = f"the adapter of {model.spec.reading}" if apart else model.spec.reading
+    console.say(f"Wrote {what} in {settings.dtype} to {target}")
+
     needed = {key: getattr(model.spec, key) for key in _READING if model.spec.spiking}
-    if tokenizer and model.spec.vocab_size not in vocabulary.BY_VOCAB_SIZE:
+    if contents.tokenizer and model.spec.vocab_size not in vocabulary.BY_VOCAB_SIZE:
         needed["tokenizer"] = settings.tokenizer or str(stored.paths[0].parent)
-    if as_pth and needed and not apart:
+    if needed and not writer.is_folder and not apart:
         words = (f"--{name} {console.quoted(value)}" for name, value in needed.items())
         console.say(f"A .pth holds only weights. Load this one with {' '.join(words)}")
-    if model.spec.family == RWKV7 and model.spec.tuned_state:
-        console.warn(_STATE_ADVICE.format(path=str(target)))
+    if model.spec.tuned_state and (advice := family_of(model.spec).state_advice):
+        console.warn(advice.format(path=str(target)))
     return target
 
 
@@ -88,8 +88,12 @@ def _failures_explained(target: Path) -> Iterator[None]:
         ) from None
 
 
+def _export(argv: list[str]) -> None:
+    export(flags.parse("export", argv))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.execute(lambda words: int(not export(flags.parse("export", words))), argv)
+    return cli.execute(_export, argv)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,13 @@ def run(argv: Sequence[object] = (), /, **settings: object) -> "Result":
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.execute(lambda words: (signal := run(words).signal) and 128 + signal, argv)
+    return cli.execute(_exit_status_of_run, argv)
+
+
+def _exit_status_of_run(argv: list[str]) -> int:
+    """As a shell reports a process that a signal has ended."""
+    signal = run(argv).signal
+    return 128 + signal if signal else 0
 
 
 if __name__ == "__main__":

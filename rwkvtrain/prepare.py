@@ -21,13 +21,13 @@ def prepare(settings: Settings) -> dict[str, Any]:
     if settings.load_model:  # only then is torch needed
         from rwkvtrain.models.io import opening
 
-        stored = opening.read_stored(settings)
+        stored = opening.read_stored(settings.model)
         model = opening.vocabulary_of(stored)
         settings = settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len)
-    tokenizer = loading.choose_tokenizer(settings, model, given[0], loading.SPLITS[given[0]])
+    tokenizer = loading.choose_tokenizer(settings.data, model, given[0], loading.SPLITS[given[0]])
     results: dict[str, dict[str, Any]] = {}
     for flag in given:
-        corpus = loading.load(settings, flag, tokenizer)
+        corpus = loading.load(settings.data, flag, tokenizer)
         loading.check_ids(corpus, tokenizer, model.size if model else None, f"--{flag}")
         part = Part.whole(corpus)
         results[flag] = {

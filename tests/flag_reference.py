@@ -3,8 +3,9 @@
 from itertools import groupby
 from pathlib import Path
 
+from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.config.flags import CONFIG_HELP
-from rwkvtrain.config.settings import COMMANDS, FLAGS, Settings
+from rwkvtrain.config.settings import FLAGS, Settings
 
 PAGE = Path(__file__).parents[1] / "docs/flags.md"
 

@@ -13,14 +13,21 @@ import pytest
 import torch
 
 from rwkvtrain.config import flags, recipe_file
-from rwkvtrain.config.settings import COMMANDS
+from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.tools.plan import trial
 from tests import flag_reference
 from tests.models.live import live_model
 from tests.runs import ROOT, as_flags, command, execute, train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OTHER_PROGRAMS_FLAGS = {"config_file", "multi_gpu", "num_processes", "use_deepspeed", "nodes"}
+OTHER_PROGRAMS_FLAGS = {
+    "config_file",
+    "multi_gpu",
+    "num_processes",
+    "use_deepspeed",
+    "nodes",
+    "quick",
+}
 OTHER_PROGRAMS_FLAGS |= {
     "deepspeed_config_file",
     "force_reinstall",

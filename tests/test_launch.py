@@ -77,7 +77,7 @@ def test_processes_that_cannot_see_each_other(monkeypatch):
     monkeypatch.setattr(rendezvous, "SHORTEST_WAIT", 1)
     with (
         pytest.raises(RunError, match="2 processes cannot see each other"),
-        rendezvous.Meeting(rendezvous.World.from_environment(), 1),
+        rendezvous.Rendezvous(rendezvous.World.from_environment(), 1),
     ):
         pass
 

@@ -1,15 +1,20 @@
 """The package as it is installed and imported."""
 
 import ast
+import re
 import shutil
 import sys
 
 import pytest
 
-from rwkvtrain.config.settings import COMMANDS
+from rwkvtrain.config.commands import COMMANDS
+from rwkvtrain.config.settings import MODEL_TYPES
+from rwkvtrain.models.families import FAMILIES
 from tests.runs import ROOT, curve, execute, tiny_flags
 
 PACKAGE = ROOT / "rwkvtrain"
+LAYERS = ("base", "config", "data", "ops", "models")
+LAYERS += ("engine", "planning", "inference", "training", "tools")
 
 
 @pytest.fixture(scope="module")
@@ -61,12 +66,52 @@ def test_help_and_the_data_layer_import_no_torch():
     assert execute([sys.executable, "-c", code]).stdout == "[]\n"
 
 
+def imports_of(path):
+    """The full name of everything that a file imports, also inside functions."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def importers_of(*prefixes):
+    return {
+        path.relative_to(PACKAGE).parts[0]
+        for path in PACKAGE.rglob("*.py")
+        if any(f"{name}.".startswith(prefixes) for name in imports_of(path))
+    }
+
+
 def test_only_the_engine_imports_accelerate_and_deepspeed():
-    importers = set()
-    for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                name = getattr(node, "module", None) or node.names[0].name
-                if name.partition(".")[0] in ("accelerate", "deepspeed"):
-                    importers.add(path.relative_to(PACKAGE).parts[0])
+    importers = importers_of("accelerate.", "deepspeed.")
     assert importers == {"engine"}
+
+
+def test_only_commands_stand_at_the_top():
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {*COMMANDS, "__init__", "__main__"}
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+    assert not (ROOT / "cuda/__init__.py").exists()  # it would hide NVIDIA's package
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_point_only_to_earlier_packages(package):
+    allowed = {*LAYERS[: LAYERS.index(package) + 1], "__version__"}
+    for path in (PACKAGE / package).rglob("*.py"):
+        ours = {name.split(".")[1] for name in imports_of(path) if name.startswith("rwkvtrain.")}
+        assert ours <= allowed, path
+
+
+def test_the_architecture_page_lists_the_packages_in_that_order():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    assert tuple(re.findall(r"^\| `(\w+)/` \|", page, re.MULTILINE)) == LAYERS
+
+
+def test_data_ops_and_models_never_see_the_settings():
+    seeing = importers_of("rwkvtrain.config.settings.", "rwkvtrain.config.flags.")
+    assert not seeing & {"base", "data", "ops", "models"}
+
+
+def test_the_flag_offers_exactly_the_families():
+    variants = {"RWKV", "RWKV-ffnPre", "SpikeGPT-ffnPre"}
+    assert set(MODEL_TYPES) == set(FAMILIES) | variants

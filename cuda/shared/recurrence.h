@@ -11,7 +11,8 @@
 #pragma once
 
 constexpr int CHUNK = 8;  // steps that are loaded together
-static_assert(ANCHOR_EVERY % CHUNK == 0, "an anchor has to end a chunk");
+static_assert(DECAYING_ANCHORS % CHUNK == 0 && ERASING_ANCHORS % CHUNK == 0,
+              "an anchor has to end a chunk");
 
 // `erased` is minus the state read at the unit key, and `erasing` the unit key times its rate.
 struct Step {
@@ -22,8 +23,7 @@ template <int VERSION>
 struct Recurrence {
   static constexpr bool RECURRENT = true, ERASES = VERSION == 7;
   static constexpr int SEQUENCES = VERSION == 5 ? 3 : VERSION == 6 ? 4 : 6;
-  // RWKV-7's decay has a far gentler slope, so it magnifies that sum's rounding errors less.
-  static constexpr int SPACING = ERASES ? 4 * ANCHOR_EVERY : ANCHOR_EVERY;
+  static constexpr int SPACING = ERASES ? ERASING_ANCHORS : DECAYING_ANCHORS;
   enum Input { R, K, VALUE, CHANGE, UNIT, ERASING, STATE = SEQUENCES, ERASED };
   enum Output { Y, NEW_STATE, GRAD_ERASED, JOINING, LEAVING, ANCHORS };
 

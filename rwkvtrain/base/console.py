@@ -62,6 +62,10 @@ def report_error(message: str) -> None:
     print(f"error: {message}", file=sys.stderr, flush=True)
 
 
+def ignore(amount: int) -> None:
+    """Stands in for a progress bar's count where there is no bar."""
+
+
 @contextmanager
 def progress(label: str, total: int, unit: str = "") -> Iterator[Callable[[int], object]]:
     """Yield a function that counts work: on a bar, or in a line now and then off a terminal.
@@ -69,7 +73,7 @@ def progress(label: str, total: int, unit: str = "") -> Iterator[Callable[[int],
     Short jobs show nothing. Bytes (unit "B") are shown by any rank, since only one reads them.
     """
     if rank() and unit != "B":
-        yield int
+        yield ignore
     elif sys.stderr.isatty():
         options: dict[str, Any] = {"unit": unit, "unit_scale": True} if unit else {}
         with tqdm(desc=label, total=total, leave=False, delay=0.5, **options) as bar:
@@ -117,4 +121,5 @@ def size(amount: float) -> str:
         return f"{amount / 2**30:,.1f} GiB"
     if amount < 2**20:
         return f"{amount / 2**10:,.0f} KiB"
-    return f"{amount / 2**20:,.{int(amount < 10 << 20)}f} MiB"
+    decimals = 1 if amount < 10 * 2**20 else 0
+    return f"{amount / 2**20:,.{decimals}f} MiB"

@@ -16,6 +16,7 @@ from typing import Any
 
 from filelock import SoftFileLease
 
+from rwkvtrain.base import console
 from rwkvtrain.base.errors import NewerFormatError, UserError
 
 # All holders of a lock must agree on this, whatever their version.
@@ -60,7 +61,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def file_sha256(path: Path, advance: Callable[[int], object] = int) -> str:
+def file_sha256(path: Path, advance: Callable[[int], object] = console.ignore) -> str:
     hasher = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

@@ -111,6 +111,11 @@ def free_memory(device: torch.device) -> int:
     return max(0, min(limits))
 
 
+def host_memory() -> int:
+    """All that the machine or the container has, free or not."""
+    return min([psutil.virtual_memory().total, *_cgroup_limits()])
+
+
 def _cgroup_limits() -> Iterator[int]:
     """Containers and SLURM set these, on the process's own group or on one above it."""
     with suppress(OSError):

@@ -1,5 +1,6 @@
 """Files from the Hugging Face Hub, with its many failures turned into one kind of message."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -48,6 +49,18 @@ def download_if_offered(repository: str, filenames: Iterable[str]) -> None:
                 download(repository, filename, "")
             except UserError:
                 return
+
+
+def download_data(repository: str, filename: str, folder: Path) -> Path:
+    """A file of a data set, into `folder` and not into the Hub's cache."""
+    from huggingface_hub import hf_hub_download
+
+    endpoint = os.environ.get("HF_ENDPOINT") or None  # the client reads it only on import
+    return Path(
+        hf_hub_download(
+            repository, filename, repo_type="dataset", local_dir=folder, endpoint=endpoint
+        )
+    )
 
 
 def list_files(repository: str, flag: str) -> list[str]:

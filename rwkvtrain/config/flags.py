@@ -8,15 +8,10 @@ from typing import Any, NoReturn
 
 from rwkvtrain.base.errors import UserError, did_you_mean
 from rwkvtrain.config import foreign_flags, recipe_file
+from rwkvtrain.config.commands import COMMANDS
+from rwkvtrain.config.rates import default_lr_final
 from rwkvtrain.config.recipe_file import Typed
-from rwkvtrain.config.settings import (
-    ALTERNATIVES,
-    COMMANDS,
-    FLAGS,
-    LATEST,
-    Settings,
-    default_lr_final,
-)
+from rwkvtrain.config.settings import ALTERNATIVES, FLAGS, LATEST, Settings
 
 CONFIG_HELP = "A bundled recipe, or your own YAML file. Flags win over it."
 _SCORED_SOURCES = ("data_file", "valid_file", "test_file", "valid_fraction")

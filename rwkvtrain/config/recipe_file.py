@@ -7,7 +7,8 @@ import yaml
 from rwkvtrain.base import files
 from rwkvtrain.base.errors import NewerFormatError, UserError, did_you_mean
 from rwkvtrain.config import foreign_flags
-from rwkvtrain.config.settings import COMMANDS, FLAGS, Settings
+from rwkvtrain.config.commands import COMMANDS
+from rwkvtrain.config.settings import FLAGS, Settings
 
 FORMAT = 1
 HEADER = "# Written by rwkvtrain: every setting of a run. Use it with --config.\n"

@@ -23,13 +23,32 @@ class Schedule:
     start_step: int = 0
     start_windows: int = 0
 
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        processes: int,
+        windows_per_pass: int,
+        tokens_per_window: float,
+        resumed_at: tuple[int, int] = (0, 0),
+    ) -> "Schedule":
+        """`resumed_at` is a step, and the position in the data after it."""
+        return cls(
+            settings=settings,
+            windows_per_pass=windows_per_pass,
+            tokens_per_window=tokens_per_window,
+            global_batch=settings.batch_size * settings.grad_accum * processes,
+            start_step=resumed_at[0],
+            start_windows=resumed_at[1],
+        )
+
     def windows_after(self, step: int) -> int:
         return self.start_windows + (step - self.start_step) * self.global_batch
 
     @property
     def epoch_windows(self) -> int:
         wanted = self.settings.epoch_length_fixed or self.windows_per_pass
-        return -(-wanted // self.global_batch) * self.global_batch
+        return _steps_for(wanted, self.global_batch) * self.global_batch
 
     @property
     def steps(self) -> int:
@@ -42,7 +61,7 @@ class Schedule:
             windows = math.ceil(Fraction(str(settings.passes)) * self.windows_per_pass)
         else:
             windows = (settings.n_epoch or 1) * self.epoch_windows
-        return self.start_step + max(0, -((self.start_windows - windows) // self.global_batch))
+        return self.start_step + max(0, _steps_for(windows - self.start_windows, self.global_batch))
 
     @property
     def tokens(self) -> int:
@@ -83,6 +102,11 @@ class Schedule:
             case _:
                 left = (1 + math.cos(math.pi * done)) / 2
         return last + (first - last) * left
+
+
+def _steps_for(windows: int, global_batch: int) -> int:
+    """Rounded up, exactly: a float would lose windows of a very long run."""
+    return (windows + global_batch - 1) // global_batch
 
 
 def largest_divisor(number: int, limit: int) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.settings import FIRST_READING, Settings
+from rwkvtrain.config.sections import FIRST_READING, DataConfig
 from rwkvtrain.data import binidx, ids
 from rwkvtrain.data.corpus import Facts, TextCounter
 from rwkvtrain.data.ids import Ids
@@ -42,7 +42,7 @@ class _Encoded:
     left_out: list[tuple[Kind, str]] = field(default_factory=list)
 
 
-def read_texts(sources: list[Source], settings: Settings, label: str) -> Iterator[str]:
+def read_texts(sources: list[Source], config: DataConfig, label: str) -> Iterator[str]:
     """All the text that a tokenizer will meet, for learning one."""
     with console.progress(label, total_bytes(sources), "B") as advance:
         for source in sources:
@@ -51,7 +51,7 @@ def read_texts(sources: list[Source], settings: Settings, label: str) -> Iterato
                     f"A tokenizer cannot be learned from the token ids in {source.path}. "
                     "Pass the --tokenizer that made them."
                 )
-            for part in _documents(source, settings, advance, Facts(), Findings()):
+            for part in _documents(source, config, advance, Facts(), Findings()):
                 if isinstance(part, Text):
                     yield part.text
                 elif isinstance(part, Conversation):
@@ -59,14 +59,14 @@ def read_texts(sources: list[Source], settings: Settings, label: str) -> Iterato
 
 
 def build_corpus(
-    prefix: Path, sources: list[Source], tokenizer: Tokenizer, settings: Settings
+    prefix: Path, sources: list[Source], tokenizer: Tokenizer, config: DataConfig
 ) -> None:
     with (
         binidx.Writer(prefix, tokenizer.vocab_size) as writer,
         console.progress("Tokenising", total_bytes(sources), "B") as advance,
         ThreadPoolExecutor(2) as pool,
     ):
-        builder = _Builder(prefix, writer, tokenizer, settings, _is_one_text(sources, settings))
+        builder = _Builder(prefix, writer, tokenizer, config, _is_one_text(sources, config))
         # One batch is read and two are encoded at a time, so that no core waits for Python.
         waiting = []
         for batch in _batches(builder.items(sources, advance)):
@@ -101,11 +101,11 @@ class _Builder:
         prefix: Path,
         writer: binidx.Writer,
         tokenizer: Tokenizer,
-        settings: Settings,
+        config: DataConfig,
         one_text: bool,
     ) -> None:
         self._prefix, self._writer, self._tokenizer = prefix, writer, tokenizer
-        self._settings, self._as_first_read = settings, settings.reading == FIRST_READING
+        self._config, self._as_first_read = config, config.reading == FIRST_READING
         end = tokenizer.end_of_document
         self._end = np.array([] if one_text or end is None else [end], np.int32)
         self._cutter, self._counter = Cutter(tokenizer), TextCounter()
@@ -114,7 +114,7 @@ class _Builder:
             writer.enter_context(Path(f"{prefix}{suffix}").open("wb"))  # noqa: SIM115
             for suffix in (".mask", ".answers")
         )
-        self.facts = Facts(tokenizer=tokenizer.fingerprint, reading=settings.reading)
+        self.facts = Facts(tokenizer=tokenizer.fingerprint, reading=config.reading)
         self.findings = Findings()
         tokenizer.unseen.clear()
 
@@ -144,7 +144,7 @@ class _Builder:
                 yield item
             yield _EndOfFile()
             return
-        for part in _documents(source, self._settings, advance, self.facts, self.findings):
+        for part in _documents(source, self._config, advance, self.facts, self.findings):
             if isinstance(part, Text):
                 self._counter.add(part.text.encode(errors="surrogateescape"), part.ends_document)
                 yield from self._cutter.feed(part)
@@ -241,14 +241,14 @@ class _Builder:
 
 def _documents(
     source: Source,
-    settings: Settings,
+    config: DataConfig,
     advance: Callable[[int], object],
     facts: Facts,
     found: Findings,
 ) -> Iterator[Text | Conversation | _EndOfFile]:
     empty = True
-    for stream in open_streams(source, advance, found, settings.reading):
-        for part in read_documents(stream, settings):
+    for stream in open_streams(source, advance, found, config.reading):
+        for part in read_documents(stream, config):
             empty = False
             yield part
         yield _EndOfFile()
@@ -256,13 +256,14 @@ def _documents(
         raise UserError(
             f"{source.path} is empty: it holds no text. Check the file, or leave it out."
         )
-    facts.empty_files += empty
+    if empty:
+        facts.empty_files += 1
 
 
-def _is_one_text(sources: list[Source], settings: Settings) -> bool:
-    if len(sources) > 1 or settings.doc_separator is not None:
+def _is_one_text(sources: list[Source], config: DataConfig) -> bool:
+    if len(sources) > 1 or config.doc_separator is not None:
         return False
-    return formats_inside(sources[0], settings.reading) == ["text"]
+    return formats_inside(sources[0], config.reading) == ["text"]
 
 
 def _shortened(segments: Segments) -> Segments:

@@ -8,25 +8,25 @@ from pathlib import Path
 
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import NewerFormatError, UserError
-from rwkvtrain.config.settings import FIRST_READING, Settings
+from rwkvtrain.config.sections import FIRST_READING, DataConfig
 from rwkvtrain.data import binidx, building, ids
 from rwkvtrain.data.corpus import Corpus, Facts, open_corpus
 from rwkvtrain.data.readers import findings
 from rwkvtrain.data.readers.sources import Source
 from rwkvtrain.data.tokenization import train_bpe, vocabulary
 from rwkvtrain.data.tokenization.cutting import LONGEST_PIECE
-from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer, learn_characters
 
 
-def load_corpus(sources: list[Source], tokenizer: Tokenizer, settings: Settings) -> Corpus:
+def load_corpus(sources: list[Source], tokenizer: Tokenizer, config: DataConfig) -> Corpus:
     """The sources as tokens, built now unless any process has built them before."""
     if len(sources) == 1 and sources[0].format == "binidx":
-        corpus = _in_place(sources[0], tokenizer, settings)
+        corpus = _in_place(sources[0], tokenizer, config)
     else:
-        corpus = _from_cache(sources, tokenizer, settings)
+        corpus = _from_cache(sources, tokenizer, config)
     _show_foreign_sample(sources, tokenizer)
     _report_losses(corpus.facts, building.describe(sources))
-    if settings.reading == FIRST_READING:
+    if config.reading == FIRST_READING:
         return corpus
     if corpus.facts.tokenizer and corpus.facts.reading == FIRST_READING:
         console.warn(
@@ -37,30 +37,30 @@ def load_corpus(sources: list[Source], tokenizer: Tokenizer, settings: Settings)
 
 
 def learned_tokenizer(
-    name: str, sources: list[Source], settings: Settings, model_vocab_size: int | None
+    name: str, sources: list[Source], config: DataConfig, model_vocab_size: int | None
 ) -> Tokenizer:
-    bpe_size = settings.vocab_size or train_bpe.DEFAULT_BPE_SIZE
+    bpe_size = config.vocab_size or train_bpe.DEFAULT_BPE_SIZE
 
     def build(draft: Path) -> None:
-        texts = building.read_texts(sources, settings, f"Learning the {name} tokenizer")
+        texts = building.read_texts(sources, config, f"Learning the {name} tokenizer")
         if name == "char":
-            vocabulary.save(train_bpe.learn_characters(texts, model_vocab_size), draft)
+            vocabulary.save(learn_characters(texts, model_vocab_size), draft)
         else:
             vocabulary.save(train_bpe.learn_bpe(texts, bpe_size), draft)
 
     size = model_vocab_size if name == "char" else bpe_size
-    key = files.digest(_content_key(sources, settings), size)
-    folder = settings.cache / "tokenizers" / f"{name}-{key}"
+    key = files.digest(_content_key(sources, config), size)
+    folder = config.cache / "tokenizers" / f"{name}-{key}"
     _build_once(folder, build)
     return vocabulary.load(str(folder))
 
 
-def _from_cache(sources: list[Source], tokenizer: Tokenizer, settings: Settings) -> Corpus:
+def _from_cache(sources: list[Source], tokenizer: Tokenizer, config: DataConfig) -> Corpus:
     hashed_at = _stamps(_files_of(sources))
-    _check_prefixes(sources, tokenizer, settings)
+    _check_prefixes(sources, tokenizer, config)
 
     def build(draft: Path) -> None:
-        building.build_corpus(draft / "tokens", sources, tokenizer, settings)
+        building.build_corpus(draft / "tokens", sources, tokenizer, config)
         vocabulary.save(tokenizer, draft)
         if _stamps(_files_of(sources)) != hashed_at:
             raise UserError(
@@ -73,14 +73,14 @@ def _from_cache(sources: list[Source], tokenizer: Tokenizer, settings: Settings)
         if not (facts := Facts.beside(folder / "tokens")):
             raise UserError(f"{folder / 'tokens.json'} is missing or damaged.")
         corpus = open_corpus(pair, facts)
-        _check_intact(corpus, settings)
+        _check_intact(corpus, config)
         return corpus
 
-    content = _content_key(sources, settings)
-    as_first_read = settings.reading == FIRST_READING
+    content = _content_key(sources, config)
+    as_first_read = config.reading == FIRST_READING
     behaviour = tokenizer.chat_template if as_first_read else tokenizer.behaviour
     key = files.digest(content, tokenizer.fingerprint, behaviour)
-    folder = (settings.cache / "tokens" / key).absolute()
+    folder = (config.cache / "tokens" / key).absolute()
     built = _build_once(folder, build)
     try:
         corpus = open_built()
@@ -97,31 +97,31 @@ def _from_cache(sources: list[Source], tokenizer: Tokenizer, settings: Settings)
     return dataclasses.replace(corpus, cached=not built)
 
 
-def _in_place(source: Source, tokenizer: Tokenizer, settings: Settings) -> Corpus:
+def _in_place(source: Source, tokenizer: Tokenizer, config: DataConfig) -> Corpus:
     """A single Megatron pair is checked once, and never copied."""
     corpus = ids.open_megatron(source, tokenizer)
-    _check_prefixes([source], tokenizer, settings)
-    hashes = _hashes(list(source.files), settings)
-    checked = settings.cache / "checked" / files.digest(hashes, tokenizer.vocab_size)
+    _check_prefixes([source], tokenizer, config)
+    hashes = _hashes(list(source.files), config)
+    checked = config.cache / "checked" / files.digest(hashes, tokenizer.vocab_size)
     _build_once(checked, lambda _: ids.check_megatron(source, corpus, tokenizer))
     if not corpus.facts.chat:
         corpus.facts.fingerprint = files.digest(hashes[0])
     return corpus
 
 
-def _check_prefixes(sources: list[Source], tokenizer: Tokenizer, settings: Settings) -> None:
+def _check_prefixes(sources: list[Source], tokenizer: Tokenizer, config: DataConfig) -> None:
     for source in sources:
         if source.format == "binidx":
-            _check_intact(ids.open_megatron(source, tokenizer), settings)
+            _check_intact(ids.open_megatron(source, tokenizer), config)
 
 
-def _check_intact(corpus: Corpus, settings: Settings) -> None:
+def _check_intact(corpus: Corpus, config: DataConfig) -> None:
     """Hold our own files to their checksums. Unchanged ones are not read again."""
     facts = corpus.facts
     if not facts.fingerprint:  # another tool's
         return
     paths = [Path(f"{corpus.prefix}{suffix}") for suffix in facts.suffixes]
-    found = dict(zip(facts.suffixes, _hashes(paths, settings), strict=True))
+    found = dict(zip(facts.suffixes, _hashes(paths, config), strict=True))
     if facts.fingerprint_of(found) != facts.fingerprint or facts.sha256 not in ({}, found):
         raise UserError(
             f"The tokens in {corpus.prefix.parent} are damaged: they do not match their checksums. "
@@ -129,11 +129,11 @@ def _check_intact(corpus: Corpus, settings: Settings) -> None:
         )
 
 
-def _content_key(sources: list[Source], settings: Settings) -> str:
+def _content_key(sources: list[Source], config: DataConfig) -> str:
     readings = [(source.format, source.encoding) for source in sources]
-    options = (settings.doc_separator, settings.text_key)
-    hashes = _hashes(_files_of(sources), settings)
-    return files.digest(settings.reading, hashes, readings, options)
+    options = (config.doc_separator, config.text_key)
+    hashes = _hashes(_files_of(sources), config)
+    return files.digest(config.reading, hashes, readings, options)
 
 
 def _files_of(sources: list[Source]) -> list[Path]:
@@ -147,7 +147,7 @@ def _stamps(paths: list[Path]) -> list[tuple[str, int, int, int, int]]:
     ]
 
 
-def _hashes(paths: list[Path], settings: Settings) -> list[str]:
+def _hashes(paths: list[Path], config: DataConfig) -> list[str]:
     """Each file's SHA-256, remembered for as long as the file system shows no change."""
 
     def build(draft: Path) -> None:
@@ -162,13 +162,13 @@ def _hashes(paths: list[Path], settings: Settings) -> list[str]:
         files.write_json(draft / "sha256.json", sums)
 
     stamps = _stamps(paths)
-    folder = settings.cache / "hashes" / files.digest(stamps)
+    folder = config.cache / "hashes" / files.digest(stamps)
     _build_once(folder, build)
     try:
         return json.loads((folder / "sha256.json").read_bytes())
     except (FileNotFoundError, ValueError):  # a cleaner of scratch disks has been here
         files.remove_folder(folder)
-        return _hashes(paths, settings)
+        return _hashes(paths, config)
 
 
 def _build_once(folder: Path, build: Callable[[Path], None]) -> bool:

@@ -6,6 +6,7 @@ PREFIX.answers  chat data only: per example, the position of its first scored to
 """
 
 import dataclasses
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,11 +14,13 @@ import numpy as np
 
 from rwkvtrain.base import files
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.settings import FIRST_READING
+from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.data import binidx
 from rwkvtrain.data.readers.findings import Counts
+from rwkvtrain.data.tokenization import vocabulary
 
 FORMAT = 1
+_LARGEST_RECORD = 32 << 20  # bytes; room for the ends of two million files
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\n\r\v\f"))
 
 
@@ -54,11 +57,8 @@ class Facts:
     def beside(cls, prefix: Path) -> "Facts | None":
         """None for other tools' pairs, where a .json of that name may be the source text."""
         path = Path(f"{prefix}.json")
-        if not path.is_file():
+        if not _is_ours(path):
             return None
-        with path.open("rb") as file:
-            if b'"made_by": "rwkvtrain"' not in file.read(64):
-                return None
         record = files.read_versioned_json(path, FORMAT)
         known = {item.name for item in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in record.items() if name in known})
@@ -80,6 +80,17 @@ class Corpus:
     @property
     def tokens(self) -> np.ndarray:
         return self.pair.tokens
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_file() or path.stat().st_size > _LARGEST_RECORD:
+        return False
+    try:
+        record = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        # Beside our other files it is ours, and damaged; elsewhere it is someone's JSON lines.
+        return path.with_name(vocabulary.KIND_FILE).is_file() or path.with_suffix(".mask").is_file()
+    return isinstance(record, dict) and record.get("made_by") == "rwkvtrain"
 
 
 def open_corpus(pair: binidx.Pair, facts: Facts) -> Corpus:
@@ -106,8 +117,10 @@ class TextCounter:
     def add(self, data: bytes, ends_document: bool = False) -> None:
         if data:
             space = _IS_SPACE.take(np.frombuffer(data, np.uint8))
-            starts = np.count_nonzero(space[:-1] > space[1:]) + (not (space[0] or self._in_word))
+            after_space = np.append(not self._in_word, space[:-1])
+            starts = np.count_nonzero(after_space & ~space)
             self.bytes += len(data)
             self.words += int(starts) + data.count(b"\n")
             self._in_word = not space[-1]
-        self._in_word &= not ends_document
+        if ends_document:
+            self._in_word = False

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.settings import Settings
+from rwkvtrain.config.sections import DataConfig
 from rwkvtrain.data import binidx, cache, parts, rows
 from rwkvtrain.data.corpus import Corpus, TextCounter
 from rwkvtrain.data.parts import Part
@@ -36,22 +36,22 @@ class TrainingData:
 
 
 def choose_tokenizer(
-    settings: Settings, model: ModelVocabulary | None, flag: str = "data_file", split: str = "train"
+    config: DataConfig, model: ModelVocabulary | None, flag: str = "data_file", split: str = "train"
 ) -> Tokenizer:
     """The one asked for; else the model's own, the data's own, or bytes."""
-    name, own = settings.tokenizer, model.tokenizer if model else None
+    name, own = config.tokenizer, model.tokenizer if model else None
     learned = vocabulary.LEARNED.get((name or "").lower())
     if own and (name is None or is_learned_as(name, own)):
         return own
     if name and learned:
-        if not getattr(settings, flag) or (model and learned != "char"):
+        if not getattr(config, flag) or (model and learned != "char"):
             raise UserError(
                 f"--tokenizer {name} is learned from the data of a new run. "
                 "Leave it out, or pass the tokenizer's file that this model was trained with."
             )
-        found = sources.expand(getattr(settings, flag), settings, split)
+        found = sources.expand(getattr(config, flag), config, split)
         tokenizer = _prepared_with(found, learned) or cache.learned_tokenizer(
-            name.lower(), found, settings, model.size if model else None
+            name.lower(), found, config, model.size if model else None
         )
     elif name:
         tokenizer = vocabulary.load(name)
@@ -64,7 +64,7 @@ def choose_tokenizer(
         console.say(f"Tokenizer: {vocabulary.BY_VOCAB_SIZE[model.size]}, from the model's size")
         tokenizer = vocabulary.load(vocabulary.BY_VOCAB_SIZE[model.size])
     else:
-        found = sources.expand(getattr(settings, flag), settings, split)
+        found = sources.expand(getattr(config, flag), config, split)
         tokenizer = _prepared_with(found) or ByteTokenizer()
     if model:
         _check_fit(tokenizer, model, name)
@@ -78,28 +78,28 @@ def is_learned_as(name: str, tokenizer: Tokenizer) -> bool:
     return not isinstance(tokenizer, HuggingFaceTokenizer) or train_bpe.is_learned_bpe(tokenizer)
 
 
-def load(settings: Settings, flag: str, tokenizer: Tokenizer, split: str = "") -> Corpus:
-    found = sources.expand(getattr(settings, flag), settings, split or SPLITS[flag])
-    return cache.load_corpus(found, tokenizer, settings)
+def load(config: DataConfig, flag: str, tokenizer: Tokenizer, split: str = "") -> Corpus:
+    found = sources.expand(getattr(config, flag), config, split or SPLITS[flag])
+    return cache.load_corpus(found, tokenizer, config)
 
 
 def load_training_data(
-    settings: Settings, tokenizer: Tokenizer, embedding_size: int | None = None
+    config: DataConfig, tokenizer: Tokenizer, embedding_size: int | None = None
 ) -> TrainingData:
     listed = {
-        flag: sources.expand(words, settings, split)
+        flag: sources.expand(words, config, split)
         for flag, split in SPLITS.items()
-        if (words := getattr(settings, flag))
+        if (words := getattr(config, flag))
     }
-    corpora = {flag: cache.load_corpus(listed[flag], tokenizer, settings) for flag in listed}
+    corpora = {flag: cache.load_corpus(listed[flag], tokenizer, config) for flag in listed}
     chosen = {flag: Part.whole(corpus) for flag, corpus in corpora.items()}
     _warn_of_leaks(listed)
-    if settings.valid_fraction:
-        held_out = parts.hold_out(corpora["data_file"], settings.valid_fraction)
+    if config.valid_fraction:
+        held_out = parts.hold_out(corpora["data_file"], config.valid_fraction)
         chosen["data_file"], chosen["valid_file"] = held_out
-    ctx_len, found = settings.ctx_len, {}
+    ctx_len, found = config.ctx_len, {}
     for flag, part in chosen.items():
-        name = " ".join(getattr(settings, flag)[:3]) or "--valid_fraction"
+        name = " ".join(getattr(config, flag)[:3]) or "--valid_fraction"
         check_ids(part.corpus, tokenizer, embedding_size, name)
         if flag == "data_file":
             found[flag] = rows.training_rows(part, ctx_len, name)

@@ -4,25 +4,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import Row
 from rwkvtrain.engine.feed import StepData
+from rwkvtrain.engine.optimizers import Optimizer
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.stopwatch import Stopwatch
-from rwkvtrain.models.interface import Model
 from rwkvtrain.models.loss import Objective
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
-# These learn at a multiple of the rate, as upstream.
-LR_SCALES = {"w0": 2.0}
-LR_SCALES_FROM_SCRATCH = LR_SCALES | {"time_decay": 2.0, "time_first": 3.0}
 
 
 @dataclass(frozen=True)
@@ -33,7 +26,7 @@ class StepResult:
     tokens: int
     grad_norm: float
     compute_seconds: float  # of this process
-    wishes: list[str]
+    stop_votes: list[str]  # the reasons to save or stop that any process has
 
     @property
     def skipped(self) -> bool:
@@ -58,7 +51,7 @@ class Engine(ABC):
 
     description: str
     _wrapped: nn.Module
-    _optimizer: Any
+    optimizer: Optimizer
 
     def __init__(self, accelerator: Any, world: World, objective: Objective) -> None:
         self._accelerator, self.world = accelerator, world
@@ -70,33 +63,47 @@ class Engine(ABC):
         self.shapes = {name: tuple(value.shape) for name, value in self.parameters.items()}
 
     def train_step(
-        self, data: StepData, lr: float, wishes: Callable[[], Mapping[str, bool]] = dict
+        self, data: StepData, lr: float, stop_votes: Callable[[], Mapping[str, bool]] = dict
     ) -> StepResult:
-        """Waits for the device once, at the end, and learns then what any process `wishes`."""
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr * group["lr_scale"]
-        # Each scored token of the step weighs the same. The engine averages over batches and
-        # processes, which this undoes.
-        turns, share = len(data.batches), self.world.size / max(1, data.scored)
-        scale = self.loss_scale()
-        entropies = []
+        """Waits for the device once, at the end, and learns then what any process votes for."""
+        self.optimizer.set_rate(lr)
         self._set_training(True)
-        for batch in data.batches:
-            with self._accelerator.accumulate(self._wrapped):
-                self._stopwatch.start()
-                loss, entropy = self._forward(*batch, share * (scale.scale if scale else 1))
-                self._backward(loss * (share * turns))
-            entropies.append(entropy)
-        norm, own = self._update(), wishes()
-        totals = torch.tensor([0, *own.values()]).double().to(self.device, non_blocking=True)
-        totals[0] = torch.stack(entropies).sum()
+        entropy, norm = self.device_step(data)
+
+        own_votes = stop_votes()
+        totals = torch.tensor([0, *own_votes.values()]).double().to(self.device, non_blocking=True)
+        totals[0] = entropy
         if self.world.size > 1:
             dist.all_reduce(totals)
         grad_norm, nats, *votes = torch.cat([norm.to(totals).view(1), totals]).tolist()
         self.calls_finished += 1
         self._after_step(skipped=not math.isfinite(grad_norm))
-        numbers = nats / max(1, data.scored), data.tokens, grad_norm
-        return StepResult(*numbers, self._stopwatch.take_seconds(), list(compress(own, votes)))
+        return StepResult(
+            loss=nats / max(1, data.scored),
+            tokens=data.tokens,
+            grad_norm=grad_norm,
+            compute_seconds=self._stopwatch.take_seconds(),
+            stop_votes=[reason for reason, count in zip(own_votes, votes, strict=True) if count],
+        )
+
+    def device_step(self, data: StepData) -> tuple[Tensor, Tensor]:
+        """All the device's work: forward, backward, clipping and the update. Nothing is read back.
+
+        Gives this process's summed cross-entropy, and the gradient's norm.
+        """
+        # Each scored token of the step weighs the same. The engine averages over batches and
+        # processes, which this undoes.
+        turns, share = len(data.batches), self.world.size / max(1, data.scored)
+        loss_scale = self.loss_scale()
+        expected_gradient = share * loss_scale.scale if loss_scale else share
+        entropies = []
+        for inputs, targets in data.batches:
+            with self._accelerator.accumulate(self._wrapped):
+                self._stopwatch.start()
+                loss, entropy = self._forward(inputs, targets, expected_gradient)
+                self._backward(loss * (share * turns))
+            entropies.append(entropy)
+        return torch.stack(entropies).sum(), self._update()
 
     @torch.no_grad()
     def entropy(self, batch: Row) -> Tensor:
@@ -115,16 +122,20 @@ class Engine(ABC):
         dist.all_reduce(tensor)
         return tensor.tolist()
 
+    def wait_for_all(self) -> None:
+        self.total(0)
+
     def _set_training(self, training: bool) -> None:
         if self._objective.training != training:  # DeepSpeed's own flag never changes
             self._wrapped.train(training)
 
     def _time_compute(self) -> None:
         """Compute is from forward until the first layer has its gradient, and the optimizer."""
+        # Backward ends with the first two: the embedding, or the first pair of an adapter.
         for parameter in list(self.parameters.values())[:2]:
             parameter.register_hook(self._stopwatch.stop)
-        self._optimizer.register_step_pre_hook(self._stopwatch.start)
-        self._optimizer.register_step_post_hook(self._stopwatch.stop)
+        self.optimizer.inner.register_step_pre_hook(self._stopwatch.start)
+        self.optimizer.inner.register_step_post_hook(self._stopwatch.stop)
 
     def _forward(
         self, inputs: Tensor, targets: Tensor, scale: float = 1.0
@@ -144,11 +155,11 @@ class Engine(ABC):
 
     @abstractmethod
     def gather(self, name: str, moment: str | None = None) -> Tensor:
-        """A parameter's whole fp32 master copy, or one of its Adam moments."""
+        """A parameter's whole fp32 master copy, or one of the optimizer's tensors for it."""
 
     @abstractmethod
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
-        """Set Adam's state after `updates` steps, from `read(name, moment)`."""
+        """Set the optimizer's state after `updates` steps, from `read(name, moment)`."""
 
     @abstractmethod
     def loss_scale(self) -> LossScale | None: ...
@@ -158,27 +169,3 @@ class Engine(ABC):
 
     def close(self) -> None:
         self._accelerator.free_memory()
-
-
-def make_optimizer(model: Model, settings: Settings) -> torch.optim.AdamW:
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in model.trained().items():
-        kind = name.rpartition(".")[2]
-        lr_scale = (LR_SCALES if settings.load_model else LR_SCALES_FROM_SCRATCH).get(kind, 1.0)
-        decay = settings.weight_decay if kind == "weight" and parameter.ndim == 2 else 0.0
-        groups.setdefault((lr_scale, decay), []).append(parameter)
-    return torch.optim.AdamW(
-        [
-            {"params": parameters, "lr_scale": lr_scale, "weight_decay": decay}
-            for (lr_scale, decay), parameters in groups.items()
-        ],
-        lr=settings.lr_init,
-        betas=(settings.beta1, settings.beta2),
-        eps=settings.adam_eps,
-        fused=True,
-    )
-
-
-def empty_adam_state(parameter: Tensor, updates: int) -> dict[str, Any]:
-    step = torch.tensor(float(updates), device=parameter.device)
-    return {"step": step} | {moment: torch.zeros_like(parameter) for moment in MOMENTS}

@@ -40,4 +40,5 @@ class Feed(ThreadPoolExecutor):
             if self._pinned:
                 inputs, targets = inputs.pin_memory(), targets.pin_memory()
             batches.append((inputs, targets))
-        return StepData(batches, *self._sampler.count(position))
+        tokens, scored = self._sampler.count(position)
+        return StepData(batches, tokens=tokens, scored=scored)

@@ -10,7 +10,8 @@ from torch import Tensor
 from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import collate
-from rwkvtrain.engine.base import MOMENTS, Engine, LossScale, empty_adam_state, make_optimizer
+from rwkvtrain.engine.base import Engine, LossScale
+from rwkvtrain.engine.optimizers import make_optimizer
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.models.interface import place
 from rwkvtrain.models.loss import Objective
@@ -38,14 +39,14 @@ class PlainEngine(Engine):
         self.description = "DDP" if world.size > 1 else "plain PyTorch"
         self._clip = settings.grad_clip or math.inf
         self._scale = LossScale(FIRST_SCALE, 0) if settings.precision == "fp16" else None
-        self._optimizer = make_optimizer(objective.model, settings)
+        self.optimizer = make_optimizer(objective.model, settings)
         self._wrapped = accelerator.prepare(objective)
         if world.size > 1:
             # DDP regroups its buckets after the first backward, which changes the order of its
             # sums. Getting that over with makes a resumed run add like an unbroken one.
             inputs, targets = map(torch.from_numpy, collate([]))
             self._forward(inputs, targets)[0].backward()
-            self._optimizer.zero_grad()
+            self.optimizer.inner.zero_grad()
         self._time_compute()
 
     def _forward(
@@ -63,11 +64,9 @@ class PlainEngine(Engine):
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
         norm = _total_norm(gradients) / scale
         self._stopwatch.stop()
-        # The fused optimizer unscales, clips and skips on the device, within its one pass.
-        self._optimizer.grad_scale = scale * (norm / self._clip).clamp(min=1)
-        self._optimizer.found_inf = (~norm.isfinite()).float()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        clipping = (norm / self._clip).clamp(min=1)
+        self.optimizer.update(divisor=scale * clipping, overflowed=~norm.isfinite())
+        self.optimizer.inner.zero_grad()
         return norm
 
     def _after_step(self, skipped: bool) -> None:
@@ -82,12 +81,13 @@ class PlainEngine(Engine):
 
     def gather(self, name: str, moment: str | None = None) -> Tensor:
         parameter = self.parameters[name]
-        return (self._optimizer.state[parameter][moment] if moment else parameter).detach()
+        return (self.optimizer.inner.state[parameter][moment] if moment else parameter).detach()
 
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
         for name, parameter in self.parameters.items():
-            state = self._optimizer.state[parameter] = empty_adam_state(parameter, updates)
-            for moment in MOMENTS:
+            state = self.optimizer.blank_state(parameter, name, updates)
+            self.optimizer.inner.state[parameter] = state
+            for moment in self.optimizer.state_names(name):
                 state[moment].copy_(read(name, moment))
 
     def loss_scale(self) -> LossScale | None:

@@ -43,13 +43,13 @@ class World:
         return cls()
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, world: World, timeout: float) -> None:
         self.world, self._patience = world, max(timeout, SHORTEST_WAIT)
         self._store: dist.Store | None = None
         self._over = threading.Event()
 
-    def __enter__(self) -> "Meeting":
+    def __enter__(self) -> "Rendezvous":
         if self.world.size == 1:
             return self
         with self._explained():

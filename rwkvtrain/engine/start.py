@@ -48,7 +48,7 @@ def start_engine(
                 if config.stage and config.offload and device.type == "cuda":
                     stack.enter_context(host_threads())
                 yield engine
-                engine.total(0)  # nobody leaves while another may still be receiving
+                engine.wait_for_all()  # nobody leaves while another may still be receiving
             engine.close()
         finally:
             # Accelerate keeps one state per process, which would bind any later run to this one's.
@@ -105,7 +105,7 @@ def _checked(accelerator: Any, world: World) -> Any:
 
 def _set_timeouts(engine: Engine, seconds: float) -> None:
     # On every group: DeepSpeed makes its own for gradients, which ignore the first one's limit.
-    engine.total(0)
+    engine.wait_for_all()
     if dist.is_initialized():
         for group in dist.distributed_c10d._world.pg_map:
             group.set_timeout(timedelta(seconds=seconds))

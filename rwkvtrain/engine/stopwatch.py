@@ -17,7 +17,8 @@ class Stopwatch:
     def stop(self, *_: object) -> None:
         """Of several stops, the last counts. Both methods can serve as torch hooks."""
         if self._stretches:
-            self._stretches[-1][1:] = [self._now()]
+            began = self._stretches[-1][0]
+            self._stretches[-1] = [began, self._now()]
 
     def take_seconds(self) -> float:
         """The sum since the last call. The device must have finished that work."""

@@ -14,7 +14,8 @@ from torch import Tensor
 from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import IGNORE
-from rwkvtrain.engine.base import MOMENTS, Engine, LossScale, empty_adam_state, make_optimizer
+from rwkvtrain.engine.base import Engine, LossScale
+from rwkvtrain.engine.optimizers import make_optimizer
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.models.interface import place
 from rwkvtrain.models.loss import Objective
@@ -51,10 +52,12 @@ class ZeroEngine(Engine):
         # DeepSpeed rounds the parameters to 16 bits first, and copies its masters from those.
         unrounded = {name: parameter.data for name, parameter in self.parameters.items()}
         _place_weights(objective, accelerator, hardware.DTYPES[settings.precision])
-        optimizer = make_optimizer(objective.model, settings)
-        self._deepspeed, _ = accelerator.prepare(objective, optimizer)
+        self.optimizer = make_optimizer(objective.model, settings)
+        self._deepspeed, _ = accelerator.prepare(objective, self.optimizer.inner)
         self._wrapped, self._zero = self._deepspeed, self._deepspeed.optimizer
-        self._optimizer = self._zero.optimizer
+        # Accelerate may have swapped it for DeepSpeed's CPU optimizer. DeepSpeed does the
+        # unscaling, clipping and skipping, so `Optimizer.update` is not used here.
+        self.optimizer.inner = self._zero.optimizer
         self._stage = int(self._deepspeed.zero_optimization_stage())
         offload = " with optimizer offload" if self._deepspeed.zero_use_cpu_optimizer() else ""
         self.description = f"DeepSpeed ZeRO-{self._stage}{offload}"
@@ -65,7 +68,7 @@ class ZeroEngine(Engine):
         if settings.precision == "fp16":
             self._scaler = self._zero.loss_scaler
             self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
-        self._create_adam_state(0)
+        self._create_optimizer_state(0)
         self._time_compute()
 
     def _forward(
@@ -92,9 +95,9 @@ class ZeroEngine(Engine):
         return fragments.safe_get_full_fp32_param(parameter).detach()
 
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
-        self._create_adam_state(updates)
+        self._create_optimizer_state(updates)
         for name in self.parameters:
-            for moment in MOMENTS:
+            for moment in self.optimizer.state_names(name):
                 self._scatter(name, moment, read(name, moment))
 
     def loss_scale(self) -> LossScale | None:
@@ -115,17 +118,17 @@ class ZeroEngine(Engine):
         self._accelerator.deepspeed_engine_wrapped = None
         super().close()
 
-    def _create_adam_state(self, updates: int) -> None:
+    def _create_optimizer_state(self, updates: int) -> None:
         # Made ahead of the first step, because DeepSpeed would link each parameter to its share
         # of the state after stepping only the first group.
         if self._stage == 3:
             shards = self._zero.fp32_partitioned_groups_flat
         else:
-            shards = [shard for group in self._optimizer.param_groups for shard in group["params"]]
+            shards = [
+                shard for group in self.optimizer.inner.param_groups for shard in group["params"]
+            ]
         for shard in shards:
-            state = self._optimizer.state[shard] = empty_adam_state(shard, updates)
-            if not isinstance(self._optimizer, torch.optim.AdamW):  # DeepSpeed's CPU optimizer
-                state["step"] = updates
+            self.optimizer.inner.state[shard] = self.optimizer.blank_state(shard, None, updates)
         if self._stage != 3:
             self._zero._hp_optimizer_states_linked = False
             self._zero._lazy_init_hp_params_optimizer_state()

@@ -9,7 +9,8 @@ from typing import Any
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import flags
-from rwkvtrain.config.settings import ALTERNATIVES, AUTO_BATCH, FIRST_READING, Settings
+from rwkvtrain.config.sections import FIRST_READING
+from rwkvtrain.config.settings import ALTERNATIVES, AUTO_BATCH, Settings
 from rwkvtrain.engine import zero_json
 from rwkvtrain.engine.zero_json import Json, lookup
 

@@ -11,35 +11,36 @@ from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import RunError, UserError
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.data import loading, parts, rows
-from rwkvtrain.engine.rendezvous import Meeting, World
-from rwkvtrain.inference import scoring
+from rwkvtrain.engine.rendezvous import Rendezvous, World
+from rwkvtrain.inference import model_loading, scoring
 from rwkvtrain.inference.firing_rates import SpikeCounter
 from rwkvtrain.inference.scoring import Score
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.ops import cpu_runtime
-from rwkvtrain.planning import batching
-from rwkvtrain.training import signals
+from rwkvtrain.planning import batching, out_of_memory
 
 
 def evaluate(settings: Settings, flag: str) -> dict[str, Any]:
     """Score the sources that `flag` names."""
-    with Meeting(World.from_environment(), settings.timeout) as meeting:
-        settings, device, stored = opening.for_inference(settings)
+    with Rendezvous(World.from_environment(), settings.timeout) as rendezvous:
+        settings, device, stored = model_loading.for_inference(settings)
         held_out = settings.valid_fraction if flag == "data_file" else None
         split = "train" if held_out else "valid" if flag == "valid_file" else "test"
-        tokenizer = loading.choose_tokenizer(settings, opening.vocabulary_of(stored), flag, split)
-        corpus = loading.load(settings, flag, tokenizer, split)
+        tokenizer = loading.choose_tokenizer(
+            settings.data, opening.vocabulary_of(stored), flag, split
+        )
+        corpus = loading.load(settings.data, flag, tokenizer, split)
         name = " ".join(getattr(settings, flag)[:3])
         loading.check_ids(corpus, tokenizer, stored.spec.vocab_size, name)
         if settings.carry_state or corpus.facts.chat:  # no window starts in the middle of a text
             corpus = dataclasses.replace(corpus, window_start=None)
         part = parts.hold_out(corpus, held_out)[1] if held_out else parts.Part.whole(corpus)
         windows = _windows(part, settings, name)
-        backend = opening.start_kernels(settings, device, stored.spec.head_size)
-        with signals.memory_explained(settings, training=False), cpu_runtime.tuned(backend):
-            model = opening.open_stored(stored, settings, device, lambda: windows)
+        backend = model_loading.start_kernels(settings, device, stored.spec.head_size)
+        with out_of_memory.memory_explained(settings, training=False), cpu_runtime.tuned(backend):
+            model = model_loading.open_stored(stored, settings, device, lambda: windows)
             protocol: dict[str, Any] = {
                 "model_type": model.spec.model_type,
                 "spike_embedding": model.spec.spike_embedding,
@@ -54,8 +55,8 @@ def evaluate(settings: Settings, flag: str) -> dict[str, Any]:
                 "window_start": "text" if corpus.window_start is None else "bos",
                 "precision": settings.precision,
             }
-            meeting.agree({key: str(value) for key, value in protocol.items()})
-            score, spikes = _score(model, windows, settings, device, meeting)
+            rendezvous.agree({key: str(value) for key, value in protocol.items()})
+            score, spikes = _score(model, windows, settings, device, rendezvous)
     if not math.isfinite(score.loss):
         raise RunError("The loss is not finite: the model overflows. Try --precision fp32.")
     result = scoring.figures(score, part, tokenizer)
@@ -81,14 +82,20 @@ def _windows(part: parts.Part, settings: Settings, name: str) -> rows.Rows:
 
 @torch.no_grad()
 def _score(
-    model: Model, windows: rows.Rows, settings: Settings, device: torch.device, meeting: Meeting
+    model: Model,
+    windows: rows.Rows,
+    settings: Settings,
+    device: torch.device,
+    rendezvous: Rendezvous,
 ) -> tuple[Score, np.ndarray]:
     """Over all processes; with each layer of neurons' spikes."""
-    world, size = meeting.world, settings.batch_size
+    world, size = rendezvous.world, settings.batch_size
     if settings.carry_state:
         world, size = World(), 1  # each window needs the one before, so rank 0 takes them all
     elif size == AUTO_BATCH:
-        size = min(meeting.exchange("batch", batching.largest_for_scoring(model, settings, device)))
+        size = min(
+            rendezvous.exchange("batch", batching.largest_for_scoring(model, settings, device))
+        )
     objective = Objective(model.cast(device, hardware.DTYPES[settings.precision])).eval()
     counter, state, share = SpikeCounter(model), None, Score(0.0, 0)
 
@@ -100,9 +107,9 @@ def _score(
         state = after if settings.carry_state else None
         return nats
 
-    if world.rank == meeting.world.rank:
+    if world.rank == rendezvous.world.rank:
         with console.progress("Scoring", len(windows)) as advance:
             share = scoring.score_share(windows, entropy, size, world, advance=advance)
-    shares = meeting.exchange("score", [share.nats, share.tokens, *counter.totals()])
+    shares = rendezvous.exchange("score", [share.nats, share.tokens, *counter.totals()])
     nats, tokens, *spikes = map(math.fsum, zip(*shares, strict=True))
     return Score(nats, round(tokens)), np.array(spikes)

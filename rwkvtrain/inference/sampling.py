@@ -1,5 +1,6 @@
 """Draw tokens from a model, one at a time, from its recurrent state."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -24,8 +25,10 @@ def sample_tokens(
     pending, state, window = prompt, None, []
     for _ in range(settings.max_new_tokens):
         window += pending
-        if 0 < (limit := model.spec.positions) < len(window):  # start again from its newer half
-            window = window[-limit if state is None else -limit // 2 :]
+        if 0 < (limit := model.spec.positions) < len(window):
+            # A long prompt keeps all that fits. Later, it starts again from the newer half.
+            kept = limit if state is None else math.ceil(limit / 2)
+            window = window[-kept:]
             pending, state = list(window), None
         for span in torch.tensor([pending], device=device).split(_PROMPT_SPAN, dim=1):
             logits, state = model(span, state, last_only=True)

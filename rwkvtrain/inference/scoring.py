@@ -1,17 +1,21 @@
 """The loss over a set of rows, shared out over any number of processes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from rwkvtrain.base import console
 from rwkvtrain.data import loading
 from rwkvtrain.data.parts import Part
 from rwkvtrain.data.rows import IGNORE, Row, Rows, collate
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.rendezvous import World
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.loss import Objective
 
 _LABELS = {
     "loss": "loss (nats per token)",
@@ -37,7 +41,7 @@ def score_share(
     batch_size: int,
     world: World,
     most_rows: int | None = None,
-    advance: Callable[[int], object] = int,
+    advance: Callable[[int], object] = console.ignore,
 ) -> Score:
     """This process's share. All make the same number of calls, which ZeRO-3 needs."""
     count = min(len(rows), most_rows or len(rows))
@@ -50,6 +54,21 @@ def score_share(
         tokens += int((batch[1] != IGNORE).sum())
         advance(min(batch_size * world.size, count - start))
     return Score(nats, tokens)
+
+
+def log_probabilities(model: Model, rows: Sequence[Row], batch_size: int) -> list[float]:
+    """Of each row's scored targets, in nats. Rows of like length are scored together."""
+    objective, device = Objective(model), next(model.parameters()).device
+    order = sorted(range(len(rows)), key=lambda index: -len(rows[index][0]))
+    found: dict[int, float] = {}
+    for start in range(0, len(rows), batch_size):
+        chosen = order[start : start + batch_size]
+        batch = collate([rows[index] for index in chosen])
+        inputs, targets = (torch.from_numpy(array).to(device) for array in batch)
+        found.update(
+            zip(chosen, objective.log_probabilities(inputs, targets).tolist(), strict=True)
+        )
+    return [found[index] for index in range(len(rows))]
 
 
 def figures(score: Score, part: Part, tokenizer: Tokenizer) -> dict[str, Any]:

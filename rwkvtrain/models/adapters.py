@@ -7,28 +7,32 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.settings import Settings
+from rwkvtrain.config.sections import AdapterConfig
+from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model, is_transposed
 from rwkvtrain.models.io import keys
 from rwkvtrain.models.layers import HeadMixer
-from rwkvtrain.models.spec import WITH_HEADS, Adapter
-
-SETTINGS = ("lora_rank", "lora_alpha", "lora_targets", "tune_state")
+from rwkvtrain.models.spec import Adapter
 
 
-def wanted(settings: Settings) -> bool:
-    if not settings.lora_rank and (settings.lora_alpha or settings.lora_targets):
+def wanted(config: AdapterConfig, has_base: bool) -> bool:
+    if not config.lora_rank and (config.lora_alpha or config.lora_targets):
         raise UserError("--lora_alpha and --lora_targets need --lora_rank. Add it, or drop them.")
-    asked = bool(settings.lora_rank or settings.tune_state)
-    if asked and not settings.load_model:
+    asked = bool(config.lora_rank or config.tune_state)
+    if asked and not has_base:
         raise UserError("LoRA and state tuning adapt a trained model. Pass --load_model.")
     return asked
 
 
-def from_settings(settings: Settings, base: str, base_hash: str) -> Adapter:
-    alpha = settings.lora_alpha or 2.0 * settings.lora_rank
-    parts = settings.lora_rank, alpha, settings.lora_targets, settings.tune_state
-    return Adapter(base, base_hash, *parts)
+def new_adapter(config: AdapterConfig, base: str, base_hash: str) -> Adapter:
+    return Adapter(
+        base=base,
+        base_hash=base_hash,
+        rank=config.lora_rank,
+        alpha=config.lora_alpha or 2.0 * config.lora_rank,
+        targets=config.lora_targets,
+        state=config.tune_state,
+    )
 
 
 def attach(model: Model, adapter: Adapter, seed: int = 0) -> None:
@@ -40,7 +44,7 @@ def attach(model: Model, adapter: Adapter, seed: int = 0) -> None:
         torch.manual_seed(seed)
         inject_adapter_in_model(lora_config(model, adapter), model.network)
     if adapter.state:
-        if model.spec.family not in WITH_HEADS:
+        if not family_of(model.spec).has_heads:
             raise UserError(
                 f"--tune_state is for RWKV-5, 6 and 7, not {model.spec.model_type}. "
                 "Try --lora_rank."
@@ -71,7 +75,8 @@ def merge(model: Model) -> None:
                 lora.merge()
                 setattr(parent, name, lora.base_layer)
     vars(model.network).pop("peft_config", None)
-    model.requires_grad_(True).adapter = None
+    model.requires_grad_(True)
+    model.adapter = None
 
 
 def lora_config(model: Model, adapter: Adapter) -> Any:

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.config.settings import Settings
+from rwkvtrain.config.sections import ModelConfig, RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import hf_config
+from rwkvtrain.models.family import BlockCost, Family
 from rwkvtrain.models.gpt_kernels import choose_portable_kernels
 from rwkvtrain.models.hf_config import CONFIG, GENERATION_CONFIG
 from rwkvtrain.models.interface import Model, Output
@@ -23,6 +24,15 @@ from rwkvtrain.models.spec import GPT, ModelSpec, new_head_size
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # each may be sharded, with an index
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by model and transformers version
+
+GPT_FAMILY = Family(
+    GPT,
+    cost=BlockCost(
+        fp32_vectors=2, narrow_vectors=0, launches=110
+    ),  # the rest is read off its layers
+    # These models are not trained with the penalty, and it would undo what they know.
+    defaults={"logit_penalty": 0.0},
+)
 
 
 class HuggingFaceModel(Model):
@@ -65,7 +75,7 @@ class HuggingFaceModel(Model):
             return cls(spec, AutoModelForCausalLM.from_config(config, trust_remote_code=False))
 
     @classmethod
-    def from_scratch(cls, spec: ModelSpec, settings: Settings) -> "HuggingFaceModel":
+    def from_scratch(cls, spec: ModelSpec, asked: ModelConfig) -> "HuggingFaceModel":
         """GPT-2's architecture and initialisation."""
         from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -74,12 +84,12 @@ class HuggingFaceModel(Model):
             n_positions=spec.positions,
             n_embd=spec.n_embd,
             n_layer=spec.n_layer,
-            n_head=spec.n_embd // new_head_size(settings),
+            n_head=spec.n_embd // new_head_size(asked),
             activation_function="gelu_pytorch_tanh",  # GPT-2's function, as one kernel
             bos_token_id=None,
             eos_token_id=None,
         )
-        torch.manual_seed(settings.seed)
+        torch.manual_seed(asked.seed)
         return cls(spec, GPT2LMHeadModel(config))
 
     @property
@@ -90,19 +100,19 @@ class HuggingFaceModel(Model):
     def network(self) -> nn.Module:
         return self.inner
 
-    def configure(self, settings: Settings) -> None:
-        super().configure(settings)
+    def configure(self, runtime: RuntimeConfig) -> None:
+        super().configure(runtime)
         for module in list(self.inner.modules()):
             if isinstance(module, nn.Dropout):
-                module.p = settings.dropout
+                module.p = runtime.dropout
             for name, value in list(vars(module).items()):
                 if "dropout" in name and isinstance(value, float):
-                    setattr(module, name, settings.dropout)
+                    setattr(module, name, runtime.dropout)
             # The same function, in one kernel instead of eight that each keep their input.
             for name, child in module.named_children():
                 if type(child).__name__ == "NewGELUActivation":
                     setattr(module, name, nn.GELU("tanh"))
-        if settings.grad_cp:
+        if runtime.grad_cp:
             enable = getattr(self.inner, "activation_checkpointing_enable", None)  # the newer name
             with _explained("--grad_cp"):
                 (enable or self.inner.gradient_checkpointing_enable)({"use_reentrant": False})
@@ -169,8 +179,13 @@ def spec_of(name: str, folder: Path) -> ModelSpec:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or masked:
         raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
     text = config.get_text_config()
-    sizes = text.num_hidden_layers, text.hidden_size, text.vocab_size
-    return ModelSpec(GPT, *sizes, positions=getattr(text, "max_position_embeddings", None) or 0)
+    return ModelSpec(
+        family=GPT,
+        n_layer=text.num_hidden_layers,
+        n_embd=text.hidden_size,
+        vocab_size=text.vocab_size,
+        positions=getattr(text, "max_position_embeddings", None) or 0,
+    )
 
 
 def default_window(spec: ModelSpec) -> int:

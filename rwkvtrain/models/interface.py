@@ -1,15 +1,20 @@
 """What the trainer and the commands need of a model of any family."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from rwkvtrain.config.settings import Settings
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.sections import RuntimeConfig
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.layers import Compute
 from rwkvtrain.models.spec import Adapter, ModelSpec
 from rwkvtrain.ops import choice
+from rwkvtrain.ops.backend import Backend
 
 Same = TypeVar("Same", bound="Model")
 
@@ -51,12 +56,20 @@ class Model(nn.Module, ABC):
         self.kernel, self.t_max = "auto", 1024
         self.dropout, self.grad_cp, self.segment_len = 0.0, False, 0
         self.adapter: Adapter | None = None
+        self.backend: Backend | None = None  # if set, it overrules `kernel`
+        self.find_tokenizer: Callable[[], Tokenizer] | None = None
 
-    def configure(self, settings: Settings) -> None:
-        """Take the settings that do not change what the weights mean."""
-        self.kernel, self.t_max = settings.kernel, settings.t_max
-        self.dropout, self.grad_cp = settings.dropout, settings.grad_cp
-        self.segment_len = settings.segment_len or 0
+    def configure(self, runtime: RuntimeConfig) -> None:
+        self.kernel, self.t_max = runtime.kernel, runtime.t_max
+        self.dropout, self.grad_cp = runtime.dropout, runtime.grad_cp
+        self.segment_len = runtime.segment_len or 0
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Found on first use, since for a bare file of weights that may take a download."""
+        if not self.find_tokenizer:
+            raise UserError("This model was not loaded from a file, so it has no tokenizer.")
+        return self.find_tokenizer()
 
     def cast(self: Same, device: torch.device, dtype: torch.dtype) -> Same:
         """Buffers, such as rotary frequencies, keep their type."""
@@ -109,6 +122,10 @@ class Model(nn.Module, ABC):
     def compute(self, like: Tensor) -> Compute:
         kind = like.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
-        chosen = choice.choose(self.kernel, self.t_max, like.device, dtype, self.spec.head_size)
+        backend = self.backend or (
+            choice.choose(self.kernel, self.t_max, like.device, dtype, self.spec.head_size).backend
+        )
         recomputed_anyway = self.grad_cp or self.segment_len
-        return Compute(chosen.backend, dtype, torch.is_grad_enabled() and not recomputed_anyway)
+        return Compute(
+            backend, dtype, remake_mixes=torch.is_grad_enabled() and not recomputed_anyway
+        )

@@ -3,6 +3,7 @@
 Each slice's gradients are made while its logits are at hand, so the head's product is not repeated.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -47,11 +48,35 @@ class Objective(nn.Module):
         if not self.model.plain_head:
             return *_whole_loss(self.model.logits(tokens), targets, self.logit_penalty), None
         hidden, state = self.model.hidden(tokens, state)
-        backend, head = self.model.compute(hidden).backend, self.model.head.weight
-        if (bias := self.model.head.bias) is not None:  # as a further, aligned, input
-            head = torch.cat([head, F.pad(bias[:, None], (0, 7))], dim=1)
-            hidden = F.pad(hidden, (0, 8), value=1)
+        backend = self.model.compute(hidden).backend
+        hidden, head = _without_bias(hidden, self.model.head)
         return *sliced_loss(backend, hidden, head, targets, self.logit_penalty, scale), state
+
+    @torch.no_grad()
+    def log_probabilities(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """For each row, the sum over its scored targets, in float64."""
+        if not self.model.plain_head:
+            logits = self.model.logits(tokens).float().transpose(1, 2)
+            entropies = F.cross_entropy(logits, targets, reduction="none", ignore_index=IGNORE)
+            return -entropies.sum(1, dtype=torch.float64)
+        hidden, _ = self.model.hidden(tokens)
+        backend = self.model.compute(hidden).backend
+        hidden, head = _without_bias(hidden, self.model.head)
+        size = slice_size(targets.numel(), len(head))
+        slices = zip(hidden.flatten(0, 1).split(size), targets.flatten().split(size), strict=True)
+        results = [
+            backend.cross_entropy(part @ head.T.to(part.dtype), wanted, len(head), 0.0, 0.0)
+            for part, wanted in slices
+        ]
+        return -torch.cat(results)[:, 0].view_as(targets).sum(1, dtype=torch.float64)
+
+
+def _without_bias(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Tensor]:
+    """A bias becomes a further input that is always 1, padded to keep the product aligned."""
+    if head.bias is None:
+        return hidden, head.weight
+    weight = torch.cat([head.weight, F.pad(head.bias[:, None], (0, 7))], dim=1)
+    return F.pad(hidden, (0, 8), value=1), weight
 
 
 def _whole_loss(logits: Tensor, targets: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
@@ -70,8 +95,8 @@ def sliced_loss(
     """
     scale = scale if torch.is_grad_enabled() else 0.0
     with torch.autocast(hidden.device.type, enabled=False):
-        flat = hidden.flatten(0, -2), head, targets.flatten()
-        return _SlicedLoss.apply(*flat, backend, penalty, scale)
+        hidden, targets = hidden.flatten(0, -2), targets.flatten()
+        return _SlicedLoss.apply(hidden, head, targets, backend, penalty, scale)
 
 
 class _SlicedLoss(torch.autograd.Function):
@@ -111,11 +136,11 @@ class _SlicedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        surprise = grad / ctx.scale
-        gradients = [None if made is None else made * surprise for made in ctx.saved_tensors]
+        rescale = grad / ctx.scale
+        gradients = [None if made is None else made * rescale for made in ctx.saved_tensors]
         return *gradients, None, None, None, None
 
 
 def slice_size(tokens: int, vocab_size: int) -> int:
-    size = max(1, SLICE_LOGITS // vocab_size, -(-tokens // MOST_SLICES))
+    size = max(1, SLICE_LOGITS // vocab_size, math.ceil(tokens / MOST_SLICES))
     return size - size % ALIGNMENT or size

@@ -1,12 +1,14 @@
 """The two mixers of RWKV-4 and SpikeGPT, under upstream's weight names. Each adds to the stream."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from rwkvtrain.models.family import BlockCost, Family
 from rwkvtrain.models.layers import Compute, MixingNorm, State, init_orthogonal, ramp, share
-from rwkvtrain.models.spec import ModelSpec
+from rwkvtrain.models.spec import RWKV4, SPIKEGPT, ModelSpec
 from rwkvtrain.ops.catalogue import GATED_ADD, GATED_LIF, LIF, SQUARED_RELU, WKV4
 
 
@@ -85,3 +87,20 @@ class ChannelMix(nn.Module):
         init_orthogonal(self.key.weight)
         self.receptance.weight.zero_()
         _init_output(self.value.weight, spec)
+
+
+RWKV4_FAMILY = Family(
+    RWKV4,
+    time_mix=TimeMix,
+    channel_mix=ChannelMix,
+    rate_scales_from_scratch={"time_decay": 2.0, "time_first": 3.0},
+    cost=BlockCost(fp32_vectors=2.2, narrow_vectors=6, launches=110),
+)
+# Its files have the same keys as RWKV-4's; `io/probe.py` tells them apart.
+SPIKEGPT_FAMILY = replace(
+    RWKV4_FAMILY,
+    name=SPIKEGPT,
+    defaults={"dropout": 0.03, "adam_eps": 4e-9},
+    not_in_transformers="has no spiking neurons",
+    cost=BlockCost(fp32_vectors=2.3, narrow_vectors=7, launches=115),
+)

@@ -1,9 +1,12 @@
 """The mixers of RWKV-5.2 and RWKV-6, under upstream's weight names."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor, nn
 
 from rwkvtrain.models import rwkv4
+from rwkvtrain.models.family import BlockCost, Family
 from rwkvtrain.models.layers import (
     Compute,
     HeadMixer,
@@ -15,7 +18,7 @@ from rwkvtrain.models.layers import (
     share,
     table,
 )
-from rwkvtrain.models.spec import ModelSpec
+from rwkvtrain.models.spec import RWKV5, RWKV6, ModelSpec
 from rwkvtrain.ops.catalogue import head_op
 
 
@@ -121,3 +124,40 @@ class ChannelMix6(rwkv4.ChannelMix):
 
 def _same(x: Tensor) -> Tensor:
     return x
+
+
+def _earlier_rwkv5(keys: Collection[str]) -> str | None:
+    if "blocks.0.att.time_faaaa" in keys and "blocks.0.att.gate.weight" in keys:
+        return None
+    return "an RWKV-5.0 or 5.1 model. Of RWKV-5, only 5.2 is supported"
+
+
+def _ffn_width(width: int) -> int:
+    return max(32, int(3.5 * width) // 32 * 32)
+
+
+RWKV5_FAMILY = Family(
+    RWKV5,
+    time_mix=TimeMix5,
+    channel_mix=rwkv4.ChannelMix,
+    ffn_width=_ffn_width,
+    marker_key="ln_x.weight",
+    head_size_key="time_faaaa",
+    other_version=_earlier_rwkv5,
+    rate_scales_from_scratch={"time_decay": 2.0},
+    not_in_transformers="is plain RWKV-4",
+    cost=BlockCost(fp32_vectors=3, narrow_vectors=7, launches=130, recurrence_flops=20),
+)
+RWKV6_FAMILY = Family(
+    RWKV6,
+    time_mix=TimeMix6,
+    channel_mix=ChannelMix6,
+    ffn_width=_ffn_width,
+    ranks=lambda width: (32, 64),
+    marker_key="time_maa_x",
+    head_size_key="time_faaaa",
+    rank_keys=("time_maa_w2", "time_decay_w2"),
+    rate_scales_from_scratch={"time_decay": 2.0},
+    not_in_transformers="is plain RWKV-4",
+    cost=BlockCost(fp32_vectors=3, narrow_vectors=21, launches=220, recurrence_flops=20),
+)

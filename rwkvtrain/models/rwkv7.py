@@ -1,8 +1,11 @@
 """The mixers of RWKV-7, under upstream's weight names. `x_*` are shares of the token before."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor, nn
 
+from rwkvtrain.models.family import BlockCost, Family, Shapes
 from rwkvtrain.models.layers import (
     Compute,
     HeadMixer,
@@ -14,7 +17,7 @@ from rwkvtrain.models.layers import (
     share,
     table,
 )
-from rwkvtrain.models.spec import ModelSpec
+from rwkvtrain.models.spec import RWKV7, ModelSpec
 from rwkvtrain.ops.catalogue import SQUARED_RELU, head_op
 
 # Layer 0 leaves its values under this key of its state, and the stack hands them to the others.
@@ -109,3 +112,53 @@ class ChannelMix(nn.Module):
         self.x_k.copy_(1 - ramp(spec, (1 - layer / spec.n_layer) ** 4))
         init_orthogonal(self.key.weight)
         self.value.weight.zero_()
+
+
+def _ranks(width: int) -> tuple[int, ...]:
+    """Of w, a, v and g: multiples of 32 that grow with the root of the width, as upstream's."""
+    return tuple(32 * max(1, round(factor * width**0.5 / 32)) for factor in (2.5, 2.5, 1.7, 5))
+
+
+def _first_block_s_values(spec: ModelSpec) -> Shapes:
+    rank = spec.ranks[2]
+    return {
+        "blocks.0.att.v0": (1, 1, spec.n_att),
+        "blocks.0.att.v1": (spec.n_embd, rank),
+        "blocks.0.att.v2": (rank, spec.n_att),
+    }
+
+
+def _deep_embed(keys: Collection[str]) -> str | None:
+    # RWKV-7b has the weights of 7a as well, so it comes first.
+    marks = {".qkv.qq.": "RWKV-7b (DeepEmbed attention)", ".ffn.s_emb": "RWKV-7a (DeepEmbed)"}
+    for mark, variant in marks.items():
+        if any(mark in key for key in keys):
+            return (
+                f"an {variant} model, which is not supported. Use a plain RWKV-7 file, such as one "
+                "whose name starts with rwkv7-g1 or RWKV-x070"
+            )
+    return None
+
+
+_STATE_ADVICE = """The `rwkv` package ignores an RWKV-7's tuned state unless you pass it in:
+    weights, state = torch.load({path!r}), model.generate_zero_state()
+    for block in range(model.n_layer):
+        state[3 * block + 1].copy_(weights[f"blocks.{{block}}.att.time_state"])
+    logits, state = model.forward(tokens, state)"""
+
+RWKV7_FAMILY = Family(
+    RWKV7,
+    time_mix=TimeMix,
+    channel_mix=ChannelMix,
+    ranks=_ranks,
+    marker_key="k_k",
+    head_size_key="r_k",
+    rank_keys=("w2", "a2", "v2", "g2"),
+    other_version=_deep_embed,
+    unused_weights=_first_block_s_values,
+    defaults={"adam_eps": 1e-18},
+    rate_scales={"w0": 2.0},
+    not_in_transformers="is plain RWKV-4",
+    state_advice=_STATE_ADVICE,
+    cost=BlockCost(fp32_vectors=4, narrow_vectors=12, launches=240, recurrence_flops=36),
+)

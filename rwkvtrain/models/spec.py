@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.settings import Settings
+from rwkvtrain.config.sections import ModelConfig
 
 RWKV4, RWKV5, RWKV6, RWKV7 = "RWKV-4", "RWKV-5", "RWKV-6", "RWKV-7"
 SPIKEGPT, GPT = "SpikeGPT", "GPT"
-WITH_HEADS = (RWKV5, RWKV6, RWKV7)
 HEAD_SIZES = range(8, 129)
 
 
@@ -57,11 +56,11 @@ class ModelSpec:
             for family, binary in ((RWKV4, False), (SPIKEGPT, True), (SPIKEGPT, False))
         ]
 
-    def agrees_with(self, settings: Settings) -> bool:
+    def agrees_with(self, config: ModelConfig) -> bool:
         """Whether the flags allow this reading. Plain RWKV allows any."""
-        if settings.model_type not in (None, "RWKV") and self.family != _family(settings):
+        if config.model_type not in (None, "RWKV") and self.family != family_named_by(config):
             return False
-        return settings.spike_embedding in (None, self.spike_embedding)
+        return config.spike_embedding in (None, self.spike_embedding)
 
 
 @dataclass(frozen=True)
@@ -76,45 +75,16 @@ class Adapter:
     state: bool
 
 
-def new_spec(settings: Settings, tokenizer_size: int) -> ModelSpec:
-    family, width = _family(settings), settings.n_embd
-    if settings.spike_embedding and family != SPIKEGPT:
-        raise UserError("--spike_embedding is for SpikeGPT. Add --model_type SpikeGPT, or drop it.")
-    if (settings.vocab_size or tokenizer_size) < tokenizer_size:
+def new_head_size(config: ModelConfig) -> int:
+    size = config.head_size or min(64, config.n_embd)
+    if config.n_embd % size or size not in HEAD_SIZES:
         raise UserError(
-            f"--vocab_size {settings.vocab_size} is below the tokenizer's {tokenizer_size:,}. "
-            "Leave it out, or use --tokenizer bpe to learn a tokenizer of that size."
-        )
-    factors = (2.5, 2.5, 1.7, 5)
-    ranks = {
-        RWKV6: (32, 64),
-        RWKV7: tuple(32 * max(1, round(f * width**0.5 / 32)) for f in factors),
-    }
-    return ModelSpec(
-        family=family,
-        n_layer=settings.n_layer,
-        n_embd=width,
-        vocab_size=settings.vocab_size or tokenizer_size,
-        n_att=width,
-        n_ffn=max(32, int(3.5 * width) // 32 * 32) if family in (RWKV5, RWKV6) else 4 * width,
-        ffn_pre=(settings.model_type or "").endswith("ffnPre"),
-        binary_embedding=family == SPIKEGPT and settings.spike_embedding != "real",
-        head_size=new_head_size(settings) if family in WITH_HEADS else 0,
-        ranks=ranks.get(family, ()),
-        positions=settings.ctx_len if family == GPT else 0,
-    )
-
-
-def new_head_size(settings: Settings) -> int:
-    size = settings.head_size or min(64, settings.n_embd)
-    if settings.n_embd % size or size not in HEAD_SIZES:
-        raise UserError(
-            f"--n_embd {settings.n_embd} cannot be split into heads of {size}. Pass a --head_size "
+            f"--n_embd {config.n_embd} cannot be split into heads of {size}. Pass a --head_size "
             "from 8 to 128 that divides it."
         )
     return size
 
 
-def _family(settings: Settings) -> str:
-    name = (settings.model_type or "RWKV").removesuffix("-ffnPre")
+def family_named_by(config: ModelConfig) -> str:
+    name = (config.model_type or "RWKV").removesuffix("-ffnPre")
     return RWKV4 if name == "RWKV" else name

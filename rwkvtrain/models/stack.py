@@ -7,20 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rwkvtrain.models import rwkv4, rwkv5, rwkv7
+from rwkvtrain.models import rwkv7
+from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.layers import Compute, MixingNorm, Norm, State, init_orthogonal
-from rwkvtrain.models.spec import RWKV4, RWKV5, RWKV6, RWKV7, SPIKEGPT, ModelSpec
+from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import reference
 
 ModelState = list[list[State]]  # per block, per mixer
-_MIXERS = {
-    RWKV4: (rwkv4.TimeMix, rwkv4.ChannelMix),
-    SPIKEGPT: (rwkv4.TimeMix, rwkv4.ChannelMix),
-    RWKV5: (rwkv5.TimeMix5, rwkv4.ChannelMix),
-    RWKV6: (rwkv5.TimeMix6, rwkv5.ChannelMix6),
-    RWKV7: (rwkv7.TimeMix, rwkv7.ChannelMix),
-}
 
 
 class Block(nn.Module):
@@ -28,7 +22,8 @@ class Block(nn.Module):
         super().__init__()
         self.ln0 = Norm(spec.n_embd) if layer == 0 else None
         self.ln1, self.ln2 = MixingNorm(spec.n_embd), MixingNorm(spec.n_embd)
-        time_mix, channel_mix = _MIXERS[spec.family]
+        time_mix, channel_mix = family_of(spec).time_mix, family_of(spec).channel_mix
+        assert time_mix and channel_mix
         if spec.ffn_pre and layer == 0:
             self.ffnPre = channel_mix(spec)
         else:

@@ -1,12 +1,16 @@
-"""The ops: what each takes, which formula specifies it, and which source implements it."""
+"""The ops: what each takes and gives, and the formula that specifies it.
+
+Which kernel carries one out is each backend's own business: see `KERNELS` in cpu.py and cuda.py.
+"""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rwkvtrain.ops import head_reference, reference
@@ -20,67 +24,149 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Op:
-    """Its kernels are `NAME_forward` and `NAME_backward`, in `cuda/SOURCE.cu` and `cuda/cpu`."""
-
+class Input:
     name: str
-    source: str
-    inputs: tuple[Kind, ...]
+    kind: Kind = Kind.SEQUENCE
+    typical: tuple[float, float] = (-2.0, 4.0)  # the range that checks and benchmarks draw from
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    inputs: tuple[Input, ...]
     formula: Callable[..., Any]
-    state_rows: int = 0  # a state is shaped (batch, rows, channels)
-    size: int = 0  # a compile-time constant
+    outputs: int = 1
     output_type: torch.dtype | None = None  # where no input has it
     table_rows: int = 0
-    outputs: int = 1
+    state_rows: int = 0  # a state is shaped (batch, rows, channels)
+    first_state: tuple[float, ...] = ()  # each row's value at the start of a text, if not zero
+    by_head: bool = False  # it works on heads of `size` channels
+    size: int = 0  # a compile-time constant
+    # Turns random inputs, by name, into ones that a model could produce.
+    constrain: Callable[["Op", dict[str, Tensor]], None] | None = None
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return tuple(item.kind for item in self.inputs)
 
     def shapes(self, batch: int, time: int, channels: int) -> list[tuple[int, ...]]:
         small = {Kind.PARAMETER: (channels,), Kind.TABLE: (self.table_rows, channels)}
-        return [small.get(kind, (batch, time, channels)) for kind in self.inputs]
+        return [small.get(kind, (batch, time, channels)) for kind in self.kinds]
 
     def empty_state(self, like: Tensor) -> Tensor:
         batch, _, channels = like.shape
         dtype = torch.promote_types(like.dtype, torch.float32)
         state = like.new_zeros((batch, self.state_rows, channels), dtype=dtype)
-        if self.formula is reference.wkv4:
-            state[:, 2] = reference.EMPTY_TOP
+        for row, value in enumerate(self.first_state):
+            if value:
+                state[:, row] = value
         return state
 
 
-_P, _S, _R = Kind.PARAMETER, Kind.SEQUENCE, Kind.STREAM
-WKV4 = Op("wkv4", "wkv4", (_P, _P, _S, _S, _S), reference.wkv4, state_rows=3)
-LIF = Op("lif", "lif", (_R, _S), reference.lif, state_rows=1)
-GATED_LIF = Op("gated_lif", "lif", (_R, _S, _S), reference.gated_lif, state_rows=1)
-GATED_ADD = Op("gated_add", "pointwise", (_R, _S, _S), reference.gated_add)
-SQUARED_RELU = Op("squared_relu", "pointwise", (_S,), reference.squared_relu)
+def _negative_decay(_: Op, inputs: dict[str, Tensor]) -> None:
+    inputs["decay"] = -inputs["decay"].exp()
+
+
+def _unit_keys(op: Op, inputs: dict[str, Tensor]) -> None:
+    """Anything but a unit key would let the state grow without bound."""
+    inputs["unit"] = F.normalize(inputs["unit"].unflatten(2, (-1, op.size)), dim=3).flatten(2)
+    inputs["erasing"] = inputs["unit"] * inputs["erasing"].sigmoid()
+
+
+_STREAM = Input("stream", Kind.STREAM)
+WKV4 = Op(
+    "wkv4",
+    inputs=(
+        Input("decay", Kind.PARAMETER, typical=(-8, 3)),
+        Input("bonus", Kind.PARAMETER, typical=(-3, 3)),
+        Input("key", typical=(-3, 3)),
+        Input("value", typical=(-2, 2)),
+        Input("gate", typical=(-4, 4)),
+    ),
+    formula=reference.wkv4,
+    state_rows=3,
+    first_state=(0.0, 0.0, reference.EMPTY_TOP),
+    constrain=_negative_decay,
+)
+LIF = Op("lif", (_STREAM, Input("current")), reference.lif, state_rows=1)
+GATED_LIF = Op(
+    "gated_lif", (_STREAM, Input("value"), Input("gate")), reference.gated_lif, state_rows=1
+)
+GATED_ADD = Op("gated_add", (_STREAM, Input("value"), Input("gate")), reference.gated_add)
+SQUARED_RELU = Op("squared_relu", (Input("x"),), reference.squared_relu)
 # These two take numbers as well, so each has a method of its own in Backend.
-DROPOUT = Op("dropout", "pointwise", (_R,), reference.dropout)
-CROSS_ENTROPY = Op("cross_entropy", "loss", (_S,), reference.cross_entropy)
-# By name: rows of the table, further inputs, outputs.
-_HEAD_OPS = {
-    "wkv5": (1, (_S,) * 3, 1),
-    "wkv6": (1, (_S,) * 4, 1),
-    "wkv7": (1, (_S,) * 6, 1),
-    "mix6": (5, (_S,) * 7, 5),
-    "keys7": (3, (_S,) * 2, 3),
-    "values7": (1, (_S,) * 3, 1),
-    "norm6": (3, (_R,) + (_S,) * 4, 1),
-    "norm7": (3, (_R,) + (_S,) * 4, 1),
-}
+DROPOUT = Op("dropout", (_STREAM,), reference.dropout)
+CROSS_ENTROPY = Op("cross_entropy", (Input("logits"),), reference.cross_entropy)
 
 
 @functools.cache
 def mix(count: int, dtype: torch.dtype) -> Op:
-    formula = functools.partial(reference.mix, dtype=dtype)
-    return Op("mix", "mix", (Kind.TABLE, _R), formula, 1, count, dtype, 2 + count)
+    """For `count` mixes in the type `dtype`."""
+    return Op(
+        "mix",
+        inputs=(Input("table", Kind.TABLE), _STREAM),
+        formula=functools.partial(reference.mix, dtype=dtype),
+        output_type=dtype,
+        table_rows=2 + count,
+        state_rows=1,
+        size=count,
+    )
+
+
+def _sequences(*names: str) -> tuple[Input, ...]:
+    return tuple(Input(name, typical=(-1.5, 1.5)) for name in names)
+
+
+_DECAY = Input("decay", Kind.TABLE, typical=(-7, 2))
+_TABLE = Input("table", Kind.TABLE, typical=(-1, 1))
+_NORM_INPUTS = (_TABLE, Input("y", Kind.STREAM, (-1.5, 1.5)), *_sequences("r", "k", "v", "gate"))
+_CHANGES = _sequences("change_w", "change_k", "change_v", "change_r", "change_g")
+# The ops of RWKV-5, 6 and 7, still without a head size. Recurrences give their output in fp32.
+_RECURRENCES = (
+    Op("wkv5", (_DECAY, *_sequences("r", "k", "v")), head_reference.wkv5, table_rows=1),
+    Op("wkv6", (_DECAY, *_sequences("r", "k", "v", "change")), head_reference.wkv6, table_rows=1),
+    Op(
+        "wkv7",
+        inputs=(_DECAY, *_sequences("r", "k", "v", "change", "unit", "erasing")),
+        formula=head_reference.wkv7,
+        table_rows=1,
+        constrain=_unit_keys,
+    ),
+)
+_PER_TOKEN = (
+    Op(
+        "mix6",
+        inputs=(_TABLE, *_sequences("x", "before"), *_CHANGES),
+        formula=head_reference.mix6,
+        outputs=5,
+        table_rows=5,
+    ),
+    Op(
+        "keys7", (_TABLE, *_sequences("k", "change")), head_reference.keys7, outputs=3, table_rows=3
+    ),
+    Op(
+        "values7",
+        (_TABLE, *_sequences("v", "first", "change")),
+        head_reference.values7,
+        table_rows=1,
+    ),
+    Op("norm6", _NORM_INPUTS, head_reference.norm6, table_rows=3),
+    Op("norm7", _NORM_INPUTS, head_reference.norm7, table_rows=3),
+)
+_HEAD_OPS = {op.name: op for op in (*_RECURRENCES, *_PER_TOKEN)}
 
 
 @functools.cache
 def head_op(name: str, size: int) -> Op:
-    """An op of RWKV-5, 6 or 7, for heads of `size` channels. Recurrences give fp32."""
-    rows, kinds, outputs = _HEAD_OPS[name]
-    formula = functools.partial(getattr(head_reference, name.replace("5", "6")), size)
-    state_rows = size if name.startswith("wkv") else 0
-    return Op(name, "heads", (Kind.TABLE, *kinds), formula, state_rows, size, None, rows, outputs)
+    """An op of RWKV-5, 6 or 7, for heads of `size` channels."""
+    op = _HEAD_OPS[name]
+    return replace(
+        op,
+        formula=functools.partial(op.formula, size),
+        state_rows=size if op in _RECURRENCES else 0,
+        by_head=True,
+        size=size,
+    )
 
 
 def head_ops(size: int) -> tuple[Op, ...]:
@@ -93,22 +179,19 @@ def every_op(dtype: torch.dtype) -> tuple[Op, ...]:
 
 
 def random_inputs(
-    op: Op, shape: tuple[int, int, int], dtype: torch.dtype, seed: int = 0, key_range: float = 3
+    op: Op,
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    seed: int = 0,
+    key_range: float | None = None,
 ) -> list[Tensor]:
-    """On the CPU, in the ranges that training meets."""
+    """On the CPU, in the ranges that training meets. `key_range` replaces that of `key`."""
     generator = torch.Generator().manual_seed(seed)
-    ranges = [(-2.0, 4.0)] * len(op.inputs)
-    if op.formula is reference.wkv4:
-        ranges = [(-8, 3), (-3, 3), (-key_range, key_range), (-2, 2), (-4, 4)]
-    elif op.source == "heads":
-        ranges = [(-7, 2) if op.state_rows else (-1, 1)] + [(-1.5, 1.5)] * (len(op.inputs) - 1)
-    inputs = []
-    for kind, size, (low, high) in zip(op.inputs, op.shapes(*shape), ranges, strict=True):
+    inputs = {}
+    for item, size in zip(op.inputs, op.shapes(*shape), strict=True):
+        low, high = (-key_range, key_range) if key_range and item.name == "key" else item.typical
         values = low + (high - low) * torch.rand(size, generator=generator, device="cpu")
-        inputs.append(values.to(dtype if kind is _S else torch.float32))
-    if op.formula is reference.wkv4:
-        inputs[0] = -inputs[0].exp()
-    if op.name == "wkv7":  # anything but a unit key would let the state grow without bound
-        unit = torch.nn.functional.normalize(inputs[5].unflatten(2, (-1, op.size)), dim=3)
-        inputs[5:] = unit.flatten(2), unit.flatten(2) * inputs[6].sigmoid()
-    return inputs
+        inputs[item.name] = values.to(dtype if item.kind is Kind.SEQUENCE else torch.float32)
+    if op.constrain:
+        op.constrain(op, inputs)
+    return list(inputs.values())

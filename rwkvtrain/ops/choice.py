@@ -78,7 +78,7 @@ def self_check(
         *(head_ops(head_size) if head_size else ()),
     ):
         # Odd sizes, and more than one tile of time.
-        shape = (1, 19, 2 * head_size) if op.source == "heads" else (2, 139, 19)
+        shape = (1, 19, 2 * head_size) if op.by_head else (2, 139, 19)
         inputs = random_inputs(op, shape, dtype)
         found = _results(backend, op, [x.to(device, copy=True) for x in inputs])
         expected = _results(Backend(), op, [x.double() for x in inputs])

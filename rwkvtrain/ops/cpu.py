@@ -8,12 +8,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkvtrain.ops import compiler
+from rwkvtrain.ops import compiler, glue, head_glue
 from rwkvtrain.ops.catalogue import Op
-from rwkvtrain.ops.compiled import CompiledBackend, as_c
-from rwkvtrain.ops.heads import ANCHOR_EVERY
+from rwkvtrain.ops.compiled import CompiledBackend, Kernel, as_c, kernel_of
 
 SAVE_EVERY = 16
+# A source is a folder of cuda/ that makes one library. That of the heads is built for each size.
+_CHANNELS, _HEADS = "cpu", "cpu/heads"
+KERNELS = {
+    "mix": Kernel(_CHANNELS, glue.mix),
+    "wkv4": Kernel(_CHANNELS, glue.keeping_inputs),
+    "lif": Kernel(_CHANNELS, glue.keeping_inputs),
+    "gated_lif": Kernel(_CHANNELS, glue.keeping_inputs),
+    "gated_add": Kernel(_CHANNELS, glue.keeping_inputs),
+    "squared_relu": Kernel(_CHANNELS, glue.keeping_output),
+    "dropout": Kernel(_CHANNELS, glue.dropout),
+    "cross_entropy": Kernel(_CHANNELS, None),
+    "wkv5": Kernel(_HEADS, head_glue.DECAYING),
+    "wkv6": Kernel(_HEADS, head_glue.DECAYING),
+    "wkv7": Kernel(_HEADS, head_glue.ERASING),
+    "mix6": Kernel(_HEADS, head_glue.per_token),
+    "keys7": Kernel(_HEADS, head_glue.per_token),
+    "values7": Kernel(_HEADS, head_glue.per_token),
+    "norm6": Kernel(_HEADS, head_glue.per_token),
+    "norm7": Kernel(_HEADS, head_glue.per_token),
+}
 
 
 class _Shape(ctypes.Structure):
@@ -23,6 +42,7 @@ class _Shape(ctypes.Structure):
 class CpuBackend(CompiledBackend):
     name = "cpu"
     device = torch.device("cpu")
+    kernels = KERNELS
     mix_rows = 64
 
     def __init__(self) -> None:
@@ -33,11 +53,15 @@ class CpuBackend(CompiledBackend):
         # With GCC this binds to the OpenMP runtime that torch has loaded, so they share threads.
         flags += compiler.first_accepted(command, "-fopenmp")
         macros = compiler.macros(command, flags)
-        self._library = compiler.load("cpu", command, flags, macros)
-        heads = [*flags, f"-DANCHOR_EVERY={ANCHOR_EVERY}"]
-        self._head_library = functools.cache(
-            lambda size: compiler.load("cpu/heads", command, [*heads, f"-DSIZE={size}"], macros)
-        )
+
+        @functools.cache
+        def library(source: str, head_size: int) -> ctypes.CDLL:
+            sizes = head_glue.DEFINES | {"SIZE": head_size} if head_size else {}
+            defines = [f"-D{name}={size}" for name, size in sizes.items()]
+            return compiler.load(source, command, [*flags, *defines], macros)
+
+        self._library = library
+        library(_CHANNELS, 0)  # now, so that a compiler that fails does so here
         known = {"__AVX512F__": "AVX-512", "__AVX2__": "AVX2", "__ARM_NEON": "NEON"}
         vectors = next((known[name] for name in known if f"#define {name} 1" in macros), "128-bit")
         threads = "OpenMP" if "-fopenmp" in flags else "one thread: the compiler lacks OpenMP"
@@ -50,10 +74,10 @@ class CpuBackend(CompiledBackend):
         return (math.ceil(time / SAVE_EVERY) * state.numel(),)
 
     def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
-        library = self._head_library(op.size) if op.source == "heads" else self._library
+        library = self._library(kernel_of(op, KERNELS).source, op.size if op.by_head else 0)
         kernel = getattr(library, f"{op.name}_{direction}")
         kernel(_Shape(*sequence.shape, op.size, torch.get_num_threads()), *map(as_c, arguments))
 
     def flush_denormals(self, on: bool) -> None:
         """In every thread of torch's pool; torch's own switch reaches only the caller's."""
-        self._library.flush_denormals(torch.get_num_threads(), on)
+        self._library(_CHANNELS, 0).flush_denormals(torch.get_num_threads(), on)

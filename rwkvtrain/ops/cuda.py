@@ -2,20 +2,20 @@
 
 import ctypes
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from rwkvtrain.ops import nvrtc
+from rwkvtrain.ops import glue, head_glue, nvrtc
 from rwkvtrain.ops.backend import BackendError
 from rwkvtrain.ops.build import read_sources
 from rwkvtrain.ops.catalogue import Op
-from rwkvtrain.ops.compiled import CompiledBackend, as_c
-from rwkvtrain.ops.heads import ANCHOR_EVERY
+from rwkvtrain.ops.compiled import CompiledBackend, Kernel, as_c, kernel_of
 
 # Sixteen fp16 channels fill a 32-byte memory sector, and give 144 blocks at batch 3, width 768.
 LANES = 16
@@ -33,41 +33,113 @@ def chunks_per_block(t_max: int) -> int:
     return min(MOST_CHUNKS, math.ceil(t_max / STEPS))
 
 
+class Problem(NamedTuple):
+    """All that a launch's geometry may depend on."""
+
+    batch: int
+    time: int
+    channels: int
+    head_size: int
+    t_max: int
+
+
+class Geometry(NamedTuple):
+    blocks: int
+    threads_x: int
+    threads_y: int = 1
+
+
+def _by_elements(problem: Problem) -> Geometry:
+    elements = problem.batch * problem.time * problem.channels
+    return Geometry(math.ceil(elements / (THREADS * STEPS)), THREADS)
+
+
+def _by_tokens(problem: Problem) -> Geometry:
+    return Geometry(problem.batch * problem.time, THREADS)
+
+
+def _by_runs_of_tokens(problem: Problem) -> Geometry:
+    return Geometry(problem.batch * math.ceil(problem.time / MIX_ROWS), THREADS)
+
+
+def _by_lanes(problem: Problem) -> Geometry:
+    blocks = problem.batch * math.ceil(problem.channels / LANES)
+    return Geometry(blocks, LANES, chunks_per_block(problem.t_max))
+
+
+def _by_channels(problem: Problem) -> Geometry:
+    return Geometry(problem.batch * math.ceil(problem.channels / 32), 32)
+
+
+def _by_heads(problem: Problem) -> Geometry:
+    return Geometry(problem.batch * problem.channels // problem.head_size, problem.head_size)
+
+
+def _by_heads_and_runs(problem: Problem) -> Geometry:
+    heads, threads, _ = _by_heads(problem)
+    return Geometry(heads * math.ceil(problem.time / MIX_ROWS), threads)
+
+
+@dataclass(frozen=True)
+class CudaKernel(Kernel):
+    """Its source is `cuda/SOURCE.cu`."""
+
+    geometry: Callable[[Problem], Geometry]
+    # For a scan, which runs in spans of --t_max: the steps between the states that it saves.
+    saved_every: Callable[[int], int] | None = None
+
+
+def _every_round(t_max: int) -> int:
+    return STEPS * chunks_per_block(t_max)
+
+
+def _every_chunk(t_max: int) -> int:
+    return STEPS
+
+
+KERNELS = {
+    "mix": CudaKernel("mix", glue.mix, _by_runs_of_tokens),
+    "wkv4": CudaKernel("wkv4", glue.keeping_inputs, _by_lanes, _every_round),
+    "lif": CudaKernel("lif", glue.keeping_inputs, _by_lanes, _every_chunk),
+    "gated_lif": CudaKernel("lif", glue.keeping_inputs, _by_lanes, _every_chunk),
+    "gated_add": CudaKernel("pointwise", glue.keeping_inputs, _by_elements),
+    "squared_relu": CudaKernel("pointwise", glue.keeping_output, _by_elements),
+    "dropout": CudaKernel("pointwise", glue.dropout, _by_elements),
+    "cross_entropy": CudaKernel("loss", None, _by_tokens),
+    "wkv5": CudaKernel("heads", head_glue.DECAYING, _by_heads),
+    "wkv6": CudaKernel("heads", head_glue.DECAYING, _by_heads),
+    "wkv7": CudaKernel("heads", head_glue.ERASING, _by_heads),
+    "mix6": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
+    "keys7": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
+    "values7": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
+    "norm6": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
+    "norm7": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
+    "classic": CudaKernel("classic", None, _by_channels),  # only `bench` launches it
+}
+
+
+def source_of(op: Op) -> str:
+    return kernel_of(op, KERNELS).source
+
+
 def defines(op: Op, dtype: torch.dtype, t_max: int) -> list[str]:
     sizes = {"T_MAX": t_max, "LANES": LANES, "CHUNKS": chunks_per_block(t_max), "STEPS": STEPS}
-    sizes |= {
-        "THREADS": THREADS,
-        "MIX_ROWS": MIX_ROWS,
-        "SIZE": op.size,
-        "ANCHOR_EVERY": ANCHOR_EVERY,
-    }
+    sizes |= {"THREADS": THREADS, "MIX_ROWS": MIX_ROWS, "SIZE": op.size} | head_glue.DEFINES
     element = str(dtype).removeprefix("torch.").upper()
     return [f"-DELEMENT_{element}", *(f"-D{name}={size}" for name, size in sizes.items())]
 
 
 def sources(op: Op) -> dict[str, str]:
-    return read_sources(f"{op.source}.cu", "*.cuh", "shared/*.h")
+    return read_sources(f"{source_of(op)}.cu", "*.cuh", "shared/*.h")
 
 
-def geometry(op: Op, batch: int, time: int, channels: int, t_max: int) -> tuple[int, int, int]:
-    """(blocks, threads along x, threads along y)."""
-    match op.source:
-        case "pointwise":
-            return math.ceil(batch * time * channels / (THREADS * STEPS)), THREADS, 1
-        case "mix":
-            return batch * math.ceil(time / MIX_ROWS), THREADS, 1
-        case "heads":
-            runs = 1 if op.state_rows else math.ceil(time / MIX_ROWS)
-            return batch * runs * channels // op.size, op.size, 1
-        case "loss":
-            return batch * time, THREADS, 1
-        case "classic":
-            return batch * math.ceil(channels / 32), 32, 1
-    return batch * math.ceil(channels / LANES), LANES, chunks_per_block(t_max)
+def geometry(op: Op, batch: int, time: int, channels: int, t_max: int) -> Geometry:
+    return kernel_of(op, KERNELS).geometry(Problem(batch, time, channels, op.size, t_max))
 
 
 class CudaBackend(CompiledBackend):
     name = "cuda"
+    kernels = KERNELS
     mix_rows = MIX_ROWS
 
     def __init__(self, device: torch.device, t_max: int) -> None:
@@ -92,15 +164,17 @@ class CudaBackend(CompiledBackend):
         return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
 
     def saved_shape(self, op: Op, state: Tensor, time: int) -> tuple[int, ...]:
-        every = STEPS if op.source == "lif" else STEPS * chunks_per_block(self.t_max)
-        per_span = math.ceil(min(time, self.t_max) / every)
+        saved_every = kernel_of(op, KERNELS).saved_every
+        assert saved_every
+        per_span = math.ceil(min(time, self.t_max) / saved_every(self.t_max))
         return math.ceil(time / self.t_max), per_span * state.numel()
 
     def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
         batch, time, channels = sequence.shape
         blocks, x, y = geometry(op, batch, time, channels, self.t_max)
-        where = blocks, 1, 1, x, y, 1, 0, self.stream()
-        longest = self.t_max if op.source in ("wkv4", "lif") else time
+        grid, block, shared_bytes = (blocks, 1, 1), (x, y, 1), 0
+        where = *grid, *block, shared_bytes, self.stream()
+        longest = self.t_max if kernel_of(op, KERNELS).saved_every else time
         spans = list(enumerate(range(0, time, longest)))
         values = [None, *map(as_c, arguments)]
         with self._current_context():
@@ -117,10 +191,10 @@ class CudaBackend(CompiledBackend):
 
     def cubin(self, op: Op, dtype: torch.dtype) -> bytes:
         options = defines(op, dtype, self.t_max)
-        return nvrtc.compile_cubin(f"{op.source}.cu", sources(op), options, self.arch).image
+        return nvrtc.compile_cubin(f"{source_of(op)}.cu", sources(op), options, self.arch).image
 
     def _kernel(self, op: Op, direction: str, dtype: torch.dtype) -> Any:
-        module, name = (op.source, op.size, dtype), f"{op.name}_{direction}".encode()
+        module, name = (source_of(op), op.size, dtype), f"{op.name}_{direction}".encode()
         if (module, name) not in self._kernels:
             if module not in self._modules:
                 self._modules[module] = _call(driver.cuModuleLoadData, self.cubin(op, dtype))

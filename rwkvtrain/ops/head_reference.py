@@ -13,11 +13,17 @@ from torch import Tensor
 HEAD_NORM_EPS = 64e-5
 
 
-def wkv6(size: int, table: Tensor, r: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> list[Tensor]:
-    """Reads the state at r, decays it, and adds k times v. `rest` is [decay's change,] state."""
-    *change, state = rest
+def wkv5(size: int, table: Tensor, r: Tensor, k: Tensor, v: Tensor, state: Tensor) -> list[Tensor]:
+    """As `wkv6`, with a decay that does not depend on the token."""
+    return wkv6(size, table, r, k, v, 0.0, state)
+
+
+def wkv6(
+    size: int, table: Tensor, r: Tensor, k: Tensor, v: Tensor, change: Tensor | float, state: Tensor
+) -> list[Tensor]:
+    """Reads the state at r, decays it, and adds k times v. `change` is added to the raw decay."""
     r, k, v = (x.to(table.dtype) for x in (r, k, v))
-    decay = torch.exp(-torch.exp(table[0] + sum(change))).expand_as(r)
+    decay = torch.exp(-torch.exp(table[0] + change)).expand_as(r)
     matrix, outputs = _split(state, size), []
     for (r_t, k_t, w_t), v_t in zip(_by_key(size, r, k, decay), _by_value(size, v), strict=True):
         outputs.append((matrix * r_t).sum(1))

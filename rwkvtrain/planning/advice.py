@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rwkvtrain.base import console, hardware
+from rwkvtrain.config.rates import default_lr_final, tuning_rates
 from rwkvtrain.config.schedule import largest_divisor
-from rwkvtrain.config.settings import ALTERNATIVES, Settings, default_lr_final
+from rwkvtrain.config.settings import ALTERNATIVES
 from rwkvtrain.planning.costs import GOOD, POOR
 from rwkvtrain.planning.forecast import Forecast
 
@@ -33,13 +34,6 @@ def as_flags(choices: dict[str, Any]) -> str:
     ]
     dropped = [f"--{name}" for name, value in choices.items() if value is None]
     return " ".join(words) + (f" in place of {' and '.join(dropped)}" if dropped else "")
-
-
-def tuning_rates(settings: Settings) -> tuple[float, float]:
-    """For a loaded model: the default rate, and the highest that is sound."""
-    if settings.lora_rank:
-        return 2e-4, 2e-3
-    return (1e-2, 1.0) if settings.tune_state else (3e-5, 1e-4)
 
 
 def review(forecast: Forecast) -> tuple[list[Advice], Forecast]:
@@ -71,7 +65,8 @@ def _passes(forecast: Forecast) -> Iterator[Advice]:
 
 def _rate(forecast: Forecast) -> Iterator[Advice]:
     settings = forecast.settings
-    usual, highest = tuning_rates(settings)
+    rates = tuning_rates(settings)
+    usual, highest = rates.default, rates.highest_sound
     if settings.load_model and settings.lr_init > highest:
         cure = {"lr_init": usual}
         if "lr_final" in settings.given and (settings.lr_final or 0) > usual:

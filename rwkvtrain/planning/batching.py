@@ -13,11 +13,10 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.plain import stored_dtype
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.loss import Objective
-from rwkvtrain.planning import cards
+from rwkvtrain.planning import cards, out_of_memory
 from rwkvtrain.planning.advice import MOST_WINDOWS
 from rwkvtrain.planning.costs import Costs, Setup
 from rwkvtrain.planning.workload import Workload
-from rwkvtrain.training import signals
 
 _FRAGMENTATION = 0.05  # the share of a card that the allocator holds but cannot hand out
 
@@ -121,7 +120,7 @@ def _succeeds(work: Callable[[], None]) -> bool:
     try:
         work()
     except (RuntimeError, MemoryError) as error:
-        if not signals.is_out_of_memory(error):
+        if not out_of_memory.is_out_of_memory(error):
             raise
         return False
     return True

@@ -13,28 +13,38 @@ from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
 
 GIB = 2**30
-# Dense tensor-core TFLOP/s with fp32 sums, fp32 TFLOP/s, memory GB/s, GB/s over the best link
-# between cards, compute capability, and the sizes in GiB that it comes in.
+
+
+@dataclass(frozen=True)
+class _Sheet:
+    tensor_tflops: float  # dense, with fp32 sums
+    fp32_tflops: float
+    memory: float  # GB/s
+    link: float  # GB/s, over the best link between cards
+    sm: hardware.Capability
+    gib: tuple[int, ...]  # the sizes that it comes in, the usual one first
+
+
 _DATA_SHEETS = {
-    "P100": (0, 10, 732, 30, (6, 0), (16, 12)),
-    "V100": (125, 15.7, 900, 60, (7, 0), (16, 32)),
-    "T4": (65, 8.1, 320, 10, (7, 5), (16,)),
-    "A10": (125, 31, 600, 20, (8, 6), (24,)),
-    "A100": (312, 19.5, 1555, 200, (8, 0), (40, 80)),
-    "L4": (121, 30, 300, 20, (8, 9), (24,)),
-    "H100": (989, 67, 3350, 350, (9, 0), (80,)),
-    "GTX1080Ti": (0, 11.3, 484, 10, (6, 1), (11,)),
-    "RTX2080Ti": (54, 13.4, 616, 10, (7, 5), (11,)),
-    "RTX3060": (25, 12.7, 360, 10, (8, 6), (12, 8)),
-    "RTX3070": (41, 20.3, 448, 10, (8, 6), (8,)),
-    "RTX3080": (60, 29.8, 760, 10, (8, 6), (10, 12)),
-    "RTX3090": (71, 35.6, 936, 20, (8, 6), (24,)),
-    "RTX4060Ti": (44, 22, 288, 10, (8, 9), (8, 16)),
-    "RTX4070": (58, 29, 504, 10, (8, 9), (12,)),
-    "RTX4080": (97, 48.7, 717, 10, (8, 9), (16,)),
-    "RTX4090": (165, 82.6, 1008, 10, (8, 9), (24,)),
-    "RTX5090": (209, 105, 1792, 20, (12, 0), (32,)),
-    "RTXA6000": (155, 38.7, 768, 40, (8, 6), (48,)),
+    "P100": _Sheet(0, 10, memory=732, link=30, sm=(6, 0), gib=(16, 12)),
+    "V100": _Sheet(125, 15.7, memory=900, link=60, sm=(7, 0), gib=(16, 32)),
+    "T4": _Sheet(65, 8.1, memory=320, link=10, sm=(7, 5), gib=(16,)),
+    "A10": _Sheet(125, 31, memory=600, link=20, sm=(8, 6), gib=(24,)),
+    "A100": _Sheet(312, 19.5, memory=1555, link=200, sm=(8, 0), gib=(40, 80)),
+    "L4": _Sheet(121, 30, memory=300, link=20, sm=(8, 9), gib=(24,)),
+    "H100": _Sheet(989, 67, memory=3350, link=350, sm=(9, 0), gib=(80,)),
+    "GTX1080Ti": _Sheet(0, 11.3, memory=484, link=10, sm=(6, 1), gib=(11,)),
+    "RTX2080Ti": _Sheet(54, 13.4, memory=616, link=10, sm=(7, 5), gib=(11,)),
+    "RTX3060": _Sheet(25, 12.7, memory=360, link=10, sm=(8, 6), gib=(12, 8)),
+    "RTX3070": _Sheet(41, 20.3, memory=448, link=10, sm=(8, 6), gib=(8,)),
+    "RTX3080": _Sheet(60, 29.8, memory=760, link=10, sm=(8, 6), gib=(10, 12)),
+    "RTX3090": _Sheet(71, 35.6, memory=936, link=20, sm=(8, 6), gib=(24,)),
+    "RTX4060Ti": _Sheet(44, 22, memory=288, link=10, sm=(8, 9), gib=(8, 16)),
+    "RTX4070": _Sheet(58, 29, memory=504, link=10, sm=(8, 9), gib=(12,)),
+    "RTX4080": _Sheet(97, 48.7, memory=717, link=10, sm=(8, 9), gib=(16,)),
+    "RTX4090": _Sheet(165, 82.6, memory=1008, link=10, sm=(8, 9), gib=(24,)),
+    "RTX5090": _Sheet(209, 105, memory=1792, link=20, sm=(12, 0), gib=(32,)),
+    "RTXA6000": _Sheet(155, 38.7, memory=768, link=40, sm=(8, 6), gib=(48,)),
 }
 _BRANDS = r"nvidia|geforce|tesla|[rg]tx|[\s_]"
 _BEST_SHARE_OF_PEAK = 0.75  # what a lone, large operation reaches, and so what measuring finds
@@ -65,22 +75,39 @@ def parse(text: str) -> tuple[int, Card]:
             f"--gpus {text} is not understood. Write it like 4xV100-16GB, with one of "
             f"{', '.join(_DATA_SHEETS)}. For another card, run `plan` on it without --gpus."
         )
-    tensor, flops, bandwidth, link, capability, sizes = _DATA_SHEETS[name]
-    size = int(found[3] or sizes[0])
-    rates = tensor * 1e12, flops * 1e12, bandwidth * 1e9, link * 1e9
-    return count, Card(f"{name}-{size}GB", *rates, capability, size * GIB, GIB)
+    sheet = _DATA_SHEETS[name]
+    size = int(found[3] or sheet.gib[0])
+    return count, Card(
+        name=f"{name}-{size}GB",
+        tensor_flops=sheet.tensor_tflops * 1e12,
+        flops=sheet.fp32_tflops * 1e12,
+        bandwidth=sheet.memory * 1e9,
+        link=sheet.link * 1e9,
+        capability=sheet.sm,
+        memory=size * GIB,
+        overhead=GIB,
+    )
 
 
 def at_hand(device: torch.device) -> Card:
     capability = hardware.capability(device)
     cores = capability is not None and capability >= (7, 0)
     tensor = _product_rate(device, torch.float16) if cores else 0.0
-    rates = tensor, _product_rate(device, torch.float32), _copy_rate(device)
+    flops, bandwidth = _product_rate(device, torch.float32), _copy_rate(device)
     # A GPU's context is already missing from its free memory; NCCL's buffers are still to come.
     overhead = GIB // 2 if capability else psutil.Process().memory_info().rss
     memory = hardware.free_memory(device) + (0 if capability else overhead)
     link = 20e9 if capability else 2e9
-    return Card(hardware.describe(device), *rates, link, capability, memory, overhead)
+    return Card(
+        name=hardware.describe(device),
+        tensor_flops=tensor,
+        flops=flops,
+        bandwidth=bandwidth,
+        link=link,
+        capability=capability,
+        memory=memory,
+        overhead=overhead,
+    )
 
 
 @functools.cache

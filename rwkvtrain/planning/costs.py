@@ -1,9 +1,10 @@
 """Memory and time of one training step, on paper. docs/planning.md explains the terms."""
 
+import math
 from dataclasses import dataclass, replace
 
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.engine.zero_config import automatic_accumulation, automatic_bucket
+from rwkvtrain.engine.zero_config import EngineConfig, automatic_accumulation, automatic_bucket
 from rwkvtrain.engine.zero_json import ACCUMULATION_BYTES
 from rwkvtrain.models.loss import slice_size
 from rwkvtrain.planning.cards import Card
@@ -21,8 +22,20 @@ class Conditions:
     hidden_exchange: float  # the share of the gradients that can travel during backward
 
 
-GOOD = Conditions(0.65, 0.8, 12e-6, float("inf"), 0.8)
-POOR = Conditions(0.35, 0.5, 30e-6, 6e9, 0.0)
+GOOD = Conditions(
+    share_of_flops=0.65,
+    share_of_bandwidth=0.8,
+    launch_seconds=12e-6,
+    slowest_link=math.inf,
+    hidden_exchange=0.8,
+)
+POOR = Conditions(
+    share_of_flops=0.35,
+    share_of_bandwidth=0.5,
+    launch_seconds=30e-6,
+    slowest_link=6e9,
+    hidden_exchange=0.0,
+)
 _HOST_LINK, _HOST_UPDATES = 10e9, 1e9  # under offload: bytes and parameters per second
 _RECURRENCE_STEP_SECONDS = 2e-6  # a GPU runs a head's tokens one after the other
 _TRAFFIC_PER_KEPT_BYTE = 6
@@ -35,6 +48,16 @@ class Setup:
     stage: int
     offload: bool
     grad_accum_dtype: str | None = None  # if the DeepSpeed JSON names one
+
+    @classmethod
+    def of(cls, card: Card, processes: int, config: EngineConfig) -> "Setup":
+        return cls(
+            card,
+            processes,
+            stage=config.stage,
+            offload=config.offload,
+            grad_accum_dtype=config.grad_accum_dtype,
+        )
 
     @property
     def usable_memory(self) -> float:
@@ -82,7 +105,8 @@ class Costs:
     def _model_memory(self) -> dict[str, float]:
         work, setup, element = self.work, self.setup, self._element
         if not setup.stage:  # autocast keeps a 16-bit copy beside each fp32 weight
-            weights = work.parameters * element + work.trained * 4 * (element < 4)
+            masters = 4 * work.trained if element < 4 else 0
+            weights = work.parameters * element + masters
             return {
                 "weights": weights,
                 "gradients": 4 * work.trained,
@@ -148,8 +172,9 @@ class Costs:
         if not self.work.plain_head:
             return 14 * tokens * spec.vocab_size
         rows = min(tokens, slice_size(tokens, spec.vocab_size))
-        head = 4 * spec.n_embd * (self.work.trained == self.work.parameters)
-        return spec.vocab_size * (self._element * rows + head)
+        trains_head = self.work.trained == self.work.parameters
+        head_gradient = 4 * spec.n_embd if trains_head else 0
+        return spec.vocab_size * (self._element * rows + head_gradient)
 
     def step_time(self, conditions: Conditions, window: float) -> StepTime:
         """For windows of `window` tokens, padding included."""
@@ -168,8 +193,8 @@ class Costs:
     def _batch_time(self, conditions: Conditions, window: float) -> tuple[float, float]:
         """Seconds on the device, and on the host that feeds it."""
         settings, work, card, spec = self.settings, self.work, self.setup.card, self.work.spec
-        segments = -(-window // (settings.segment_len or window))
-        repeats = settings.grad_cp + (segments > 1)
+        segments = math.ceil(window / (settings.segment_len or window))
+        repeats = [settings.grad_cp, segments > 1].count(True)  # each runs forward once more
         again = 1 + repeats / 3
         flops = (4 + 2 * repeats) * work.multiplied + 2 * work.multiplied_and_trained
         if work.attention_heads:
@@ -192,5 +217,8 @@ class Costs:
         per_number = (self._element if setup.stage else 4) * (1 - 1 / setup.processes) / link
         gradients = 2 * work.trained * per_number
         gradients -= conditions.hidden_exchange * min(gradients, batch_seconds)
-        weights = [0, work.trained, work.trained, 2 * turns * work.parameters][setup.stage]
+        if setup.stage == 3:  # gathered for every forward and backward
+            weights = 2 * turns * work.parameters
+        else:  # under ZeRO, gathered once after the update
+            weights = work.trained if setup.stage else 0
         return gradients * (turns if setup.stage > 1 else 1) + weights * per_number

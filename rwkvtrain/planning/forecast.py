@@ -20,8 +20,12 @@ class DataSize:
 
     @classmethod
     def of(cls, data: TrainingData) -> "DataSize":
-        held_out = len(data.valid or ()), len(data.test or ())
-        return cls(len(data.rows), data.rows.tokens_per_row, *held_out)
+        return cls(
+            windows=len(data.rows),
+            tokens_per_window=data.rows.tokens_per_row,
+            valid_windows=len(data.valid or ()),
+            test_windows=len(data.test or ()),
+        )
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,15 @@ class Pace:
     step: float
     scored_batch: float
     start: float = 0.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a few real steps have shown."""
+
+    pace: Pace
+    steps: int
+    peak_bytes: int
 
 
 @dataclass(frozen=True)
@@ -48,10 +61,11 @@ class Forecast:
 
     @property
     def schedule(self) -> Schedule:
-        settings, data = self.settings, self.data
-        global_batch = settings.batch_size * settings.grad_accum * self.costs.setup.processes
-        sizes = data.windows, data.tokens_per_window, global_batch
-        return Schedule(settings, *sizes, *self.resumed_at)
+        """The one that a run with these settings would follow."""
+        processes, data = self.costs.setup.processes, self.data
+        return Schedule.of(
+            self.settings, processes, data.windows, data.tokens_per_window, self.resumed_at
+        )
 
     @property
     def padded_window(self) -> float:
@@ -69,10 +83,12 @@ class Forecast:
         settings, data = self.settings, self.data
         at_once = settings.batch_size * self.costs.setup.processes
         valid = min(data.valid_windows, settings.eval_windows or data.valid_windows)
-        rounds = self._validations + (self.resumed_at[0] == 0)
+        is_new_run = self.resumed_at[0] == 0  # and so validates before its first step
+        rounds = self._validations + 1 if is_new_run else self._validations
         batches = rounds * math.ceil(valid / at_once) + math.ceil(data.test_windows / at_once)
         working = self._steps_left * pace.step + batches * pace.scored_batch
-        written = (self._saves(working) + 1 / 3) * self.checkpoint_bytes
+        final = self.checkpoint_bytes / 3  # the weights without Adam's two moments
+        written = self._saves(working) * self.checkpoint_bytes + final
         return pace.start + working + written / _DISK_BYTES_PER_SECOND
 
     def seconds_range(self) -> tuple[float, float]:
@@ -87,7 +103,8 @@ class Forecast:
     def disk_bytes(self) -> int:
         """At most: the kept checkpoints, the best, one being written, and `final`."""
         saves, keep = self._saves(self._steps_left * self.paces()[1].step), self.settings.keep_last
-        kept = min(saves, keep + 1 + bool(self.data.valid_windows)) if keep else saves
+        best = 1 if self.data.valid_windows else 0
+        kept = min(saves, keep + best + 1) if keep else saves
         return kept * self.checkpoint_bytes + self.checkpoint_bytes // 3
 
     @property

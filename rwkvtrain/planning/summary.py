@@ -1,19 +1,16 @@
 """A forecast as a record for --json, and as text in a long and a short form."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rwkvtrain.base import console
 from rwkvtrain.planning import advice
-from rwkvtrain.planning.forecast import Forecast
-
-if TYPE_CHECKING:
-    from rwkvtrain.tools.plan.trial import Trial
+from rwkvtrain.planning.forecast import Forecast, Trial
 
 _CURVE_POINTS = 6
 
 
-def record(forecast: Forecast, trial: "Trial | None") -> dict[str, Any]:
+def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
     settings, schedule, setup = forecast.settings, forecast.schedule, forecast.costs.setup
     memory, span = forecast.costs.memory(), forecast.seconds_range()
     step = math.sqrt(math.prod(pace.step for pace in forecast.paces()))
@@ -84,7 +81,7 @@ def long_form(plan: dict[str, Any]) -> str:
         ("steps", f"{plan['steps']:,} ({batch} windows of {plan['ctx_len']:,} tokens){done}"),
         ("tokens", f"{plan['tokens']:,}"),
         ("passes", f"{plan['passes']:,.2f} over the data"),
-        *zip(["learning rate", *[""] * len(curve)], curve, strict=False),
+        *(("" if index else "learning rate", point) for index, point in enumerate(curve)),
         ("memory", f"{memory} per device, {'estimated' if plan['estimate'] else 'measured'}"),
         *((f"  {name}", console.size(size)) for name, size in plan["memory_parts"].items()),
         ("disk", f"up to {console.size(plan['disk_bytes'])}"),
@@ -93,7 +90,8 @@ def long_form(plan: dict[str, Any]) -> str:
         ("time", time),
     ]
     lines = ["", *(f"{name:15}{value}" for name, value in rows)]
-    lines += [""] * bool(plan["warnings"]) + [f"warning: {text}" for text in plan["warnings"]]
+    if plan["warnings"]:
+        lines += ["", *(f"warning: {text}" for text in plan["warnings"])]
     if span := plan["better_seconds_range"]:
         lines += ["", f"Better: {plan['better']}. Estimated time: {_span(span)}."]
     return "\n".join(lines)

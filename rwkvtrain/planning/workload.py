@@ -4,21 +4,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from rwkvtrain.models.families import family_of
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.spec import GPT, RWKV4, RWKV5, RWKV6, RWKV7, SPIKEGPT, ModelSpec
-
-# For each block: the vectors of the model's width that it keeps per token for backward, in fp32
-# and in the type of the products; operations that it launches; and the recurrence's FLOPs per
-# element of its state.
-_BLOCKS = {
-    RWKV4: (2.2, 6, 110, 0),
-    SPIKEGPT: (2.3, 7, 115, 0),
-    RWKV5: (3, 7, 130, 20),
-    RWKV6: (3, 21, 220, 20),
-    RWKV7: (4, 12, 240, 36),
-    GPT: (2, 0, 110, 0),
-}
+from rwkvtrain.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -41,14 +30,14 @@ class Workload:
     def of(cls, model: Model) -> "Workload":
         spec, sizes = model.spec, [parameter.numel() for parameter in model.parameters()]
         matrices = model.matrices()
-        wide, vectors, launches, per_element = _BLOCKS[spec.family]
-        narrow: float = vectors * spec.n_embd + spec.n_ffn + sum(spec.ranks)
+        block = family_of(spec).cost
+        narrow: float = block.narrow_vectors * spec.n_embd + spec.n_ffn + sum(spec.ranks)
         heads, fused = 0, True
         if isinstance(model, HuggingFaceModel):
             config = model.inner.config.get_text_config()
             heads = getattr(config, "num_attention_heads", 0)
             fused = config._attn_implementation != "eager"
-            narrow = _edges(model) / spec.n_layer - wide * spec.n_embd
+            narrow = _edges(model) / spec.n_layer - block.fp32_vectors * spec.n_embd
         adapted = 2 if model.adapter and model.adapter.rank else 1
         return cls(
             spec=spec,
@@ -57,10 +46,10 @@ class Workload:
             largest_tensor=max(sizes),
             multiplied=sum(matrix.numel() for matrix in matrices),
             multiplied_and_trained=sum(m.numel() for m in matrices if m.requires_grad),
-            kept_wide=wide * spec.n_embd,
+            kept_wide=block.fp32_vectors * spec.n_embd,
             kept_narrow=narrow,
-            launches=(launches * adapted * spec.n_layer) + 60,
-            recurrence_flops=per_element * spec.n_layer * spec.n_att * spec.head_size,
+            launches=(block.launches * adapted * spec.n_layer) + 60,
+            recurrence_flops=block.recurrence_flops * spec.n_layer * spec.n_att * spec.head_size,
             attention_heads=heads,
             fused_attention=fused,
             plain_head=model.plain_head,
@@ -71,6 +60,7 @@ def _edges(model: HuggingFaceModel) -> int:
     """A transformer keeps about each linear layer's input and output, and a gate's twice."""
     total = 0
     for name, layer in model.linear_layers().items():
-        gates = isinstance(layer, nn.Linear) and name.endswith("gate_proj")
-        total += sum(layer.weight.shape) + gates * len(layer.weight)
+        total += sum(layer.weight.shape)
+        if isinstance(layer, nn.Linear) and name.endswith("gate_proj"):
+            total += layer.out_features
     return total

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from rwkvtrain.base import checksums, console, files, tensorfile
 from rwkvtrain.base.errors import RunError
-from rwkvtrain.config import recipe_file
-from rwkvtrain.config.settings import FIRST_READING, Settings
+from rwkvtrain.config.sections import FIRST_READING
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.engine.base import MOMENTS, Engine, LossScale
+from rwkvtrain.engine.base import Engine, LossScale
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import weights
 
@@ -81,9 +81,12 @@ class Checkpoint:
                     for name in self.optimizer_files
                 ]
                 owners = {key: shard for shard in shards for key in shard.keys()}  # noqa: SIM118
-                engine.restore_moments(
-                    updates, lambda name, moment: owners[key := f"{name}.{moment}"].get_tensor(key)
-                )
+
+                def read(name: str, moment: str) -> Tensor:
+                    key = f"{name}.{moment}"
+                    return owners[key].get_tensor(key)
+
+                engine.restore_moments(updates, read)
         if self.loss_scale:
             engine.restore_loss_scale(self.loss_scale)
 
@@ -97,6 +100,7 @@ class Writer:
     model: Model
     tokenizer: Tokenizer
     identity: Identity
+    recipe: str  # the text of config.yaml
     lock: SoftFileLease | None  # rank 0's hold on the run's folder
 
     def save_final(self, target: Path, step: int) -> None:
@@ -110,7 +114,11 @@ class Writer:
 
     def save_checkpoint(self, target: Path, progress: Progress) -> None:
         engine = self.engine
-        keys = [(name, moment) for name in engine.shapes for moment in MOMENTS]
+        keys = [
+            (name, moment)
+            for name in engine.shapes
+            for moment in engine.optimizer.state_names(name)
+        ]
         shapes = {f"{name}.{moment}": engine.shapes[name] for name, moment in keys}
         with self._publishing(target) as draft:
             self._write_model(draft, SHARD_BYTES, progress.step)
@@ -126,8 +134,9 @@ class Writer:
         stem = "adapter" if self.model.adapter else "model"
         shards = _write_shards(draft, stem, self.engine.shapes, tensors, shard_bytes)
         if draft:
-            parts = self.model, self.settings.ctx_len, self.tokenizer, shards
-            weights.write_record(draft, *parts, step)
+            weights.write_record(
+                draft, self.model, self.settings.ctx_len, self.tokenizer, shards, step
+            )
 
     def _finite(self, name: str) -> Tensor:
         if not (tensor := self.engine.gather(name)).isfinite().all():
@@ -147,7 +156,7 @@ class Writer:
             "optimizer": optimizer_files,
         }
         files.write_json(draft / STATE, state)
-        files.write_atomically(draft / CONFIG, recipe_file.dump(self.settings))
+        files.write_atomically(draft / CONFIG, self.recipe)
         checksums.write(draft, filter(Path.is_file, draft.rglob("*")))
 
     @contextmanager
@@ -168,12 +177,13 @@ class Writer:
                     f"Cannot write {target}: {error.strerror}. Earlier checkpoints are intact. "
                     "Make room, or lower --keep_last, then run again with --resume."
                 ) from None
-        self.engine.total(0)  # nobody goes on, or exits, before the folder is in place
+        self.engine.wait_for_all()  # nobody goes on, or exits, before the folder is in place
 
 
 def _same_weights(first: Path, second: Path) -> bool:
     names = [path.name for path in first.glob("*.safetensors")]
-    return filecmp.cmpfiles(first, second, names, shallow=False)[0] == names
+    same, _, _ = filecmp.cmpfiles(first, second, names, shallow=False)
+    return same == names
 
 
 def _write_shards(

@@ -9,32 +9,32 @@ import torch
 
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.config import recipe_file
+from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.config.recipe_file import Typed
-from rwkvtrain.config.settings import AUTO_BATCH, COMMANDS, LATEST, Settings, default_lr_final
+from rwkvtrain.config.schedule import Schedule
+from rwkvtrain.config.settings import AUTO_BATCH, LATEST, Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.loading import TrainingData
-from rwkvtrain.data.readers import named
 from rwkvtrain.data.sampler import Sampler
-from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.engine.rendezvous import Meeting, World
+from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.inference import model_loading
 from rwkvtrain.models import adapters
+from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening, weights
 from rwkvtrain.models.io.weights import StoredModel
-from rwkvtrain.models.spec import GPT, RWKV7, ModelSpec, new_spec
 from rwkvtrain.ops.backend import Backend
-from rwkvtrain.planning import advice, batching, cards
+from rwkvtrain.planning import batching, cards
 from rwkvtrain.planning.costs import Costs, Setup
 from rwkvtrain.planning.forecast import DataSize, Forecast
+from rwkvtrain.planning.out_of_memory import memory_explained
 from rwkvtrain.planning.workload import Workload
-from rwkvtrain.training import limits, resume, signals
+from rwkvtrain.training import limits, resolve, resume
 from rwkvtrain.training.checkpoint import Checkpoint, Identity
 from rwkvtrain.training.run_folder import RunFolder, run_of
-
-# These may differ between nodes; what they point to is compared by content instead.
-_LOCAL_SETTINGS = "load_model base_model deepspeed proj_dir resume wandb kernel t_max"
 
 # Gives the settings, laid over those of an earlier run if it is handed them.
 Parse = Callable[[Typed | None], Settings]
@@ -42,7 +42,10 @@ Parse = Callable[[Typed | None], Settings]
 
 @dataclass(frozen=True)
 class Job:
-    forecast: Forecast
+    settings: Settings  # resolved: nothing in them is still "auto" or left to a default
+    recipe: str  # the same as config.yaml, where device and kernel stay open for the next machine
+    schedule: Schedule
+    forecast: Forecast  # derived from the settings, and only ever advice
     config: EngineConfig
     device: torch.device
     backend: Backend
@@ -52,9 +55,18 @@ class Job:
     sampler: Sampler
     identity: Identity
 
-    @property
-    def settings(self) -> Settings:
-        return self.forecast.settings
+
+@dataclass(frozen=True)
+class _Request:
+    """What the flags, the launcher and any checkpoint ask for. Neither data nor model is loaded."""
+
+    settings: Settings
+    config: EngineConfig
+    device: torch.device
+    stored: StoredModel | None
+    # Before a resume adjusts them to keep the global batch:
+    batch_size: int
+    grad_accum: int
 
 
 def folder_of(settings: Settings) -> RunFolder:
@@ -65,60 +77,116 @@ def folder_of(settings: Settings) -> RunFolder:
     return RunFolder(Path(settings.proj_dir).expanduser().absolute())
 
 
-def prepare(parse: Parse, start: Checkpoint | None, meeting: Meeting) -> Job:
+def prepare(
+    parse: Parse, start: Checkpoint | None, rendezvous: Rendezvous, training: bool = True
+) -> Job:
     """Every process calls this, and all end up with the same job."""
-    settings, world = _asked(parse, start), meeting.world
-    device = hardware.choose_device(settings.device)
-    config = EngineConfig.read(settings, on_cpu=device.type == "cpu")
-    limits.check_step(settings, world.size)
-    settings = config.apply(settings, world.size)
-    limits.check_step(settings, world.size)  # the JSON may have set the batch
-    limits.check_rates(settings)
-    settings = with_precision(settings, config, hardware.capability(device))
-    asked = settings.batch_size, settings.grad_accum
-    settings, stored = _with_stored(settings, start, config, world)
-    first_weights = start.identity.first_weights if start else stored and stored.hash
-    adapting = adapters.wanted(settings)
-    outline = stored.spec if stored else new_spec(settings, 1)
-    opening.check_window(outline, settings)
-    if not stored:
-        limits.check_new_model(outline, device, world.size)
-    backend = opening.start_kernels(settings, device, outline.head_size)
-
-    tokenizer, data = _load_data(settings, stored, start)
-    with signals.memory_explained(settings):
-        if stored:
-            model = opening.open_stored(stored, settings, device, lambda: data.rows, bool(start))
-        else:
-            model = opening.new_model(new_spec(settings, tokenizer.vocab_size), settings)
-    if adapting and stored and not start:
-        adapter = adapters.from_settings(settings, _absolute(stored.name), stored.hash)
-        adapters.attach(model, adapter, settings.seed)
-    settings = _with_absolute_paths(with_model_defaults(settings, model.spec), config)
-    model.configure(settings)
+    world = rendezvous.world
+    request = _read_request(parse, start, world)
+    backend = _start_kernels(request, world, training)
+    tokenizer, data = _load_data(request.settings, request.stored, start)
+    model = _load_model(request, tokenizer, data, resuming=start is not None)
+    with_defaults = resolve.with_model_defaults(request.settings, model.spec)
+    asked = resolve.with_absolute_paths(with_defaults, request.config)
+    model.configure(asked.runtime)
     console.say(f"Model: {opening.describe(model)}; {tokenizer.kind} tokenizer")
 
-    setup = Setup(
-        cards.at_hand(device), world.size, config.stage, config.offload, config.grad_accum_dtype
-    )
-    costs = Costs(settings, Workload.of(model), setup)
-    identity = Identity(
-        data.fingerprints, first_weights or None, world.size, *asked, settings.reading
-    )
-    meeting.agree(_facts(settings, config, tokenizer, identity, start))
-    if settings.batch_size == AUTO_BATCH:
-        settings = _with_auto_batch(model, costs, device, len(data.rows), start, meeting)
+    identity = _identity(request, data, start, world)
+    rendezvous.agree(_facts(asked, request.config, tokenizer, identity, start))
+    setup = Setup.of(cards.at_hand(request.device), world.size, request.config)
+    costs = Costs(asked, Workload.of(model), setup)
+    recorded = _with_batch_split(model, costs, request.device, len(data.rows), start, rendezvous)
     if start:
-        resume.report_changes(settings, start)
-    # From here on the split says it all, and stays valid on another number of processes.
-    settings = dataclasses.replace(settings, global_batch=None)
+        resume.report_changes(recorded, start)
+    settings = recorded.with_choices(device=request.device.type, kernel=backend.name)
+
     resumed_at = (start.progress.step, start.progress.windows) if start else (0, 0)
-    forecast = Forecast(
-        dataclasses.replace(costs, settings=settings), DataSize.of(data), resumed_at
+    rows = data.rows
+    return Job(
+        settings=settings,
+        recipe=recipe_file.dump(recorded),
+        schedule=Schedule.of(settings, world.size, len(rows), rows.tokens_per_row, resumed_at),
+        forecast=Forecast(
+            dataclasses.replace(costs, settings=settings), DataSize.of(data), resumed_at
+        ),
+        config=request.config,
+        device=request.device,
+        backend=backend,
+        model=model,
+        tokenizer=tokenizer,
+        data=data,
+        sampler=Sampler(
+            rows,
+            settings.seed,
+            batch_size=settings.batch_size,
+            grad_accum=settings.grad_accum,
+            rank=world.rank,
+            processes=world.size,
+        ),
+        identity=identity,
     )
-    shape = settings.batch_size, settings.grad_accum, world.rank, world.size
-    sampler = Sampler(data.rows, settings.seed, *shape)
-    return Job(forecast, config, device, backend, model, tokenizer, data, sampler, identity)
+
+
+def _read_request(parse: Parse, start: Checkpoint | None, world: World) -> _Request:
+    typed = _asked(parse, start)
+    device = hardware.choose_device(typed.device)
+    config = EngineConfig.read(typed, on_cpu=device.type == "cpu")
+    limits.check_step(typed, world.size)
+    agreed = config.apply(typed, world.size)
+    limits.check_step(agreed, world.size)  # the JSON may have set the batch
+    limits.check_rates(agreed)
+    precise = resolve.with_precision(agreed, config, hardware.capability(device))
+    settings, stored = _with_stored(precise, start, config, world)
+    return _Request(
+        settings, config, device, stored, batch_size=agreed.batch_size, grad_accum=agreed.grad_accum
+    )
+
+
+def _start_kernels(request: _Request, world: World, training: bool) -> Backend:
+    """After all the checks that need no data, so that a mistake costs no wait."""
+    settings, stored = request.settings, request.stored
+    adapters.wanted(settings.adapting, has_base=bool(settings.load_model))
+    outline = stored.spec if stored else new_spec(settings.model, tokenizer_size=1)
+    model_loading.check_window(outline, settings)
+    if not stored:
+        trains_on_host = training and request.device.type == "cpu"
+        limits.check_new_model(outline, world.size if trains_on_host else None)
+    return model_loading.start_kernels(settings, request.device, outline.head_size)
+
+
+def _load_model(
+    request: _Request, tokenizer: Tokenizer, data: TrainingData, resuming: bool
+) -> Model:
+    settings, stored = request.settings, request.stored
+    with memory_explained(settings):
+        if not stored:
+            return opening.new_model(new_spec(settings.model, tokenizer.vocab_size), settings.model)
+        model = model_loading.open_stored(
+            stored, settings, request.device, lambda: data.rows, keep_adapter=resuming
+        )
+    if not resuming and adapters.wanted(settings.adapting, has_base=True):
+        adapter = adapters.new_adapter(
+            settings.adapting, resolve.absolute(stored.name), stored.hash
+        )
+        adapters.attach(model, adapter, settings.seed)
+    return model
+
+
+def _identity(
+    request: _Request, data: TrainingData, start: Checkpoint | None, world: World
+) -> Identity:
+    if start:
+        first_weights = start.identity.first_weights
+    else:
+        first_weights = request.stored.hash if request.stored else None
+    return Identity(
+        data=data.fingerprints,
+        first_weights=first_weights,
+        processes=world.size,
+        asked_batch_size=request.batch_size,
+        asked_grad_accum=request.grad_accum,
+        reading=request.settings.reading,
+    )
 
 
 def _asked(parse: Parse, start: Checkpoint | None) -> Settings:
@@ -131,17 +199,6 @@ def _asked(parse: Parse, start: Checkpoint | None) -> Settings:
     return settings.with_choices(proj_dir=proj_dir)
 
 
-def with_precision(
-    settings: Settings, config: EngineConfig, card: hardware.Capability | None
-) -> Settings:
-    precision = hardware.choose_precision(settings.precision, card)
-    if settings.precision == "auto":
-        precision = config.allowed_precision(precision)
-    if config.json and not config.stage:
-        console.say(f"{config.label} has no ZeRO stage, so its settings run without DeepSpeed")
-    return settings.with_choices(precision=precision)
-
-
 def _with_stored(
     settings: Settings, start: Checkpoint | None, config: EngineConfig, world: World
 ) -> tuple[Settings, StoredModel | None]:
@@ -150,11 +207,12 @@ def _with_stored(
         stored = weights.read_model(str(start.folder), resume.base_of(settings), checked=True)
         settings = resume.inherit(settings, start, stored)
         settings = resume.keep_global_batch(settings, start, world.size)
+        # Only for its refusal, should the JSON fix another accumulation than the one just chosen.
         config.apply(settings.with_choices(grad_accum=settings.grad_accum), world.size)
         return settings, stored
     if not settings.load_model:
         return settings, None
-    stored = opening.read_stored(settings)
+    stored = opening.read_stored(settings.model)
     return settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len), stored
 
 
@@ -165,72 +223,36 @@ def _load_data(
         tokenizer = resume.tokenizer_of(settings, stored, start)
     else:
         known = opening.vocabulary_of(stored) if stored else None
-        tokenizer = loading.choose_tokenizer(settings, known)
+        tokenizer = loading.choose_tokenizer(settings.data, known)
     with resume.inheritance_explained(settings):
         data = loading.load_training_data(
-            settings, tokenizer, stored.spec.vocab_size if stored else None
+            settings.data, tokenizer, stored.spec.vocab_size if stored else None
         )
     if start:
         resume.check_data(data.fingerprints, start)
     return tokenizer, data
 
 
-def with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
-    if spec.spiking:
-        settings = settings.with_defaults(dropout=0.03, adam_eps=4e-9)
-    if spec.family == RWKV7:
-        settings = settings.with_defaults(adam_eps=1e-18)
-    if spec.family == GPT:  # only RWKV and SpikeGPT are trained with it, and others it harms
-        settings = settings.with_defaults(logit_penalty=0.0)
-    if settings.load_model:
-        settings = settings.with_defaults(lr_init=advice.tuning_rates(settings)[0])
-    if settings.save_every:
-        settings = settings.with_defaults(epoch_save_frequency=0)
-    return dataclasses.replace(
-        settings.with_defaults(lr_final=default_lr_final(settings.lr_init)),
-        model_type=spec.model_type,
-        spike_embedding=spec.spike_embedding,
-        n_layer=spec.n_layer,
-        n_embd=spec.n_embd,
-    )
-
-
-def _with_absolute_paths(settings: Settings, config: EngineConfig) -> Settings:
-    """So that config.yaml works from any folder."""
-    named_tokenizer = (settings.tokenizer or "").lower() in vocabulary.NAMES
-    paths = ("load_model", "base_model", "cache_dir") + (() if named_tokenizer else ("tokenizer",))
-    return dataclasses.replace(
-        settings,
-        deepspeed=_absolute(config.name) or None,
-        **{name: _absolute(value) for name in paths if (value := getattr(settings, name))},  # type: ignore[arg-type]
-        **{flag: tuple(map(_absolute_source, getattr(settings, flag))) for flag in loading.SPLITS},  # type: ignore[arg-type]
-    )
-
-
-def _absolute(name: str) -> str:
-    path = Path(name).expanduser()
-    return str(path.absolute()) if name and path.exists() else name
-
-
-def _absolute_source(word: str) -> str:
-    path = Path(word).expanduser()
-    return word if not path.is_file() and named.parse(word, "train") else str(path.absolute())
-
-
-def _with_auto_batch(
+def _with_batch_split(
     model: Model,
     costs: Costs,
     device: torch.device,
     windows: int,
     start: Checkpoint | None,
-    meeting: Meeting,
+    rendezvous: Rendezvous,
 ) -> Settings:
-    settings, processes = costs.settings, meeting.world.size
-    limit = batching.most_useful(settings, processes, windows)
-    if start and start.identity.processes == processes:  # the same split gives the same bits
-        limit = min(limit, resume.saved_settings(start).batch_size)
-    largest = min(meeting.exchange("batch", batching.largest_here(model, costs, device, limit)))
-    return batching.with_batch(settings, largest, processes)
+    settings, processes = costs.settings, rendezvous.world.size
+    if settings.batch_size == AUTO_BATCH:
+        limit = batching.most_useful(settings, processes, windows)
+        if start and start.identity.processes == processes:  # the same split gives the same bits
+            limit = min(limit, resume.saved_settings(start).batch_size)
+        largest = min(
+            rendezvous.exchange("batch", batching.largest_here(model, costs, device, limit))
+        )
+        settings = batching.with_batch(settings, largest, processes)
+    # --batch_size and --grad_accum now give the global batch. If it were recorded as well, a resume
+    # on another number of processes would find the three in conflict.
+    return dataclasses.replace(settings, global_batch=None)
 
 
 def _facts(
@@ -246,6 +268,6 @@ def _facts(
     facts["the weights of --load_model"] = str(identity.first_weights)
     facts["the ZeRO stage"] = str(config.stage)
     for name, flag in COMMANDS["finetune"].flags.items():
-        if flag.group != "data" and name not in _LOCAL_SETTINGS.split():
+        if not flag.per_node:
             facts[f"--{name}"] = str(getattr(settings, name))
     return facts

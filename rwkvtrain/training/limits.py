@@ -1,7 +1,5 @@
 """Refuse a run that cannot work, before it takes minutes or all the memory to find that out."""
 
-import torch
-
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
@@ -34,22 +32,21 @@ def check_rates(settings: Settings) -> None:
             raise UserError(f"{problem} Pass a small --lr_final, or --lr_schedule linear.")
 
 
-def check_new_model(spec: ModelSpec, device: torch.device, processes: int) -> None:
-    """A new model is built whole, in fp32, in the host's memory."""
+def check_new_model(spec: ModelSpec, processes_on_host: int | None) -> None:
+    """A new model is built whole, in fp32, in the host's memory.
+
+    If processes train it there, their shares of the gradient and of Adam's state lie there too.
+    """
     in_blocks, in_embedding = 11 * spec.n_layer * spec.n_embd**2, spec.vocab_size * spec.n_embd
-    # On a CPU the gradients and Adam's state lie there too, at best shared out.
-    per_parameter = 4 + 12 / processes if device.type == "cpu" else 4
-    need, free = (
-        per_parameter * (in_blocks + in_embedding),
-        hardware.free_memory(torch.device("cpu")),
-    )
-    if need > free:
+    per_parameter = 4 + 12 / processes_on_host if processes_on_host else 4
+    need, have = per_parameter * (in_blocks + in_embedding), hardware.host_memory()
+    if need > have:
         other = f"--n_layer {spec.n_layer}"
         if in_embedding > in_blocks:
             other = f"--vocab_size {spec.vocab_size}"
         raise UserError(
             f"A model with --n_embd {spec.n_embd} and {other} needs over {console.size(need)} of "
-            f"the host's memory, and {console.size(free)} are free. Make it smaller; "
+            f"the host's memory, which is {console.size(have)}. Make it smaller; "
             "`rwkvtrain plan --gpus` estimates for other machines."
         )
 

@@ -134,7 +134,8 @@ class Reporter(ExitStack):
             ends.popleft()  # the first step is slow
         left = (ends[-1] - ends[0]) / (len(ends) - 1) * (self._schedule.steps - progress.step)
         parts = [f"loss {loss:.4f}", f"lr {lr:.2e}", f"{rate:,.0f} tokens/s"]
-        parts += [f"{progress.skipped} skipped"] if progress.skipped else []
+        if progress.skipped:
+            parts.append(f"{progress.skipped} skipped")
         return "  ".join([*parts, f"{console.duration(left)} left"])
 
     def _record(self, values: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """What a resumed run inherits from its checkpoint, what may change, and what may not."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,21 +9,22 @@ from pathlib import Path
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import flags, recipe_file
+from rwkvtrain.config.commands import COMMANDS
+from rwkvtrain.config.flag import OnResume
 from rwkvtrain.config.recipe_file import Typed
 from rwkvtrain.config.schedule import largest_divisor
-from rwkvtrain.config.settings import AUTO_BATCH, COMMANDS, FLAGS, READING, Settings
+from rwkvtrain.config.sections import READING
+from rwkvtrain.config.settings import AUTO_BATCH, FLAGS, Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.models import adapters
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.weights import StoredModel
 from rwkvtrain.training import checkpoint, metrics
 from rwkvtrain.training.checkpoint import Checkpoint
 from rwkvtrain.training.run_folder import RunFolder, run_of
 
-_FIXED = ("n_layer", "n_embd", "head_size", "ctx_len", "seed", *adapters.SETTINGS)
-_REPORTED_GROUPS = ("length", "optimizer")
+_FIXED = [name for name, flag in FLAGS.items() if flag.on_resume is OnResume.FIXED]
 
 
 def saved_settings(start: Checkpoint) -> Settings:
@@ -67,7 +69,7 @@ def inherit(settings: Settings, start: Checkpoint, stored: StoredModel) -> Setti
     if settings.vocab_size not in (None, stored.spec.vocab_size):
         raise _changed(f"--vocab_size is {settings.vocab_size}", start, stored.spec.vocab_size)
     wants_ffn_pre = (settings.model_type or "").endswith("ffnPre")
-    if not stored.spec.agrees_with(settings) or wants_ffn_pre > stored.spec.ffn_pre:
+    if not stored.spec.agrees_with(settings.model) or (wants_ffn_pre and not stored.spec.ffn_pre):
         asked = f"{settings.model_type or 'RWKV'} {settings.spike_embedding or ''}".strip()
         raise _changed(f"--model_type is {asked}", start, stored.spec.reading)
     if settings.load_model and "load_model" not in settings.inherited:
@@ -140,7 +142,7 @@ def keep_global_batch(settings: Settings, start: Checkpoint, processes: int) -> 
     before = saved.batch_size * saved.grad_accum * identity.processes
     deliberate = "grad_accum" in settings.given and settings.grad_accum != identity.asked_grad_accum
     if settings.batch_size == AUTO_BATCH:
-        kept = None if deliberate else -(-before // processes) * processes
+        kept = None if deliberate else math.ceil(before / processes) * processes
         if (wanted := settings.global_batch or kept) != before:
             console.warn(f"The global batch of {before} changes. The data order carries on.")
         return dataclasses.replace(settings, global_batch=wanted)
@@ -166,8 +168,7 @@ def report_changes(settings: Settings, start: Checkpoint) -> None:
     saved = saved_settings(start)
     for name, flag in COMMANDS["finetune"].flags.items():
         before, now = getattr(saved, name), getattr(settings, name)
-        reported = flag.group in _REPORTED_GROUPS or name in ("precision", "keep_last")
-        if reported and name not in ("grad_accum", "global_batch") and before != now:
+        if flag.on_resume is OnResume.REPORTED and before != now:
             shown = ["unset" if value is None else value for value in (before, now)]
             console.say(f"Changed on resume: --{name} {shown[0]} -> {shown[1]}")
 

@@ -8,12 +8,12 @@ from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.data import preview
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.feed import Feed
-from rwkvtrain.engine.rendezvous import Meeting, World
+from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.inference import scoring
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.ops import cpu_runtime
-from rwkvtrain.planning import summary
+from rwkvtrain.planning import out_of_memory, summary
 from rwkvtrain.planning.watch import SpeedWatch
 from rwkvtrain.training import job, limits, signals, verdict
 from rwkvtrain.training.checkpoint import Checkpoint, Progress, Writer
@@ -30,16 +30,16 @@ def train(parse: job.Parse, started: float) -> Result:
     with ExitStack() as stack:
         stack.enter_context(signals.tied_to_launcher())
         lock = stack.enter_context(folder.claimed()) if world.rank == 0 else None
-        with Meeting(world, settings.timeout) as meeting:
+        with Rendezvous(world, settings.timeout) as rendezvous:
             start = folder.find_start(settings)
-            ready = job.prepare(parse, start, meeting)
-        settings, schedule = ready.settings, ready.forecast.schedule
+            ready = job.prepare(parse, start, rendezvous)
+        settings, schedule = ready.settings, ready.schedule
         progress = start.progress if start else Progress()
         limits.check_batch(ready.forecast)
         _show_an_example(ready)
         summary.announce(ready.forecast)
 
-        stack.enter_context(signals.memory_explained(settings))
+        stack.enter_context(out_of_memory.memory_explained(settings))
         objective = Objective(ready.model, settings.logit_penalty)
         engine = stack.enter_context(
             start_engine(objective, settings, ready.config, world, ready.device)
@@ -48,8 +48,16 @@ def train(parse: job.Parse, started: float) -> Result:
             start.restore(engine)
         _announce(engine, schedule, start)
         if world.rank == 0:
-            folder.begin(settings, progress.step)
-        writer = Writer(engine, settings, ready.model, ready.tokenizer, ready.identity, lock)
+            folder.begin(ready.recipe, progress.step)
+        writer = Writer(
+            engine=engine,
+            settings=settings,
+            model=ready.model,
+            tokenizer=ready.tokenizer,
+            identity=ready.identity,
+            recipe=ready.recipe,
+            lock=lock,
+        )
         stop = stack.enter_context(signals.signals_deferred())
         watch = SpeedWatch(ready.forecast, ready.backend.name)
         with (
@@ -57,8 +65,18 @@ def train(parse: job.Parse, started: float) -> Result:
             Feed(ready.sampler, ready.device) as feed,
             cpu_runtime.tuned(ready.backend),
         ):
-            parts = schedule, ready.data, feed, engine, progress, folder, writer, reporter
-            trainer = Trainer(settings, *parts, started)
+            trainer = Trainer(
+                settings=settings,
+                schedule=schedule,
+                data=ready.data,
+                feed=feed,
+                engine=engine,
+                progress=progress,
+                folder=folder,
+                writer=writer,
+                reporter=reporter,
+                started=started,
+            )
             result = trainer.train(stop)
     if result.final:
         done = f"{console.count(result.steps, 'step')}, {result.tokens:,} tokens"

@@ -96,11 +96,8 @@ class RunFolder:
             source = RunFolder(run_of(folder))
             if source.path.resolve() != self.path.resolve():
                 self._refuse_existing(settings)
-            if (
-                (folder / checkpoint.STATE).exists()
-                or not source.steps()
-                or folder.name[:5] == "step-"
-            ):
+            is_checkpoint = (folder / checkpoint.STATE).exists() or folder.name.startswith("step-")
+            if is_checkpoint or not source.steps():
                 return _named_checkpoint(folder)
         for step in reversed(source.steps()):
             if not (damage := checksums.find_damage(folder := source.checkpoint(step))):
@@ -127,7 +124,7 @@ class RunFolder:
         header = recipe_file.HEADER.encode()
         return self.config.is_file() and self.config.read_bytes().startswith(header)
 
-    def begin(self, settings: Settings, step: int) -> None:
+    def begin(self, recipe: str, step: int) -> None:
         """Make the folder that of a run at `step`. Nothing of the user's is deleted."""
         for folder in (self.path, self.path / "checkpoints"):
             files.remove_drafts(folder)
@@ -140,10 +137,11 @@ class RunFolder:
             in_the_way = (self.config,) if self.steps() else (self.config, self.metrics)
             for path in filter(Path.is_file, in_the_way):
                 console.say(f"Your {path} is kept as {files.set_aside(path).name}")
-        files.write_atomically(self.config, recipe_file.dump(settings))
+        files.write_atomically(self.config, recipe)
 
     def prune(self, keep_last: int, spared: Collection[int | None]) -> None:
-        for step in self.steps()[: -keep_last or 0]:
+        outdated = self.steps()[:-keep_last] if keep_last else []
+        for step in outdated:
             if step not in spared:
                 files.remove_folder(self.checkpoint(step))
 

@@ -1,4 +1,4 @@
-"""Reasons to stop a run before its end: signals, the clock, a lost launcher, too little memory."""
+"""Signals that stop a run before its end, and the loss of its launcher, which counts as one."""
 
 import os
 import signal
@@ -7,12 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-
-import torch
-
-from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.schedule import largest_divisor
-from rwkvtrain.config.settings import Settings
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -61,34 +55,3 @@ def tied_to_launcher() -> Iterator[None]:
         yield
     finally:
         over.set()
-
-
-@contextmanager
-def memory_explained(settings: Settings, training: bool = True) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        advice = "; or ".join(_memory_advice(settings, training))
-        raise UserError(
-            f"Out of memory at --batch_size {settings.batch_size or 'auto'}. Try {advice}."
-        ) from None
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return exhausted or any(text in str(error) for text in ("allocate memory", "ALLOC_FAILED"))
-
-
-def _memory_advice(settings: Settings, training: bool) -> Iterator[str]:
-    size = settings.batch_size
-    if size > 1:
-        smaller = largest_divisor(size, size // 2)
-        turns = f" --grad_accum {settings.grad_accum * size // smaller} (the same global batch)"
-        yield f"--batch_size {smaller}{turns * training}"
-    if training and not settings.grad_cp:
-        yield "--grad_cp, which recomputes activations"
-    if training and size == 1:
-        yield "--deepspeed zero2-offload or zero3, which take optimizer and weights off the card"
-    yield f"--ctx_len {max(1, settings.ctx_len // 2)}"

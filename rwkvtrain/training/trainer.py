@@ -70,10 +70,11 @@ class Trainer:
             if last:
                 progress.valid_loss = None  # an earlier score says nothing of the end
             best = valid and sound and self._due_validation() and self._validate(valid)
-            if last or (sound and (result.wishes or best or self._due_save())):
+            if last or (sound and (result.stop_votes or best or self._due_save())):
                 self._save()
-            if result.wishes not in ([], [_TIMER]) and not last:
-                return self._stop(result.wishes[0])
+            reasons = [vote for vote in result.stop_votes if vote != _TIMER]  # that one only saves
+            if reasons and not last:
+                return self._stop(reasons[0])
         if valid and progress.valid_loss is None:
             self._require_finite_validation(valid)
         self._prune()
@@ -85,8 +86,7 @@ class Trainer:
                 f"The test loss is NaN or infinite. The model is in {self.folder.final}: score it "
                 "with `rwkvtrain evaluate`, and if that fails too, train with a lower --lr_init."
             )
-        counts = progress.step, progress.tokens, progress.valid_loss
-        return Result(self.folder.path, self.folder.final, *counts, test_loss)
+        return self._result(final=self.folder.final, test_loss=test_loss)
 
     def _step(self, stop: StopRequest) -> StepResult:
         settings, progress, engine = self.settings, self.progress, self.engine
@@ -97,15 +97,17 @@ class Trainer:
             # Dropout is a function of the step too, so there is no generator state to save.
             torch.manual_seed(int(files.digest(settings.seed, step, world.rank)[:15], 16))
             scale = engine.loss_scale()
-            result = engine.train_step(data, lr, lambda: self._wishes(stop))
+            result = engine.train_step(data, lr, lambda: self._stop_votes(stop))
             curable = math.isfinite(result.loss) and scale and scale.gave_way(engine.loss_scale())
             # The first step is repeated until the loss scale fits, so the search costs no data.
             if not (step == 1 and result.skipped and curable):
                 break
         progress.step, progress.windows = step, self.schedule.windows_after(step)
         progress.tokens += result.tokens
-        progress.skipped += result.skipped
-        progress.last_update = progress.last_update if result.skipped else step
+        if result.skipped:
+            progress.skipped += 1
+        else:
+            progress.last_update = step
         progress.stuck = progress.stuck + 1 if result.skipped and not curable else 0
         self.reporter.step(result, lr, time.monotonic() - began, data_seconds, scale)
         return result
@@ -118,7 +120,8 @@ class Trainer:
         if progress.stuck < MOST_STUCK_STEPS and not ends_badly:
             return
         # Weights that give no finite loss were ruined by the last update.
-        good = [step for step in self.folder.steps() if step < progress.last_update + finite]
+        last_good = progress.last_update if finite else progress.last_update - 1
+        good = [step for step in self.folder.steps() if step <= last_good]
         again = "Start again in a new --proj_dir"
         if good:
             folder = console.quoted(self.folder.checkpoint(good[-1]))
@@ -160,7 +163,7 @@ class Trainer:
         by_step = bool(every) and step % every == 0
         return by_step or self.schedule.ends_epoch(step, self.settings.epoch_save_frequency)
 
-    def _wishes(self, stop: StopRequest) -> dict[str, bool]:
+    def _stop_votes(self, stop: StopRequest) -> dict[str, bool]:
         """Reasons to stop, and to save. What one process wants, all do at the same step."""
         settings, now = self.settings, time.monotonic()
         return {
@@ -210,12 +213,23 @@ class Trainer:
         self._pruning_due = False
 
     def _stop(self, why: str) -> Result:
-        progress = self.progress
         if self.engine.world.rank == 0:
             files.write_atomically(self.folder.stopped, f"{why}\n")
             self.folder.stop_request.unlink(missing_ok=True)
         self.reporter.end_bar()
         console.say(f"Stopped by {why}; saved at step {self._saved_step}. Continue with --resume.")
-        counts = progress.step, progress.tokens, progress.valid_loss
         signal = next((signal.value for signal in STOP_SIGNALS if signal.name == why), 0)
-        return Result(self.folder.path, None, *counts, signal=signal)
+        return self._result(final=None, signal=signal)
+
+    def _result(
+        self, final: Path | None, test_loss: float | None = None, signal: int = 0
+    ) -> Result:
+        return Result(
+            proj_dir=self.folder.path,
+            final=final,
+            steps=self.progress.step,
+            tokens=self.progress.tokens,
+            valid_loss=self.progress.valid_loss,
+            test_loss=test_loss,
+            signal=signal,
+        )

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from rwkvtrain.base.errors import NewerFormatError, UserError
 from rwkvtrain.config import flags, recipe_file
-from rwkvtrain.config.settings import COMMANDS, Settings
+from rwkvtrain.config.commands import COMMANDS
+from rwkvtrain.config.settings import Settings
 from tests.data.helpers import written
 from tests.runs import command, refused
 

@@ -6,7 +6,7 @@ from rwkvtrain.data import loading
 
 def corpus_of(*sources, **options):
     settings = flags.parse("prepare", keywords={"data_file": list(sources), **options})
-    return loading.load(settings, "data_file", loading.choose_tokenizer(settings, None))
+    return loading.load(settings.data, "data_file", loading.choose_tokenizer(settings.data, None))
 
 
 def documents_of(*sources, **options):

@@ -64,10 +64,10 @@ class EmulatedBackend(cuda.CudaBackend):
             assert any(self.sabotage[0] in text for text in sources.values())
             sources = {name: text.replace(*self.sabotage) for name, text in sources.items()}
         kernels = re.findall(
-            r"__launch_bounds__\(([^,)]*).*\)\s+(\w+)\(", sources[f"{op.source}.cu"]
+            r"__launch_bounds__\(([^,)]*).*\)\s+(\w+)\(", sources[f"{cuda.source_of(op)}.cu"]
         )
-        main = f'#include "device.h"\n#include "{op.source}.cu"\n'
-        if op.source == "heads":  # a macro defines its kernels
+        main = f'#include "device.h"\n#include "{cuda.source_of(op)}.cu"\n'
+        if op.by_head:  # a macro defines its kernels
             names = (other.name for other in head_ops(op.size))
             kernels = [
                 ("SIZE", f"{name}_{way}") for name in names for way in ("forward", "backward")
@@ -76,6 +76,6 @@ class EmulatedBackend(cuda.CudaBackend):
         sources["device.h"] = (HERE / "device.h").read_text()
         flags = [*cuda.defines(op, dtype, self.t_max), *SANITIZERS[self.sanitizer]]
         flags.append("-fno-gnu-unique")  # or builds of two sizes would share their shared memory
-        twin = _compile(op.source, main, sources, flags)
+        twin = _compile(cuda.source_of(op), main, sources, flags)
         assert driver().emulator_register(image, len(image), bytes(twin))
         return image

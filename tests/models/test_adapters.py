@@ -27,7 +27,9 @@ def base_of(folder, model_type, text_file, n_layer=2):
 
 def unmerged(folder):
     stored = weights.read_model(str(folder))
-    return opening.open_stored(stored, Settings(), "cpu", None, keep_adapter=True).eval()
+    return opening.open_stored(
+        stored, Settings().model, Settings().runtime, "cpu", None, keep_adapter=True
+    ).eval()
 
 
 @pytest.mark.parametrize(("model_type", "method"), CASES, ids=str)

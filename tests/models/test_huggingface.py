@@ -65,7 +65,9 @@ def test_weights_stay_mapped_in_their_own_type_until_an_engine_takes_them(tmp_pa
     from rwkvtrain.models.io import opening, weights
 
     saved(tmp_path, "mistral", torch.bfloat16, max_shard_size="30KB")
-    model = opening.open_stored(weights.read_model(str(tmp_path)), Settings(), "cpu", None)
+    model = opening.open_stored(
+        weights.read_model(str(tmp_path)), Settings().model, Settings().runtime, "cpu", None
+    )
     with open("/proc/self/maps") as maps:  # noqa: PTH123
         spans = [line.split()[0].split("-") for line in maps if str(tmp_path) in line]
     for parameter in model.parameters():

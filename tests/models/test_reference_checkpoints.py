@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 
 import rwkvtrain
 from rwkvtrain.models.loss import Objective
-from rwkvtrain.ops import choice
 from rwkvtrain.ops.backend import Backend
 from tests.runs import command, json_of
 
@@ -35,10 +34,10 @@ def wiki_head(shared, tmp_path):
 
 
 @pytest.mark.parametrize("name", TYPES)
-def test_logits_loss_and_gradients(shared, backend, name, monkeypatch):
+def test_logits_loss_and_gradients(shared, backend, name):
     device = getattr(backend, "device", "cpu")
     model = rwkvtrain.load_model(shared / f"checkpoints/{name}.pth", TYPES[name], device=device)
-    monkeypatch.setattr(choice, "choose", lambda *_: choice.Choice(backend, ""))
+    model.backend = backend
     expected = load_file(shared / f"checkpoints/{name}.expected.safetensors", str(device))
     tokens, targets = expected["tokens"], expected["targets"]
     assert (model(tokens).logits - expected["logits"]).abs().max() <= 1e-4
@@ -97,14 +96,14 @@ def test_load_model_probes_without_any_data(shared, name):
 
 
 @pytest.mark.parametrize("version", [4, 5, 6, 7])
-def test_gradients_match_float64(shared, tmp_path, backend, version, monkeypatch):
+def test_gradients_match_float64(shared, tmp_path, backend, version):
     path = shutil.copy(shared / f"checkpoints/rwkv{version}-random.pth", tmp_path / "model.pth")
     model = rwkvtrain.load_model(path, device=getattr(backend, "device", "cpu"))
     assert model.spec.model_type == f"RWKV-{version}"
     tokens = torch.randint(256, (2, 20), generator=torch.Generator().manual_seed(0))
     found = []
     for each, on in ((model, backend), (copy.deepcopy(model).cpu().double(), Backend())):
-        monkeypatch.setattr(choice, "choose", lambda *_, on=on: choice.Choice(on, ""))
+        each.backend = on
         tokens = tokens.to(each.head.weight.device)
         Objective(each, 5e-5)(tokens[:, :-1], tokens[:, 1:])[0].backward()
         found.append({key: parameter.grad.cpu() for key, parameter in each.named_parameters()})

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.loss import Objective
-from rwkvtrain.models.spec import new_spec
 from rwkvtrain.models.stack import Block, LanguageModel
 from rwkvtrain.tools.bench import memory, steps
 from tests.models.live import live_model, random_tokens
@@ -99,7 +99,7 @@ def test_what_backward_keeps_is_no_state_per_token_and_follows_the_segment(model
 def test_rwkv6_and_7_start_from_the_published_values():
     def middle_block(model_type):
         settings = Settings(model_type=model_type, n_layer=3, n_embd=128)
-        return LanguageModel.from_scratch(new_spec(settings, 256), seed=0).blocks[1].mixers
+        return LanguageModel.from_scratch(new_spec(settings.model, 256), seed=0).blocks[1].mixers
 
     att, ffn = middle_block("RWKV-6")
     assert att.time_decay[0, 0, 32].item() == pytest.approx(-6 + 5 * (32 / 127) ** 1.35)
@@ -115,7 +115,7 @@ def test_rwkv6_and_7_start_from_the_published_values():
 
 
 def test_rwkv4_starts_from_the_published_values():
-    model = LanguageModel.from_scratch(new_spec(Settings(n_layer=3, n_embd=8), 256), seed=0)
+    model = LanguageModel.from_scratch(new_spec(Settings(n_layer=3, n_embd=8).model, 256), seed=0)
     att, ffn = model.blocks[1].mixers
     assert att.time_decay[3].item() == pytest.approx(-5 + 8 * (3 / 7) ** 1.35)
     assert (att.time_first[:3] - math.log(0.3)).tolist() == pytest.approx([0, 0.5, -0.5], abs=1e-6)
@@ -129,6 +129,6 @@ def test_rwkv4_starts_from_the_published_values():
 
 
 def test_the_reference_shape_has_the_published_size():
-    spec = new_spec(Settings(model_type="SpikeGPT", n_layer=18, n_embd=768), 50277)
+    spec = new_spec(Settings(model_type="SpikeGPT", n_layer=18, n_embd=768).model, 50277)
     with torch.device("meta"):
         assert sum(p.numel() for p in LanguageModel(spec).parameters()) == 215_399_424

@@ -53,7 +53,7 @@ def assert_matches_float64(backend, op, shape, dtype=torch.float32, carried=True
         state = Backend().run(op, *earlier)[1]
     expected = results(Backend(), exact, inputs, state, dtype, wide=True)
     found = results(backend, op, inputs, state, dtype)
-    wide = op.state_rows if op.source == "heads" else Kind.STREAM in op.inputs
+    wide = op.state_rows if op.by_head else Kind.STREAM in op.kinds
     assert found["output 0"].dtype == (torch.float32 if wide else dtype)
     assert "state" not in found or found["state"].dtype == torch.float32
     for name, value in found.items():

@@ -1,5 +1,6 @@
 """Building, sharing and choosing the native backend."""
 
+import dataclasses
 import os
 import platform
 import subprocess
@@ -9,8 +10,9 @@ import pytest
 import torch
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.ops import choice, cpu
+from rwkvtrain.ops import catalogue, choice, cpu
 from rwkvtrain.ops.backend import Backend, BackendError
+from tests.conftest import cpu_backend, cuda_backend
 from tests.ops.cases import OPS, assert_loss_matches_float64, assert_matches_float64
 
 CPU = torch.device("cpu")
@@ -97,3 +99,13 @@ def test_processes_share_one_build_and_import_builds_nothing(tmp_path, monkeypat
     processes = [subprocess.Popen([sys.executable, "-c", code], env=environment) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
     assert log.read_text().count("-c wkv4.cpp") == 1
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_each_backend_has_a_kernel_for_every_op_and_guesses_none(name):
+    backend = {"cpu": cpu_backend, "cuda": cuda_backend}[name]()
+    every = (*OPS, *catalogue.head_ops(8), catalogue.DROPOUT, catalogue.CROSS_ENTROPY)
+    assert {op.name for op in every} <= set(backend.kernels)
+    unknown = dataclasses.replace(catalogue.SQUARED_RELU, name="unknown")
+    with pytest.raises(BackendError, match="no kernel for unknown"):
+        backend.run(unknown, torch.ones(1, 1, 1, device=backend.device))

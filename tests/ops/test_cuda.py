@@ -22,7 +22,7 @@ emulator = pytest.importorskip("tests.emulator")
 
 each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 emulated = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
-SOURCES = {(op.source, op.size): op for op in (*OPS, mix(2, None), CROSS_ENTROPY)}
+SOURCES = {(cuda.source_of(op), op.size): op for op in (*OPS, mix(2, None), CROSS_ENTROPY)}
 NO_BARRIER = ("__syncthreads();  // round written", "")
 OVERRUN = ("return step < length;", "return step <= length;")
 
@@ -34,7 +34,7 @@ def test_compiles_without_stack_or_spills(op, dtype, arch):
     if arch not in cuda.nvrtc.architectures():
         pytest.skip("CUDA 13 cannot target sm_70")
     options = cuda.defines(op, dtype, 1024)
-    log = cuda.nvrtc.compile_cubin(f"{op.source}.cu", cuda.sources(op), options, arch).log
+    log = cuda.nvrtc.compile_cubin(f"{cuda.source_of(op)}.cu", cuda.sources(op), options, arch).log
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)) == {"0"}
     assert max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0) <= 48 << 10
     assert "warning" not in log

@@ -61,7 +61,7 @@ def test_cuda_compiles_without_stack_or_spills(size, arch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
-@pytest.mark.parametrize("order", ["ascending", "reversed"])
+@pytest.mark.parametrize("order", ["ascending", "reversed", "shuffled"])
 def test_every_thread_order(order):
     backend = pytest.importorskip("tests.emulator").EmulatedBackend(order=order)
     for op in head_ops(12):

@@ -19,10 +19,10 @@ from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.models import adapters
+from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.io import opening
 from rwkvtrain.models.loss import Objective
-from rwkvtrain.models.spec import new_spec
 from rwkvtrain.planning import batching, cards, watch
 from rwkvtrain.planning.costs import GOOD, POOR, Costs, Setup
 from rwkvtrain.planning.forecast import DataSize, Forecast, Pace
@@ -134,8 +134,8 @@ def test_mistakes(capsys, tmp_path):
 def test_activations_on_paper_are_those_that_the_allocator_counts(model_type):
     settings = Settings(model_type=model_type, n_layer=6, n_embd=128, ctx_len=256, precision="fp32")
     if model_type == "GPT":
-        model = opening.new_model(new_spec(settings, 256), settings)
-        model.configure(settings)
+        model = opening.new_model(new_spec(settings.model, 256), settings.model)
+        model.configure(settings.runtime)
     else:
         model = steps.live_model(settings, CPU)
     on_paper = 6 * costs_of(model).kept_per_token_and_block()
@@ -214,9 +214,9 @@ def test_the_trial_needs_the_memory_of_a_real_step_under_autocast(lora_rank):
     settings = Settings(model_type="GPT", precision="bf16", lora_rank=lora_rank, **shape)
     sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 176}
     config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
-    model = HuggingFaceModel(new_spec(settings, 256), LlamaForCausalLM(config))
+    model = HuggingFaceModel(new_spec(settings.model, 256), LlamaForCausalLM(config))
     if lora_rank:
-        adapters.attach(model, adapters.from_settings(settings, "", ""))
+        adapters.attach(model, adapters.new_adapter(settings.adapting, "", ""))
     model.compute(torch.zeros(1, dtype=torch.bfloat16))  # the kernels' self-check
     costs = dataclasses.replace(costs_of(model), settings=settings)
     batch = random_tokens(4, 64), random_tokens(4, 64)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from rwkvtrain.config.settings import FIRST_READING, Settings
+from rwkvtrain.config.sections import FIRST_READING, DataConfig
 from rwkvtrain.data.readers import first_reading, records, tables
 from rwkvtrain.data.readers.messages import Conversation
 from rwkvtrain.data.readers.records import Located
@@ -13,14 +13,14 @@ from rwkvtrain.data.readers.streams import BLOCK, Stream, read_text
 _SEPARATOR_PADDING = 256
 
 
-def read_documents(stream: Stream, settings: Settings) -> Iterator[Text | Conversation]:
+def read_documents(stream: Stream, config: DataConfig) -> Iterator[Text | Conversation]:
     """Documents that hold only white space are left out."""
     if stream.format == "text":
-        yield from _without_blanks(_split(read_text(stream), settings.doc_separator))
-    elif settings.reading == FIRST_READING:
-        yield from first_reading.read_records(stream, settings.text_key)
+        yield from _without_blanks(_split(read_text(stream), config.doc_separator))
+    elif config.reading == FIRST_READING:
+        yield from first_reading.read_records(stream, config.text_key)
     else:
-        interpreter = Interpreter(settings.text_key, stream.findings)
+        interpreter = Interpreter(config.text_key, stream.findings)
         for record, where in _records(stream, interpreter):
             yield from interpreter.interpret(record, where)
 

@@ -3,15 +3,17 @@
 import hashlib
 import http.client
 import os
+import shutil
 import urllib.request
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from rwkvtrain.base import console, files
+from rwkvtrain.base import console, files, hub
 from rwkvtrain.base.errors import UserError, first_line
 
 SPLITS = ("train", "valid", "test")
+WIKITEXT_REPOSITORY = "Salesforce/wikitext"
 WIKITEXT = {
     "wikitext-2": "wikitext-2-raw-v1",
     "wikitext-103": "wikitext-103-raw-v1",
@@ -61,15 +63,17 @@ def _build_wikitext(draft: Path, name: str, split: str, by_hand: Path) -> None:
     import pyarrow
     import pyarrow.parquet
 
-    endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    base = f"{endpoint}/datasets/Salesforce/wikitext/resolve/main/{WIKITEXT[name]}"
     shards = 2 if split == "train" and "103" in name else 1
     stem = "validation" if split == "valid" else split
-    text_file, table = draft / by_hand.name, draft / "shard.parquet"
+    text_file, downloads = draft / by_hand.name, draft / "downloads"
     with text_file.open("wb") as text:
         for shard in range(shards):
-            url = f"{base}/{stem}-{shard:05}-of-{shards:05}.parquet"
-            _download(url, table, by_hand)
+            filename = f"{WIKITEXT[name]}/{stem}-{shard:05}-of-{shards:05}.parquet"
+            origin = f"{WIKITEXT_REPOSITORY}/{filename}"
+            try:
+                table = hub.download_data(WIKITEXT_REPOSITORY, filename, downloads)
+            except Exception as error:  # the client raises all kinds
+                raise _failure(origin, first_line(error, 160), by_hand) from None
             try:
                 with pyarrow.parquet.ParquetFile(table) as rows:
                     for batch in rows.iter_batches(4096, columns=["text"]):
@@ -77,8 +81,8 @@ def _build_wikitext(draft: Path, name: str, split: str, by_hand: Path) -> None:
                         lines = batch.column("text").to_pylist()
                         text.write("".join(line or " \n" for line in lines).encode())
             except (pyarrow.ArrowException, KeyError) as error:
-                raise _failure(url, first_line(error), by_hand) from None
-            table.unlink()
+                raise _failure(origin, first_line(error), by_hand) from None
+            shutil.rmtree(downloads)
     expected = WIKITEXT_SHA256.get((name, split))
     if expected and files.file_sha256(text_file) != expected:
         kept = text_file.replace(by_hand.with_name(f"{by_hand.name}.unverified"))

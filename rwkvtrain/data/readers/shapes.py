@@ -206,7 +206,7 @@ def _add_answer(talk: Transcript, answer: Any, fields: _Fields) -> None:
         talk.add_turns(answer)
         if before and talk.messages[before - 1 : before] == talk.messages[before : before + 1]:
             del talk.messages[before]  # the answer's turns start with the question again
-            talk.unscored = {index - (index > before) for index in talk.unscored}
+            talk.unscored = {index - 1 if index > before else index for index in talk.unscored}
         return
     extras = {name: fields.take(name) for name in ("reasoning_content", "tool_calls")}
     talk.add_turns([{"role": "assistant", "content": answer} | extras])

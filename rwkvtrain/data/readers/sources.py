@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError, did_you_mean
-from rwkvtrain.config.settings import FIRST_READING, Settings
+from rwkvtrain.config.sections import FIRST_READING, DataConfig
 from rwkvtrain.data.readers import named, walking
 
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
@@ -48,18 +48,18 @@ def format_of(name: str) -> str:
     return _FORMATS.get(path.suffix, "text")
 
 
-def expand(words: Sequence[str], settings: Settings, split: str) -> list[Source]:
+def expand(words: Sequence[str], config: DataConfig, split: str) -> list[Source]:
     """Sorted by path, whatever order they were given in. A file reached twice counts once."""
     by_path: dict[Path, Source] = {}
     for word in words:
-        for source in _expand_one(word, settings, split):
+        for source in _expand_one(word, config, split):
             if source.named_directly or source.path.absolute() not in by_path:
                 by_path[source.path.absolute()] = source
     found = list(by_path.values())
-    if settings.reading != FIRST_READING:
+    if config.reading != FIRST_READING:
         found = _each_real_file_once(_only_data(found))
     found.sort(key=lambda source: walking.sort_key(str(source.path.absolute())))
-    all_words = {*settings.data_file, *settings.valid_file, *settings.test_file}
+    all_words = {*config.data_file, *config.valid_file, *config.test_file}
     if len(found) == 1 and len(all_words) <= 1:
         return [replace(found[0], alone=True)]
     return found
@@ -101,21 +101,21 @@ def _listed(found: list[Source]) -> str:
     return f"{shown} and {more:,} more" if more > 0 else shown
 
 
-def _expand_one(word: str, settings: Settings, split: str) -> list[Source]:
+def _expand_one(word: str, config: DataConfig, split: str) -> list[Source]:
     path = Path(word).expanduser()
     # A folder with a set's name may hold all its splits, so only a file hides the name.
     if not path.is_file() and (chosen := named.parse(word, split)):
         encoding = "raw" if chosen[0] == "enwik8" else None
-        return [Source(named.fetch(*chosen, settings.cache), "text", encoding)]
+        return [Source(named.fetch(*chosen, config.cache), "text", encoding)]
     if not path.is_dir() and (pair := _pair(path)):
         return [pair]
     if path.is_file():
         if path.suffix.lower() == ".idx":
             raise UserError(f"{path} has no .bin beside it. A Megatron data set needs both files.")
-        return [Source(path, format_of(path.name), settings.encoding)]
+        return [Source(path, format_of(path.name), config.encoding)]
     if path.exists() and not path.is_dir():
         raise UserError(f"{word} is not a regular file. Save its contents to one, and pass that.")
-    sources = list(_find(path, settings))
+    sources = list(_find(path, config))
     if sources:
         return sources
     if path.is_dir():
@@ -130,10 +130,10 @@ def _expand_one(word: str, settings: Settings, split: str) -> list[Source]:
     )
 
 
-def _find(path: Path, settings: Settings) -> Iterator[Source]:
+def _find(path: Path, config: DataConfig) -> Iterator[Source]:
     """The files of a folder or a glob."""
-    ours = {settings.cache.resolve(), Path(settings.proj_dir).expanduser().resolve()}
-    as_first_read = settings.reading == FIRST_READING
+    ours = {config.cache.resolve(), Path(config.proj_dir).expanduser().resolve()}
+    as_first_read = config.reading == FIRST_READING
     if path.is_dir():
         matches = [path]
     else:
@@ -147,11 +147,11 @@ def _find(path: Path, settings: Settings) -> Iterator[Source]:
     for match in matches:
         if match.is_dir():
             for folder in folders_under(match, ours):
-                yield from _files_in(folder, settings)
+                yield from _files_in(folder, config)
         else:
             by_name = not as_first_read and not walking.has_wildcard(path.name)
             wanted = by_name and walking.is_no_data(match.name)  # as in **/README.md
-            yield replace(_source(match, settings), named_directly=wanted)
+            yield replace(_source(match, config), named_directly=wanted)
 
 
 def _folders_by_every_link(root: Path, excluded: Set[Path]) -> Iterator[Path]:
@@ -162,7 +162,7 @@ def _folders_by_every_link(root: Path, excluded: Set[Path]) -> Iterator[Path]:
             yield from _folders_by_every_link(child, excluded)
 
 
-def _files_in(folder: Path, settings: Settings) -> list[Source]:
+def _files_in(folder: Path, config: DataConfig) -> list[Source]:
     # A broken link is kept, so that it is reported.
     plain = [child for child in walking.children(folder) if child.is_file() or not child.exists()]
     indexes = [child for child in plain if child.suffix.lower() == ".idx"]
@@ -171,11 +171,11 @@ def _files_in(folder: Path, settings: Settings) -> list[Source]:
         if len(plain) > 2 * len(pairs):
             console.say_once(f"In {folder}, only the .bin/.idx pairs are read.")
         return pairs
-    return [_source(child, settings) for child in plain]
+    return [_source(child, config) for child in plain]
 
 
-def _source(path: Path, settings: Settings) -> Source:
-    plain = Source(path, format_of(path.name), settings.encoding, named_directly=False)
+def _source(path: Path, config: DataConfig) -> Source:
+    plain = Source(path, format_of(path.name), config.encoding, named_directly=False)
     return _pair(path) or plain
 
 

@@ -15,7 +15,7 @@ from typing import IO, Any, cast
 
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.config.settings import FIRST_READING, READING
+from rwkvtrain.config.sections import FIRST_READING, READING
 from rwkvtrain.data.readers.findings import Findings
 from rwkvtrain.data.readers.sources import Source, format_of
 from rwkvtrain.data.readers.walking import is_clutter, is_no_data, sort_key
@@ -118,7 +118,9 @@ def read_text(stream: Stream) -> Iterator[str]:
     held, first = "", True
     for text in filter(None, blocks):
         text = held + (text.removeprefix("\ufeff") if first else text)
-        text, held, first = text.removesuffix("\r"), "\r" * text.endswith("\r"), False
+        # A CR at the end of a block may be half of a CRLF.
+        held = "\r" if text.endswith("\r") else ""
+        text, first = text.removesuffix("\r"), False
         if text:
             yield text.replace("\r\n", "\n").replace("\r", lone_cr)
     if held:

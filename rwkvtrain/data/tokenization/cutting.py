@@ -13,6 +13,7 @@ from rwkvtrain.data.tokenization.tokenizers import CUT_CONTEXT, Tokenizer
 PIECE, HUGGING_FACE_PIECE = 1 << 15, 1 << 12
 LONGEST_PIECE = 1 << 18
 _TRIES = 8
+_NO_LEAD = ("", 0)
 
 # Places where tokenizers start afresh, the surest first: before white space, after a line
 # break, and before punctuation that follows a word.
@@ -23,8 +24,8 @@ _BORDERS = [re.compile(p) for p in (r"(?<=\S)\s", r"(?<=\n)\S", r"(?<=[^\W_])[^\
 class Piece:
     text: str
     ends_document: bool
-    lead_in: str = ""  # encoded in front of the text,
-    lead_tokens: int = 0  # and dropped again
+    lead_in: str = ""  # context that is encoded in front of the text
+    lead_tokens: int = 0  # how many tokens that makes, which are dropped again
 
 
 class Cutter:
@@ -32,7 +33,7 @@ class Cutter:
         self._tokenizer = tokenizer
         self._piece = HUGGING_FACE_PIECE if isinstance(tokenizer, HuggingFaceTokenizer) else PIECE
         self._held = ""
-        self._lead = ("", 0)
+        self._lead = _NO_LEAD
         self.forced_cuts = 0
 
     def feed(self, part: Text) -> Iterator[Piece]:
@@ -45,14 +46,19 @@ class Cutter:
             found = self._find_cut(text, start + self._piece, limit)
             if not found and len(text) - start <= LONGEST_PIECE + CUT_CONTEXT:
                 break
-            self.forced_cuts += not found
-            cut, lead = found or (limit, ("", 0))
-            yield Piece(text[start:cut], False, *self._lead)
+            if not found:
+                self.forced_cuts += 1
+            cut, lead = found or (limit, _NO_LEAD)
+            yield self._piece_of(text[start:cut], ends_document=False)
             start, self._lead = cut, lead
         self._held = text[start:]
         if part.ends_document:
-            yield Piece(self._held, True, *self._lead)
-            self._held, self._lead = "", ("", 0)
+            yield self._piece_of(self._held, ends_document=True)
+            self._held, self._lead = "", _NO_LEAD
+
+    def _piece_of(self, text: str, ends_document: bool) -> Piece:
+        lead_in, lead_tokens = self._lead
+        return Piece(text, ends_document, lead_in=lead_in, lead_tokens=lead_tokens)
 
     def _find_cut(self, text: str, first: int, limit: int) -> tuple[int, tuple[str, int]] | None:
         for cut in self._candidates(text, first, limit):

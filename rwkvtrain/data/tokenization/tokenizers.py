@@ -4,7 +4,7 @@ import ast
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -184,6 +184,22 @@ class WorldTokenizer(UnicodeTokenizer):
         # Matching is greedy, so a cut is safe exactly when no token can reach across it.
         before, after = (replace_surrogates(text).encode() for text in (left[-1], right[0]))
         return None if before[-1:] + after[:1] in self._neighbours else ("", 0)
+
+
+def learn_characters(texts: Iterable[str], model_vocab_size: int | None) -> CharTokenizer:
+    """In code point order, as SpikeGPT numbers them, then an end of document and an unknown."""
+    seen = np.zeros(0x110000, bool)
+    for text in texts:
+        seen[code_points(text)] = True
+    characters = list(map(chr, np.flatnonzero(seen).tolist()))
+    if model_vocab_size is None:
+        return CharTokenizer(characters + [c for c in ("\0", UNKNOWN) if c not in characters])
+    if len(characters) != model_vocab_size:
+        raise UserError(
+            f"The model knows {model_vocab_size:,} tokens, and this text has {len(characters):,} "
+            "different characters. Pass the vocab.json that the model was trained with."
+        )
+    return CharTokenizer(characters)
 
 
 def code_points(text: str) -> np.ndarray:

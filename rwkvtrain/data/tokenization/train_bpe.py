@@ -1,16 +1,13 @@
-"""Tokenizers learned from the corpus: its characters, or a new byte-level BPE."""
+"""Train a new byte-level BPE on the corpus, in bounded memory."""
 
 import json
 import random
 import re
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.readers.messages import replace_surrogates
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
-from rwkvtrain.data.tokenization.tokenizers import UNKNOWN, CharTokenizer, code_points
 
 DEFAULT_BPE_SIZE = 16384
 SAMPLE_CHARACTERS = 32 << 20
@@ -21,22 +18,6 @@ _END = "<|endoftext|>"
 # Words keep their combining marks, which Indic scripts need, and have a bounded length.
 _WORD = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{1,32}(?!\S)|\s"
 _ROUGH_WORD = re.compile(r"\w{1,32}|[^\w\s]{1,32}")
-
-
-def learn_characters(texts: Iterable[str], model_vocab_size: int | None) -> CharTokenizer:
-    """In code point order, as SpikeGPT numbers them, then an end of document and an unknown."""
-    seen = np.zeros(0x110000, bool)
-    for text in texts:
-        seen[code_points(text)] = True
-    characters = list(map(chr, np.flatnonzero(seen).tolist()))
-    if model_vocab_size is None:
-        return CharTokenizer(characters + [c for c in ("\0", UNKNOWN) if c not in characters])
-    if len(characters) != model_vocab_size:
-        raise UserError(
-            f"The model knows {model_vocab_size:,} tokens, and this text has {len(characters):,} "
-            "different characters. Pass the vocab.json that the model was trained with."
-        )
-    return CharTokenizer(characters)
 
 
 def learn_bpe(texts: Iterable[str], vocab_size: int) -> HuggingFaceTokenizer:

@@ -21,7 +21,7 @@ LEARNED = {"char": CharTokenizer.kind, "bpe": HuggingFaceTokenizer.kind}
 NAMES = ("bytes", "neox", "world", *LEARNED)
 NEOX_REPOSITORY = "EleutherAI/pythia-70m"
 BY_VOCAB_SIZE = {256: "bytes", 50277: "neox", 50304: "neox", 65536: "world"}
-_KIND_FILE = "tokenizer_kind.json"
+KIND_FILE = "tokenizer_kind.json"
 _FORMAT = 2
 _LARGEST_FILE = 256 << 20
 _TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
@@ -61,14 +61,14 @@ def save(tokenizer: Tokenizer, folder: Path) -> None:
         # Recorded, so that another version of transformers cannot change a run's tokens.
         record["served"] = dataclasses.asdict(tokenizer.served)
         record["originals"] = list(tokenizer.originals)
-    files.write_json(folder / _KIND_FILE, record)
+    files.write_json(folder / KIND_FILE, record)
 
 
 def saved_in(folder: Path) -> Tokenizer | None:
     """The tokenizer that `save` put there, if it did."""
-    if not (folder / _KIND_FILE).is_file():
+    if not (folder / KIND_FILE).is_file():
         return None
-    record = files.read_versioned_json(folder / _KIND_FILE, _FORMAT)
+    record = files.read_versioned_json(folder / KIND_FILE, _FORMAT)
     if record["kind"] in ("bytes", "world"):
         return load(record["kind"])
     if record["kind"] != HuggingFaceTokenizer.kind:

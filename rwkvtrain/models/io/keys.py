@@ -6,17 +6,14 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.models.spec import HEAD_SIZES, RWKV4, RWKV5, RWKV6, RWKV7, ModelSpec
+from rwkvtrain.models.families import FAMILIES, family_of
+from rwkvtrain.models.family import Family
+from rwkvtrain.models.spec import HEAD_SIZES, RWKV4, ModelSpec
 from rwkvtrain.models.stack import LanguageModel
 
 Weights = dict[str, Tensor]
 
-# Some RWKV-7 files have these and some do not.
-UNUSED = ("blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2")
-_MARKS = {"att.k_k": RWKV7, "att.time_maa_x": RWKV6, "att.ln_x.weight": RWKV5}
 _RARE = ("head_q", "head_k", "pos_emb")
-# RWKV-7b has the weights of 7a as well, so it comes first.
-_DEEP_EMBED = {".qkv.qq.": "RWKV-7b (DeepEmbed attention)", ".ffn.s_emb": "RWKV-7a (DeepEmbed)"}
 # transformers' names for the parts of an RWKV-4 key.
 _THEIRS = {"emb": "embeddings", "ln0": "pre_ln", "att": "attention", "ffn": "feed_forward"}
 _THEIRS |= {f"time_mix_{word[0]}": f"time_mix_{word}" for word in ("key", "value", "receptance")}
@@ -32,20 +29,19 @@ def from_transformers(key: str) -> str:
     return ".".join(_OURS.get(part, part) for part in key.removeprefix("rwkv.").split("."))
 
 
-def _refuse_other_variants(name: str, weights: Weights) -> None:
+def _family_of(name: str, weights: Weights) -> Family:
     for mark in _RARE:
         if any(mark in key for key in weights):
             raise UserError(f"{name} is the rare {mark} variant of RWKV-4, which is not supported.")
-    for mark, variant in _DEEP_EMBED.items():
-        if any(mark in key for key in weights):
-            raise UserError(
-                f"{name} is an {variant} model, which is not supported. Use a plain RWKV-7 "
-                "file, such as one whose name starts with rwkv7-g1 or RWKV-x070."
-            )
+    marked = (f for f in FAMILIES.values() if f"blocks.0.att.{f.marker_key}" in weights)
+    family = next(marked, FAMILIES[RWKV4])
+    if refusal := family.other_version(weights):
+        raise UserError(f"{name} is {refusal}.")
+    return family
 
 
 def spec_of(name: str, weights: Weights) -> ModelSpec:
-    _refuse_other_variants(name, weights)
+    family = _family_of(name, weights)
 
     def size(key: str, axis: int) -> int:
         if key not in weights or weights[key].ndim < 2:
@@ -57,24 +53,19 @@ def spec_of(name: str, weights: Weights) -> ModelSpec:
 
     vocab_size, n_embd = size("emb.weight", 0), size("emb.weight", 1)
     n_layer = len({match[1] for key in weights if (match := re.match(r"blocks\.(\d+)\.", key))})
-    family = next((found for key, found in _MARKS.items() if f"blocks.0.{key}" in weights), RWKV4)
-    if family == RWKV5 and not {"blocks.0.att.time_faaaa", "blocks.0.att.gate.weight"} <= {
-        *weights
-    }:
-        raise UserError(f"{name} is an RWKV-5.0 or 5.1 model. Of RWKV-5, only 5.2 is supported.")
     last, head_size = f"blocks.{n_layer - 1}.att", 0
-    if family != RWKV4:
-        head_size = size(f"{last}.r_k" if family == RWKV7 else f"{last}.time_faaaa", -1)
+    if family.has_heads:
+        head_size = size(f"{last}.{family.head_size_key}", -1)
         if head_size not in HEAD_SIZES:
             raise UserError(f"{name} has heads of {head_size} channels; 8 to 128 are supported.")
-    low_rank = {RWKV6: ["time_maa_w2", "time_decay_w2"], RWKV7: ["w2", "a2", "v2", "g2"]}
+    # A single RWKV-7 block blends in no earlier values, so it may lack that pair.
     ranks = [
-        size(f"{last}.{key}", -2) if (key, n_layer) != ("v2", 1) else 32
-        for key in low_rank.get(family, ())
+        32 if key == "v2" and n_layer == 1 else size(f"{last}.{key}", -2)
+        for key in family.rank_keys
     ]
     has_attention = f"{last}.value.weight" in weights
     return ModelSpec(
-        family=family,
+        family=family.name,
         n_layer=n_layer,
         n_embd=n_embd,
         vocab_size=vocab_size,
@@ -91,7 +82,8 @@ def checked(name: str, weights: Weights, spec: ModelSpec) -> Weights:
     """The model's weights in their own type, still mapped from the file."""
     with torch.device("meta"):
         expected = LanguageModel(spec).state_dict()
-    return matching(name, {key: x for key, x in weights.items() if key not in UNUSED}, expected)
+    unused = family_of(spec).unused_weights(spec)
+    return matching(name, {key: x for key, x in weights.items() if key not in unused}, expected)
 
 
 def matching(name: str, weights: Weights, expected: Weights) -> Weights:

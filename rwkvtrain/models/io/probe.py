@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from rwkvtrain.base import console
-from rwkvtrain.config.settings import Settings
+from rwkvtrain.config.sections import ModelConfig, RuntimeConfig
 from rwkvtrain.data.rows import IGNORE, Row, Rows, collate
 from rwkvtrain.models.io.weights import StoredModel
 from rwkvtrain.models.loss import sliced_loss
@@ -19,15 +19,19 @@ CLEAR_MARGIN = 0.1  # nats per token
 
 
 def choose_reading(
-    stored: StoredModel, settings: Settings, device: torch.device, rows: Callable[[], Rows | None]
+    stored: StoredModel,
+    config: ModelConfig,
+    runtime: RuntimeConfig,
+    device: torch.device,
+    rows: Callable[[], Rows | None],
 ) -> ModelSpec:
     """The best reading that the flags allow. `rows` supplies text, if any is needed."""
-    if len(stored.spec.readings()) == 1 or (stored.recorded and stored.spec.agrees_with(settings)):
+    if len(stored.spec.readings()) == 1 or (stored.recorded and stored.spec.agrees_with(config)):
         return stored.spec
-    allowed = [spec for spec in stored.spec.readings() if spec.agrees_with(settings)]
+    allowed = [spec for spec in stored.spec.readings() if spec.agrees_with(config)]
     if not (text := rows()):
         return allowed[0]
-    losses = _score_readings(stored, settings, device, _sample(text))
+    losses = _score_readings(stored, runtime, device, _sample(text))
     scores = "; ".join(f"{spec.reading} {loss:.2f}" for spec, loss in losses.items())
     chosen, best = (min(specs, key=losses.__getitem__) for specs in (allowed, list(losses)))
     if losses[best] > math.log(stored.spec.vocab_size):
@@ -60,12 +64,12 @@ def _sample(rows: Rows) -> Row:
 
 
 def _score_readings(
-    stored: StoredModel, settings: Settings, device: torch.device, sample: Row
+    stored: StoredModel, runtime: RuntimeConfig, device: torch.device, sample: Row
 ) -> dict[ModelSpec, float]:
     losses = {}
     for spec in stored.spec.readings():
         model = LanguageModel.from_weights(spec, stored.weights).eval()
-        model.kernel, model.t_max = settings.kernel, settings.t_max
+        model.kernel, model.t_max = runtime.kernel, runtime.t_max
         losses[spec] = _mean_loss(model, device, sample)
     torch.cuda.empty_cache()  # or the plan would count torch's spare blocks as taken
     return losses

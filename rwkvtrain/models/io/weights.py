@@ -178,11 +178,13 @@ def _read_ours(name: str, folder: Path, base: str | None, checked: bool) -> Stor
         recorded = checksums.read(folder)
         sums = [recorded.get(path.name) or files.file_sha256(path) for path in paths]
     tokenizer = vocabulary.saved_in(folder)
-    found = StoredModel(name, paths, {}, spec, True, tokenizer, ctx_len, sha256=sums)
+    found = StoredModel(
+        name, paths, {}, spec, recorded=True, tokenizer=tokenizer, ctx_len=ctx_len, sha256=sums
+    )
     if adapter:
         adapter = dataclasses.replace(adapter, base=base or adapter.base)
-        parts = {"weights": _read_files(paths), "base": _read_base(name, adapter)}
-        return dataclasses.replace(found, adapter=adapter, **parts)  # type: ignore[arg-type]
+        under = _read_base(name, adapter)
+        return dataclasses.replace(found, adapter=adapter, weights=_read_files(paths), base=under)
     if spec.family == GPT:
         return found
     return dataclasses.replace(found, weights=keys.checked(name, _read_files(paths), spec))
@@ -221,9 +223,16 @@ def _read_lone_state(name: str, path: Path, weights: keys.Weights, base: str | N
         raise UserError(f"{name} holds only a tuned state. Pass --base_model with its model.")
     under = read_model(base)
     spec = dataclasses.replace(under.spec, tuned_state=True)
-    adapter = Adapter(base, "", 0, 0, (), True)
     return StoredModel(
-        name, [path], weights, spec, True, under.tokenizer, under.ctx_len, adapter, under
+        name,
+        [path],
+        weights,
+        spec,
+        recorded=True,
+        tokenizer=under.tokenizer,
+        ctx_len=under.ctx_len,
+        adapter=Adapter(base=base, base_hash="", rank=0, alpha=0, targets=(), state=True),
+        base=under,
     )
 
 
@@ -235,12 +244,16 @@ def _read_hugging_face(name: str, folder: Path) -> StoredModel:
         tokenizer = vocabulary.load(str(folder) if Path(name).expanduser().exists() else name)
     if config["model_type"] != "rwkv" or config.get("layer_norm_epsilon", 1e-5) != 1e-5:
         spec = huggingface.spec_of(name, folder)
-        return StoredModel(name, paths, {}, spec, True, tokenizer, huggingface.default_window(spec))
+        ctx_len = huggingface.default_window(spec)
+        return StoredModel(
+            name, paths, {}, spec, recorded=True, tokenizer=tokenizer, ctx_len=ctx_len
+        )
     weights = {keys.from_transformers(key): value for key, value in _read_files(paths).items()}
     if config.get("tie_word_embeddings") and "emb.weight" in weights:
         weights.setdefault("head.weight", weights["emb.weight"])
     spec = keys.spec_of(name, weights)
-    return StoredModel(name, paths, keys.checked(name, weights, spec), spec, True, tokenizer)
+    weights = keys.checked(name, weights, spec)
+    return StoredModel(name, paths, weights, spec, recorded=True, tokenizer=tokenizer)
 
 
 def _read_files(paths: list[Path]) -> keys.Weights:

@@ -1,5 +1,7 @@
 """Write a model in the formats that other programs read."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,43 +13,68 @@ from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import adapters, hf_config
+from rwkvtrain.models.families import family_of
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import keys
-from rwkvtrain.models.spec import GPT, RWKV4, RWKV7, ModelSpec
+from rwkvtrain.models.spec import GPT, ModelSpec
 
 
-def check_possible(spec: ModelSpec, as_pth: bool) -> None:
-    if as_pth and spec.family == GPT:
+@dataclass(frozen=True)
+class Export:
+    """All that a writer may need. With its adapter still attached, only that is written."""
+
+    model: Model
+    dtype: torch.dtype
+    tokenizer: Tokenizer | None
+    ctx_len: int
+
+
+@dataclass(frozen=True)
+class Writer:
+    check: Callable[[ModelSpec], None]  # refuses a model that the format cannot hold
+    write: Callable[[Export, Path], None]
+    is_folder: bool = False
+
+
+def writer_for(target: Path) -> Writer:
+    return WRITERS.get(target.suffix.lower(), FOLDER)
+
+
+def _check_pth(spec: ModelSpec) -> None:
+    if spec.family == GPT:
         raise UserError("A .pth holds RWKV models only. For this one, name a folder as --output.")
-    if not as_pth and spec.model_type not in (RWKV4, GPT):
-        reason = "has no spiking neurons" if spec.spiking else "is plain RWKV-4"
+
+
+def _write_pth(export: Export, path: Path) -> None:
+    model = export.model
+    weights = _converted(model, export.dtype)
+    if not model.adapter:  # upstream's trainer expects these
+        unused = family_of(model.spec).unused_weights(model.spec)
+        weights |= {key: torch.zeros(shape, dtype=export.dtype) for key, shape in unused.items()}
+    with path.open("wb") as file:
+        torch.save(weights, file)
+
+
+def _check_folder(spec: ModelSpec) -> None:
+    reason = family_of(spec).not_in_transformers
+    if spec.ffn_pre:
+        reason = reason or "is plain RWKV-4"
+    if reason:
         raise UserError(
             f"{spec.model_type} cannot be a Hugging Face folder: transformers' RWKV {reason}, and "
             "would give other results. Name a .pth file as --output."
         )
 
 
-def write_pth(model: Model, dtype: torch.dtype, path: Path) -> None:
-    """Only the trained weights, if the model still has its adapter."""
-    weights, spec = _converted(model, dtype), model.spec
-    if spec.family == RWKV7 and not model.adapter:  # unused, but upstream's trainer expects them
-        shapes = (1, 1, spec.n_att), (spec.n_embd, spec.ranks[2]), (spec.ranks[2], spec.n_att)
-        unused = zip(keys.UNUSED, shapes, strict=True)
-        weights |= {key: torch.zeros(shape, dtype=dtype) for key, shape in unused}
-    with path.open("wb") as file:
-        torch.save(weights, file)
-
-
-def write_folder(
-    model: Model, dtype: torch.dtype, tokenizer: Tokenizer | None, ctx_len: int, folder: Path
-) -> None:
+def _write_folder(export: Export, folder: Path) -> None:
+    model, dtype, tokenizer = export.model, export.dtype, export.tokenizer
     if model.adapter:
         _write_peft(model, _converted(model, dtype), folder)
     elif isinstance(model, HuggingFaceModel):
         _write_transformers(model, dtype, tokenizer, folder)
     else:
-        _write_rwkv4(model, dtype, tokenizer, ctx_len, folder)
+        _write_rwkv4(model, dtype, tokenizer, export.ctx_len, folder)
     if isinstance(tokenizer, HuggingFaceTokenizer):
         tokenizer.save_for_transformers(folder)
     elif tokenizer:
@@ -97,12 +124,13 @@ def _write_rwkv4(
 
 def _write_peft(model: Model, weights: keys.Weights, folder: Path) -> None:
     assert model.adapter
-    rename = str if model.spec.family == GPT else keys.to_transformers
+    if model.spec.family != GPT:
+        weights = {keys.to_transformers(key): value for key, value in weights.items()}
     config = adapters.lora_config(model, model.adapter)
     config.task_type, config.base_model_name_or_path = "CAUSAL_LM", model.adapter.base
-    config.target_modules = sorted({rename(key).partition(".lora_")[0] for key in weights})
+    config.target_modules = sorted({key.partition(".lora_")[0] for key in weights})
     config.save_pretrained(folder)
-    named = {f"base_model.model.{rename(key)}": value for key, value in weights.items()}
+    named = {f"base_model.model.{key}": value for key, value in weights.items()}
     save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
@@ -118,3 +146,8 @@ def _converted(model: Model, dtype: torch.dtype) -> keys.Weights:
 def _check_range(name: str, value: torch.Tensor) -> None:
     if not value.isfinite().all():
         raise UserError(f"{name} is too large for {value.dtype}. Use --dtype bf16 or fp32.")
+
+
+# By the ending of --output. Any other name is a folder.
+WRITERS = {".pth": Writer(_check_pth, _write_pth)}
+FOLDER = Writer(_check_folder, _write_folder, is_folder=True)

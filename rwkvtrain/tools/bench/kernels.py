@@ -12,7 +12,7 @@ from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, SQUARED_RELU, WKV4, 
 from rwkvtrain.ops.compiled import CompiledBackend
 from rwkvtrain.tools.bench.timing import Work, race
 
-CLASSIC = Op("classic", "classic", WKV4.inputs[:4], reference.wkv4)
+CLASSIC = Op("classic", WKV4.inputs[:4], reference.wkv4)
 LOSS_VOCABULARY = 50304
 
 
@@ -30,7 +30,7 @@ def measure(
         sizes = {SQUARED_RELU: (batch, time, 4 * channels)}
         sizes[CROSS_ENTROPY] = 1, max(1, time // 2), LOSS_VOCABULARY
         size = sizes.get(op, shape)
-        if op.source == "heads" and op.state_rows and device.type == "cpu":
+        if op.by_head and op.state_rows and device.type == "cpu":
             size = 1, time // 2, channels  # the reference keeps several states per token
         inputs = [x.to(device) for x in catalogue.random_inputs(op, size, dtype)]
         moved = bytes_moved(op, inputs)
@@ -55,16 +55,15 @@ def bytes_moved(op: Op, inputs: list[Tensor]) -> int:
     stream = inputs[-1].numel() * 4
     if op is DROPOUT:
         return 4 * stream
-    if op.name == "mix":
-        assert op.output_type
+    if op.output_type:  # the norm and mixes of the stream
         return 4 * stream + 2 * op.size * inputs[-1].numel() * op.output_type.itemsize
-    sequence, count = inputs[-1].nbytes, op.inputs.count(Kind.SEQUENCE)
-    if op.source == "heads":
+    sequence, count = inputs[-1].nbytes, op.kinds.count(Kind.SEQUENCE)
+    if op.by_head:
         outputs = stream if op.state_rows else op.outputs * sequence
         return 3 * sum(tensor.nbytes for tensor in inputs[1:]) + 2 * outputs
     if op is CROSS_ENTROPY:
         return 2 * sequence
-    return 3 * count * sequence + (3 * stream if Kind.STREAM in op.inputs else 2 * sequence)
+    return 3 * count * sequence + (3 * stream if Kind.STREAM in op.kinds else 2 * sequence)
 
 
 class ClassicWkv(torch.autograd.Function):

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.engine.base import make_optimizer
 from rwkvtrain.engine.feed import StepData
+from rwkvtrain.engine.optimizers import make_optimizer
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.models.families import family_of, new_spec
 from rwkvtrain.models.interface import is_low_rank
 from rwkvtrain.models.loss import Objective
-from rwkvtrain.models.spec import new_spec
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.tools.bench.timing import Work
 
@@ -26,14 +26,17 @@ def live_model(settings: Settings, device: torch.device) -> LanguageModel:
     """With torch's default matrices: quick to make, and with no zeros that might run faster."""
     torch.manual_seed(0)
     with device:
-        model = LanguageModel(new_spec(settings, 256))
+        model = LanguageModel(new_spec(settings.model, 256))
     for name, parameter in model.named_parameters():
         if is_low_rank(name):
             nn.init.uniform_(parameter, -0.05, 0.05)
         elif not name.endswith((".weight", ".bias")) or name.endswith("ln_x.weight"):
             nn.init.uniform_(parameter, *((-5, 1) if "decay" in name else (0, 1)))
     model.kernel, model.t_max = settings.kernel, settings.t_max
-    model.dropout, model.grad_cp = 0.03 * model.spec.spiking, settings.grad_cp
+    model.dropout, model.grad_cp = (
+        family_of(model.spec).defaults.get("dropout", 0.0),
+        settings.grad_cp,
+    )
     return model
 
 
@@ -44,7 +47,7 @@ def random_batch(settings: Settings) -> tuple[Tensor, Tensor]:
 
 def matrix_shapes(settings: Settings) -> list[torch.Size]:
     with torch.device("meta"):
-        model = LanguageModel(new_spec(settings, 256))
+        model = LanguageModel(new_spec(settings.model, 256))
     return [matrix.shape for matrix in model.matrices()]
 
 
@@ -63,7 +66,7 @@ def ceiling_step(settings: Settings, device: torch.device) -> Work:
     model, dtype = live_model(settings, device), hardware.DTYPES[settings.precision]
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
-    optimizer = make_optimizer(model, settings.with_choices(lr_init=RATE))
+    optimizer = make_optimizer(model, settings.with_choices(lr_init=RATE)).inner
     tokens = settings.batch_size * settings.ctx_len
     layers = []
     rows: dict[int, Tensor] = {}

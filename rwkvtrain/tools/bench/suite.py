@@ -9,7 +9,7 @@ import torch
 
 from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.models.io import opening
+from rwkvtrain.inference import model_loading
 from rwkvtrain.tools.bench import kernels, memory, steps
 from rwkvtrain.tools.bench.timing import race
 
@@ -37,7 +37,7 @@ class Suite:
     shapes: Shapes
 
     def kernels(self) -> Iterator[Row]:
-        backend = opening.kernels(self.settings, self.device, self.shapes.head_size).backend
+        backend = model_loading.kernels(self.settings, self.device, self.shapes.head_size).backend
         dtype = hardware.DTYPES[self.settings.precision]
         shape = 3, self.shapes.ctx_len, self.shapes.reference[1]
         return kernels.measure(
@@ -64,11 +64,9 @@ class Suite:
             times = race(rivals, self.device, 0.25 * self.settings.seconds)
         model = steps.live_model(short, self.device)
         for name, settings in both.items():
+            tokens = settings.batch_size * settings.ctx_len
             yield self._label(settings) | {
-                "microseconds_per_token": 1e6
-                * times[name]
-                / settings.batch_size
-                / settings.ctx_len,
+                "microseconds_per_token": 1e6 * times[name] / tokens,
                 "bytes_per_token": memory.bytes_per_token(model, settings, self.device),
             }
 

@@ -13,21 +13,27 @@ from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.data.tokenization.train_bpe import DEFAULT_BPE_SIZE
 from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.inference import model_loading
 from rwkvtrain.models import adapters, huggingface
+from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening, weights
-from rwkvtrain.models.spec import GPT, RWKV4, ModelSpec, new_spec
+from rwkvtrain.models.spec import GPT, RWKV4, ModelSpec
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.planning import batching, cards
 from rwkvtrain.planning.costs import Costs, Setup
 from rwkvtrain.planning.forecast import DataSize, Forecast
 from rwkvtrain.planning.workload import Workload
-from rwkvtrain.training import job
+from rwkvtrain.training import resolve
 
 # The .pth files that recipes name, by the start of their name: they have no config to ask.
 _PUBLISHED = {
-    "ridger/SpikeGPT-OpenWebText-216M": ("SpikeGPT", 18, 768, 50277),
-    "BlinkDL/rwkv-7-world/RWKV-x070-World-0.4B": ("RWKV-7", 24, 1024, 65536),
+    "ridger/SpikeGPT-OpenWebText-216M": Settings(
+        model_type="SpikeGPT", n_layer=18, n_embd=768, vocab_size=50277
+    ),
+    "BlinkDL/rwkv-7-world/RWKV-x070-World-0.4B": Settings(
+        model_type="RWKV-7", n_layer=24, n_embd=1024, vocab_size=65536
+    ),
 }
 
 
@@ -42,24 +48,24 @@ class _Outline:
 def forecast(settings: Settings) -> Forecast:
     processes, card = cards.parse(settings.gpus or "")
     config = EngineConfig.read(settings, on_cpu=not torch.cuda.is_available())
-    settings = job.with_precision(config.apply(settings, processes), config, card.capability)
-    adapting = adapters.wanted(settings)
+    settings = resolve.with_precision(config.apply(settings, processes), config, card.capability)
+    adapting = adapters.wanted(settings.adapting, has_base=bool(settings.load_model))
     outline = _read_outline(settings) if settings.load_model else None
     if outline:
         settings = settings.with_defaults(ctx_len=outline.ctx_len or settings.ctx_len)
     data, vocab_size = _measure_data(settings, outline)
-    outline = outline or _Outline(new_spec(settings, vocab_size))
-    opening.check_window(outline.spec, settings)
+    outline = outline or _Outline(new_spec(settings.model, vocab_size))
+    model_loading.check_window(outline.spec, settings)
     with torch.device("meta"):
         model = _skeleton(outline, settings)
         if adapting:
-            adapters.attach(model, adapters.from_settings(settings, "", ""))
+            adapters.attach(model, adapters.new_adapter(settings.adapting, "", ""))
     console.say(f"Model: {opening.describe(model)}")
-    settings = job.with_model_defaults(settings, model.spec)
+    settings = resolve.with_model_defaults(settings, model.spec)
     costs = Costs(
         settings,
         Workload.of(model),
-        Setup(card, processes, config.stage, config.offload, config.grad_accum_dtype),
+        Setup.of(card, processes, config),
     )
     if settings.batch_size == AUTO_BATCH:
         largest = costs.largest_batch(batching.most_useful(settings, processes, data.windows))
@@ -75,16 +81,18 @@ def _read_outline(settings: Settings) -> _Outline:
     if not (path / weights.RECORD).is_file() and (found := _from_config(name, path)):
         return found
     if path.exists():
-        stored = opening.read_stored(settings)
-        spec = next(s for s in (stored.spec, *stored.spec.readings()) if s.agrees_with(settings))
+        stored = opening.read_stored(settings.model)
+        spec = next(
+            s for s in (stored.spec, *stored.spec.readings()) if s.agrees_with(settings.model)
+        )
         own = str(stored.paths[0].parent) if stored.tokenizer else None
         return _Outline(spec, (stored.base or stored).paths[0].parent, stored.ctx_len, own)
     for start, sizes in _PUBLISHED.items():
         if name.startswith(start):
-            named = dict(zip(("model_type", "n_layer", "n_embd"), sizes, strict=False))
-            return _Outline(new_spec(settings.with_choices(**named), sizes[-1]))
+            chosen = {name: getattr(sizes, name) for name in ("model_type", "n_layer", "n_embd")}
+            return _Outline(new_spec(settings.with_choices(**chosen).model, sizes.vocab_size or 0))
     if {"n_layer", "n_embd"} <= settings.given:
-        return _Outline(new_spec(settings, _vocabulary_size(settings)))
+        return _Outline(new_spec(settings.model, _vocabulary_size(settings)))
     place = hub.split_id(name)
     config = place and not place[1] and hub.download(place[0], huggingface.CONFIG, "--load_model")
     if config and (found := _from_config(name, config.parent)):
@@ -102,15 +110,14 @@ def _from_config(name: str, folder: Path) -> _Outline | None:
     if config["model_type"] != "rwkv":
         return _Outline(spec, folder, huggingface.default_window(spec), name)
     sizes = Settings(model_type=RWKV4, n_layer=spec.n_layer, n_embd=spec.n_embd)
-    return _Outline(new_spec(sizes, spec.vocab_size), tokenizer=name)
+    return _Outline(new_spec(sizes.model, spec.vocab_size), tokenizer=name)
 
 
 def _vocabulary_size(settings: Settings) -> int:
     """Without a look at the data."""
     name = (settings.tokenizer or "bytes").lower()
-    if size := settings.vocab_size or {"neox": 50277, "char": 256, "bpe": DEFAULT_BPE_SIZE}.get(
-        name
-    ):
+    assumed = {"neox": 50277, "char": 256, "bpe": DEFAULT_BPE_SIZE}
+    if size := settings.vocab_size or assumed.get(name):
         return size
     return vocabulary.load(settings.tokenizer or name).vocab_size
 
@@ -127,15 +134,17 @@ def _measure_data(settings: Settings, outline: _Outline | None) -> tuple[DataSiz
     if not settings.data_file:
         raise UserError("No data. Pass --data_file, or its size as --data_tokens.")
     tokenizer = _tokenizer(settings, outline)
-    return DataSize.of(loading.load_training_data(settings, tokenizer)), tokenizer.vocab_size
+    return DataSize.of(loading.load_training_data(settings.data, tokenizer)), tokenizer.vocab_size
 
 
 def _tokenizer(settings: Settings, outline: _Outline | None) -> Tokenizer:
     if not outline:
-        return loading.choose_tokenizer(settings, None)
+        return loading.choose_tokenizer(settings.data, None)
     wanted = outline.tokenizer and (settings.tokenizer or "char").lower() in vocabulary.LEARNED
     own = vocabulary.load(outline.tokenizer or "") if wanted else None
-    return loading.choose_tokenizer(settings, loading.ModelVocabulary(outline.spec.vocab_size, own))
+    return loading.choose_tokenizer(
+        settings.data, loading.ModelVocabulary(outline.spec.vocab_size, own)
+    )
 
 
 def _skeleton(outline: _Outline, settings: Settings) -> Model:
@@ -143,4 +152,4 @@ def _skeleton(outline: _Outline, settings: Settings) -> Model:
         return LanguageModel(outline.spec)
     if outline.folder:
         return huggingface.HuggingFaceModel.from_config(outline.spec, outline.folder)
-    return huggingface.HuggingFaceModel.from_scratch(outline.spec, settings)
+    return huggingface.HuggingFaceModel.from_scratch(outline.spec, settings.model)

@@ -4,7 +4,6 @@ import os
 import resource
 import sys
 import time
-from dataclasses import dataclass
 
 import psutil
 import torch
@@ -13,36 +12,30 @@ from rwkvtrain.base import files, hardware
 from rwkvtrain.data.rows import collate
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.feed import Feed
-from rwkvtrain.engine.rendezvous import Meeting, World
+from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.ops import cpu_runtime
-from rwkvtrain.planning.forecast import Forecast, Pace
-from rwkvtrain.training import job, signals
+from rwkvtrain.planning import out_of_memory
+from rwkvtrain.planning.forecast import Forecast, Pace, Trial
+from rwkvtrain.training import job
 
 TIMED_SECONDS = 8.0
 _EXIT_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class Trial:
-    pace: Pace
-    steps: int
-    peak_bytes: int
-
-
 def forecast(parse: job.Parse) -> tuple[Forecast, Trial | None]:
     """There is no trial of a run that would get a CPU process killed for memory."""
     settings, world = parse(None), World.from_environment()
-    with Meeting(world, settings.timeout) as meeting:
+    with Rendezvous(world, settings.timeout) as rendezvous:
         start = job.folder_of(settings).find_start(settings) if settings.resume else None
-        ready = job.prepare(parse, start, meeting)
+        ready = job.prepare(parse, start, rendezvous, training=False)
         safe = ready.forecast.costs.fits or ready.device.type == "cuda"
-        if not all(meeting.exchange("trial", safe)):
+        if not all(rendezvous.exchange("trial", safe)):
             return ready.forecast, None
     settings, objective = ready.settings, Objective(ready.model, ready.settings.logit_penalty)
     with (
-        signals.memory_explained(settings),
+        out_of_memory.memory_explained(settings),
         start_engine(objective, settings, ready.config, world, ready.device) as engine,
         Feed(ready.sampler, ready.device) as feed,
         cpu_runtime.tuned(ready.backend),
@@ -51,18 +44,24 @@ def forecast(parse: job.Parse) -> tuple[Forecast, Trial | None]:
 
 
 def _time_steps(ready: job.Job, engine: Engine, feed: Feed) -> Trial:
-    schedule, times = ready.forecast.schedule, list[float]()
+    schedule, times = ready.schedule, list[float]()
     # The run will find the kernels and tokens that were built just now.
     first = psutil.Process(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None)
     start = time.time() - first.create_time() - sum(files.BUILD_SECONDS)
+
+    def vote_to_stop() -> dict[str, bool]:
+        """All processes must stop together. The step under way counts like the one before."""
+        if not times:
+            return {"enough": False}
+        spent = sum(times[1:]) + times[-1]
+        return {"enough": spent >= TIMED_SECONDS or len(times) >= schedule.steps}
+
     over: list[str] = []
     while not over:
         began = time.perf_counter()
         data = feed.take(len(times) * schedule.global_batch)
-        spent = sum(times[1:]) + (times[-1] if times else 0)
-        enough = bool(times) and (spent >= TIMED_SECONDS or len(times) >= schedule.steps)
         # A rate of zero costs the same, and cannot diverge.
-        over = engine.train_step(data, 0.0, {"enough": enough}.copy).wishes
+        over = engine.train_step(data, 0.0, vote_to_stop).stop_votes
         times.append(time.perf_counter() - began)
     step, batch_seconds = sum(times[1:]) / len(times[1:]), []
     if rows := ready.data.valid or ready.data.test:

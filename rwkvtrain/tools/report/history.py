@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from rwkvtrain.base import console, files
+from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import recipe_file
 
 MOST_RUNS = 20
-_LONGEST_LINE = 1 << 16
+_LONGEST_LINE, _LARGEST_FILE = 1 << 16, 2 << 30
 _KEYS = ("step", "loss", "valid_loss", "test_loss", "lr", "grad_norm", "tokens_per_s", "skipped")
 
 
@@ -50,27 +50,19 @@ def _metrics_file(path: Path) -> Path:
 
 
 def _read_series(path: Path) -> dict[str, np.ndarray]:
-    with path.open("rb") as file:
-        encoding = files.marked_encoding(file.read(4)) or "utf-8"
     points: dict[str, list[tuple[float, float]]] = defaultdict(list)
     unreadable = 0
-    with path.open(encoding=encoding, errors="replace") as text:
-        while line := text.readline(_LONGEST_LINE):
-            if len(line) == _LONGEST_LINE:
-                raise UserError(f"{path} has a line of over 64 KiB, so it is no run's record.")
-            try:
-                record = json.loads(line.lstrip("\ufeff").strip() or '{"tokens": 0}')
-                tokens = float(record["tokens"])
-                found = {key: float(record[key]) for key in _KEYS if record.get(key) is not None}
-                if "valid_loss" in record:
-                    is_finite = math.isfinite(found.get("valid_loss", math.nan))
-                    key = "valid_step" if is_finite else "failed_valid_step"
-                    found[key] = float(record["step"])
-            except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-                unreadable += 1
-                continue
-            for key, value in found.items():
-                points[key].append((tokens, value))
+    if path.stat().st_size > _LARGEST_FILE:
+        raise UserError(f"{path} is over 2 GiB, so it is no run's record.")
+    data = path.read_bytes()
+    for line in data.decode(json.detect_encoding(data), errors="replace").split("\n"):
+        if len(line) > _LONGEST_LINE:
+            raise UserError(f"{path} has a line of over 64 KiB, so it is no run's record.")
+        try:
+            for key, point in _points_of(line).items():
+                points[key].append(point)
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            unreadable += 1
     arrays = {key: np.array(rows) for key, rows in points.items()}
     series = {key: rows[np.isfinite(rows).all(1)] for key, rows in arrays.items()}
     if not len(series.get("step", ())):
@@ -78,6 +70,19 @@ def _read_series(path: Path) -> dict[str, np.ndarray]:
     if unreadable:
         console.warn(f"{path}: skipped {console.count(unreadable, 'unreadable line')}.")
     return {key: rows for key, rows in series.items() if len(rows)}
+
+
+def _points_of(line: str) -> dict[str, tuple[float, float]]:
+    """By key: (tokens so far, value)."""
+    if not line.strip():
+        return {}
+    record = json.loads(line)
+    tokens = float(record["tokens"])
+    found = {key: float(record[key]) for key in _KEYS if record.get(key) is not None}
+    if "valid_loss" in record:
+        is_finite = math.isfinite(found.get("valid_loss", math.nan))
+        found["valid_step" if is_finite else "failed_valid_step"] = float(record["step"])
+    return {key: (tokens, value) for key, value in found.items()}
 
 
 def _read_settings(folder: Path) -> dict[str, str]:

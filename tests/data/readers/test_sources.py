@@ -143,7 +143,7 @@ def test_raw_keeps_every_byte(tmp_path):
 def read(data, format_name, block, monkeypatch, **settings):
     monkeypatch.setattr(streams, "BLOCK", block)
     stream = streams.Stream("x", format_name, None, io.BytesIO(data))
-    parts = documents.read_documents(stream, Settings(**settings))
+    parts = documents.read_documents(stream, Settings(**settings).data)
     return "".join(part.text + "\0" * part.ends_document for part in parts)
 
 
@@ -229,7 +229,9 @@ def test_a_record_past_the_limit_is_refused_without_reading_on(monkeypatch, form
     monkeypatch.setattr(streams, "BLOCK", 1000)
     data = io.BytesIO(start.encode() + b"x" * 100_000)
     with pytest.raises(UserError, match="over the limit of 5,000 characters"):
-        list(documents.read_documents(streams.Stream("x", format_name, None, data), Settings()))
+        list(
+            documents.read_documents(streams.Stream("x", format_name, None, data), Settings().data)
+        )
     assert data.tell() < 10_000
 
 

@@ -13,6 +13,7 @@ from rwkvtrain.data.readers.english import english_text
 from rwkvtrain.data.readers.shapes import Text
 from rwkvtrain.data.tokenization import cutting, train_bpe, vocabulary, words
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.tokenization.tokenizers import learn_characters
 from tests.data.helpers import corpus_of, written
 
 FRAGMENTS = [
@@ -149,10 +150,10 @@ def test_spikegpt_s_vocabulary_and_an_unseen_character(tmp_path, capsys):
 
 
 def test_characters_are_numbered_as_spikegpt_does():
-    assert train_bpe.learn_characters(["ba", "é a"], 4).characters == list(" abé")
-    assert train_bpe.learn_characters(["ba"], None).characters == ["a", "b", "\0", "\ufffd"]
+    assert learn_characters(["ba", "é a"], 4).characters == list(" abé")
+    assert learn_characters(["ba"], None).characters == ["a", "b", "\0", "\ufffd"]
     with pytest.raises(UserError, match=r"Pass the vocab\.json"):
-        train_bpe.learn_characters(["ba"], 77)
+        learn_characters(["ba"], 77)
 
 
 def test_a_new_bpe_suits_its_language(shared, tmp_path):

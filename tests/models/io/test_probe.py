@@ -22,7 +22,7 @@ def stored_in_bf16(**sizes):
 
 def scores(stored):
     sample = INPUTS.numpy(), TARGETS.numpy()
-    return probe._score_readings(stored, Settings(), torch.device("cpu"), sample)
+    return probe._score_readings(stored, Settings().runtime, torch.device("cpu"), sample)
 
 
 def test_each_reading_scores_as_the_whole_model_in_fp32_does():

@@ -1,0 +1,60 @@
+"""The small configs that data, models and ops take. `Settings` fills each by its fields' names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+# How data becomes tokens. A run keeps the reading that it began with; see docs/formats.md.
+FIRST_READING, READING = 1, 2
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    data_file: tuple[str, ...]
+    valid_file: tuple[str, ...]
+    test_file: tuple[str, ...]
+    valid_fraction: float | None
+    tokenizer: str | None
+    vocab_size: int | None
+    encoding: str | None
+    doc_separator: str | None
+    text_key: str | None
+    ctx_len: int
+    reading: int
+    cache: Path
+    proj_dir: str  # like the cache, it is never taken for data
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Which model to load, or to build."""
+
+    load_model: str | None
+    base_model: str | None
+    model_type: str | None
+    spike_embedding: str | None
+    n_layer: int
+    n_embd: int
+    head_size: int | None
+    vocab_size: int | None
+    ctx_len: int
+    seed: int
+    given: frozenset[str]  # a loaded file overrules a default size, but not a chosen one
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    lora_rank: int
+    lora_alpha: float | None
+    lora_targets: tuple[str, ...]
+    tune_state: bool
+
+
+@dataclass(frozen=True)
+class RuntimeConfig:
+    """How a model runs. None of this changes what its weights mean."""
+
+    kernel: str = "auto"
+    t_max: int = 1024
+    dropout: float = 0.0
+    grad_cp: bool = False
+    segment_len: int | None = None

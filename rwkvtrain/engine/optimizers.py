@@ -1,0 +1,94 @@
+"""Optimizers, behind the one interface that the engines and checkpoints use."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.models.families import family_of
+from rwkvtrain.models.interface import Model
+
+
+class Optimizer(ABC):
+    """A subclass builds `inner` and names its state; unscaling, clipping and skipping are given."""
+
+    inner: torch.optim.Optimizer  # its groups have an `lr_scale`
+
+    @abstractmethod
+    def state_names(self, weight_name: str) -> tuple[str, ...]:
+        """The tensors that it keeps for a weight, each of that weight's shape.
+
+        A checkpoint stores them as WEIGHT.NAME.
+        """
+
+    @abstractmethod
+    def blank_state(self, like: Tensor, weight_name: str | None, updates: int) -> dict[str, Any]:
+        """The state after `updates` steps, with zeros for those tensors.
+
+        Under ZeRO, `like` is a process's share of many weights, and has no name.
+        """
+
+    def set_rate(self, lr: float) -> None:
+        for group in self.inner.param_groups:
+            group["lr"] = lr * group["lr_scale"]
+
+    def update(self, divisor: Tensor, overflowed: Tensor) -> None:
+        """Step on the gradients over `divisor`, which unscales and clips; or skip the step."""
+        if not overflowed:
+            for group in self.inner.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        parameter.grad /= divisor
+            self.inner.step()
+
+
+class AdamW(Optimizer):
+    _MOMENTS = ("exp_avg", "exp_avg_sq")
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.inner = torch.optim.AdamW(
+            parameter_groups(model, settings),
+            lr=settings.lr_init,
+            betas=(settings.beta1, settings.beta2),
+            eps=settings.adam_eps,
+            fused=True,
+        )
+
+    def state_names(self, weight_name: str) -> tuple[str, ...]:
+        return self._MOMENTS
+
+    def blank_state(self, like: Tensor, weight_name: str | None, updates: int) -> dict[str, Any]:
+        step: Any = updates  # as DeepSpeed's CPU optimizer counts
+        if isinstance(self.inner, torch.optim.AdamW):
+            step = torch.tensor(float(updates), device=like.device)
+        return {"step": step} | {moment: torch.zeros_like(like) for moment in self._MOMENTS}
+
+    def update(self, divisor: Tensor, overflowed: Tensor) -> None:
+        """The fused kernel divides and skips within its one pass, and the host need not wait."""
+        fused: Any = self.inner
+        fused.grad_scale, fused.found_inf = divisor, overflowed.float()
+        fused.step()
+
+
+def make_optimizer(model: Model, settings: Settings) -> Optimizer:
+    return AdamW(model, settings)
+
+
+def parameter_groups(model: Model, settings: Settings) -> list[dict[str, Any]]:
+    """The trained weights, by their multiple of the rate and by their weight decay."""
+    family = family_of(model.spec)
+    scales = dict(family.rate_scales)
+    if not settings.load_model:
+        scales |= family.rate_scales_from_scratch
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, parameter in model.trained().items():
+        kind = name.rpartition(".")[2]
+        is_large_matrix = kind == "weight" and parameter.ndim == 2
+        decay = settings.weight_decay if is_large_matrix else 0.0
+        groups.setdefault((scales.get(kind, 1.0), decay), []).append(parameter)
+    return [
+        {"params": parameters, "lr_scale": lr_scale, "weight_decay": decay}
+        for (lr_scale, decay), parameters in groups.items()
+    ]

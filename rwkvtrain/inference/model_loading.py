@@ -1,0 +1,115 @@
+"""From settings to a model that is ready to run, with its kernels and its tokenizer."""
+
+import functools
+import os
+from collections.abc import Callable
+
+import torch
+
+from rwkvtrain.base import console, hardware
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config import flags
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data import loading
+from rwkvtrain.data.rows import Rows
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.io import opening
+from rwkvtrain.models.io.weights import StoredModel
+from rwkvtrain.models.spec import GPT, ModelSpec
+from rwkvtrain.ops import choice
+from rwkvtrain.ops.backend import Backend
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    model_type: str | None = None,
+    *,
+    spike_embedding: str | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    device: str | torch.device = "cpu",
+    kernel: str = "auto",
+    t_max: int = 1024,
+    base_model: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Open anything that --load_model takes, in fp32 and in eval mode, with any adapter merged.
+
+    `model(tokens, state=None)` takes ids shaped (batch, time) and returns `(logits, state)`.
+    If a file may be RWKV-4 or SpikeGPT, each reading is scored on built-in English text, for
+    which `tokenizer` is needed unless the vocabulary's size gives it away.
+    """
+    named = {"model_type": model_type, "spike_embedding": spike_embedding, "tokenizer": tokenizer}
+    named |= {"load_model": source, "kernel": kernel, "base_model": base_model}
+    settings = flags.parse("generate", keywords={**named, "t_max": t_max})
+    stored, place = opening.read_stored(settings.model), torch.empty(0, device=device).device
+    model = open_stored(stored, settings, place, builtin_probe(stored, settings))
+    return model.cast(place, torch.float32).eval()
+
+
+def builtin_probe(stored: StoredModel, settings: Settings) -> Callable[[], Rows | None]:
+    def english() -> Rows | None:
+        allowed = [spec for spec in stored.spec.readings() if spec.agrees_with(settings.model)]
+        known = settings.tokenizer or stored.tokenizer or stored.spec.vocab_size == 256
+        if len(allowed) == 1 and not known:
+            return None  # not worth a download, or an error, just to second-guess the caller
+        return opening.english_rows(tokenizer_of(stored, settings))
+
+    return english
+
+
+def check_window(spec: ModelSpec, settings: Settings) -> None:
+    if 0 < spec.positions < settings.ctx_len:
+        raise UserError(
+            f"--ctx_len {settings.ctx_len} is beyond this model's {spec.positions:,} positions. "
+            f"Use --ctx_len {spec.positions} or less."
+        )
+    for flag in ("segment_len", "carry_state"):
+        if spec.family == GPT and getattr(settings, flag):
+            raise UserError(
+                f"--{flag} needs a recurrent state, which GPT-style models lack. Drop it."
+            )
+
+
+def kernels(settings: Settings, device: torch.device, head_size: int = 0) -> choice.Choice:
+    dtype = hardware.DTYPES[settings.precision]
+    return choice.choose(settings.kernel, settings.t_max, device, dtype, head_size)
+
+
+def start_kernels(settings: Settings, device: torch.device, head_size: int = 0) -> Backend:
+    """Build and check the kernels now, and say which they are."""
+    chosen = kernels(settings, device, head_size)
+    tell = console.warn if chosen.fell_back else console.say
+    tell(f"Kernels: {chosen.summary}")
+    return chosen.backend
+
+
+def for_inference(settings: Settings) -> tuple[Settings, torch.device, StoredModel]:
+    """The first steps of `evaluate` and `generate`."""
+    device = hardware.choose_device(settings.device)
+    wanted = "fp32" if settings.precision == "auto" else settings.precision
+    precision = hardware.choose_precision(wanted, hardware.capability(device))
+    stored = opening.read_stored(settings.model)
+    settings = settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len)
+    check_window(stored.spec, settings)
+    return settings.with_choices(precision=precision), device, stored
+
+
+def tokenizer_of(stored: StoredModel, settings: Settings) -> Tokenizer:
+    return loading.choose_tokenizer(settings.data, opening.vocabulary_of(stored))
+
+
+def open_stored(
+    stored: StoredModel,
+    settings: Settings,
+    device: torch.device,
+    rows: Callable[[], Rows | None],
+    keep_adapter: bool = False,
+) -> Model:
+    """See `opening.open_stored`."""
+    model = opening.open_stored(
+        stored, settings.model, settings.runtime, device, rows, keep_adapter
+    )
+    # Bound to the vocabulary alone, so that the model does not keep its files mapped.
+    vocabulary = opening.vocabulary_of(stored)
+    model.find_tokenizer = functools.partial(loading.choose_tokenizer, settings.data, vocabulary)
+    return model

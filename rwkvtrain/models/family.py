@@ -1,0 +1,51 @@
+"""The record that says all that is particular to a family of models. See `families.py`."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rwkvtrain.models.spec import ModelSpec
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class BlockCost:
+    """One block's needs, for `plan`. A vector is one token's numbers at the model's width."""
+
+    fp32_vectors: float  # kept for backward
+    narrow_vectors: float  # kept in the type of the matrix products, besides the hidden layer
+    launches: int
+    recurrence_flops: int = 0  # per token and element of the state
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # as --model_type has it
+    cost: BlockCost
+    defaults: Mapping[str, float] = field(default_factory=dict)  # of settings, by their names
+    # Multiples of the learning rate, by the last part of a weight's name.
+    rate_scales: Mapping[str, float] = field(default_factory=dict)
+    rate_scales_from_scratch: Mapping[str, float] = field(default_factory=dict)
+    # Why transformers cannot run it, as the end of "transformers' RWKV ...".
+    not_in_transformers: str | None = None
+
+    # The rest is for families that run on our own block stack.
+    time_mix: Callable[[ModelSpec, int], Any] | None = None
+    channel_mix: Callable[[ModelSpec], Any] | None = None
+    ffn_width: Callable[[int], int] = lambda width: 4 * width
+    ranks: Callable[[int], tuple[int, ...]] = lambda width: ()  # of a new model's low-rank pairs
+
+    # How a file is recognised and measured. Keys are those within a block's `att`.
+    marker_key: str | None = None
+    head_size_key: str | None = None  # only families with heads have one
+    rank_keys: tuple[str, ...] = ()
+    other_version: Callable[[Collection[str]], str | None] = lambda keys: None  # why it is refused
+    # Weights that upstream's files have and nothing reads.
+    unused_weights: Callable[[ModelSpec], Shapes] = lambda spec: {}
+    # What to tell whoever exports a tuned state to `path`.
+    state_advice: str | None = None
+
+    @property
+    def has_heads(self) -> bool:
+        return self.head_size_key is not None

@@ -1,0 +1,65 @@
+"""Fill in the settings that the flags left open. `job.prepare` applies these in this order."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from rwkvtrain.base import console, hardware
+from rwkvtrain.config.rates import default_lr_final, tuning_rates
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data import loading
+from rwkvtrain.data.readers import named
+from rwkvtrain.data.tokenization import vocabulary
+from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.models.families import family_of
+from rwkvtrain.models.spec import ModelSpec
+
+
+def with_precision(
+    settings: Settings, config: EngineConfig, card: hardware.Capability | None
+) -> Settings:
+    precision = hardware.choose_precision(settings.precision, card)
+    if settings.precision == "auto":
+        precision = config.allowed_precision(precision)
+    if config.json and not config.stage:
+        console.say(f"{config.label} has no ZeRO stage, so its settings run without DeepSpeed")
+    return settings.with_choices(precision=precision)
+
+
+def with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
+    defaults: dict[str, float] = dict(family_of(spec).defaults)
+    if settings.load_model:
+        defaults["lr_init"] = tuning_rates(settings).default
+    if settings.save_every:
+        defaults["epoch_save_frequency"] = 0
+    settings = settings.with_defaults(**defaults)
+    return dataclasses.replace(
+        settings.with_defaults(lr_final=default_lr_final(settings.lr_init)),
+        model_type=spec.model_type,
+        spike_embedding=spec.spike_embedding,
+        n_layer=spec.n_layer,
+        n_embd=spec.n_embd,
+    )
+
+
+def with_absolute_paths(settings: Settings, config: EngineConfig) -> Settings:
+    """So that config.yaml works from any folder."""
+    names = ["load_model", "base_model", "cache_dir"]
+    if (settings.tokenizer or "").lower() not in vocabulary.NAMES:
+        names.append("tokenizer")
+    paths: dict[str, Any] = {"deepspeed": absolute(config.name) or None}
+    paths |= {name: absolute(value) for name in names if (value := getattr(settings, name))}
+    paths |= {
+        flag: tuple(map(_absolute_source, getattr(settings, flag))) for flag in loading.SPLITS
+    }
+    return dataclasses.replace(settings, **paths)
+
+
+def absolute(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.absolute()) if name and path.exists() else name
+
+
+def _absolute_source(word: str) -> str:
+    path = Path(word).expanduser()
+    return word if not path.is_file() and named.parse(word, "train") else str(path.absolute())
