@@ -24,6 +24,8 @@ TEMPLATES = {
     "{% endfor %}" + _ASK,
     "tools": "{{ bos_token }}" + _TOOLS + "{% for m in messages %}<|open|>{{ m.role }}\n"
     "{{ m.content or '' }}" + _CALLS + "<|close|>{% endfor %}" + _ASK,
+    "always asks": "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>"
+    "{% endfor %}<|open|>assistant\n",
     # The end token comes once, after everything.
     "last eos": _TOOLS + "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content or '' }}"
     + _CALLS + "<|close|>{% endfor %}"

@@ -13,9 +13,9 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.corpus import Corpus
 
 # The end of a small file would be a scrap without context, so such a file is held out whole or
-# not at all; unless it is so much of the data that validation should not miss it.
+# not at all; unless it is one of a few, or so much of the data that validation needs it.
 _SHORTEST_END = 256  # tokens
-_MAJOR_SHARE = 0.05
+_FEW_FILES, _MAJOR_SHARE = 20, 0.05
 
 
 class JoinedTokens:
@@ -92,7 +92,8 @@ def hold_out(corpus: Corpus, fraction: float) -> tuple[Part, Part]:
     owed = 0.0  # what rounding has left for the next file
     for source in sources:
         share = len(source) * fraction
-        is_major = len(source) >= _MAJOR_SHARE * total and len(source) > smallest
+        stands_out = len(source) >= _MAJOR_SHARE * total or len(sources) <= _FEW_FILES
+        is_major = stands_out and len(source) > smallest
         if is_major or len(sources) == 1:
             cut = _cut(corpus, source, max(smallest, round(share)))
         else:

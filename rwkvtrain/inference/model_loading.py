@@ -1,5 +1,6 @@
 """From settings to a model that is ready to run, with its kernels and its tokenizer."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import torch
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import flags
+from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.rows import Rows
@@ -42,6 +44,8 @@ def load_model(
     named |= {"load_model": source, "kernel": kernel, "base_model": base_model}
     settings = flags.parse("generate", keywords={**named, "t_max": t_max})
     stored, place = opening.read_stored(settings.model), torch.empty(0, device=device).device
+    if stored.reading == FIRST_READING:
+        settings = _as_first_trained(stored, settings)
     model = open_stored(stored, settings, place, builtin_probe(stored, settings))
     return model.cast(place, torch.float32).eval()
 
@@ -91,7 +95,20 @@ def for_inference(settings: Settings) -> tuple[Settings, torch.device, StoredMod
     stored = opening.read_stored(settings.model)
     settings = settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len)
     check_window(stored.spec, settings)
+    if stored.reading == FIRST_READING:
+        settings = _as_first_trained(stored, settings)
     return settings.with_choices(precision=precision), device, stored
+
+
+def _as_first_trained(stored: StoredModel, settings: Settings) -> Settings:
+    """A model of the first release never saw BOS here, and had other text held out."""
+    if stored.tokenizer and stored.tokenizer.start_of_document:
+        stored.tokenizer.start_of_document = ()
+        console.say(f"{stored.name} was trained without BOS by an earlier release, so it gets none")
+    if not settings.valid_fraction:
+        return settings
+    console.say("The data is read and split as by the earlier release that trained this model")
+    return dataclasses.replace(settings, reading=FIRST_READING)
 
 
 def tokenizer_of(stored: StoredModel, settings: Settings) -> Tokenizer:

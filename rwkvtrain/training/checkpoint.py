@@ -135,7 +135,13 @@ class Writer:
         shards = _write_shards(draft, stem, self.engine.shapes, tensors, shard_bytes)
         if draft:
             weights.write_record(
-                draft, self.model, self.settings.ctx_len, self.tokenizer, shards, step
+                draft,
+                self.model,
+                self.settings.ctx_len,
+                self.tokenizer,
+                shards,
+                step,
+                self.identity.reading,
             )
 
     def _finite(self, name: str) -> Tensor:

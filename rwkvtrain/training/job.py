@@ -13,6 +13,7 @@ from rwkvtrain.config import recipe_file
 from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.config.recipe_file import Typed
 from rwkvtrain.config.schedule import Schedule
+from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.config.settings import AUTO_BATCH, LATEST, Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.loading import TrainingData
@@ -213,6 +214,11 @@ def _with_stored(
     if not settings.load_model:
         return settings, None
     stored = opening.read_stored(settings.model)
+    if stored.reading == FIRST_READING and stored.tokenizer and stored.tokenizer.start_of_document:
+        console.warn(
+            f"{stored.name} was trained without BOS by an earlier release. This run adds it, as "
+            "the tokenizer says, so its first losses may be higher."
+        )
     return settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len), stored
 
 
@@ -229,7 +235,7 @@ def _load_data(
             settings.data, tokenizer, stored.spec.vocab_size if stored else None
         )
     if start:
-        resume.check_data(data.fingerprints, start)
+        resume.check_data(data.fingerprints, settings, start)
     return tokenizer, data
 
 

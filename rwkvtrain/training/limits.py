@@ -2,6 +2,7 @@
 
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.planning.forecast import Forecast
@@ -26,7 +27,7 @@ def check_step(settings: Settings, processes: int) -> None:
 def check_rates(settings: Settings) -> None:
     if settings.lr_schedule == "exponential" and settings.lr_final == 0 and settings.lr_init:
         problem = "An exponential decay never reaches --lr_final 0, so the rate would be 0 at once."
-        if {"lr_schedule", "lr_final"} <= settings.inherited:
+        if settings.reading == FIRST_READING:  # only the first release could begin such a run
             console.warn(f"{problem} This run learns nothing until you pass --lr_final.")
         else:
             raise UserError(f"{problem} Pass a small --lr_final, or --lr_schedule linear.")

@@ -108,7 +108,8 @@ def tokenizer_of(settings: Settings, stored: StoredModel, start: Checkpoint) -> 
     if name is None or is_learned or "tokenizer" in settings.inherited:
         return own
     try:
-        same = vocabulary.load(name).fingerprint == own.fingerprint
+        named = vocabulary.load(name)
+        same = (named.fingerprint, named.chat_template) == (own.fingerprint, own.chat_template)
     except UserError:  # its file is no longer needed, so it may be gone
         same = Path(name).name == Path(saved_settings(start).tokenizer or "").name
     if not same:
@@ -116,7 +117,7 @@ def tokenizer_of(settings: Settings, stored: StoredModel, start: Checkpoint) -> 
     return own
 
 
-def check_data(fingerprints: dict[str, str], start: Checkpoint) -> None:
+def check_data(fingerprints: dict[str, str], settings: Settings, start: Checkpoint) -> None:
     before = start.identity.data
     if fingerprints["data_file"] != before["data_file"]:
         saved = saved_settings(start)
@@ -124,7 +125,8 @@ def check_data(fingerprints: dict[str, str], start: Checkpoint) -> None:
         had = f"other tokens, from {' '.join(saved.data_file[:3])}{held}"
         raise _changed("The training data (--data_file) has changed", start, had)
     progress = start.progress
-    if fingerprints.get("valid_file") != before.get("valid_file"):
+    other_windows = settings.eval_windows != saved_settings(start).eval_windows
+    if other_windows or fingerprints.get("valid_file") != before.get("valid_file"):
         console.say("Changed on resume: the validation data, so the best score starts afresh")
         if progress.best_step:
             progress.earlier_best_steps.append(progress.best_step)

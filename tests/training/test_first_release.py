@@ -96,3 +96,13 @@ def test_recipes_still_run(home, monkeypatch):
     monkeypatch.chdir(home)
     assert finetune.run(config="recipe.yaml", proj_dir="a").steps == 3
     assert finetune.run(config="plain/config.yaml", data_file="texts", proj_dir="b").steps == 6
+
+
+def test_a_model_is_scored_as_it_was_trained(home, capsys):
+    finetune.run(**resumed(home, "llama-full"))
+    data = ["--data_file", home / "texts", "--load_model", home / "llama-full"]
+    found = json_of(capsys, "evaluate", *data, "--valid_fraction", 0.2)
+    assert found["loss"] == pytest.approx(EXPECTED["llama-full"]["valid_loss"][-1], abs=1e-5)
+    assert json_of(capsys, "evaluate", *data)["protocol"]["bos"] is None
+    err = command(capsys, "finetune", *data, "--max_steps", 1, "--proj_dir", home / "new")[2]
+    assert "trained without BOS by an earlier release" in err

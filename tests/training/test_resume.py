@@ -22,7 +22,7 @@ from rwkvtrain.models.loss import Objective
 from rwkvtrain.training import checkpoint
 from rwkvtrain.training.run_folder import RunFolder
 from rwkvtrain.training.trainer import Trainer
-from tests import worker
+from tests import served, worker
 from tests.runs import (
     TINY,
     assert_same_bits,
@@ -153,6 +153,14 @@ def test_another_model_tokenizer_or_order_is_refused(run, resume, change, named)
     with pytest.raises(UserError, match=named):
         resume(**change)
     assert run.steps()[-1] == len(metrics(run.path)) == 7
+
+
+def test_another_chat_template_is_refused(tmp_path, text_file):
+    for name in ("plain", "tools"):
+        served.write_tokenizer(tmp_path / name, name)
+    train(tmp_path / "run", text_file, tokenizer=tmp_path / "plain", max_steps=1)
+    with pytest.raises(UserError, match="--tokenizer is"):
+        finetune.run(resume=tmp_path / "run", tokenizer=tmp_path / "tools")
 
 
 def test_data_is_compared_by_content(home, run, resume, text_file, tmp_path):

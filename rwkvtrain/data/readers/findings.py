@@ -20,7 +20,7 @@ _SENTENCES: dict[Kind, str] = {
     "member": "these files in an archive are no data, and were skipped: {}.",
     "title": "these lines stand above a table's header, and were skipped: {}.",
     "header": "rows that repeat the header were skipped in {}.",
-    "lines": "quotes join several lines into one row in {}. If those are stray, remove them.",
+    "lines": "quotes join lines that could each be a row, in {}. If they are stray, remove them.",
     "utf-8": "these look like UTF-8, which --encoding garbles: {}. Convert the other files to "
     "UTF-8, and leave the flag out.",
 }

@@ -1,6 +1,7 @@
 """Chat messages in any data set's spelling, as the messages that chat templates take."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ _ROLE_NAMES = {
 }
 _ROLES = {word: role for role, words in _ROLE_NAMES.items() for word in words}
 _WEIGHT_KEYS = ("weight", "loss", "loss_weight", "train")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -76,6 +78,11 @@ class Transcript:
                 f'{self._where}: messages must be a list of {{"role": "user", "content": "..."}}, '
                 'and tool calls of {"name": "...", "arguments": {...}}. Mend or remove that record.'
             ) from None
+
+    def remove(self, position: int) -> None:
+        del self.messages[position]
+        kept = self.unscored - {position}
+        self.unscored = {index - 1 if index > position else index for index in kept}
 
     def score_none_so_far(self) -> None:
         self.unscored = set(range(len(self.messages)))
@@ -137,9 +144,13 @@ class Transcript:
             function = dict(call)
             outer = {key: function.pop(key) for key in ("id", "type") if key in function}
         # OpenAI's files hold the arguments as JSON in a string, and templates want an object.
-        arguments = function.pop("arguments", None) or function.pop("parameters", None) or {}
-        function |= {"name": function["name"], "arguments": structure_of(arguments, self._where)}
-        return {"type": "function"} | outer | {"function": function}
+        key = next((key for key in _ARGUMENT_KEYS if function.get(key)), "arguments")
+        arguments = structure_of(function.pop(key, None) or {}, self._where) or {}
+        name, labels = function.pop("name"), {"id": outer.pop("id")} if "id" in outer else {}
+        for unused, value in (outer | function).items():
+            if unused not in ("type", "function") and holds_text(value):
+                self._findings.note("field", f"tool_calls.{unused}")
+        return {"type": "function"} | labels | {"function": {"name": name, "arguments": arguments}}
 
 
 def read_tools(value: Any, where: str) -> list[dict[str, Any]] | None:
@@ -183,11 +194,15 @@ def structure_of(value: Any, where: str) -> Any:
 def _cleaned(value: Any, where: str, levels_left: int) -> Any:
     if isinstance(value, str):
         return clean_text(value)
-    if not isinstance(value, list | dict):
+    if is_missing(value):
+        return None
+    if isinstance(value, int | float):
         return value
+    if not isinstance(value, list | tuple | dict):
+        return str(value)  # such as a date from Parquet, which JSON would hold as text
     if not levels_left:
         raise _too_deep(where)
-    if isinstance(value, list):
+    if not isinstance(value, dict):
         return [_cleaned(item, where, levels_left - 1) for item in value]
     return {clean_text(key): _cleaned(item, where, levels_left - 1) for key, item in value.items()}
 
@@ -226,6 +241,11 @@ def holds_text(value: Any) -> bool:
         if isinstance(item, list | tuple | dict):
             waiting.extend(item.values() if isinstance(item, dict) else item)
     return False
+
+
+def is_missing(value: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_false(value: Any) -> bool:

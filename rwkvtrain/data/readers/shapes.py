@@ -29,6 +29,7 @@ _SHAPES = (
     ("prompt", "chosen"),
     ("question", "chosen"),
     ("instruction", "chosen"),
+    ("chosen",),
 )
 _CONTEXT = ("input", "context")
 _SYSTEM = ("system", "system_prompt")
@@ -90,6 +91,7 @@ class Interpreter:
             record = {self._text_key or "messages": record}
         if not isinstance(record, dict):
             raise UserError(f'{where} is not a record. Write each as {{"text": "..."}}.')
+        record = {name: None if messages.is_missing(x) else x for name, x in record.items()}
         # A table gives every row all the columns, also those that only other rows fill.
         filled = [name for name, value in record.items() if value not in (None, "")]
         if not (shape := self.shape_of(filled) or self.shape_of(record)):
@@ -97,11 +99,15 @@ class Interpreter:
             return
         fields = _Fields(record)
         values = [fields.take(name) for name in shape]
-        is_text_field = len(shape) == 1 and (self._text_key or shape == ("text",))
+        is_text_field = len(shape) == 1 and (self._text_key or shape in (("text",), ("chosen",)))
         if not is_text_field or _is_turns(values[0]):
             yield self._conversation(shape, values, fields, where)
         elif (text := messages.text_of(values[0] if values[0] != [] else "", where)).strip():
-            yield Text(text, True)
+            if messages.is_zero(weight := fields.take("weight")):
+                self.findings.note("bad", "weight: 0")
+            else:
+                self.note_unused({"weight": weight})
+                yield Text(text, True)
         self.note_unused(fields.untaken)
 
     def _unwrap(self, record: dict[str, Any], where: str) -> Iterator[Text | Conversation]:
@@ -127,7 +133,9 @@ class Interpreter:
         if system := _joined(list(dict.fromkeys(systems))):
             talk.say("system", system)
         _add_history(talk, fields.take("history"), where)
-        if len(shape) == 1:
+        if shape == ("chosen",):
+            _add_answer(talk, values[0], fields)
+        elif len(shape) == 1:
             talk.add_turns(values[0] or [])
             # A preference set lists the turns up to the question, and then its two answers.
             if talk.messages[-1:] and talk.messages[-1]["role"] != "assistant":
@@ -138,9 +146,7 @@ class Interpreter:
         if self._is_marked_bad(shape, fields):
             talk.score_none_so_far()
         if len(talk.messages) > 1 and talk.messages[0] == talk.messages[1] and system:
-            # The field only repeated the first turn.
-            del talk.messages[0]
-            talk.unscored = {index - 1 for index in talk.unscored}
+            talk.remove(0)  # the field only repeated the first turn
         tools = messages.read_tools(fields.take(_TOOLS[0]) or fields.take(_TOOLS[1]), where)
         options = messages.structure_of(fields.take(_OPTIONS) or {}, where) or {}
         if not isinstance(options, dict):
@@ -204,12 +210,23 @@ def _add_answer(talk: Transcript, answer: Any, fields: _Fields) -> None:
     if _is_turns(answer) or _is_turns([answer]):
         before = len(talk.messages)
         talk.add_turns(answer)
-        if before and talk.messages[before - 1 : before] == talk.messages[before : before + 1]:
-            del talk.messages[before]  # the answer's turns start with the question again
-            talk.unscored = {index - 1 if index > before else index for index in talk.unscored}
+        _drop_repeated_question(talk, before)
         return
     extras = {name: fields.take(name) for name in ("reasoning_content", "tool_calls")}
     talk.add_turns([{"role": "assistant", "content": answer} | extras])
+
+
+def _drop_repeated_question(talk: Transcript, before: int) -> None:
+    """Preference sets often give the whole conversation as the answer, and its question again."""
+    asked, added = talk.messages[:before], talk.messages[before:]
+    questions = [index for index, message in enumerate(added) if message["role"] == "user"]
+    if not questions or (asked and asked[-1] not in added):
+        return
+    repeated = [index for index, message in enumerate(asked) if message in added]
+    # Only what follows the last question was preferred.
+    talk.unscored |= set(range(before, before + questions[-1]))
+    for index in reversed(repeated):
+        talk.remove(index)
 
 
 def _is_turns(value: Any) -> bool:

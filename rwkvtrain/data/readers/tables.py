@@ -16,7 +16,7 @@ from rwkvtrain.data.readers.streams import Stream
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20  # lines
-_TURNS = re.compile(r'\[\s*\{.*"role"\s*:', re.DOTALL)
+_TURNS = re.compile(r'\[\s*\{.*["\']role["\']\s*:', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def read_table(stream: Stream, interpreter: Interpreter) -> Iterator[Located]:
     names, delimiter = _distinct(header.cells), header.delimiter
     file_name = PurePath(stream.name).name
     for row in read_rows(stream.name, head, lines, header.number, delimiter, len(names)):
-        if len(row.lines) > 1 and len(names) == 1:
+        if _may_swallow_rows(row, delimiter):
             interpreter.findings.note("lines", file_name)
         cells = _checked_cells(row, len(names), delimiter)
         if [cell.strip() for cell in cells] == header.cells:
@@ -103,7 +103,8 @@ def _starts_a_table(line: _Line, above: list[_Line], head: list[str]) -> bool:
     if all(title.is_title for title in above):
         below = csv.reader(head[line.number :], delimiter=line.delimiter)
         as_wide_below = len(next(below, [])) == len(line.cells) > 1
-        return after_a_gap or as_wide_below
+        # With a single column, only one line and a gap set a title apart from the rows.
+        return as_wide_below or (after_a_gap and (len(line.cells) > 1 or len(above) == 1))
     # A title may hold a comma, but a row of data is as wide as the rows around it.
     widths = (len(title.cells) for title in above if title.delimiter == line.delimiter)
     return after_a_gap and len(line.cells) > max(widths, default=1)
@@ -157,20 +158,28 @@ def _checked_cells(row: Row, width: int, delimiter: str) -> list[str]:
     return row.cells
 
 
-def _swallows_rows(row: Row, delimiter: str) -> bool:
-    """Whether each line of a quoted field would, without the quotes, be a row like this one."""
-    spanning = [index for index, cell in enumerate(row.cells) if "\n" in cell]
-    if len(spanning) != 1 or '"' in row.cells[spanning[0]]:  # a writer has escaped that quote
+def _may_swallow_rows(row: Row, delimiter: str) -> bool:
+    """Whether each line of a quoted field has enough cells to be a row, were the quotes stray."""
+    spanning = [cell for cell in row.cells if "\n" in cell]
+    if len(spanning) != 1 or '"' in spanning[0]:  # a writer has escaped that quote
         return False
+    return all(line.count(delimiter) >= len(row.cells) - 1 for line in row.lines if line.strip())
 
-    def looks(cells: list[str]) -> list[tuple[bool, bool, bool]]:
-        others = [cell for index, cell in enumerate(cells) if index != spanning[0]]
-        return [(bool(cell), cell.isdecimal(), " " in cell) for cell in others]
 
-    for line in row.lines:
+def _swallows_rows(row: Row, delimiter: str) -> bool:
+    """Whether those lines also look like this row, and not like prose with commas or indents."""
+    if not _may_swallow_rows(row, delimiter):
+        return False
+    column = next(index for index, cell in enumerate(row.cells) if "\n" in cell)
+
+    def kinds(cells: list[str]) -> list[tuple[bool, bool]]:
+        others = [*cells[:column], *cells[len(cells) - len(row.cells) + column + 1 :]]
+        return [(bool(cell), cell.isdecimal()) for cell in others]
+
+    for line in filter(str.strip, row.lines):
         cells = line.removesuffix("\n").split(delimiter)
-        is_prose = delimiter != "\t" and any(cell.startswith(" ") for cell in cells[1:])
-        if len(cells) != len(row.cells) or is_prose or looks(cells) != looks(row.cells):
+        border = cells[column or -1]  # the first cell after the delimiter that would end a field
+        if (delimiter != "\t" and border.startswith(" ")) or kinds(cells) != kinds(row.cells):
             return False
     return True
 

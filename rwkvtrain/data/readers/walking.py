@@ -11,10 +11,11 @@ from pathlib import Path
 _CLUTTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
 _NO_DATA = re.compile(
     r"""
-      (readme|licen[cs]e|copying) ([-_.](mit|apache[-.\d]*|[a-z]{2}([-_][a-z]{2})?))?
-          (\.(md|txt|rst|html))?
+      (mit[-_]|un)? (readme|licen[cs]e|copying)
+          ([-_.](mit|apache[-.\d]*|code|data|model|lesser|[a-z]{2}([-_][a-z]{2})?))?
+          (\.(md|markdown|txt|rst|html))? (\.gz)?
     | dataset_infos?\.json
-    | .*~ | \#.*\# | .*\.(bak|backup|old|orig|swp|tmp)
+    | .*~ | \#.*\# | .*\.(bak\d*|backup|old|orig|save|swp|tmp) | .*\.bak\.\w+
     | .*\.(png|jpe?g|gif|bmp|svg|webp|tiff?|ico|heic)
     """,
     re.IGNORECASE | re.VERBOSE,

@@ -20,7 +20,7 @@ from rwkvtrain.data.tokenization.tokenizers import Segments, Tokenizer
 LONGEST_CONVERSATION = 1 << 20  # characters; the rest lies far beyond any window
 _BLANK_LINES = re.compile(r"\n\s*\n")
 _OTHERS_TURNS = ("\n\nUser:", "\n\nSystem:", "\n\nTool:")
-_WRITTEN_IN_RWKV_FORM = ("role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS)
+_WRITTEN_IN_RWKV_FORM = ("role", "content", "tool_calls", "tool_call_id")
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,12 @@ def rwkv_form(conversation: Conversation) -> Rendering:
     for index, message in enumerate(conversation.messages):
         segments.append((f"{message['role'].capitalize()}:", False))
         segments.append((f" {_rwkv_turn(message)}\n\n", index in answers))
-        others = {key: value for key, value in message.items() if key not in _WRITTEN_IN_RWKV_FORM}
-        left_out += [("field", key) for key, value in others.items() if holds_text(value)]
+        for key, value in message.items():
+            is_its_reasoning = key in REASONING_KEYS and value == reasoning_of(message)
+            if key not in _WRITTEN_IN_RWKV_FORM and not is_its_reasoning and holds_text(value):
+                left_out.append(("field", key))
+    if holds_text(conversation.options):
+        left_out.append(("field", "chat_template_kwargs"))
     return Rendering(segments, left_out)
 
 

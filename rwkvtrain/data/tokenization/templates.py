@@ -64,6 +64,9 @@ class Renderer:
         messages = self._messages
         if self._conversation.tools and self._attempt(messages, tools=None) == self.whole:
             yield "tools"
+        options = self._conversation.options
+        if holds_text(options) and self._attempt(messages, variables={}) == self.whole:
+            yield "chat_template_kwargs"
         for index, message in enumerate(messages):
             # A tool's result is often repeated in the answer, so finding it proves nothing.
             is_usual = message["role"] in ("user", "assistant")
@@ -127,7 +130,8 @@ class Renderer:
         return len(self.whole) - len(rest) + len(shared)
 
     def _end(self, index: int) -> int | None:
-        answered = self._attempt(self._messages[: index + 1])
+        unasked = _unasked_heading(self._tokenizer)
+        answered = (self._attempt(self._messages[: index + 1]) or "").removesuffix(unasked)
         if answered and self.whole.startswith(answered):
             return self._with_end_mark(answered)
         marked = _marked(self._messages[index])
@@ -135,7 +139,9 @@ class Renderer:
         rest = _after(self._attempt(self._with(index, marked)), _MARKER)
         if when_last is None or rest is None:
             return None
-        following = rest.removeprefix(_closing(self._tokenizer, when_last, rest))
+        following = rest.removeprefix(
+            _closing(self._tokenizer, when_last.removesuffix(unasked), rest)
+        )
         return len(self.whole) - len(following) if self.whole.endswith(following) else None
 
     def _with_end_mark(self, answered: str) -> int:
@@ -151,8 +157,8 @@ class Renderer:
 
     def _render(self, messages: list[Message], **options: Any) -> str:
         options.setdefault("tools", self._conversation.tools)
-        variables = self._conversation.options
-        return self._tokenizer.render_chat(messages, variables=variables, **options)
+        options.setdefault("variables", self._conversation.options)
+        return self._tokenizer.render_chat(messages, **options)
 
     def _attempt(self, messages: list[Message], **options: Any) -> str | None:
         """None if the template refuses this variation."""
@@ -187,6 +193,19 @@ def _has_generation_prompt(tokenizer: HuggingFaceTokenizer) -> bool:
         return asked != tokenizer.render_chat([_QUESTION])
     except Exception:
         return False
+
+
+@functools.lru_cache(1)
+def _unasked_heading(tokenizer: HuggingFaceTokenizer) -> str:
+    """Some templates end every conversation with the heading of a next answer."""
+    try:
+        asked = tokenizer.render_chat([_QUESTION])
+        answered = tokenizer.render_chat([_QUESTION, {"role": "assistant", "content": _MARKER}])
+    except Exception:
+        return ""
+    before, _, after = answered.partition(_MARKER)
+    heading = after.lstrip().removeprefix(tokenizer.leading_mark(after) or "").lstrip()
+    return heading if asked == before and asked.endswith(heading) else ""
 
 
 def _closing(tokenizer: HuggingFaceTokenizer, when_last: str, rest: str) -> str:

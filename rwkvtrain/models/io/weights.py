@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rwkvtrain.base import checksums, console, files, hub
 from rwkvtrain.base.errors import UserError, first_line
+from rwkvtrain.config.sections import FIRST_READING, READING
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
@@ -43,6 +44,7 @@ class StoredModel:
     ctx_len: int | None = None
     adapter: Adapter | None = None  # with one, `weights` are only its own
     base: "StoredModel | None" = None
+    reading: int = READING  # of the data that it was trained on here
     sha256: list[str] | None = None  # of `paths`, if they were just checked
 
     @property
@@ -85,10 +87,12 @@ def write_record(
     tokenizer: Tokenizer,
     shards: dict[str, Any],
     step: int,
+    reading: int,
 ) -> None:
     """What makes a folder of weights a model that opens without flags."""
     record = {"format": FORMAT, "model_type": model.spec.model_type, "ctx_len": ctx_len}
     record |= {"spec": dataclasses.asdict(model.spec), "weights": list(shards), "step": step}
+    record["reading"] = reading
     if model.adapter:
         record["adapter"] = dataclasses.asdict(model.adapter)
     elif isinstance(model, huggingface.HuggingFaceModel):
@@ -179,7 +183,15 @@ def _read_ours(name: str, folder: Path, base: str | None, checked: bool) -> Stor
         sums = [recorded.get(path.name) or files.file_sha256(path) for path in paths]
     tokenizer = vocabulary.saved_in(folder)
     found = StoredModel(
-        name, paths, {}, spec, recorded=True, tokenizer=tokenizer, ctx_len=ctx_len, sha256=sums
+        name,
+        paths,
+        {},
+        spec,
+        recorded=True,
+        tokenizer=tokenizer,
+        ctx_len=ctx_len,
+        reading=record.get("reading", FIRST_READING),
+        sha256=sums,
     )
     if adapter:
         adapter = dataclasses.replace(adapter, base=base or adapter.base)

@@ -50,6 +50,7 @@ def test_a_link_to_data_elsewhere_is_followed(tmp_path):
 
 def test_what_is_no_data_is_skipped_and_listed_unless_it_is_named(tmp_path, capsys):
     skipped = ["README.md", "LICENSE", "readme_zh.txt", "a.txt~", "a.txt.bak", "cover.PNG"]
+    skipped += ["LICENSE-CODE", "a.bak.txt"]
     members = dict.fromkeys(skipped, "no") | {"a.txt": "A", "license_plates.txt": "L"}
     for name, text in members.items():
         written(tmp_path / "data", name, text)
@@ -79,6 +80,10 @@ def test_old_mac_line_ends(tmp_path):
         ("a.csv", "kind,body\ntext,Hello\nimage,Door\n", "fields found: 'kind', 'body'"),
         ("a.csv", "kind,body\nimage,Door\n\ntext,Hello\n1,2\n", "fields found: 'kind', 'body'"),
         ("a.csv", "body\nhello\ntext\nmore\n", "fields found: 'body'"),
+        ("a.csv", "body\nhello\n\ntext\nmore\n", "fields found: 'body'"),
+        ("a.tsv", 'prompt\tresponse\nhi\t"Hello\nhow so\tfine\n\nsize\t5"\n', "quote joins 4"),
+        ("a.csv", 'label,text\npos,"open\nvery bad,well, yes\nneg,shut"\n', "quote joins 3"),
+        ("a.csv", "prompt,completion\nQ,\"[{'role': 'assistant'}]\"\n", "valid JSON"),
         ("a.csv", "Corpus,,\nid,text,n\n1,a,2\n", ["a"]),
         ("a.csv", "Corpus, first part\n\nid,text,n\n1,a,2\n", ["a"]),
         ("a.tsv", 'id\ttext\n1\t"open\n2\tplain\n3\tshut"\n', "line 2: a double quote joins 3"),

@@ -1,8 +1,10 @@
 """Records in the shapes of real data sets: nothing in one is dropped unseen."""
 
 import csv
+import datetime
 import io
 import json
+import math
 
 import pyarrow
 import pyarrow.parquet
@@ -56,6 +58,14 @@ SHAPES = {
     ),
     "kto": ({"prompt": "Q", "completion": "A", "label": True}, PAIR),
     "preference": ({"prompt": "Q", "chosen": [Q, A], "rejected": None}, PAIR),
+    "preference of whole conversations": (
+        {
+            "prompt": "Q",
+            "chosen": [turn("system", "S"), turn("user", "q"), turn("assistant", "a"), Q, A],
+        },
+        f"System: S|User: q|Assistant: a|{PAIR}",
+    ),
+    "preference without a prompt": ({"chosen": [Q, A]}, PAIR),
     "lmsys": ({"conversation": [Q, A]}, PAIR),
     "columns of other rows": ({"text": None, "messages": [Q, A]}, PAIR),
     "system twice": ({"system": "S", "messages": [turn("system", "S"), Q, A]}, f"System: S|{PAIR}"),
@@ -219,3 +229,25 @@ def test_prepare_shows_examples_and_a_chat_run_shows_one(tmp_path, capsys):
     assert found["examples"] == ["a⟦bcde⟧", "e⟦fg⟧"]
     train(tmp_path / "run", path, max_steps=1, ctx_len=64)
     assert capsys.readouterr().out.count("Assistant:⟦ A0") == 1
+
+
+def test_nan_is_a_missing_value_and_a_date_is_text(tmp_path):
+    missing = dict.fromkeys(("context", "system", "history", "tools"), math.nan)
+    assert shown(jsonl(tmp_path, {"instruction": "Q", "response": "A"} | missing)) == [PAIR]
+    call = {"name": "f", "args": {"day": datetime.date(2024, 1, 2)}}
+    record = {"messages": [Q, turn("assistant", "", tool_calls=[call])]}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / "a.parquet")
+    assert '"arguments": {"day": "2024-01-02"}' in shown(tmp_path / "a.parquet")[0]
+
+
+def test_odd_corners_of_a_record_are_named_too(tmp_path, capsys):
+    call = {"name": "f", "kwargs": {"x": "y"}}
+    answer = A | {"reasoning_content": "R", "thinking": "T", "tool_calls": [call]}
+    corpus_of(jsonl(tmp_path, {"messages": [Q, answer], "chat_template_kwargs": {"style": "x"}}))
+    err = capsys.readouterr().err
+    assert all(
+        f"'{n}' (1)" in err for n in ("tool_calls.kwargs", "thinking", "chat_template_kwargs")
+    )
+    texts = jsonl(tmp_path, {"text": "bad", "weight": 0}, {"text": "good"})
+    assert bytes(corpus_of(texts).tokens.tolist()) == b"good\0"
+    assert "'weight: 0' (1)" in capsys.readouterr().err
