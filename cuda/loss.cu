@@ -26,7 +26,8 @@ struct Logits {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     cross_entropy_forward(Span span, Element* logits, const long long* __restrict__ targets,
-                          float* __restrict__ results, int vocab_size, float penalty, float scale) {
+                          float* __restrict__ results, int vocab_size, float penalty,
+                          const float* __restrict__ scale_at) {
   __shared__ Summary board[THREADS];
   __shared__ float wanted;
   const int me = threadIdx.x;
@@ -59,7 +60,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     results[2 * blockIdx.x] = scored ? logf(all.sum) + (all.top - wanted) : 0.f;
     results[2 * blockIdx.x + 1] = scored ? all.top * all.top : 0.f;
   }
-  if (scale == 0.f) return;
+  if (!scale_at) return;
+  const float scale = *scale_at;
 
   const float per_sum = __fdividef(1.f, all.sum);
   for (Logits run = {me, span.channels}; run.has(0); run.first += THREADS * STEPS) {

@@ -78,7 +78,8 @@ __device__ inline unsigned scrambled(unsigned bits) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     dropout_forward(Span span, const float* __restrict__ input, float* __restrict__ output,
-                    unsigned seed, unsigned drop_below, float scale) {
+                    const unsigned* __restrict__ seed_at, unsigned drop_below, float scale) {
+  const unsigned seed = *seed_at;
   const Run run(span);
   float x[STEPS];
   load_steps(x, input, run, 0);

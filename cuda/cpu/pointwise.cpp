@@ -25,8 +25,9 @@ inline Bits scrambled(Bits bits) {
 
 }  // namespace
 
-extern "C" void dropout_forward(Shape shape, const float* input, float* output, uint32_t seed,
-                                int drop_below, float scale) {
+extern "C" void dropout_forward(Shape shape, const float* input, float* output,
+                                const uint32_t* seed_at, int drop_below, float scale) {
+  const uint32_t seed = *seed_at;
   Bits lanes;
   for (int i = 0; i < WIDTH; ++i) lanes[i] = i;
   for_each_element(shape, [=](int64_t at, int n) {

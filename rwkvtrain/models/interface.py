@@ -57,6 +57,8 @@ class Model(nn.Module, ABC):
         self.dropout, self.grad_cp, self.segment_len = 0.0, False, 0
         self.adapter: Adapter | None = None
         self.backend: Backend | None = None  # if set, it overrules `kernel`
+        # If set, each forward reads its blocks' seeds from here instead of drawing them.
+        self.dropout_seeds: Tensor | None = None
         self.find_tokenizer: Callable[[], Tokenizer] | None = None
 
     def configure(self, runtime: RuntimeConfig) -> None:
@@ -70,6 +72,10 @@ class Model(nn.Module, ABC):
         if not self.find_tokenizer:
             raise UserError("This model was not loaded from a file, so it has no tokenizer.")
         return self.find_tokenizer()
+
+    def draw_dropout_seeds(self) -> Tensor:
+        """One for each block, from torch's generator on the host."""
+        return torch.randint(2**31, (self.spec.n_layer,), device="cpu").int()
 
     def cast(self: Same, device: torch.device, dtype: torch.dtype) -> Same:
         """Buffers, such as rotary frequencies, keep their type."""

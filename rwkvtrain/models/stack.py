@@ -81,18 +81,23 @@ class LanguageModel(Model):
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.spec.binary_embedding:
             x = reference.step(x)
+        seeds = self.dropout_seeds if self.training and self.dropout else None
+        if self.training and self.dropout and seeds is None:
+            seeds = self.draw_dropout_seeds().to(x.device, non_blocking=True)
         new_state: ModelState = []
         shared: State = {}
         for layer, block in enumerate(self.blocks):
             att, ffn = state[layer] if state else ({}, {})
             states = [att | shared, ffn]
             if self.grad_cp and torch.is_grad_enabled():
-                x, states = checkpoint(block, x, states, compute, use_reentrant=False)
+                x, states = checkpoint(
+                    block, x, states, compute, use_reentrant=False, preserve_rng_state=False
+                )
             else:
                 x, states = block(x, states, compute)
             if rwkv7.FIRST_VALUE in states[0]:
                 shared = {rwkv7.FIRST_VALUE: states[0].pop(rwkv7.FIRST_VALUE)}
-            if self.training and self.dropout:
-                x = compute.backend.dropout(x, self.dropout, int(torch.randint(2**31, ())))
+            if seeds is not None:
+                x = compute.backend.dropout(x, self.dropout, seeds[layer])
             new_state.append(states)
         return self.ln_out(x).to(compute.dtype), new_state

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rwkvtrain.ops import reference
 from rwkvtrain.ops.catalogue import Op
+from rwkvtrain.ops.reference import Scale
 
 
 class BackendError(Exception):
@@ -26,12 +27,12 @@ class Backend:
         output, state = op.formula(*inputs, state)
         return output, state
 
-    def dropout(self, stream: Tensor, rate: float, seed: int) -> Tensor:
-        """`seed` is below 2**31."""
+    def dropout(self, stream: Tensor, rate: float, seed: int | Tensor) -> Tensor:
+        """`seed` is below 2**31. As an int32 on the device, a CUDA graph does not freeze it."""
         return reference.dropout(stream, rate, seed)
 
     def cross_entropy(
-        self, logits: Tensor, targets: Tensor, vocab_size: int, penalty: float, scale: float
+        self, logits: Tensor, targets: Tensor, vocab_size: int, penalty: float, scale: Scale
     ) -> Tensor:
         """See `reference.cross_entropy`."""
         return reference.cross_entropy(logits, targets, vocab_size, penalty, scale)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from rwkvtrain.ops.backend import Backend, BackendError
 from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, Kind, Op
+from rwkvtrain.ops.reference import Scale, wants_gradient
 
 MOST_POINTERS = 10
-Argument = Tensor | Sequence[Tensor] | int | float
+Argument = Tensor | Sequence[Tensor] | int | float | None
 # Carries an op out under autograd, as `glue(backend, op, inputs, state) -> (output, new state)`.
 # It decides which passes are launched, and with what scratch memory.
 Glue = Callable[..., tuple[Any, Any]]
@@ -59,11 +60,11 @@ class CompiledBackend(Backend, ABC):
         assert glue
         return glue(self, op, inputs, state)
 
-    def dropout(self, stream: Tensor, rate: float, seed: int) -> Tensor:
+    def dropout(self, stream: Tensor, rate: float, seed: int | Tensor) -> Tensor:
         self._check(DROPOUT, [stream], None)
         glue = kernel_of(DROPOUT, self.kernels).glue
         assert glue
-        return glue(self, stream, rate, seed)[0]
+        return glue(self, stream, rate, self._on_device(seed, torch.int32))[0]
 
     def converted(self, kinds: Sequence[Kind], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Contiguous, and in the types that the kernels take."""
@@ -75,18 +76,24 @@ class CompiledBackend(Backend, ABC):
         ]
 
     def cross_entropy(
-        self, logits: Tensor, targets: Tensor, vocab_size: int, penalty: float, scale: float
+        self, logits: Tensor, targets: Tensor, vocab_size: int, penalty: float, scale: Scale
     ) -> Tensor:
         if targets.shape != logits.shape[:1] or not 0 < vocab_size <= logits.shape[1]:
             raise ValueError("cross_entropy needs a target for each row, and vocab_size columns")
         rows = logits.to(self.element_type(logits.dtype)).contiguous()
         results = rows.new_empty((len(rows), 2), dtype=torch.float32)
         wanted = targets.to(self.device, torch.int64).contiguous()
-        arguments = [rows, wanted, results, vocab_size, float(penalty), float(scale)]
+        scale_at = self._on_device(scale, torch.float32) if wants_gradient(scale) else None
+        arguments = [rows, wanted, results, vocab_size, float(penalty), scale_at]
         self.launch(CROSS_ENTROPY, "forward", rows[None], arguments)
-        if rows is not logits and scale:
+        if rows is not logits and scale_at is not None:
             logits.copy_(rows)
         return results
+
+    def _on_device(self, number: float | Tensor, dtype: torch.dtype) -> Tensor:
+        if isinstance(number, Tensor):
+            return number.to(self.device, dtype)
+        return torch.full((), number, dtype=dtype, device=self.device)
 
     def _check(self, op: Op, inputs: Sequence[Tensor], state: Tensor | None) -> None:
         # Kernels take raw pointers, so a wrong shape would read foreign memory.
@@ -105,6 +112,8 @@ class CompiledBackend(Backend, ABC):
 
 
 def as_c(argument: Argument) -> Any:
+    if argument is None:
+        return ctypes.c_void_p()
     if isinstance(argument, Tensor):
         return ctypes.c_void_p(argument.data_ptr())
     if isinstance(argument, int | float):

@@ -43,7 +43,7 @@ def mix(backend: CompiledBackend, op: Op, inputs: Sequence[Tensor], state: Tenso
     return outputs, state
 
 
-def dropout(backend: CompiledBackend, stream: Tensor, rate: float, seed: int) -> Result:
+def dropout(backend: CompiledBackend, stream: Tensor, rate: float, seed: Tensor) -> Result:
     return _Dropout.apply(backend, stream, rate, seed), None
 
 
@@ -138,7 +138,7 @@ class _Mix(torch.autograd.Function):
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: CompiledBackend, x: Tensor, rate: float, seed: int) -> Tensor:
+    def forward(ctx: Any, backend: CompiledBackend, x: Tensor, rate: float, seed: Tensor) -> Tensor:
         ctx.backend, ctx.mask = backend, (rate, seed)
         output = torch.empty_like(x := x.float().contiguous())
         mask = seed, reference.drop_below(rate), 1 / (1 - rate)

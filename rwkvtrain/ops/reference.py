@@ -14,6 +14,13 @@ from torch import Tensor
 EMPTY_TOP = -1e38
 NORM_EPS = 1e-5
 
+# What a gradient is multiplied by: 0 asks for none. A tensor stays on the device, unread.
+Scale = float | Tensor
+
+
+def wants_gradient(scale: Scale) -> bool:
+    return isinstance(scale, Tensor) or scale != 0
+
 
 def wkv4(
     decay: Tensor, bonus: Tensor, key: Tensor, value: Tensor, gate: Tensor, state: Tensor
@@ -67,7 +74,7 @@ def squared_relu(x: Tensor) -> Tensor:
     return active * active  # not square(), which autocast on CUDA would widen to fp32
 
 
-def dropout(stream: Tensor, rate: float, seed: int) -> Tensor:
+def dropout(stream: Tensor, rate: float, seed: int | Tensor) -> Tensor:
     """The mask is a hash of place and seed, so backward can make it again instead of keeping it."""
     places = torch.arange(stream.numel(), device=stream.device).view(stream.shape)
     kept = _scrambled(_scrambled(places & 0xFFFFFFFF) ^ seed) >> 8 >= drop_below(rate)
@@ -102,7 +109,7 @@ def mix(
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, vocab_size: int, penalty: float, scale: float
+    logits: Tensor, targets: Tensor, vocab_size: int, penalty: float, scale: Scale
 ) -> Tensor:
     """Per row: its cross-entropy and its largest logit squared, or zeros if its target is negative.
 
@@ -114,7 +121,7 @@ def cross_entropy(
     top, likeliest = wide.max(1, keepdim=True)
     logs = wide.log_softmax(1)
     results = torch.where(scored, torch.cat([-logs.gather(1, wanted), top * top], dim=1), 0)
-    if scale:
+    if wants_gradient(scale):
         slopes = logs.exp_().scatter_add_(1, wanted, -torch.ones_like(top))
         slopes.scatter_add_(1, likeliest, 2 * penalty * top)
         logits[:, :vocab_size] = slopes.mul_(scale).masked_fill_(~scored, 0)

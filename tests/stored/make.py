@@ -17,10 +17,10 @@ sys.path.insert(0, str(Path.cwd()))
 import tokenizers
 import torch
 import transformers
+from rwkvtrain.data.english import english_text
 
 import rwkvtrain
 from rwkvtrain import flags, prepare
-from rwkvtrain.data.english import english_text
 from tests import runs, worker
 
 TEMPLATE = (
