@@ -23,11 +23,12 @@ from unittest.mock import patch
 from rwkvtrain import finetune
 from rwkvtrain.base.errors import RunError
 from rwkvtrain.data import building
-from rwkvtrain.engine import rendezvous
+from rwkvtrain.engine import capture, rendezvous
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.planning.costs import Costs
 from rwkvtrain.training.trainer import Trainer
+from tests.replaying import Replayer
 
 
 def run(
@@ -37,6 +38,7 @@ def run(
     slow_tokenising=0,
     fitting=None,
     fails_with=None,
+    replays_on=None,
     **settings,
 ):
     rank = int(os.environ.get("RANK", 0))
@@ -72,7 +74,14 @@ def run(
     def fits(self, real=Costs.fits.fget):
         return self.settings.batch_size <= fitting[rank] if fitting else real(self)
 
+    def recorder(_):
+        replayer = Replayer()
+        if rank not in replays_on:
+            replayer.begin = None  # so that this process cannot record
+        return replayer
+
     with (
+        patch.object(capture, "recorder_for", recorder if replays_on else capture.recorder_for),
         patch.object(Costs, "fits", property(fits)),
         patch.object(building, "build_corpus", slow_build),
         patch.object(

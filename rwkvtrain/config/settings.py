@@ -160,6 +160,13 @@ class Settings:
     segment_len: int | None = flag("engine", None, integer(),
         "Take each window in segments of N tokens, with exact gradients, so that memory follows N.",
         per_launch=True)
+    cuda_graphs: str = choice("engine", "auto", ("auto", "on", "off"),
+        "Replay each batch's launches without Python. auto does so where a trial shows that it "
+        "works; on fails rather than goes without, and pads chat examples to --ctx_len.",
+        per_launch=True)
+    compile: bool = switch("engine",
+        "torch.compile each block of a GPT-style model. It needs an Ampere card or newer.",
+        per_launch=True)
     deepspeed: str | None = name("engine", None, "NAME|FILE",
         "zero2, zero2-v100, zero2-bf16, zero2-offload, zero3, or your own JSON.", per_launch=True,
         per_node=True)

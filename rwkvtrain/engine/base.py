@@ -10,11 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rwkvtrain.base import hardware
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import Row
 from rwkvtrain.engine.feed import StepData
-from rwkvtrain.engine.optimizers import Optimizer
+from rwkvtrain.engine.flat import Flat, Slot, Storage, flatten
+from rwkvtrain.engine.optimizers import Groups, Optimizer, parameter_groups
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.stopwatch import Stopwatch
+from rwkvtrain.engine.trainee import Trainee
 from rwkvtrain.models.loss import Objective
 
 
@@ -25,7 +29,8 @@ class StepResult:
     loss: float
     tokens: int
     grad_norm: float
-    compute_seconds: float  # of this process
+    compute_seconds: float  # of this process, by its device's clock
+    launch_seconds: float | None  # how long the host took to hand a GPU that work
     stop_votes: list[str]  # the reasons to save or stop that any process has
 
     @property
@@ -52,6 +57,8 @@ class Engine(ABC):
     description: str
     _wrapped: nn.Module
     optimizer: Optimizer
+    trainee: Trainee
+    stage = 0  # of ZeRO
 
     def __init__(self, accelerator: Any, world: World, objective: Objective) -> None:
         self._accelerator, self.world = accelerator, world
@@ -59,8 +66,24 @@ class Engine(ABC):
         self._stopwatch = Stopwatch(self.device)
         self._objective = objective
         self.calls_finished = 0  # stands still while this process waits for another
-        self.parameters = objective.model.trained()
-        self.shapes = {name: tuple(value.shape) for name, value in self.parameters.items()}
+        self.slots = {
+            name: Slot(weight, 0, weight.shape)
+            for name, weight in objective.model.trained().items()
+        }
+        self.shapes = {name: tuple(slot.shape) for name, slot in self.slots.items()}
+
+    def _flatten(self, settings: Settings, storage: Storage) -> tuple[list[Flat], Groups]:
+        model = self._objective.model
+        groups = parameter_groups(model, settings)
+        flats, groups = flatten(model, groups, storage, hardware.DTYPES[settings.precision])
+        for flat in flats:
+            self.slots |= flat.slots
+        return flats, groups
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """Those that the optimizer steps, in the model's order."""
+        return list(dict.fromkeys(slot.parameter for slot in self.slots.values()))
 
     def train_step(
         self, data: StepData, lr: float, stop_votes: Callable[[], Mapping[str, bool]] = dict
@@ -78,11 +101,13 @@ class Engine(ABC):
         grad_norm, nats, *votes = torch.cat([norm.to(totals).view(1), totals]).tolist()
         self.calls_finished += 1
         self._after_step(skipped=not math.isfinite(grad_norm))
+        elapsed = self._stopwatch.take()
         return StepResult(
             loss=nats / max(1, data.scored),
             tokens=data.tokens,
             grad_norm=grad_norm,
-            compute_seconds=self._stopwatch.take_seconds(),
+            compute_seconds=elapsed.device,
+            launch_seconds=elapsed.host if self.device.type == "cuda" else None,
             stop_votes=[reason for reason, count in zip(own_votes, votes, strict=True) if count],
         )
 
@@ -103,7 +128,9 @@ class Engine(ABC):
                 loss, entropy = self._forward(inputs, targets, expected_gradient)
                 self._backward(loss * (share * turns))
             entropies.append(entropy)
-        return torch.stack(entropies).sum(), self._update()
+        norm = self._update()
+        self.trainee.refresh()
+        return torch.stack(entropies).sum(), norm
 
     @torch.no_grad()
     def entropy(self, batch: Row) -> Tensor:
@@ -132,7 +159,7 @@ class Engine(ABC):
     def _time_compute(self) -> None:
         """Compute is from forward until the first layer has its gradient, and the optimizer."""
         # Backward ends with the first two: the embedding, or the first pair of an adapter.
-        for parameter in list(self.parameters.values())[:2]:
+        for parameter in self.parameters[:2]:
             parameter.register_hook(self._stopwatch.stop)
         self.optimizer.inner.register_step_pre_hook(self._stopwatch.start)
         self.optimizer.inner.register_step_post_hook(self._stopwatch.stop)
@@ -168,4 +195,5 @@ class Engine(ABC):
     def restore_loss_scale(self, saved: LossScale) -> None: ...
 
     def close(self) -> None:
+        self.trainee.dissolve()
         self._accelerator.free_memory()

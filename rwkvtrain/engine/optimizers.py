@@ -10,6 +10,8 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
 
+Groups = list[dict[str, Any]]  # as torch's optimizers take them
+
 
 class Optimizer(ABC):
     """A subclass builds `inner` and names its state; unscaling, clipping and skipping are given."""
@@ -24,10 +26,10 @@ class Optimizer(ABC):
         """
 
     @abstractmethod
-    def blank_state(self, like: Tensor, weight_name: str | None, updates: int) -> dict[str, Any]:
+    def blank_state(self, like: Tensor, updates: int) -> dict[str, Any]:
         """The state after `updates` steps, with zeros for those tensors.
 
-        Under ZeRO, `like` is a process's share of many weights, and has no name.
+        `like` may be many weights end to end, or under ZeRO a process's share of them.
         """
 
     def set_rate(self, lr: float) -> None:
@@ -47,9 +49,9 @@ class Optimizer(ABC):
 class AdamW(Optimizer):
     _MOMENTS = ("exp_avg", "exp_avg_sq")
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, groups: Groups, settings: Settings) -> None:
         self.inner = torch.optim.AdamW(
-            parameter_groups(model, settings),
+            groups,
             lr=settings.lr_init,
             betas=(settings.beta1, settings.beta2),
             eps=settings.adam_eps,
@@ -59,7 +61,7 @@ class AdamW(Optimizer):
     def state_names(self, weight_name: str) -> tuple[str, ...]:
         return self._MOMENTS
 
-    def blank_state(self, like: Tensor, weight_name: str | None, updates: int) -> dict[str, Any]:
+    def blank_state(self, like: Tensor, updates: int) -> dict[str, Any]:
         step: Any = updates  # as DeepSpeed's CPU optimizer counts
         if isinstance(self.inner, torch.optim.AdamW):
             step = torch.tensor(float(updates), device=like.device)
@@ -72,11 +74,11 @@ class AdamW(Optimizer):
         fused.step()
 
 
-def make_optimizer(model: Model, settings: Settings) -> Optimizer:
-    return AdamW(model, settings)
+def make_optimizer(groups: Groups, settings: Settings) -> Optimizer:
+    return AdamW(groups, settings)
 
 
-def parameter_groups(model: Model, settings: Settings) -> list[dict[str, Any]]:
+def parameter_groups(model: Model, settings: Settings) -> Groups:
     """The trained weights, by their multiple of the rate and by their weight decay."""
     family = family_of(model.spec)
     scales = dict(family.rate_scales)

@@ -11,13 +11,18 @@ from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import collate
 from rwkvtrain.engine.base import Engine, LossScale
+from rwkvtrain.engine.flat import Storage
 from rwkvtrain.engine.optimizers import make_optimizer
 from rwkvtrain.engine.rendezvous import World
+from rwkvtrain.engine.trainee import Trainee
+from rwkvtrain.engine.zero_config import automatic_bucket
 from rwkvtrain.models.interface import place
 from rwkvtrain.models.loss import Objective
 
 # As in the DeepSpeed presets.
 FIRST_SCALE, GROWTH_INTERVAL = 2.0**16, 200
+# A CPU has no launches to save, and joining gradients beyond its cache costs a pass over memory.
+_MOST_IN_CACHE = 1 << 18
 
 
 def stored_dtype(name: str, parameter: Tensor, autocast_dtype: torch.dtype) -> torch.dtype:
@@ -32,15 +37,20 @@ class PlainEngine(Engine):
     def __init__(
         self, accelerator: Any, world: World, objective: Objective, settings: Settings
     ) -> None:
-        self._dtype = hardware.DTYPES[settings.precision]
+        super().__init__(accelerator, world, objective)
+        dtype = hardware.DTYPES[settings.precision]
+        storage = Storage(self.device, torch.float32, self._most_in_a_flat())
+        flats, groups = self._flatten(settings, storage)
         for name, parameter in objective.named_parameters():
-            place(parameter, accelerator.device, stored_dtype(name, parameter, self._dtype))
-        super().__init__(accelerator, world, objective.to(accelerator.device))
+            place(parameter, self.device, stored_dtype(name, parameter, dtype))
+        self.trainee = Trainee(objective.to(self.device), flats, autocast=dtype)
         self.description = "DDP" if world.size > 1 else "plain PyTorch"
         self._clip = settings.grad_clip or math.inf
         self._scale = LossScale(FIRST_SCALE, 0) if settings.precision == "fp16" else None
-        self.optimizer = make_optimizer(objective.model, settings)
-        self._wrapped = accelerator.prepare(objective)
+        self.optimizer = make_optimizer(groups, settings)
+        self._create_optimizer_state(0)
+        self._wrapped = accelerator.prepare(self.trainee)
+        self.trainee.refresh()
         if world.size > 1:
             # DDP regroups its buckets after the first backward, which changes the order of its
             # sums. Getting that over with makes a resumed run add like an unbroken one.
@@ -49,11 +59,15 @@ class PlainEngine(Engine):
             self.optimizer.inner.zero_grad()
         self._time_compute()
 
-    def _forward(
-        self, inputs: Tensor, targets: Tensor, scale: float = 1.0
-    ) -> tuple[Tensor, Tensor]:
-        with torch.autocast(self.device.type, self._dtype, self._dtype != torch.float32):
-            return super()._forward(inputs, targets, scale)
+    def _most_in_a_flat(self) -> int:
+        if self.device.type == "cpu":
+            return _MOST_IN_CACHE
+        sizes = [slot.shape.numel() for slot in self.slots.values()]
+        return max(_MOST_IN_CACHE, automatic_bucket(sum(sizes), max(sizes)))
+
+    def _create_optimizer_state(self, updates: int) -> None:
+        for parameter in self.parameters:
+            self.optimizer.inner.state[parameter] = self.optimizer.blank_state(parameter, updates)
 
     def _backward(self, loss: Tensor) -> None:
         self._accelerator.backward(loss * self._scale.scale if self._scale else loss)
@@ -61,7 +75,7 @@ class PlainEngine(Engine):
     def _update(self) -> Tensor:
         self._stopwatch.start()
         scale = self._scale.scale if self._scale else 1.0
-        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
         norm = _total_norm(gradients) / scale
         self._stopwatch.stop()
         clipping = (norm / self._clip).clamp(min=1)
@@ -80,15 +94,14 @@ class PlainEngine(Engine):
             self._scale = LossScale(now.scale, now.good_steps + 1)
 
     def gather(self, name: str, moment: str | None = None) -> Tensor:
-        parameter = self.parameters[name]
-        return (self.optimizer.inner.state[parameter][moment] if moment else parameter).detach()
+        slot, state = self.slots[name], self.optimizer.inner.state
+        return slot.within(state[slot.parameter][moment] if moment else slot.parameter)
 
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
-        for name, parameter in self.parameters.items():
-            state = self.optimizer.blank_state(parameter, name, updates)
-            self.optimizer.inner.state[parameter] = state
+        self._create_optimizer_state(updates)
+        for name in self.slots:
             for moment in self.optimizer.state_names(name):
-                state[moment].copy_(read(name, moment))
+                self.gather(name, moment).copy_(read(name, moment))
 
     def loss_scale(self) -> LossScale | None:
         return self._scale

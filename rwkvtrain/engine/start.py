@@ -14,12 +14,14 @@ import torch.distributed as dist
 from rwkvtrain.base.errors import RunError, UserError, first_line
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.base import Engine
+from rwkvtrain.engine.determinism import fixed_order
 from rwkvtrain.engine.offload import host_threads
 from rwkvtrain.engine.plain import PlainEngine
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.stalls import stalls_reported
 from rwkvtrain.engine.zero_config import EngineConfig, ModelSize
 from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.spec import GPT
 
 _SETUP_SECONDS = 300.0  # at least, since processes build their optimizers at different speeds
 _GLOO_LOST_PEER = "timed out|Connection (closed|reset)|Broken pipe|Read error"
@@ -47,6 +49,8 @@ def start_engine(
                     stack.enter_context(watch)
                 if config.stage and config.offload and device.type == "cuda":
                     stack.enter_context(host_threads())
+                if device.type == "cuda" and objective.model.spec.family == GPT:
+                    stack.enter_context(fixed_order(engine))
                 yield engine
                 engine.wait_for_all()  # nobody leaves while another may still be receiving
             engine.close()

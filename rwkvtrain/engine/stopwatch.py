@@ -1,15 +1,27 @@
-"""Time that the device spends on stretches of work, measured without waiting for it."""
+"""Time that stretches of work take on the device and on the host, measured without waiting."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+
+class Elapsed(NamedTuple):
+    """Seconds. The device's clock runs on while it waits for the host's next launch."""
+
+    device: float
+    host: float
+
+
+class _Mark(NamedTuple):
+    event: Any
+    time: float
 
 
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._stretches: list[list[Any]] = []
+        self._stretches: list[list[_Mark]] = []
 
     def start(self, *_: object) -> None:
         self._stretches.append([self._now()])
@@ -20,16 +32,17 @@ class Stopwatch:
             began = self._stretches[-1][0]
             self._stretches[-1] = [began, self._now()]
 
-    def take_seconds(self) -> float:
-        """The sum since the last call. The device must have finished that work."""
+    def take(self) -> Elapsed:
+        """The sums since the last call. The device must have finished that work."""
         done, self._stretches = [pair for pair in self._stretches if len(pair) == 2], []
-        if self._on_gpu:
-            return sum(first.elapsed_time(last) for first, last in done) / 1000
-        return sum(last - first for first, last in done)
-
-    def _now(self) -> Any:
+        host = sum(last.time - first.time for first, last in done)
         if not self._on_gpu:
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
+            return Elapsed(device=host, host=host)
+        device = sum(first.event.elapsed_time(last.event) for first, last in done) / 1000
+        return Elapsed(device=device, host=host)
+
+    def _now(self) -> _Mark:
+        event = torch.cuda.Event(enable_timing=True) if self._on_gpu else None
+        if event is not None:
+            event.record()
+        return _Mark(event, time.perf_counter())

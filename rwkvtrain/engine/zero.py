@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import deepspeed
 import torch
@@ -15,10 +15,16 @@ from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import IGNORE
 from rwkvtrain.engine.base import Engine, LossScale
-from rwkvtrain.engine.optimizers import make_optimizer
+from rwkvtrain.engine.flat import Flat, Slot, Storage
+from rwkvtrain.engine.optimizers import Groups, make_optimizer, parameter_groups
 from rwkvtrain.engine.rendezvous import World
+from rwkvtrain.engine.trainee import Trainee
+from rwkvtrain.engine.zero_config import automatic_bucket
+from rwkvtrain.engine.zero_json import Json
 from rwkvtrain.models.interface import place
 from rwkvtrain.models.loss import Objective
+
+_SMALL_FLAT = 1 << 18  # elements, whose exchange takes less than launching it
 
 
 def adapt_to_cpu() -> None:
@@ -28,20 +34,35 @@ def adapt_to_cpu() -> None:
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
-def _place_weights(objective: Objective, accelerator: Any, dtype: torch.dtype) -> None:
-    """One at a time, so that under ZeRO-3 no process ever holds more than its share and one."""
-    config = accelerator.state.deepspeed_plugin.deepspeed_config
-    if config["zero_optimization"]["stage"] != 3:
-        objective.model.cast(accelerator.device, dtype)
-        return
+def _partition(
+    objective: Objective, config: Json, device: torch.device, dtype: torch.dtype
+) -> None:
+    """One weight at a time, so that no process ever holds more than its share and one."""
 
     class Partition(deepspeed.zero.Init):
         def _convert_to_zero_parameters(self, parameters: Iterable[Tensor], **_: Any) -> None:
             for parameter in parameters:
-                place(parameter, accelerator.device, dtype)
+                place(parameter, device, dtype)
                 super()._convert_to_zero_parameters([parameter])
 
     Partition(objective, config_dict_or_path=config, dtype=dtype)
+
+
+class _Part(NamedTuple):
+    place: slice  # in the flattened weight
+    values: Tensor
+
+
+def _own_part(slot: Slot, moment: str | None) -> _Part | None:
+    """What this process keeps of a weight's master copy or moment, under stages 1 and 2."""
+    if not (mapping := vars(slot.parameter)["_hp_mapping"]):
+        return None
+    held = mapping.lp_fragment_address
+    start, stop = max(slot.start, held.start), min(slot.stop, held.start + held.numel)
+    if start >= stop:
+        return None
+    values = mapping.get_hp_fragment(moment).detach()[start - held.start : stop - held.start]
+    return _Part(slice(start - slot.start, stop - slot.start), values)
 
 
 class ZeroEngine(Engine):
@@ -50,17 +71,20 @@ class ZeroEngine(Engine):
     ) -> None:
         super().__init__(accelerator, world, objective)
         # DeepSpeed rounds the parameters to 16 bits first, and copies its masters from those.
-        unrounded = {name: parameter.data for name, parameter in self.parameters.items()}
-        _place_weights(objective, accelerator, hardware.DTYPES[settings.precision])
-        self.optimizer = make_optimizer(objective.model, settings)
-        self._deepspeed, _ = accelerator.prepare(objective, self.optimizer.inner)
+        unrounded = {name: slot.parameter.data for name, slot in self.slots.items()}
+        config = accelerator.state.deepspeed_plugin.deepspeed_config
+        self.stage = config["zero_optimization"]["stage"]
+        flats, groups = self._place_weights(config, settings)
+        self.trainee = Trainee(objective, flats)
+        self.optimizer = make_optimizer(groups, settings)
+        self._deepspeed, _ = accelerator.prepare(self.trainee, self.optimizer.inner)
+        self.trainee.refresh()
         self._wrapped, self._zero = self._deepspeed, self._deepspeed.optimizer
         # Accelerate may have swapped it for DeepSpeed's CPU optimizer. DeepSpeed does the
         # unscaling, clipping and skipping, so `Optimizer.update` is not used here.
         self.optimizer.inner = self._zero.optimizer
-        self._stage = int(self._deepspeed.zero_optimization_stage())
         offload = " with optimizer offload" if self._deepspeed.zero_use_cpu_optimizer() else ""
-        self.description = f"DeepSpeed ZeRO-{self._stage}{offload}"
+        self.description = f"DeepSpeed ZeRO-{self.stage}{offload}"
         self._scaler = None
         if settings.precision != "fp32":
             for name, value in unrounded.items():
@@ -71,10 +95,23 @@ class ZeroEngine(Engine):
         self._create_optimizer_state(0)
         self._time_compute()
 
+    def _place_weights(self, config: Json, settings: Settings) -> tuple[list[Flat], Groups]:
+        model, dtype = self._objective.model, hardware.DTYPES[settings.precision]
+        if self.stage == 3:  # it gathers layer by layer, so each keeps its own weights
+            _partition(self._objective, config, self.device, dtype)
+            return [], parameter_groups(model, settings)
+        # A flat that fits a bucket travels while backward goes on.
+        sizes = [slot.shape.numel() for slot in self.slots.values()]
+        bucket = float(config["zero_optimization"].get("reduce_bucket_size", math.inf))
+        most = min(bucket, max(_SMALL_FLAT, automatic_bucket(sum(sizes), max(sizes))))
+        found = self._flatten(settings, Storage(self.device, dtype, int(most)))
+        model.cast(self.device, dtype)
+        return found
+
     def _forward(
         self, inputs: Tensor, targets: Tensor, scale: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        if self._stage == 3 and self._objective.model.segment_len:
+        if self.stage == 3 and self._objective.model.segment_len:
             # Each segment gathers the weights, so all processes need the same number of them.
             longest = torch.tensor(inputs.shape[1], device=self.device)
             dist.all_reduce(longest, dist.ReduceOp.MAX)
@@ -89,14 +126,21 @@ class ZeroEngine(Engine):
         return torch.as_tensor(self._deepspeed.get_global_grad_norm())
 
     def gather(self, name: str, moment: str | None = None) -> Tensor:
-        parameter = self.parameters[name]
-        if moment:
-            return fragments.safe_get_full_optimizer_state(parameter, moment).detach()
-        return fragments.safe_get_full_fp32_param(parameter).detach()
+        slot = self.slots[name]
+        if self.stage == 3 and moment:
+            return fragments.safe_get_full_optimizer_state(slot.parameter, moment).detach()
+        if self.stage == 3:
+            return fragments.safe_get_full_fp32_param(slot.parameter).detach()
+        whole = torch.zeros(slot.shape, dtype=torch.float32, device=self.device)
+        if own := _own_part(slot, moment):
+            whole.view(-1)[own.place] = own.values
+        if self.world.size > 1:
+            dist.all_reduce(whole, group=vars(slot.parameter)["_dp_group"])
+        return whole
 
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
         self._create_optimizer_state(updates)
-        for name in self.parameters:
+        for name in self.slots:
             for moment in self.optimizer.state_names(name):
                 self._scatter(name, moment, read(name, moment))
 
@@ -121,22 +165,23 @@ class ZeroEngine(Engine):
     def _create_optimizer_state(self, updates: int) -> None:
         # Made ahead of the first step, because DeepSpeed would link each parameter to its share
         # of the state after stepping only the first group.
-        if self._stage == 3:
+        if self.stage == 3:
             shards = self._zero.fp32_partitioned_groups_flat
         else:
             shards = [
                 shard for group in self.optimizer.inner.param_groups for shard in group["params"]
             ]
         for shard in shards:
-            self.optimizer.inner.state[shard] = self.optimizer.blank_state(shard, None, updates)
-        if self._stage != 3:
+            self.optimizer.inner.state[shard] = self.optimizer.blank_state(shard, updates)
+        if self.stage != 3:
             self._zero._hp_optimizer_states_linked = False
             self._zero._lazy_init_hp_params_optimizer_state()
 
     def _scatter(self, name: str, moment: str | None, value: Tensor) -> None:
-        parameter: Any = self.parameters[name]
-        if self._stage != 3:
-            parameter.set_full_hp_param(value, moment)
+        parameter: Any = self.slots[name].parameter
+        if self.stage != 3:
+            if own := _own_part(self.slots[name], moment):
+                own.values.copy_(value.flatten()[own.place])
             return
         # The stage 3 setter for whole tensors fails when their size does not divide evenly.
         size = parameter.ds_tensor.ds_numel

@@ -1,9 +1,11 @@
 """Steer transformers and torch away from GPU kernels that are slow or missing on old cards.
 
-Both changes hold for the whole process, and neither touches a model or its config.
+None of this touches a model or its config.
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ _FIRST_CARD_WITH_FLASH_ATTENTION = (8, 0)
 
 @functools.cache
 def choose_portable_kernels() -> None:
+    """For the whole process."""
     _keep_grouped_attention_fused()
     _avoid_triton()
 
@@ -53,3 +56,19 @@ def _avoid_triton() -> None:
     overrides = getattr(torch.backends, "python_native", None)  # older releases have no overrides
     if overrides is not None:
         overrides.triton.disable()
+
+
+@contextmanager
+def one_text_per_row() -> Iterator[None]:
+    """Spare transformers its search for texts packed into one row, since we pass no positions.
+
+    The search waits for the device, and inside a CUDA graph it rules out flash attention.
+    """
+    from transformers import masking_utils
+
+    search = getattr(masking_utils, "find_packed_sequence_indices", None)  # it is not public
+    vars(masking_utils)["find_packed_sequence_indices"] = lambda *_: None
+    try:
+        yield
+    finally:
+        vars(masking_utils)["find_packed_sequence_indices"] = search

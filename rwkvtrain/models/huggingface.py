@@ -17,7 +17,7 @@ from rwkvtrain.config.sections import ModelConfig, RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import hf_config
 from rwkvtrain.models.family import BlockCost, Family
-from rwkvtrain.models.gpt_kernels import choose_portable_kernels
+from rwkvtrain.models.gpt_kernels import choose_portable_kernels, one_text_per_row
 from rwkvtrain.models.hf_config import CONFIG, GENERATION_CONFIG
 from rwkvtrain.models.interface import Model, Output
 from rwkvtrain.models.spec import GPT, ModelSpec, new_head_size
@@ -114,15 +114,31 @@ class HuggingFaceModel(Model):
                     setattr(module, name, nn.GELU("tanh"))
         if runtime.grad_cp:
             enable = getattr(self.inner, "activation_checkpointing_enable", None)  # the newer name
+            options = {"use_reentrant": False, "preserve_rng_state": bool(runtime.dropout)}
             with _explained("--grad_cp"):
-                (enable or self.inner.gradient_checkpointing_enable)({"use_reentrant": False})
+                (enable or self.inner.gradient_checkpointing_enable)(options)
+
+    def compile_blocks(self) -> None:
+        """They share one compiled program, which is far quicker to build than the whole model."""
+        stacks = [module for module in self.inner.modules() if isinstance(module, nn.ModuleList)]
+        blocks = next((stack for stack in stacks if len(stack) == self.spec.n_layer), None)
+        if blocks is None:
+            raise UserError("--compile finds no list of blocks in this model. Drop it.")
+        for block in blocks:
+            block.forward = torch.compile(block.forward)
+
+    def _is_only_multiplied(self, name: str) -> bool:
+        # The routers of a mixture of experts often leave autocast, and work in fp32.
+        return super()._is_only_multiplied(name) and not {"gate", "router"} & {*name.split(".")}
 
     def hidden(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, None]:
-        hidden = self.inner.base_model(input_ids=tokens, use_cache=False)[0]
+        with one_text_per_row():
+            hidden = self.inner.base_model(input_ids=tokens, use_cache=False)[0]
         return hidden.to(self.compute(hidden).dtype), None
 
     def logits(self, tokens: Tensor) -> Tensor:
-        return self.inner(input_ids=tokens, use_cache=False).logits
+        with one_text_per_row():
+            return self.inner(input_ids=tokens, use_cache=False).logits
 
     def _predict(self, tokens: Tensor, state: Any, last_only: bool) -> Output:
         if state is not None and not last_only:  # transformers extends its cache in place

@@ -125,6 +125,22 @@ class Model(nn.Module, ABC):
                 found += parameter.view(-1, *parameter.shape[-2:]).mT.unbind()
         return found
 
+    def weight_types(self, compute_dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
+        """What forward converts weights to at every use, so that an engine can do it ahead."""
+        return {
+            weight: compute_dtype
+            for name, weight in self.network.named_parameters()
+            if is_low_rank(name) or self._is_only_multiplied(name)
+        }
+
+    def _is_only_multiplied(self, name: str) -> bool:
+        path, _, attribute = name.rpartition(".")
+        return attribute == "weight" and _is_linear(self.network.get_submodule(path))
+
+    def in_reading_order(self, names: list[str]) -> list[str]:
+        """So that weights which an op takes as one table can be neighbours in memory."""
+        return names
+
     def compute(self, like: Tensor) -> Compute:
         kind = like.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype

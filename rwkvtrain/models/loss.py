@@ -3,6 +3,7 @@
 Each slice's gradients are made while its logits are at hand, so the head's product is not repeated.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from rwkvtrain.data.rows import IGNORE
 from rwkvtrain.models.interface import Model
 from rwkvtrain.ops.backend import Backend
+from rwkvtrain.ops.reference import Scale, wants_gradient
 
 SLICE_LOGITS = 1 << 25
 MOST_SLICES = 8  # each adds to the head's whole gradient, so large batches take larger slices
@@ -22,13 +24,13 @@ ALIGNMENT = 64  # tensor cores need sizes that divide by 8, and are fastest at t
 
 
 class Objective(nn.Module):
-    """The module that an engine wraps: a batch in, and two sums over its scored tokens out."""
+    """A batch in, and two sums over its scored tokens out."""
 
     def __init__(self, model: Model, logit_penalty: float = 0.0) -> None:
         super().__init__()
         self.model, self.logit_penalty = model, logit_penalty
 
-    def forward(self, tokens: Tensor, targets: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+    def forward(self, tokens: Tensor, targets: Tensor, scale: Scale = 1.0) -> tuple[Tensor, Tensor]:
         """(what to minimise, the cross-entropy alone in float64). See `sliced_loss` for `scale`."""
         length = self.model.segment_len or tokens.shape[1]
         if length >= tokens.shape[1]:
@@ -42,7 +44,7 @@ class Objective(nn.Module):
         return torch.stack(losses).sum(), torch.stack(entropies).sum()
 
     def score(
-        self, tokens: Tensor, targets: Tensor, state: Any, scale: float = 1.0
+        self, tokens: Tensor, targets: Tensor, state: Any, scale: Scale = 1.0
     ) -> tuple[Tensor, Tensor, Any]:
         """The two sums from a given state on, and the state after."""
         if not self.model.plain_head:
@@ -87,7 +89,7 @@ def _whole_loss(logits: Tensor, targets: Tensor, penalty: float) -> tuple[Tensor
 
 
 def sliced_loss(
-    backend: Backend, hidden: Tensor, head: Tensor, targets: Tensor, penalty: float, scale: float
+    backend: Backend, hidden: Tensor, head: Tensor, targets: Tensor, penalty: float, scale: Scale
 ) -> tuple[Tensor, Tensor]:
     """`scale` is the gradient that backward is expected to bring, loss scaling included.
 
@@ -108,12 +110,12 @@ class _SlicedLoss(torch.autograd.Function):
         targets: Tensor,
         backend: Backend,
         penalty: float,
-        scale: float,
+        scale: Scale,
     ) -> tuple[Tensor, Tensor]:
         wide, weight = torch.promote_types(hidden.dtype, torch.float32), head.to(hidden.dtype)
         if hidden.dtype != wide and (padding := -len(head) % ALIGNMENT):
             weight = F.pad(weight, (0, 0, 0, padding))
-        wanted = [bool(scale) and needed for needed in ctx.needs_input_grad[:2]]
+        wanted = [wants_gradient(scale) and needed for needed in ctx.needs_input_grad[:2]]
         grad_hidden = torch.empty_like(hidden) if wanted[0] else None
         grad_head = torch.zeros_like(weight, dtype=wide) if wanted[1] else None
         size, results = slice_size(len(hidden), len(weight)), []
@@ -122,14 +124,12 @@ class _SlicedLoss(torch.autograd.Function):
             results.append(backend.cross_entropy(slopes, targets[rows], len(head), penalty, scale))
             if grad_hidden is not None:
                 torch.mm(slopes, weight, out=grad_hidden[rows])
-            if grad_head is not None and hidden.dtype == wide:
-                grad_head.addmm_(slopes.T, hidden[rows])
-            elif grad_head is not None:
-                grad_head += slopes.T @ hidden[rows]
+            if grad_head is not None:
+                _add_product(grad_head, slopes.T, hidden[rows])
             del slopes
         entropy, squares = torch.cat(results).sum(0, dtype=torch.float64)
         ctx.save_for_backward(grad_hidden, None if grad_head is None else grad_head[: len(head)])
-        ctx.scale = scale
+        ctx.scale, ctx.dtypes = scale, (hidden.dtype, head.dtype)
         ctx.mark_non_differentiable(entropy := entropy.clone())
         return (entropy + penalty * squares).to(wide), entropy
 
@@ -137,8 +137,34 @@ class _SlicedLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         rescale = grad / ctx.scale
-        gradients = [None if made is None else made * rescale for made in ctx.saved_tensors]
+        gradients = [
+            None
+            if made is None
+            else torch.mul(made, rescale, out=torch.empty_like(made, dtype=dtype))
+            for made, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        ]
         return *gradients, None, None, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif _products_widen(left.device, left.dtype):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
+
+
+@functools.cache
+def _products_widen(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a 16-bit product can add to fp32 in place. That depends on the card and on torch."""
+    total = torch.full((ALIGNMENT, ALIGNMENT), 2.0**-12, device=device)
+    ones = torch.ones_like(total, dtype=dtype)
+    try:
+        torch.addmm(total, ones, ones, out_dtype=total.dtype, out=total)
+    except RuntimeError:
+        return False
+    return bool((total == ALIGNMENT + 2.0**-12).all())
 
 
 def slice_size(tokens: int, vocab_size: int) -> int:

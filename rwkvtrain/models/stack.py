@@ -75,6 +75,10 @@ class LanguageModel(Model):
                 mixer.initialise(layer, spec)
         return model
 
+    def weight_types(self, compute_dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
+        vectors: dict[Tensor, torch.dtype] = dict.fromkeys(self.blocks.parameters(), torch.float32)
+        return vectors | super().weight_types(compute_dtype)
+
     def hidden(self, tokens: Tensor, state: ModelState | None = None) -> tuple[Tensor, ModelState]:
         x = self.emb(tokens)
         compute = self.compute(x)

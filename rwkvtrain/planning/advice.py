@@ -89,6 +89,10 @@ def _memory(forecast: Forecast) -> Iterator[Advice]:
     costs, settings = forecast.costs, forecast.settings
     if costs.fits:
         return
+    if settings.cuda_graphs == "auto" and costs.changed(cuda_graphs="off").fits:
+        problem = f"--batch_size {settings.batch_size} may leave no room for CUDA graphs."
+        yield Advice(f"{problem} Without them the run is slower; a smaller batch keeps them.")
+        return
     need, have = sum(costs.memory().values()), costs.setup.card.memory
     problem = (
         f"--batch_size {settings.batch_size} will likely not fit: it needs about "

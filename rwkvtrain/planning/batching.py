@@ -54,7 +54,7 @@ def largest_for_scoring(model: Model, settings: Settings, device: torch.device) 
     """Scoring holds less than training a frozen model with --grad_cp would."""
     frozen = dataclasses.replace(Workload.of(model), trained=0)
     costs = Costs(settings, frozen, Setup(cards.at_hand(device), 1, 0, False))
-    return max(1, costs.changed(grad_cp=True).largest_batch(MOST_WINDOWS))
+    return max(1, costs.changed(grad_cp=True, cuda_graphs="off").largest_batch(MOST_WINDOWS))
 
 
 def largest_by_trial(model: Model, costs: Costs, device: torch.device, limit: int) -> int:
@@ -63,6 +63,8 @@ def largest_by_trial(model: Model, costs: Costs, device: torch.device, limit: in
 
     found = _largest(fits, limit)
     torch.cuda.empty_cache()
+    if not found and costs.with_graphs and costs.settings.cuda_graphs == "auto":
+        return largest_by_trial(model, costs.changed(cuda_graphs="off"), device, limit)
     return found
 
 
@@ -89,7 +91,7 @@ def try_batch(model: Model, costs: Costs, device: torch.device) -> None:
 
 def _ballast_bytes(costs: Costs, device: torch.device) -> int:
     parts = costs.memory()
-    size = parts["gradients"] + parts["optimizer"]
+    size = parts["gradients"] + parts["optimizer"] + parts.get("graphs", 0)
     if device.type == "cuda":
         size += parts["runtime"] + round(_FRAGMENTATION * costs.setup.card.memory)
     return size

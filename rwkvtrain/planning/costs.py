@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.engine.capture import Circumstances, obstacle
 from rwkvtrain.engine.zero_config import EngineConfig, automatic_accumulation, automatic_bucket
 from rwkvtrain.engine.zero_json import ACCUMULATION_BYTES
 from rwkvtrain.models.loss import slice_size
@@ -39,6 +40,8 @@ POOR = Conditions(
 _HOST_LINK, _HOST_UPDATES = 10e9, 1e9  # under offload: bytes and parameters per second
 _RECURRENCE_STEP_SECONDS = 2e-6  # a GPU runs a head's tokens one after the other
 _TRAFFIC_PER_KEPT_BYTE = 6
+_GRAPHS_HOLD_BACK = 0.25  # of a batch's memory again, since their pool serves nothing else
+_REPLAYED_LAUNCH_SECONDS = 2e-6
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Costs:
     settings: Settings
     work: Workload
     setup: Setup
+    ragged: bool = False  # whether batches differ much in length
 
     def changed(self, **choices: object) -> "Costs":
         return replace(self, settings=self.settings.with_choices(**choices))
@@ -94,13 +98,32 @@ class Costs:
 
     def largest_batch(self, limit: int) -> int:
         """0 if even one window does not fit."""
-        return next((n for n in range(limit, 0, -1) if self.changed(batch_size=n).fits), 0)
+        largest = next((n for n in range(limit, 0, -1) if self.changed(batch_size=n).fits), 0)
+        if not largest and self.with_graphs and self.settings.cuda_graphs == "auto":
+            return self.changed(cuda_graphs="off").largest_batch(limit)
+        return largest
 
     def memory(self) -> dict[str, int]:
         """Bytes on each device, by part."""
         parts = self._model_memory() | {"activations": self._activations(), "loss": self._loss()}
+        if self.with_graphs:
+            buffers = self.work.trained * (self._element if self.setup.stage else 4)
+            parts["graphs"] = buffers + _GRAPHS_HOLD_BACK * (parts["activations"] + parts["loss"])
         parts["runtime"] = self.setup.card.overhead
         return {name: round(size) for name, size in parts.items()}
+
+    @property
+    def with_graphs(self) -> bool:
+        on_gpu = self.setup.card.capability is not None
+        given = Circumstances(on_gpu, self.setup.stage, self.work.spec, self.ragged)
+        return obstacle(self.settings, given) is None
+
+    def beside_graphs(self) -> int:
+        """Bytes that steps and validations allocate, for which the graphs' memory is no use."""
+        work, stage = self.work, self.setup.stage
+        update = 4 * work.trained / self.setup.processes if stage else 0
+        scoring = 2 * self._tokens_at_once * self.kept_per_token_and_block() + self._loss()
+        return round(self._model_memory()["gradients"] + max(update, scoring))
 
     def _model_memory(self) -> dict[str, float]:
         work, setup, element = self.work, self.setup, self._element
@@ -208,7 +231,10 @@ class Costs:
         device = settings.batch_size * window * per_token
         if spec.head_size and card.capability:
             device += again * spec.n_layer * window * _RECURRENCE_STEP_SECONDS
-        return device, again * segments * work.launches * conditions.launch_seconds
+        launches = again * segments * work.launches
+        if self.with_graphs:
+            return device + launches * _REPLAYED_LAUNCH_SECONDS, 0.0
+        return device, launches * conditions.launch_seconds
 
     def _exchange_time(self, conditions: Conditions, batch_seconds: float) -> float:
         """What backward does not hide. In a ring, each process sends nearly all of the bytes."""

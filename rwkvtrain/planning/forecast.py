@@ -17,6 +17,7 @@ class DataSize:
     tokens_per_window: float
     valid_windows: int = 0
     test_windows: int = 0
+    chat: bool = False
 
     @classmethod
     def of(cls, data: TrainingData) -> "DataSize":
@@ -25,6 +26,7 @@ class DataSize:
             tokens_per_window=data.rows.tokens_per_row,
             valid_windows=len(data.valid or ()),
             test_windows=len(data.test or ()),
+            chat=data.train.corpus.facts.chat,
         )
 
 

@@ -36,6 +36,8 @@ def _memory_advice(settings: Settings, training: bool) -> Iterator[str]:
         yield f"--batch_size {smaller}{turns if training else ''}"
     if training and not settings.grad_cp:
         yield "--grad_cp, which recomputes activations"
+    if training and settings.device == "cuda" and settings.cuda_graphs != "off":
+        yield "--cuda_graphs off, if they are on"
     if training and size == 1:
         yield "--deepspeed zero2-offload or zero3, which take optimizer and weights off the card"
     yield f"--ctx_len {max(1, settings.ctx_len // 2)}"

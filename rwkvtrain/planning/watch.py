@@ -11,6 +11,7 @@ from rwkvtrain.planning.forecast import Forecast
 
 JUDGED_SECONDS = 15.0
 TOLERANCE = 2.0  # times the slow end of the estimate
+HOST_BOUND = 0.9  # if launching takes this share of the GPU's time, the GPU waits for it
 
 
 class SpeedWatch:
@@ -51,6 +52,8 @@ class SpeedWatch:
             )
         if self._kernel == "reference":
             return "the reference kernels. Use --kernel auto; `rwkvtrain doctor` shows any obstacle"
+        if tally["launch"] > HOST_BOUND * tally["compute"]:
+            return "the GPU waits for Python. Raise --batch_size, and see the line on CUDA graphs"
         if not on_gpu and settings.precision != "fp32":
             return f"{settings.precision} is slow on most CPUs. Use --precision fp32"
         if psutil.virtual_memory().percent > 95:

@@ -95,7 +95,7 @@ def prepare(
     identity = _identity(request, data, start, world)
     rendezvous.agree(_facts(asked, request.config, tokenizer, identity, start))
     setup = Setup.of(cards.at_hand(request.device), world.size, request.config)
-    costs = Costs(asked, Workload.of(model), setup)
+    costs = Costs(asked, Workload.of(model), setup, ragged=data.train.corpus.facts.chat)
     recorded = _with_batch_split(model, costs, request.device, len(data.rows), start, rendezvous)
     if start:
         resume.report_changes(recorded, start)

@@ -4,10 +4,11 @@ from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.models.spec import ModelSpec
+from rwkvtrain.models.spec import GPT, ModelSpec
 from rwkvtrain.planning.forecast import Forecast
 
 MOST_WINDOWS_IN_A_STEP = 1 << 16  # for one process
+_FIRST_CARD_TO_COMPILE_FOR = (8, 0)  # Triton supports no older one
 _HOPELESS = 3  # times the memory at hand; the estimate is far better than that
 
 
@@ -66,3 +67,18 @@ def check_batch(forecast: Forecast) -> None:
             f"--batch_size {settings.batch_size} at --ctx_len {settings.ctx_len} needs about "
             f"{console.size(need)}, and there are {console.size(have)}. {cure}."
         )
+
+
+def check_compile(forecast: Forecast) -> None:
+    setup = forecast.costs.setup
+    if not forecast.settings.compile:
+        return
+    if forecast.costs.work.spec.family != GPT:
+        problem = "is for GPT-style models; RWKV and SpikeGPT have fused kernels already"
+    elif setup.card.capability and setup.card.capability < _FIRST_CARD_TO_COMPILE_FOR:
+        problem = f"needs an Ampere card or newer, which a {setup.card.name} is not"
+    elif setup.stage == 3:
+        problem = "does not work under ZeRO-3, which gathers weights inside the blocks"
+    else:
+        return
+    raise UserError(f"--compile {problem}. Drop it.")

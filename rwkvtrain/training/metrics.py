@@ -22,6 +22,7 @@ from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.base import LossScale, StepResult
 from rwkvtrain.inference.scoring import Score, perplexity
+from rwkvtrain.planning.watch import HOST_BOUND
 from rwkvtrain.training.checkpoint import Progress
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {desc}"
@@ -78,6 +79,8 @@ class Reporter(ExitStack):
         split = {"data": on_data, "compute": result.compute_seconds}
         split["wait"] = max(0.0, seconds - sum(split.values()))
         split |= {"steps": 1, "tokens": result.tokens, "seconds": seconds}
+        if result.launch_seconds is not None:
+            split["launch"] = result.launch_seconds
         self._on_step(split)
         for key, amount in split.items():
             self._unlogged[key] += amount
@@ -89,7 +92,8 @@ class Reporter(ExitStack):
         if due:
             record = {"loss": result.loss, "lr": lr, "grad_norm": result.grad_norm}
             record |= {"tokens_per_s": round(rate, 1), "skipped": progress.skipped}
-            record |= {f"{part}_s": round(tally[part] / tally["steps"], 5) for part in _PARTS}
+            parts = [*_PARTS, "launch"] if "launch" in tally else _PARTS
+            record |= {f"{part}_s": round(tally[part] / tally["steps"], 5) for part in parts}
             self._record(record | ({"loss_scale": scale.scale} if scale else {}))
             tally.clear()
         status = self._status(result.loss, lr, rate)
@@ -114,6 +118,8 @@ class Reporter(ExitStack):
         split = ", ".join(
             f"{self._whole[key] / seconds:.0%} {word}" for key, word in _PARTS.items()
         )
+        if self._whole["launch"] > HOST_BOUND * self._whole["compute"]:
+            split += "; Python set the pace, not the GPU"
         return f" at {self._whole['tokens'] / seconds:,.0f} tokens/s ({split})"
 
     def end_bar(self) -> None:

@@ -7,10 +7,12 @@ from rwkvtrain.base import console, hardware
 from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.data import preview
 from rwkvtrain.engine.base import Engine
+from rwkvtrain.engine.capture import start_graphs
 from rwkvtrain.engine.feed import Feed
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.inference import scoring
+from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import out_of_memory, summary
@@ -36,10 +38,14 @@ def train(parse: job.Parse, started: float) -> Result:
         settings, schedule = ready.settings, ready.schedule
         progress = start.progress if start else Progress()
         limits.check_batch(ready.forecast)
+        limits.check_compile(ready.forecast)
         _show_an_example(ready)
         summary.announce(ready.forecast)
 
         stack.enter_context(out_of_memory.memory_explained(settings))
+        if settings.compile and isinstance(ready.model, HuggingFaceModel):
+            console.say("Compiling the blocks on first use, which may take a minute")
+            ready.model.compile_blocks()
         objective = Objective(ready.model, settings.logit_penalty)
         engine = stack.enter_context(
             start_engine(objective, settings, ready.config, world, ready.device)
@@ -47,6 +53,8 @@ def train(parse: job.Parse, started: float) -> Result:
         if start:
             start.restore(engine)
         _announce(engine, schedule, start)
+        costs = ready.forecast.costs
+        console.say(start_graphs(engine, settings, costs.ragged, costs.beside_graphs()))
         if world.rank == 0:
             folder.begin(ready.recipe, progress.step)
         writer = Writer(

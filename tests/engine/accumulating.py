@@ -31,7 +31,7 @@ def first_moment(precision, config, batches):
     objective = Objective(live_model(n_layer=1))
     with start_engine(objective, settings, config, world, torch.device("cpu")) as engine:
         engine.train_step(StepData([(row, row)] * batches, tokens, tokens), lr=0.0)
-        return torch.cat([engine.gather(name, "exp_avg").flatten() for name in engine.parameters])
+        return torch.cat([engine.gather(name, "exp_avg").flatten() for name in engine.shapes])
 
 
 if __name__ == "__main__":

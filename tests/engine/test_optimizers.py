@@ -10,13 +10,13 @@ from tests.runs import TINY, assert_same_bits, curve
 
 
 class Momentum(optimizers.Optimizer):
-    def __init__(self, model, settings):
-        self.inner = torch.optim.SGD(optimizers.parameter_groups(model, settings), momentum=0.9)
+    def __init__(self, groups, settings):
+        self.inner = torch.optim.SGD(groups, momentum=0.9)
 
     def state_names(self, weight_name):
         return ("momentum_buffer",)
 
-    def blank_state(self, like, weight_name, updates):
+    def blank_state(self, like, updates):
         return {"momentum_buffer": torch.zeros_like(like)}
 
 

@@ -12,7 +12,7 @@ import rwkvtrain
 from rwkvtrain import finetune
 from rwkvtrain.config.flags import parse
 from rwkvtrain.config.settings import MODEL_TYPES
-from rwkvtrain.engine.optimizers import make_optimizer
+from rwkvtrain.engine.optimizers import parameter_groups
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.ops import choice
 from tests.models.live import live_model
@@ -51,7 +51,7 @@ def test_an_existing_run_is_never_overwritten(tmp_path, text_file, capsys):
 def test_parameter_groups():
     model = live_model()
     names = {parameter: name for name, parameter in model.named_parameters()}
-    groups = make_optimizer(model, parse("finetune", ["--weight_decay=0.1"])).inner.param_groups
+    groups = parameter_groups(model, parse("finetune", ["--weight_decay=0.1"]))
     found = {names[p]: (g["lr_scale"], g["weight_decay"]) for g in groups for p in g["params"]}
     assert len(found) == len(names)
     assert found["blocks.0.att.time_decay"] == (2, 0)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.feed import StepData
-from rwkvtrain.engine.optimizers import make_optimizer
+from rwkvtrain.engine.optimizers import make_optimizer, parameter_groups
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
@@ -66,7 +66,9 @@ def ceiling_step(settings: Settings, device: torch.device) -> Work:
     model, dtype = live_model(settings, device), hardware.DTYPES[settings.precision]
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
-    optimizer = make_optimizer(model, settings.with_choices(lr_init=RATE)).inner
+    optimizer = make_optimizer(
+        parameter_groups(model, settings), settings.with_choices(lr_init=RATE)
+    ).inner
     tokens = settings.batch_size * settings.ctx_len
     layers = []
     rows: dict[int, Tensor] = {}

@@ -66,6 +66,7 @@ def forecast(settings: Settings) -> Forecast:
         settings,
         Workload.of(model),
         Setup.of(card, processes, config),
+        ragged=data.chat,
     )
     if settings.batch_size == AUTO_BATCH:
         largest = costs.largest_batch(batching.most_useful(settings, processes, data.windows))

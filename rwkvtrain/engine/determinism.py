@@ -1,0 +1,56 @@
+"""Have torch's GPU kernels add in a fixed order, so that a resumed run keeps its bits.
+
+Our own kernels always do. Attention's backward, which GPT-style models use, does only if asked.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import first_line
+from rwkvtrain.data.rows import collate
+from rwkvtrain.engine import graphs
+from rwkvtrain.engine.base import Engine
+
+_TRIED_LENGTH = 8
+
+
+@contextmanager
+def fixed_order(engine: Engine) -> Iterator[None]:
+    was_on = torch.are_deterministic_algorithms_enabled()
+    was_filling = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # older cuBLAS asks for it
+    torch.use_deterministic_algorithms(True)
+    _fill_new_tensors(False)  # that would cost a launch for each
+    try:
+        if problem := _refusal(engine):
+            torch.use_deterministic_algorithms(was_on)
+            console.warn(f"A resumed run of this model will differ in the last bits: {problem}")
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on)
+        _fill_new_tensors(was_filling)
+
+
+def _fill_new_tensors(fill: bool) -> None:
+    torch.utils.deterministic.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
+
+
+def _refusal(engine: Engine) -> str | None:
+    """torch refuses an operation that has no fixed order, and one short batch finds it."""
+    tokens = torch.zeros(1, _TRIED_LENGTH, dtype=torch.int64, device=engine.device)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            if engine.stage == 3:  # its weights exist only inside DeepSpeed's hooks
+                engine.entropy(collate([]))
+            else:
+                with graphs.unhooked(engine.trainee, lambda *_: None):
+                    engine.trainee(tokens, tokens)[0].backward()
+    except RuntimeError as error:
+        if "deterministic" not in str(error):
+            raise
+        return first_line(error, 100)
+    return None
