@@ -13,6 +13,7 @@ from rwkvtrain.config.settings import BENCH_PARTS, Settings
 _TITLES = {
     "kernels": "Kernels, forward and backward. The floor is a copy of the bytes that they move.",
     "steps": "Training steps. The ceiling has only the matrix products and the optimizer.",
+    "engines": "Steps with and without ZeRO-2. On a CPU, launches are torch's calls.",
     "contexts": "Short and long windows.",
     "memory": "Memory saved for backward by each added window.",
 }

@@ -25,7 +25,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run only the tests for a GPU, on one")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu"):
+        items[:] = [item for item in items if _is_for_a_gpu(item)]
+
+
+def _is_for_a_gpu(item):
+    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    return item.get_closest_marker("gpu") or chosen.get("backend") == "cuda"
+
+
 def pytest_configure(config):
+    if not config.getoption("--gpu"):  # the other tests expect a CPU's precision and messages
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     os.environ["OMP_NUM_THREADS"] = "1"  # test workers and their launches share the cores
     torch.set_num_threads(1)

@@ -19,7 +19,7 @@ FIXED, REPORTED = OnResume.FIXED, OnResume.REPORTED
 MODEL_TYPES: tuple[str, ...] = ("RWKV", "RWKV-4", "RWKV-ffnPre", "SpikeGPT", "SpikeGPT-ffnPre")
 MODEL_TYPES += ("RWKV-5", "RWKV-6", "RWKV-7", "GPT")
 SCHEDULES = ("cosine", "linear", "exponential", "constant", "wsd")
-BENCH_PARTS = ("kernels", "steps", "contexts", "memory")
+BENCH_PARTS = ("kernels", "steps", "engines", "contexts", "memory")
 LATEST = "latest"
 AUTO_BATCH = 0
 

@@ -60,7 +60,7 @@ def test_loss_and_gradients_keep_their_bits(model_type, most, width, dtype):
 def test_a_stage_s_gradient_is_ready_before_earlier_blocks_run_backward():
     _, trainee = flattened()
     events = []
-    last = next(flat for flat in trainee.flats if "blocks.2.ffn.value.weight" in flat.slots)
+    last = next(flat for flat in trainee.flats if "blocks.2.att.value.weight" in flat.slots)
     last.whole.register_post_accumulate_grad_hook(lambda _: events.append("last stage"))
     trainee.objective.model.blocks[0].ffn.value.register_full_backward_hook(
         lambda *_: events.append("first block")

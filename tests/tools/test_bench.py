@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.tools.bench import memory, steps, suite
+from rwkvtrain.tools.bench import launches, memory, steps, suite
 from tests.runs import command, json_of
 
 CPU = torch.device("cpu")
@@ -29,6 +29,8 @@ def test_every_part_as_json(capsys, tiny_shapes):
     assert {row["op"] for row in report["kernels"]} >= {"wkv4", "lif", "mix", "cross_entropy"}
     assert all(row.keys() >= {"ours_ms", "reference_ms", "floor_ms"} for row in report["kernels"])
     assert report["steps"][0].keys() >= {"of_ceiling", "transformers_tokens_per_s"}
+    assert [row["engine"] for row in report["engines"]] == ["plain", "zero2"]
+    assert all(row["launches"] > 2 * 21 for row in report["engines"])
     assert [row["ctx_len"] for row in report["contexts"]] == [16, 160]
     full, half, recomputed = (row["mib_per_window"] for row in report["memory"])
     assert full > half > recomputed > 0
@@ -41,6 +43,11 @@ def test_one_part_as_a_table(capsys, tiny_shapes):
     assert "of ceiling" in out
     assert "SpikeGPT 2 x 24" in out
     assert "floor" not in out
+
+
+def test_work_on_two_streams_at_once_counts_once():
+    assert launches.covered([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
+    assert launches.covered([]) == 0
 
 
 def test_an_unknown_gpu_gets_no_utilisation():

@@ -1,13 +1,15 @@
 """Whole training steps, beside their ceiling and beside transformers' RWKV."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from rwkvtrain.base import hardware
+from rwkvtrain.base import console, hardware
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.engine.base import StepResult
+from rwkvtrain.engine.capture import start_graphs
 from rwkvtrain.engine.feed import StepData
 from rwkvtrain.engine.optimizers import make_optimizer, parameter_groups
 from rwkvtrain.engine.rendezvous import World
@@ -52,12 +54,18 @@ def matrix_shapes(settings: Settings) -> list[torch.Size]:
 
 
 @contextmanager
-def our_step(settings: Settings, device: torch.device) -> Iterator[Work]:
+def our_step(settings: Settings, device: torch.device) -> Iterator[Callable[[], StepResult]]:
     """The very step that `finetune` takes on one process."""
     objective = Objective(live_model(settings, device), settings.logit_penalty)
     tokens = settings.batch_size * settings.ctx_len
     data = StepData([random_batch(settings)], tokens, tokens)
-    with start_engine(objective, settings, EngineConfig(), World(), device) as engine:
+    config = (
+        EngineConfig.read(settings, device.type == "cpu") if settings.deepspeed else EngineConfig()
+    )
+    with start_engine(objective, settings, config, World(), device) as engine:
+        graphs = start_graphs(engine, settings)
+        if device.type == "cuda" and settings.cuda_graphs != "off" and not engine.trainee.captured:
+            console.warn(graphs)
         yield lambda: engine.train_step(data, RATE)
 
 

@@ -9,11 +9,13 @@ import torch
 
 from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.engine import graphs
 from rwkvtrain.inference import model_loading
-from rwkvtrain.tools.bench import kernels, memory, steps
+from rwkvtrain.tools.bench import kernels, launches, memory, steps
 from rwkvtrain.tools.bench.timing import race
 
 Row = dict[str, Any]
+_MOST_OVERFLOWS = 16  # halvings that take the first loss scale down to 1
 
 # Dense 16-bit tensor-core peaks in TFLOP/s, from NVIDIA's data sheets, by the driver's name.
 PEAKS = {"Tesla V100-SXM2": 125, "Tesla V100-PCIE": 112, "Tesla T4": 65, "NVIDIA A100-": 312}
@@ -28,6 +30,8 @@ class Shapes:
     medium: tuple[int, int] = (6, 512)
     reference: tuple[int, int] = (18, 768)
     reference_vocabulary: int = 50277
+    rwkv7: tuple[int, int] = (12, 768)
+    world_vocabulary: int = 65536
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,52 @@ class Suite:
         for model_type in ("SpikeGPT", "RWKV-6", "RWKV-7"):
             yield self._step(self._model(model_type, self.shapes.medium), 0.15)
         if self.device.type == "cuda":
-            roomy = torch.cuda.get_device_properties(self.device).total_memory > 14 << 30
-            for size in (3, 12) if roomy and self.settings.precision != "fp32" else (1,):
+            for size in (3, 12) if self._roomy else (1,):
                 yield self._step(self._reference().with_choices(batch_size=size), 0.1)
+
+    def engines(self) -> Iterator[Row]:
+        first, *others = self._engine_cases()
+        cases = [first.with_choices(deepspeed=None), first, *others]
+        if self.device.type == "cuda":
+            cases.append(first.with_choices(cuda_graphs="off"))
+        for case in cases:
+            with steps.our_step(case, self.device) as step:
+                for _ in range(_MOST_OVERFLOWS):  # a skipped step is quicker than a real one
+                    if not step().skipped:
+                        break
+                seconds = race({"ours": step}, self.device, 0.05 * case.seconds)["ours"]
+                activity = launches.observe(step, self.device)
+            del step
+            graphs.release_memory()
+            yield self._label(case) | {
+                "batch_size": case.batch_size,
+                "precision": case.precision,
+                "engine": case.deepspeed or "plain",
+                "cuda_graphs": case.cuda_graphs if self.device.type == "cuda" else None,
+                "step_ms": 1000 * seconds,
+                "launches": activity.launches,
+                "of_step_busy": activity.busy_seconds and activity.busy_seconds / seconds,
+            }
+
+    def _engine_cases(self) -> list[Settings]:
+        if not self._roomy:
+            return [self._model("SpikeGPT", self.shapes.small).with_choices(deepspeed="zero2")]
+        spiking = self._reference().with_choices(precision="fp16", deepspeed="zero2-v100")
+        rwkv7 = self._model("RWKV-7", self.shapes.rwkv7).with_choices(
+            vocab_size=self.shapes.world_vocabulary, deepspeed="zero2"
+        )
+        return [
+            spiking.with_choices(batch_size=12),
+            spiking.with_choices(batch_size=3),
+            rwkv7.with_choices(batch_size=16, ctx_len=self.shapes.ctx_len // 2),
+            rwkv7.with_choices(batch_size=2, ctx_len=self.shapes.ctx_len * 4),
+        ]
+
+    @property
+    def _roomy(self) -> bool:
+        if self.device.type != "cuda" or self.settings.precision == "fp32":
+            return False
+        return torch.cuda.get_device_properties(self.device).total_memory > 14 << 30
 
     def contexts(self) -> Iterator[Row]:
         short = self._model("RWKV-4", self.shapes.medium)

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Checks and times this checkout on one GPU, without a network, and writes one file to send us.
+#
+#   launch/gpu-check.sh [REPORT]    REPORT is gpu-check.txt by default
+#
+# It uses .venv, which `launch/setup.sh dev` makes, or the interpreter that PYTHON names.
+set -uo pipefail
+report=$(realpath "${1:-gpu-check.txt}")
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
+python=${PYTHON:-.venv/bin/python}
+export HF_HUB_OFFLINE=1
+
+if ! "$python" -c 'import pytest, hypothesis' 2>/dev/null; then
+  echo "error: $python lacks the test tools. Run launch/setup.sh dev, or set PYTHON." >&2
+  exit 2
+fi
+if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+  echo "error: torch finds no GPU. \`rwkvtrain doctor\` says why." >&2
+  exit 2
+fi
+
+failed=0
+# The limits add up to five minutes. A part that fails or runs out does not stop the others.
+part() {
+  local title=$1 limit=$2 began=$SECONDS status=0
+  printf '\n== %s\n' "$title" | tee -a "$report"
+  timeout --kill-after 5 "$limit" "$python" "${@:3}" >>"$report" 2>&1 || status=$?
+  case $status in
+    0) outcome=ok ;;
+    124 | 137) outcome="out of time" failed=1 ;;
+    *) outcome=FAILED failed=1 ;;
+  esac
+  echo "== $title: $outcome after $((SECONDS - began)) s" | tee -a "$report"
+}
+
+slack=${SLACK:-1} # multiplies the limits, for a slow machine
+{ date && git describe --always --dirty && nvidia-smi; } >"$report" 2>&1
+part "Graphs against ordinary steps, and resuming" $((90 * slack)) \
+  -m pytest --gpu -v --tb=short -m "not slow" tests/engine/test_on_gpu.py
+part "Speed" $((90 * slack)) -m rwkvtrain bench --only engines --seconds 20
+part "Kernels and models" $((120 * slack)) \
+  -m pytest --gpu -q --tb=short -m "not slow" tests/ops tests/models
+echo "The report is in $report. It holds this machine's paths, and none of your data."
+exit $failed

@@ -1,0 +1,44 @@
+"""Real CUDA graphs, and runs in a card's own precision. `pytest --gpu` runs these."""
+
+import pytest
+import torch
+
+from tests import worker
+from tests.runs import assert_same_bits, curve
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and --gpu"),
+]
+
+SMALL = {"n_layer": 4, "n_embd": 128, "ctx_len": 128, "batch_size": 4, "max_steps": 8}
+CASES = {
+    "SpikeGPT": {"model_type": "SpikeGPT", "precision": "fp16", "grad_accum": 2},
+    "SpikeGPT under ZeRO-2": {"model_type": "SpikeGPT", "deepspeed": "zero2-v100", "grad_accum": 2},
+    "RWKV-7 under ZeRO-2": {"model_type": "RWKV-7", "deepspeed": "zero2"},
+    "RWKV-6 with grad_cp": {"model_type": "RWKV-6", "grad_cp": True},
+    "GPT": {"model_type": "GPT"},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_graphs_follow_ordinary_steps_and_resume_to_the_same_bits(case, tmp_path, text_file):
+    def run(name, **more):
+        worker.run(proj_dir=tmp_path / name, data_file=text_file, **SMALL, **CASES[case], **more)
+
+    run("eager", cuda_graphs="off")
+    run("replayed", cuda_graphs="on")
+    assert curve(tmp_path / "replayed") == pytest.approx(curve(tmp_path / "eager"), rel=1e-4)
+    run("resumed", cuda_graphs="on", signal_at=4)
+    run("resumed", cuda_graphs="on", resume=True)
+    assert_same_bits(tmp_path / "replayed", tmp_path / "resumed")
+
+
+@pytest.mark.slow
+def test_compiled_blocks_follow_ordinary_ones(tmp_path, text_file):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs an Ampere card or newer")
+    for name in ("ordinary", "compiled"):
+        more = {"model_type": "GPT", "precision": "fp32", "compile": name == "compiled"}
+        worker.run(proj_dir=tmp_path / name, data_file=text_file, **SMALL, **more)
+    assert curve(tmp_path / "compiled") == pytest.approx(curve(tmp_path / "ordinary"), rel=1e-4)
