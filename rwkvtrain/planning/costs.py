@@ -26,19 +26,21 @@ class Conditions:
 GOOD = Conditions(
     share_of_flops=0.65,
     share_of_bandwidth=0.8,
-    launch_seconds=12e-6,
+    launch_seconds=22e-6,
     slowest_link=math.inf,
     hidden_exchange=0.8,
 )
 POOR = Conditions(
     share_of_flops=0.35,
     share_of_bandwidth=0.5,
-    launch_seconds=30e-6,
+    launch_seconds=55e-6,
     slowest_link=6e9,
     hidden_exchange=0.0,
 )
 _HOST_LINK, _HOST_UPDATES = 10e9, 1e9  # under offload: bytes and parameters per second
-_RECURRENCE_STEP_SECONDS = 2e-6  # a GPU runs a head's tokens one after the other
+# A GPU runs a head's tokens one after the other; those of size 64 in tiles.
+_RECURRENCE_STEP_SECONDS, _TILED_STEP_SECONDS = 3.7e-6, 0.3e-6
+_LAUNCHES_OF_ZERO = 300  # for each step, outside any graph
 _TRAFFIC_PER_KEPT_BYTE = 6
 _GRAPHS_HOLD_BACK = 0.25  # of a batch's memory again, since their pool serves nothing else
 _REPLAYED_LAUNCH_SECONDS = 2e-6
@@ -210,6 +212,8 @@ class Costs:
             update = self.work.trained * (2 * self._element / _HOST_LINK + 1 / _HOST_UPDATES)
         update /= self.setup.processes if self.setup.stage else 1
         waiting = settings.grad_accum * max(0.0, host - device)
+        if self.setup.stage and card.capability:
+            waiting += _LAUNCHES_OF_ZERO * conditions.launch_seconds
         waiting += self._exchange_time(conditions, max(device, host))
         return StepTime(settings.grad_accum * device + update, waiting)
 
@@ -230,7 +234,8 @@ class Costs:
         per_token += traffic / (card.bandwidth * conditions.share_of_bandwidth)
         device = settings.batch_size * window * per_token
         if spec.head_size and card.capability:
-            device += again * spec.n_layer * window * _RECURRENCE_STEP_SECONDS
+            step = _TILED_STEP_SECONDS if spec.head_size == 64 else _RECURRENCE_STEP_SECONDS
+            device += again * spec.n_layer * window * step
         launches = again * segments * work.launches
         if self.with_graphs:
             return device + launches * _REPLAYED_LAUNCH_SECONDS, 0.0
