@@ -71,9 +71,12 @@ def test_expanding_changes_neither_results_nor_exports(folder, tmp_path, monkeyp
     monkeypatch.setattr(hardware, "capability", lambda _: V100)
     model = rwkvtrain.load_model(folder)
     torch.testing.assert_close(train_score_and_generate(model), expected)
-    writers.write_folder(model, torch.float32, None, 16, tmp_path / "export")
-    model.write_config(tmp_path / "checkpoint", shards={})
+    for name in ("export", "checkpoint"):
+        (tmp_path / name).mkdir()
+    writers.FOLDER.write(writers.Export(model, torch.float32, None, 16), tmp_path / "export")
+    model.write_configs(tmp_path / "checkpoint", torch.float32, None)
     original = json.loads((folder / "config.json").read_text())
+    original["rope_theta"] = original["rope_parameters"]["rope_theta"]  # added for transformers 4
     for name in ("export", "checkpoint"):
         assert json.loads((tmp_path / name / "config.json").read_text()) == original
 

@@ -205,7 +205,9 @@ def _unasked_heading(tokenizer: HuggingFaceTokenizer) -> str:
         return ""
     before, _, after = answered.partition(_MARKER)
     heading = after.lstrip().removeprefix(tokenizer.leading_mark(after) or "").lstrip()
-    return heading if asked == before and asked.endswith(heading) else ""
+    # Jinja drops a template's last line break, which the heading has everywhere else.
+    opens_an_answer = asked.rstrip() == before.rstrip() and asked.endswith(heading)
+    return heading if opens_an_answer else ""
 
 
 def _closing(tokenizer: HuggingFaceTokenizer, when_last: str, rest: str) -> str:

@@ -65,7 +65,7 @@ def test_offline_it_says_where_to_put_the_file(pages, tmp_path):
 def test_a_download_that_breaks_off_is_not_kept(pages, monkeypatch, tmp_path):
     with serving({RAW_TEST: bytes(1000)}, break_off=True) as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
-        with pytest.raises(UserError, match="broke off after 500 bytes"):
+        with pytest.raises(UserError, match="received 500 bytes, expected 1000"):
             corpus_of("wikitext-2:test")
     assert not list((tmp_path / "datasets/wikitext-2").iterdir())
 
