@@ -5,6 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rwkvtrain
@@ -55,6 +56,9 @@ def test_train_resume_evaluate_generate_and_export(tmp_path, text_file, capsys, 
         return tmp_path / name
 
     merged = exported("merged")
+    # Older transformers know only the names that the base was published with.
+    names = [load_file(folder / "model.safetensors").keys() for folder in (merged, base)]
+    assert names[0] == names[1]
     models = [AutoModelForCausalLM.from_pretrained(merged)]
     if lora_rank:
         apart = exported("apart", "--adapter", "apart")

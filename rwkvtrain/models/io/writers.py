@@ -96,6 +96,10 @@ def _write_transformers(
         _check_range(name, parameter)
     # transformers refuses to save some published settings; the base's file replaces this one.
     model.inner.generation_config = GenerationConfig()
+    # A run's folder has this transformers' own names, so loading it renamed nothing. Without that
+    # record, saving goes back to the published names, which older versions need.
+    if not getattr(model.inner, "_weight_conversions", None):
+        model.inner._weight_conversions = None
     model.inner.save_pretrained(folder)
     model.write_configs(folder, dtype, tokenizer)
 
