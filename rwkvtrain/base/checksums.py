@@ -1,17 +1,21 @@
 """The SHA-256 of a stored folder's files, by which damage is found."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from rwkvtrain.base import files
+from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import NewerFormatError, UserError
 
 FORMAT = 1
 NAME = "checksums.json"
 
 
-def write(folder: Path, paths: Iterable[Path]) -> None:
-    sums = {str(path.relative_to(folder)): files.file_sha256(path) for path in sorted(paths)}
+def write(
+    folder: Path, paths: Iterable[Path], advance: Callable[[int], object] = console.ignore
+) -> None:
+    sums = {
+        str(path.relative_to(folder)): files.file_sha256(path, advance) for path in sorted(paths)
+    }
     files.write_json(folder / NAME, {"format": FORMAT, "sha256": sums})
 
 

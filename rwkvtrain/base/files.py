@@ -156,7 +156,10 @@ def lease(path: Path) -> SoftFileLease:
 
     A dead holder's lock is taken at once on the same host, and after LEASE_SECONDS elsewhere.
     """
-    return SoftFileLease(path, lease_duration=LEASE_SECONDS, heartbeat_interval=1)
+    # If it were thread-local, a thread that saves would never see that it has been lost.
+    return SoftFileLease(
+        path, lease_duration=LEASE_SECONDS, heartbeat_interval=1, thread_local=False
+    )
 
 
 def build_once(target: Path, build: Callable[[Path], None]) -> bool:

@@ -3,12 +3,18 @@
 import math
 from dataclasses import dataclass, replace
 
+import torch
+
+from rwkvtrain.base import hardware
 from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.loading import TrainingData
 from rwkvtrain.planning.costs import GOOD, POOR, Costs
 
 _DISK_BYTES_PER_SECOND = 250e6  # written, synced and hashed
+_COPIED_BYTES_PER_SECOND = 5e9  # into a snapshot, from a card or within the host
+_SPARE_ON_ANOTHER_HOST = 16 << 30  # for each process
+SNAPSHOT_SHARE = 0.5  # the most that a snapshot may take of the host memory that training leaves
 
 
 @dataclass(frozen=True)
@@ -87,9 +93,7 @@ class Forecast:
         rounds = self._validations + 1 if is_new_run else self._validations
         batches = rounds * math.ceil(valid / at_once) + math.ceil(data.test_windows / at_once)
         working = self._steps_left * pace.step + batches * pace.scored_batch
-        final = self.checkpoint_bytes / 3  # the weights without Adam's two moments
-        written = self._saves(working) * self.checkpoint_bytes + final
-        return pace.start + working + written / _DISK_BYTES_PER_SECOND
+        return pace.start + working + self._seconds_held_by_saves(working)
 
     def seconds_range(self) -> tuple[float, float]:
         good, poor = self.paces()
@@ -100,9 +104,26 @@ class Forecast:
         return 12 * self.costs.work.trained
 
     @property
+    def snapshot_fits(self) -> bool:
+        """Whether the host has room for a copy of a checkpoint, to write in the background."""
+        card = self.costs.setup.card
+        if not card.capability:
+            spare = card.memory - sum(self.costs.memory().values())
+        elif self.settings.gpus:
+            spare = _SPARE_ON_ANOTHER_HOST
+        else:
+            spare = hardware.free_memory(torch.device("cpu"))
+        return self.checkpoint_bytes <= SNAPSHOT_SHARE * spare
+
+    @property
+    def saves_midway(self) -> bool:
+        """Whether a save is likely before the one at the end."""
+        return self._most_saves > 1
+
+    @property
     def disk_bytes(self) -> int:
         """At most: the kept checkpoints, the best, one being written, and `final`."""
-        saves, keep = self._saves(self._steps_left * self.paces()[1].step), self.settings.keep_last
+        saves, keep = self._most_saves, self.settings.keep_last
         best = 1 if self.data.valid_windows else 0
         kept = min(saves, keep + best + 1) if keep else saves
         return kept * self.checkpoint_bytes + self.checkpoint_bytes // 3
@@ -122,6 +143,20 @@ class Forecast:
         if (every := self.settings.eval_every) is None:
             return math.ceil(self._epochs_left)
         return math.ceil(self._steps_left / every) if every else 1
+
+    @property
+    def _most_saves(self) -> int:
+        return self._saves(self._steps_left * self.paces()[1].step)
+
+    def _seconds_held_by_saves(self, working: float) -> float:
+        saves, write = self._saves(working), self.checkpoint_bytes / _DISK_BYTES_PER_SECOND
+        midway = write
+        if self.snapshot_fits:
+            # The next save waits for what is left of this one's write.
+            unhidden = max(0.0, write - working / saves)
+            midway = self.checkpoint_bytes / _COPIED_BYTES_PER_SECOND + unhidden
+        final = write / 3  # the weights without Adam's two moments
+        return (saves - 1) * midway + write + final
 
     def _saves(self, seconds: float) -> int:
         """Occasions mostly coincide, so the most frequent one decides."""

@@ -1,9 +1,10 @@
 """The one checkpoint format, for every engine and process count. See docs/formats.md."""
 
+import copy
 import dataclasses
 import filecmp
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,6 +43,10 @@ class Progress:
     first_valid_loss: float | None = None  # before any training
     earlier_best_steps: list[int] = field(default_factory=list)  # by other validation data
 
+    @property
+    def updates(self) -> int:
+        return self.step - self.skipped
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -74,7 +79,7 @@ class Checkpoint:
 
     def restore(self, engine: Engine) -> None:
         """Give its optimizer state to an engine that was started on its weights."""
-        if updates := self.progress.step - self.progress.skipped:
+        if updates := self.progress.updates:
             with ExitStack() as stack:
                 shards = [
                     stack.enter_context(safe_open(self.folder / name, "pt"))
@@ -91,9 +96,21 @@ class Checkpoint:
             engine.restore_loss_scale(self.loss_scale)
 
 
+class WriteError(RunError):
+    """A failure that only the writing process sees."""
+
+
+@dataclass(frozen=True)
+class State:
+    """What a checkpoint records besides tensors, as it stood at its step."""
+
+    progress: Progress
+    loss_scale: LossScale | None
+
+
 @dataclass(frozen=True)
 class Writer:
-    """All processes call these together. Rank 0 writes, and holds one tensor at a time."""
+    """All processes gather together. Rank 0 writes, which needs nothing that a step changes."""
 
     engine: Engine
     settings: Settings
@@ -103,87 +120,116 @@ class Writer:
     recipe: str  # the text of config.yaml
     lock: SoftFileLease | None  # rank 0's hold on the run's folder
 
-    def save_final(self, target: Path, step: int) -> None:
+    @property
+    def checkpoint_bytes(self) -> int:
+        shapes = *self.engine.shapes.values(), *self._moment_shapes().values()
+        return 4 * sum(map(math.prod, shapes))
+
+    def state_now(self, progress: Progress) -> State:
+        return State(copy.deepcopy(progress), self.engine.loss_scale())
+
+    def gather_weights(self) -> Iterator[Tensor]:
+        """Each may be a view of live memory."""
+        for name in self.engine.shapes:
+            if not _is_finite(tensor := self.engine.gather(name)):
+                raise RunError(
+                    f"Training has diverged: {name} is no longer finite, so nothing was saved over "
+                    "the good weights. Run again with --resume and a lower --lr_init."
+                )
+            yield tensor
+
+    def gather_checkpoint(self, progress: Progress) -> Iterator[Tensor]:
+        yield from self.gather_weights()
+        if progress.updates:
+            for name, moment in self._moments():
+                yield self.engine.gather(name, moment)
+
+    def write_final(self, target: Path, step: int, tensors: Iterator[Tensor]) -> None:
         with self._publishing(target) as draft:
-            self._write_model(draft, math.inf, step)
-            if draft:
-                checksums.write(draft, draft.glob("*.safetensors"))
+            self._write_model(draft, tensors, math.inf, step)
+            checksums.write(draft, draft.glob("*.safetensors"))
             # The end of a run that was then extended may be published, or an adapter's base.
-            if draft and target.exists() and not _same_weights(draft, target):
+            if target.exists() and not _same_weights(draft, target):
                 console.say(f"The earlier {target} is kept as {files.set_aside(target).name}")
 
-    def save_checkpoint(self, target: Path, progress: Progress) -> None:
-        engine = self.engine
-        keys = [
-            (name, moment)
-            for name in engine.shapes
-            for moment in engine.optimizer.state_names(name)
-        ]
-        shapes = {f"{name}.{moment}": engine.shapes[name] for name, moment in keys}
-        with self._publishing(target) as draft:
-            self._write_model(draft, SHARD_BYTES, progress.step)
-            optimizer_files = []
-            if progress.step > progress.skipped:
-                moments = (engine.gather(name, moment) for name, moment in keys)
-                optimizer_files = [*_write_shards(draft, "optimizer", shapes, moments, SHARD_BYTES)]
-            if draft:
-                self._write_state(draft, progress, optimizer_files)
+    def write_checkpoint(
+        self,
+        target: Path,
+        state: State,
+        tensors: Iterator[Tensor],
+        may_interrupt: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`may_interrupt` is called often, and can end the write by raising an error."""
 
-    def _write_model(self, draft: Path | None, shard_bytes: float, step: int) -> None:
-        tensors = (self._finite(name) for name in self.engine.shapes)
+        def interruptible() -> Iterator[Tensor]:
+            for tensor in tensors:
+                may_interrupt()
+                yield tensor
+
+        source = interruptible()
+        with self._publishing(target) as draft:
+            self._write_model(draft, source, SHARD_BYTES, state.progress.step)
+            optimizer_files = []
+            if state.progress.updates:
+                shapes = self._moment_shapes()
+                optimizer_files = [*_write_shards(draft, "optimizer", shapes, source, SHARD_BYTES)]
+            self._write_state(draft, state, optimizer_files)
+            written = filter(Path.is_file, draft.rglob("*"))
+            checksums.write(draft, written, lambda _: may_interrupt())
+
+    def _moments(self) -> list[tuple[str, str]]:
+        state_names = self.engine.optimizer.state_names
+        return [(name, moment) for name in self.engine.shapes for moment in state_names(name)]
+
+    def _moment_shapes(self) -> tensorfile.Shapes:
+        return {f"{name}.{moment}": self.engine.shapes[name] for name, moment in self._moments()}
+
+    def _write_model(
+        self, draft: Path, tensors: Iterator[Tensor], shard_bytes: float, step: int
+    ) -> None:
         stem = "adapter" if self.model.adapter else "model"
         shards = _write_shards(draft, stem, self.engine.shapes, tensors, shard_bytes)
-        if draft:
-            weights.write_record(
-                draft,
-                self.model,
-                self.settings.ctx_len,
-                self.tokenizer,
-                shards,
-                step,
-                self.identity.reading,
-            )
+        weights.write_record(
+            draft,
+            self.model,
+            self.settings.ctx_len,
+            self.tokenizer,
+            shards,
+            step,
+            self.identity.reading,
+        )
 
-    def _finite(self, name: str) -> Tensor:
-        if not (tensor := self.engine.gather(name)).isfinite().all():
-            raise RunError(
-                f"Training has diverged: {name} is no longer finite, so nothing was saved over "
-                "the good weights. Run again with --resume and a lower --lr_init."
-            )
-        return tensor
-
-    def _write_state(self, draft: Path, progress: Progress, optimizer_files: list[str]) -> None:
-        scale = self.engine.loss_scale()
-        state: dict[str, Any] = {
+    def _write_state(self, draft: Path, state: State, optimizer_files: list[str]) -> None:
+        record: dict[str, Any] = {
             "format": FORMAT,
-            "progress": dataclasses.asdict(progress),
+            "progress": dataclasses.asdict(state.progress),
             "identity": dataclasses.asdict(self.identity),
-            "loss_scale": scale and dataclasses.asdict(scale),
+            "loss_scale": state.loss_scale and dataclasses.asdict(state.loss_scale),
             "optimizer": optimizer_files,
         }
-        files.write_json(draft / STATE, state)
+        files.write_json(draft / STATE, record)
         files.write_atomically(draft / CONFIG, self.recipe)
-        checksums.write(draft, filter(Path.is_file, draft.rglob("*")))
 
     @contextmanager
-    def _publishing(self, target: Path) -> Iterator[Path | None]:
-        if self.engine.world.rank:
-            yield None
-        else:
-            try:
-                with files.publish_folder(target, replace=True) as draft:
-                    yield draft
-                    if self.lock and self.lock.compromise:
-                        raise RunError(
-                            f"This run lost its lock on {self.settings.proj_dir} while it was "
-                            "suspended, and another may be writing there. If none is, use --resume."
-                        )
-            except OSError as error:
-                raise RunError(
-                    f"Cannot write {target}: {error.strerror}. Earlier checkpoints are intact. "
-                    "Make room, or lower --keep_last, then run again with --resume."
-                ) from None
-        self.engine.wait_for_all()  # nobody goes on, or exits, before the folder is in place
+    def _publishing(self, target: Path) -> Iterator[Path]:
+        try:
+            with files.publish_folder(target, replace=True) as draft:
+                yield draft
+                if self.lock and self.lock.compromise:
+                    raise WriteError(
+                        f"This run lost its lock on {self.settings.proj_dir} while it was "
+                        "suspended, and another may be writing there. If none is, use --resume."
+                    )
+        except OSError as error:
+            raise WriteError(
+                f"Cannot write {target}: {error.strerror}. Earlier checkpoints are intact. "
+                "Make room, or lower --keep_last, then run again with --resume."
+            ) from None
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    # A finite sum proves it in one pass and without scratch memory. A sum may overflow, though.
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
 def _same_weights(first: Path, second: Path) -> bool:
@@ -193,16 +239,9 @@ def _same_weights(first: Path, second: Path) -> bool:
 
 
 def _write_shards(
-    draft: Path | None,
-    stem: str,
-    shapes: tensorfile.Shapes,
-    tensors: Iterator[Tensor],
-    limit: float,
+    draft: Path, stem: str, shapes: tensorfile.Shapes, tensors: Iterator[Tensor], limit: float
 ) -> dict[str, tensorfile.Shapes]:
     shards = tensorfile.plan_shards(stem, shapes, limit)
-    if draft:
-        for name, shard in shards.items():
-            tensorfile.write(draft / name, shard, tensors)
-    for _ in tensors:  # the other ranks only take part in gathering
-        pass
+    for name, shard in shards.items():
+        tensorfile.write(draft / name, shard, tensors)
     return shards

@@ -18,6 +18,7 @@ from rwkvtrain.planning.watch import SpeedWatch
 from rwkvtrain.training import job, limits, signals, verdict
 from rwkvtrain.training.checkpoint import Checkpoint, Progress, Writer
 from rwkvtrain.training.metrics import Reporter
+from rwkvtrain.training.saver import Saver
 from rwkvtrain.training.trainer import Result, Trainer
 
 _SHOWN_CHARACTERS = 240  # of each part of the example
@@ -58,6 +59,7 @@ def train(parse: job.Parse, started: float) -> Result:
             recipe=ready.recipe,
             lock=lock,
         )
+        saver = stack.enter_context(Saver(writer, ready.forecast))
         stop = stack.enter_context(signals.signals_deferred())
         watch = SpeedWatch(ready.forecast, ready.backend.name)
         with (
@@ -73,7 +75,7 @@ def train(parse: job.Parse, started: float) -> Result:
                 engine=engine,
                 progress=progress,
                 folder=folder,
-                writer=writer,
+                saver=saver,
                 reporter=reporter,
                 started=started,
             )

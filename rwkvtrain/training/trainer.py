@@ -16,13 +16,14 @@ from rwkvtrain.data.rows import Rows
 from rwkvtrain.engine.base import Engine, StepResult
 from rwkvtrain.engine.feed import Feed
 from rwkvtrain.inference.scoring import Score, score_share
-from rwkvtrain.training.checkpoint import Progress, Writer
+from rwkvtrain.training.checkpoint import Progress
 from rwkvtrain.training.metrics import Reporter
 from rwkvtrain.training.run_folder import RunFolder
+from rwkvtrain.training.saver import Saver
 from rwkvtrain.training.signals import STOP_SIGNALS, StopRequest
 
 MOST_STUCK_STEPS = 10
-_TIMER = "--save_interval"
+_TIMER, _FAILED_SAVE = "--save_interval", "a failed save"
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Trainer:
     engine: Engine
     progress: Progress
     folder: RunFolder
-    writer: Writer
+    saver: Saver
     reporter: Reporter
     started: float  # on the monotonic clock
 
@@ -63,6 +64,8 @@ class Trainer:
             self._validate(valid)
         while progress.step < steps:
             result = self._step(stop)
+            if _FAILED_SAVE in result.stop_votes:
+                self.saver.wait()  # which raises its error on every process
             self._stop_if_diverged(result)
             if not result.skipped:
                 self._prune()  # only now has the newest checkpoint proved that it trains
@@ -70,15 +73,17 @@ class Trainer:
             if last:
                 progress.valid_loss = None  # an earlier score says nothing of the end
             best = valid and sound and self._due_validation() and self._validate(valid)
-            if last or (sound and (result.stop_votes or best or self._due_save())):
-                self._save()
             reasons = [vote for vote in result.stop_votes if vote != _TIMER]  # that one only saves
+            if last or (sound and (result.stop_votes or best or self._due_save())):
+                self._save(run_goes_on=not (last or reasons))
             if reasons and not last:
                 return self._stop(reasons[0])
+            if not last:
+                self.saver.warm_up()
         if valid and progress.valid_loss is None:
             self._require_finite_validation(valid)
         self._prune()
-        self.writer.save_final(self.folder.final, progress.step)
+        self.saver.save_final(self.folder.final, progress.step)
         self.test_score = self._score("test", self.data.test) if self.data.test else None
         test_loss = self.test_score.loss if self.test_score else None
         if test_loss is not None and not math.isfinite(test_loss):
@@ -119,6 +124,7 @@ class Trainer:
         ends_badly = doubtful and progress.step == self.schedule.steps
         if progress.stuck < MOST_STUCK_STEPS and not ends_badly:
             return
+        self.saver.wait()
         # Weights that give no finite loss were ruined by the last update.
         last_good = progress.last_update if finite else progress.last_update - 1
         good = [step for step in self.folder.steps() if step <= last_good]
@@ -171,6 +177,7 @@ class Trainer:
             "--time_limit": 0 < settings.time_limit <= now - self.started,
             "its stop file": self.engine.world.rank == 0 and self.folder.stop_request.exists(),
             _TIMER: 0 < settings.save_interval <= now - self._saved_at,
+            _FAILED_SAVE: self.saver.has_failed,
         }
 
     def _validate(self, rows: Rows) -> bool:
@@ -200,19 +207,21 @@ class Trainer:
         self.reporter.score(split, score := Score(nats, round(tokens)))
         return score
 
-    def _save(self) -> None:
+    def _save(self, run_goes_on: bool) -> None:
         self.reporter.sync()
-        self.writer.save_checkpoint(self.folder.checkpoint(self.progress.step), self.progress)
+        target = self.folder.checkpoint(self.progress.step)
+        self.saver.save_checkpoint(target, self.progress, run_goes_on)
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
         self._pruning_due = True
 
     def _prune(self) -> None:
-        if self._pruning_due and self.engine.world.rank == 0:
+        if self._pruning_due:
             spared = [self.progress.best_step, *self.progress.earlier_best_steps]
-            self.folder.prune(self.settings.keep_last, spared)
+            self.saver.once_saved(lambda: self.folder.prune(self.settings.keep_last, spared))
         self._pruning_due = False
 
     def _stop(self, why: str) -> Result:
+        self.saver.wait()
         if self.engine.world.rank == 0:
             files.write_atomically(self.folder.stopped, f"{why}\n")
             self.folder.stop_request.unlink(missing_ok=True)
