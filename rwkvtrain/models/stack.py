@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rwkvtrain.models import rwkv7
+from rwkvtrain.models import default_init, rwkv7
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.layers import Compute, MixingNorm, Norm, State, init_orthogonal
@@ -66,7 +66,8 @@ class LanguageModel(Model):
     @torch.no_grad()
     def from_scratch(cls, spec: ModelSpec, seed: int) -> "LanguageModel":
         torch.manual_seed(seed)
-        model = cls(spec)
+        with default_init.skipped():
+            model = cls(spec)
         model.emb.weight.uniform_(-1e-4, 1e-4)
         init_orthogonal(model.head.weight, 0.5)
         for layer, block in enumerate(model.blocks):
