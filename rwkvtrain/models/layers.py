@@ -15,6 +15,7 @@ from rwkvtrain.ops.backend import Backend
 
 # What a layer carries from one call to the next. An empty one starts a text.
 State = dict[str, Tensor]
+LARGE_MATRIX = 1 << 20  # elements; to make a smaller one orthogonal takes no time worth saving
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,21 @@ def ramp(spec: ModelSpec, power: float) -> Tensor:
     return (torch.arange(spec.n_embd) / spec.n_embd) ** power
 
 
+@torch.no_grad()
 def init_orthogonal(weight: Tensor, gain: float = 1.0) -> None:
+    """Draws the numbers that `nn.init.orthogonal_` does, and gives its result within rounding."""
     rows, columns = weight.shape
-    nn.init.orthogonal_(weight, gain * math.sqrt(max(1.0, rows / columns)))
+    gain *= math.sqrt(max(1.0, rows / columns))
+    oblong = max(rows, columns) >= 3 * min(rows, columns)
+    if gain == 0:
+        weight.normal_().zero_()  # the draw keeps the generator in its place for later weights
+    elif oblong and weight.numel() >= LARGE_MATRIX:
+        # QR by Cholesky is twice as fast, and no less exact here: a random matrix this oblong has
+        # a condition number under 4.
+        weight.normal_()
+        tall = weight if rows > columns else weight.T
+        triangle = torch.linalg.cholesky(tall.T @ tall, upper=True)
+        torch.linalg.solve_triangular(triangle, tall, upper=True, left=False, out=tall)
+        weight.mul_(gain)
+    else:
+        nn.init.orthogonal_(weight, gain)
