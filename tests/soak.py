@@ -2,14 +2,16 @@
 
     python -m tests.soak --kills 100
 
-Half the kills wait for a save to begin. With two processes, either or both are killed; a survivor
-has to notice and leave by itself. Workers fork from a server that has done the slow imports.
+Every other kill waits for a save, which goes on beside the steps, and hits the process that writes.
+With two processes, either or both are killed; a survivor has to notice and leave by itself. Workers
+fork from a server that has done the slow imports.
 """
 
 import argparse
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -25,7 +27,7 @@ SETTINGS |= {"max_steps": 40, "save_every": 3, "keep_last": 1, "eval_every": 10}
 SETTINGS |= {"valid_fraction": 0.1, "warmup_steps": 5, "resume": True}
 PATIENCE = 300
 
-_SLOW_IMPORTS = ["rwkvtrain.run", "rwkvtrain.engine.zero", "accelerate", "torch._dynamo"]
+_SLOW_IMPORTS = ["rwkvtrain.training.run", "rwkvtrain.engine.zero", "accelerate", "torch._dynamo"]
 _SLOW_IMPORTS += ["transformers.integrations", "deepspeed.runtime.zero.muon.muon_optimizer"]
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(_SLOW_IMPORTS)
@@ -81,16 +83,31 @@ def _drafts(run):
     return [*run.glob(".final.*.draft"), *run.glob("checkpoints/.step-*.draft")]
 
 
-def _attempt(run, processes, generator, step_seconds):
+def _freeze_in_a_save(workers, run, generator, step_seconds):
+    """Leave the writer suspended with a draft on the disk, unless the run ends first."""
+    writer = workers[0]
+    while _wait(workers, lambda: _drafts(run)):
+        time.sleep(generator.uniform(0, step_seconds))
+        if not writer.is_alive():
+            return
+        os.kill(writer.pid, signal.SIGSTOP)
+        time.sleep(0.02)  # for a rename that is under way
+        if _drafts(run):
+            return
+        os.kill(writer.pid, signal.SIGCONT)
+
+
+def _attempt(run, processes, generator, step_seconds, in_a_save=False):
     """Start or resume the run and, given a generator, kill it. Return whether a kill landed."""
     config = run / "config.yaml"
     before = config.exists() and config.stat().st_mtime_ns
     workers, victims = _start(run, processes), []
     if generator and _wait(workers, lambda: config.exists() and config.stat().st_mtime_ns > before):
         time.sleep(generator.uniform(0, 12 * step_seconds))
-        if generator.random() < 0.5 and _wait(workers, lambda: _drafts(run)):
-            time.sleep(generator.uniform(0, step_seconds / 2))
-        victims = generator.sample(workers, generator.randint(1, processes))
+        if in_a_save:
+            _freeze_in_a_save(workers, run, generator, step_seconds)
+        candidates = workers if in_a_save else generator.sample(workers, processes)
+        victims = candidates[: generator.randint(1, processes)]
         for victim in victims:
             victim.kill()
     codes = _exit_codes(workers)
@@ -109,7 +126,13 @@ def soak(home, processes, kills, seed=0):
     while tally.kills < kills:
         tally.runs += 1
         run = home / f"run-{tally.runs}"
-        while _attempt(run, processes, generator if tally.kills < kills else None, step_seconds):
+        while _attempt(
+            run,
+            processes,
+            generator if tally.kills < kills else None,
+            step_seconds,
+            in_a_save=tally.kills % 2 == 0,
+        ):
             tally.kills += 1
             tally.torn_saves += bool(_drafts(run))
         assert_same_bits(alone, run)
