@@ -17,7 +17,7 @@ from rwkvtrain import finetune
 from rwkvtrain.data.readers.english import english_text
 
 SHAPE = {"model_type": "SpikeGPT", "n_layer": 18, "n_embd": 768, "vocab_size": 50277}
-RUN = {"ctx_len": 64, "batch_size": 1, "max_steps": 10**6, "save_every": 1000, "keep_last": 1}
+RUN = {"ctx_len": 32, "batch_size": 1, "max_steps": 10**6, "save_every": 1000, "keep_last": 1}
 
 
 class Measured(Exception):

@@ -4,6 +4,8 @@ The public API is `rwkvtrain.load_model` and `rwkvtrain.finetune.run`. All else 
 """
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,6 +13,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["load_model"]
+
+# An idle OpenMP thread spins 300,000 times before it sleeps, which starves any other run on the
+# same cores; sleeping at once slows a lone run. libgomp reads this once, when torch loads it.
+if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def __getattr__(name: str) -> Any:
