@@ -1,4 +1,4 @@
-// What the CUDA kernels share: element types, thread geometry and the scan over time.
+// What the CUDA kernels share: element types and thread geometry.
 //
 // rwkvtrain/ops/cuda.py defines:
 //   T_MAX    the longest span of time steps in one launch
@@ -6,12 +6,14 @@
 //   CHUNKS   pieces of time that a block works on side by side (threadIdx.y)
 //   STEPS    time steps per chunk; they live in registers
 //   THREADS  threads per block in the kernels that are no recurrences
-//   MIX_ROWS time steps per block in mix.cu
+//   MIX_ROWS time steps whose parameter gradients one block adds up
+//   ALIGNED  see packs.cuh
 //   SIZE     the op's own constant, such as the number of mixes
 //   DECAYING_ANCHORS, ERASING_ANCHORS  see shared/recurrence.h
 //   ELEMENT_FLOAT32, ELEMENT_FLOAT16 or ELEMENT_BFLOAT16
 #pragma once
 #include "half.cuh"
+#include "instructions.cuh"
 
 constexpr int TILE = CHUNKS * STEPS;
 
@@ -35,32 +37,39 @@ __device__ inline Element narrow(float x) {
 }
 #endif
 
-__device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+__device__ inline float sigmoid(float x) { return reciprocal(1.f + quick_exp(-x)); }
 
 // The steps [start, start + length) of tensors shaped (batch, time, channels).
 struct Span {
   int batch, time, channels, start, length;
+
+  __device__ bool ends_text() const { return start + length == time; }
 };
 
 // The row and channel that a thread works on. Threads past the last channel stay in the block
-// for its barriers: they have no steps and write nothing.
+// for its barriers, and help to move its tiles.
 struct Place {
-  long long batch, first;
-  int channel, channels, length;
+  long long batch, corner;  // `corner` is the index of the block's first channel at its first step
+  int channel, channels, lanes, length;
   bool live;
 
-  __device__ explicit Place(Span span) : channels(span.channels) {
+  __device__ explicit Place(Span span) : channels(span.channels), length(min(span.length, T_MAX)) {
     const int groups = (channels + blockDim.x - 1) / blockDim.x;
-    const int wanted = blockIdx.x % groups * blockDim.x + threadIdx.x;
+    const int first = blockIdx.x % groups * blockDim.x;
     batch = blockIdx.x / groups;
-    live = wanted < channels;
-    channel = live ? wanted : channels - 1;
-    length = live ? min(span.length, T_MAX) : 0;
-    first = (batch * span.time + span.start) * channels + channel;
+    lanes = channels - first;
+    live = int(threadIdx.x) < lanes;
+    channel = live ? first + threadIdx.x : channels - 1;
+    corner = (batch * span.time + span.start) * channels + first;
   }
 
-  __device__ bool has(int step) const { return step < length; }
-  __device__ long long at(int step) const { return first + (long long)step * channels; }
+  __device__ bool has(int step) const { return live && step < length; }
+  __device__ long long at(int step) const { return in_tile(step, threadIdx.x); }
+  __device__ long long in_tile(int step, int lane) const {
+    return corner + (long long)step * channels + lane;
+  }
+  // The number of elements that exist in a step from `lane` on.
+  __device__ int left(int step, int lane) const { return step < length ? lanes - lane : 0; }
   // Index into a tensor shaped (batch, rows, channels).
   __device__ long long in_row(int row, int rows) const {
     return (batch * rows + row) * channels + channel;
@@ -77,51 +86,4 @@ __device__ inline void load_steps(float (&values)[N], const Stored* tensor, cons
 #pragma unroll
   for (int i = 0; i < N; ++i)
     values[i] = widen(where.has(begin + i) ? tensor[where.at(begin + i)] : Stored(0));
-}
-
-// Adds up each row of `parts` in a fixed order. All THREADS of the block have to call this.
-template <int N>
-__device__ inline void add_over_block(const float (&parts)[N][THREADS + 1], float (&totals)[N]) {
-  __syncthreads();  // block's parts written
-  if (threadIdx.x < N) {
-    float sums[4] = {};
-#pragma unroll 4
-    for (int thread = 0; thread < THREADS; thread += 4)
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] += parts[threadIdx.x][thread + i];
-    totals[threadIdx.x] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  }
-  __syncthreads();  // totals written
-}
-
-template <typename Piece>
-using Board = Piece[2][CHUNKS][LANES];
-
-template <typename Piece>
-struct Scanned {
-  Piece before;   // all that precedes this thread's chunk
-  Piece through;  // the same with this chunk
-  Piece total;    // the same with the whole tile
-};
-
-// Scans the chunks of a tile in log2(CHUNKS) rounds. `join(earlier, later)` must be associative.
-// Every thread of the block has to call this.
-template <typename Piece>
-__device__ inline Scanned<Piece> scan(Piece carried, Piece mine, int position,
-                                      Board<Piece>& board) {
-  const int lane = threadIdx.x;
-  if (position == 0) mine = join(carried, mine);
-  int side = 0;
-#pragma unroll
-  for (int reach = 1; reach < CHUNKS; reach *= 2, side ^= 1) {
-    board[side][position][lane] = mine;
-    __syncthreads();  // round written
-    if (position >= reach) mine = join(board[side][position - reach][lane], mine);
-  }
-  board[side][position][lane] = mine;
-  __syncthreads();  // results written
-  Scanned<Piece> result = {carried, mine, board[side][CHUNKS - 1][lane]};
-  if (position > 0) result.before = board[side][position - 1][lane];
-  __syncthreads();  // board free for the next tile
-  return result;
 }

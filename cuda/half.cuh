@@ -1,5 +1,5 @@
 // fp16 conversions as inline PTX, so that NVRTC needs no toolkit headers.
-// This is the only device code that the emulator in tests/ replaces.
+// The emulator in tests/ replaces this file.
 #ifndef RWKVTRAIN_HALF_CUH
 #define RWKVTRAIN_HALF_CUH
 

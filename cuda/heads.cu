@@ -22,7 +22,6 @@ DEVICE V get(const Row& row) { return row[threadIdx.x]; }
 DEVICE V gather(const float* from, int stride) { return from[(long long)threadIdx.x * stride]; }
 DEVICE V exp_of(V x) { return __expf(x); }
 DEVICE V where_below(V x, float limit, V yes, V no) { return x < limit ? yes : no; }
-DEVICE float inverse_root(float x) { return rsqrtf(x); }
 
 template <typename Stored>
 DEVICE V load(const Stored* from) {
@@ -33,16 +32,6 @@ DEVICE void store(float* to, V x) { to[threadIdx.x] = x; }
 #if !defined(ELEMENT_FLOAT32)
 DEVICE void store(Element* to, V x) { to[threadIdx.x] = narrow(x); }
 #endif
-
-DEVICE float sum(V x) {
-  __shared__ Row row;
-  __syncthreads();  // the last sum is read
-  put(row, x);
-  __syncthreads();  // terms written
-  float totals[4] = {};
-  UNROLL for (int lane = 0; lane < SIZE; ++lane) totals[lane % 4] += row[lane];
-  return (totals[0] + totals[1]) + (totals[2] + totals[3]);
-}
 
 #include "task.h"
 

@@ -1,8 +1,12 @@
 // Cross-entropy, logit penalty and their gradient, written over the logits. The formulas are in
-// rwkvtrain/ops/reference.py. A block takes one token, and reads its logits twice.
-#include "common.cuh"
+// rwkvtrain/ops/reference.py.
+//
+// A block takes one token, and reads its logits twice. Blocks are as large as they can be, so that
+// few rows are in flight and the second read finds its row in the cache.
+#include "packs.cuh"
 
 constexpr float LOWEST = -1e38f;
+constexpr int PACK = 16 / sizeof(Element), MOST_THREADS = 1024;
 
 // The sum of exp(logit - top) over some logits, and the first place of the largest.
 struct Summary {
@@ -10,70 +14,96 @@ struct Summary {
   int likeliest;
 };
 
-__device__ inline Summary join(const Summary& a, const Summary& b) {
-  const bool first = a.top > b.top || (a.top == b.top && a.likeliest < b.likeliest);
-  const float top = first ? a.top : b.top;
-  return {top, a.sum * __expf(a.top - top) + b.sum * __expf(b.top - top),
-          first ? a.likeliest : b.likeliest};
+__device__ inline Summary over_warp(const Summary& mine) {
+  float top = mine.top;
+  EACH(round, 5) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1 << round));
+  int likeliest = mine.top == top ? mine.likeliest : 0x7fffffff;
+  EACH(round, 5) likeliest = min(likeliest, __shfl_xor_sync(ALL_LANES, likeliest, 1 << round));
+  return {top, lane_sum<WARP>(mine.sum * quick_exp(mine.top - top)), likeliest};
 }
 
-struct Logits {
-  int first, count;
+// The logits that a thread holds at once. Unless they make a pack, neighbours in a row go to
+// neighbouring threads.
+struct Columns {
+  int first = threadIdx.x * (ALIGNED ? PACK : 1);
 
-  __device__ int at(int i) const { return first + i * THREADS; }
-  __device__ bool has(int i) const { return at(i) < count; }
+  __device__ int at(int i) const { return first + i * (ALIGNED ? 1 : blockDim.x); }
+  __device__ void advance() { first += PACK * blockDim.x; }
+
+  __device__ void read(float (&x)[PACK], const Element* row, int width) const {
+    if constexpr (ALIGNED) {
+      load(x, row + first, PACK);
+    } else {
+      EACH(i, PACK) x[i] = widen(at(i) < width ? row[at(i)] : Element(0));
+    }
+  }
+
+  __device__ void write(Element* row, const float (&x)[PACK], int width) const {
+    if constexpr (ALIGNED) {
+      store(row + first, x, PACK);
+    } else {
+      EACH(i, PACK) if (at(i) < width) row[at(i)] = narrow(x[i]);
+    }
+  }
+
+  __device__ void fill_from(int column, float (&x)[PACK], float filler) const {
+    if (at(PACK - 1) < column) return;
+    EACH(i, PACK) if (at(i) >= column) x[i] = filler;
+  }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(MOST_THREADS)
     cross_entropy_forward(Span span, Element* logits, const long long* __restrict__ targets,
                           float* __restrict__ results, int vocab_size, float penalty,
                           const float* __restrict__ scale_at) {
-  __shared__ Summary board[THREADS];
-  __shared__ float wanted;
-  const int me = threadIdx.x;
-  Element* row = logits + (long long)blockIdx.x * span.channels;
-  const long long target = targets[blockIdx.x];
-  const bool scored = target >= 0;
+  __shared__ Summary board[MOST_THREADS / WARP];
+  const int width = span.channels, lane = threadIdx.x % WARP;
+  Element* row = logits + (long long)blockIdx.x * width;
+  const long long given = targets[blockIdx.x];
+  const bool scored = given >= 0;
+  const int target = scored && given < vocab_size ? given : -1, counted = scored ? vocab_size : 0;
+  const float not_a_number = __uint_as_float(~0u), minus_infinity = __uint_as_float(0xff800000u);
+  const float wanted = threadIdx.x == 0 && target >= 0 ? widen(row[target]) : not_a_number;
 
-  Summary mine = {LOWEST, 0.f, 0};
-  for (Logits run = {me, scored ? vocab_size : 0}; run.has(0); run.first += THREADS * STEPS) {
-    float x[STEPS];
-    load_steps(x, row, run, 0);
-    Summary part = {LOWEST, 0.f, 0};
-#pragma unroll
-    for (int i = 0; i < STEPS; ++i)
-      if (run.has(i) && x[i] > part.top) part = {x[i], 0.f, run.at(i)};
-#pragma unroll
-    for (int i = 0; i < STEPS; ++i)
-      if (run.has(i)) part.sum += __expf(x[i] - part.top);
-    mine = join(mine, part);
+  const Summary nothing = {LOWEST, 0.f, 0};
+  Summary mine = nothing;
+#pragma unroll 2
+  for (Columns columns; columns.first < counted; columns.advance()) {
+    float x[PACK];
+    columns.read(x, row, width);
+    columns.fill_from(counted, x, minus_infinity);
+    const float top_before = mine.top;
+    EACH(i, PACK) {
+      mine.likeliest = x[i] > mine.top ? columns.at(i) : mine.likeliest;
+      mine.top = fmaxf(mine.top, x[i]);
+    }
+    mine.sum *= quick_exp(top_before - mine.top);
+    EACH(i, PACK) mine.sum += quick_exp(x[i] - mine.top);
   }
-  board[me] = mine;
-  if (me == 0) wanted = scored && target < vocab_size ? widen(row[target]) : __uint_as_float(~0u);
-  for (int reach = THREADS / 2; reach > 0; reach /= 2) {
-    __syncthreads();  // summaries written
-    if (me < reach) board[me] = join(board[me], board[me + reach]);
-  }
-  __syncthreads();  // total written
-  const Summary all = board[0];
-  if (me == 0) {
+  mine = over_warp(mine);
+  if (lane == 0) board[threadIdx.x / WARP] = mine;
+  __syncthreads();  // warps' summaries written
+  mine = nothing;
+  if (lane < blockDim.x / WARP) mine = board[lane];
+  const Summary all = over_warp(mine);
+  if (threadIdx.x == 0) {
     results[2 * blockIdx.x] = scored ? logf(all.sum) + (all.top - wanted) : 0.f;
     results[2 * blockIdx.x + 1] = scored ? all.top * all.top : 0.f;
   }
   if (!scale_at) return;
-  const float scale = *scale_at;
 
-  const float per_sum = __fdividef(1.f, all.sum);
-  for (Logits run = {me, span.channels}; run.has(0); run.first += THREADS * STEPS) {
-    float x[STEPS];
-    load_steps(x, row, run, 0);
-#pragma unroll
-    for (int i = 0; i < STEPS; ++i) {
-      if (!run.has(i)) continue;
-      float slope = __expf(x[i] - all.top) * per_sum;
-      if (run.at(i) == target) slope -= 1.f;
-      if (run.at(i) == all.likeliest) slope += 2.f * penalty * all.top;
-      row[run.at(i)] = narrow(scored && run.at(i) < vocab_size ? slope * scale : 0.f);
+  const float scale = *scale_at, factor = __fdividef(scale, all.sum);
+  const float penalty_slope = 2.f * penalty * all.top * scale;
+#pragma unroll 2
+  for (Columns columns; columns.first < width; columns.advance()) {
+    float x[PACK];
+    columns.read(x, row, width);
+    EACH(i, PACK) {
+      x[i] = quick_exp(x[i] - all.top) * factor;
+      if (columns.at(i) == target) x[i] -= scale;
+      if (columns.at(i) == all.likeliest) x[i] += penalty_slope;
     }
+    columns.fill_from(counted, x, 0.f);
+    columns.write(row, x, width);
   }
 }

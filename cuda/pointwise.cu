@@ -1,7 +1,8 @@
 // The ops that look at one element at a time. The formulas are in rwkvtrain/ops/reference.py.
 //
 // A block takes STEPS runs of THREADS neighbouring elements, and issues all its loads first.
-#include "common.cuh"
+#include "dropout.cuh"
+#include "packs.cuh"
 
 struct Run {
   long long first, end;
@@ -14,28 +15,46 @@ struct Run {
   __device__ bool has(int i) const { return at(i) < end; }
 };
 
+// The same elements of a block, in packs of 16 bytes.
+struct Packs {
+  static constexpr int PACK = 16 / sizeof(Element), COUNT = STEPS / PACK;
+  long long first;
+  int in_block;
+
+  __device__ explicit Packs(Span span) : first((long long)blockIdx.x * THREADS * STEPS) {
+    const long long total = (long long)span.batch * span.time * span.channels;
+    in_block = min(total - first, (long long)THREADS * STEPS);
+  }
+
+  __device__ int offset(int index) const { return (index * THREADS + threadIdx.x) * PACK; }
+  __device__ long long at(int index) const { return first + offset(index); }
+  __device__ int left(int index) const { return in_block - offset(index); }
+};
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     squared_relu_forward(Span span, const Element* __restrict__ input,
                          Element* __restrict__ output) {
-  const Run run(span);
-  float x[STEPS];
-  load_steps(x, input, run, 0);
-#pragma unroll
-  for (int i = 0; i < STEPS; ++i)
-    if (run.has(i)) output[run.at(i)] = narrow(x[i] < 0.f ? 0.f : x[i] * x[i]);
+  const Packs packs(span);
+  EACH(index, Packs::COUNT) {
+    float x[Packs::PACK];
+    load(x, input + packs.at(index), packs.left(index));
+    EACH(i, Packs::PACK) x[i] = x[i] < 0.f ? 0.f : x[i] * x[i];
+    store(output + packs.at(index), x, packs.left(index));
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     squared_relu_backward(Span span, const Element* __restrict__ output,
                           const Element* __restrict__ grad_output,
                           Element* __restrict__ grad_input) {
-  const Run run(span);
-  float square[STEPS], g[STEPS];
-  load_steps(square, output, run, 0);
-  load_steps(g, grad_output, run, 0);
-#pragma unroll
-  for (int i = 0; i < STEPS; ++i)
-    if (run.has(i)) grad_input[run.at(i)] = narrow(2.f * sqrtf(square[i]) * g[i]);
+  const Packs packs(span);
+  EACH(index, Packs::COUNT) {
+    float square[Packs::PACK], grad[Packs::PACK];
+    load(square, output + packs.at(index), packs.left(index));
+    load(grad, grad_output + packs.at(index), packs.left(index));
+    EACH(i, Packs::PACK) grad[i] *= 2.f * quick_root(square[i]);
+    store(grad_input + packs.at(index), grad, packs.left(index));
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -70,22 +89,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 }
 
-__device__ inline unsigned scrambled(unsigned bits) {
-  bits = (bits ^ bits >> 16) * 0x85ebca6bu;
-  bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
-  return bits ^ bits >> 16;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
     dropout_forward(Span span, const float* __restrict__ input, float* __restrict__ output,
-                    const unsigned* __restrict__ seed_at, unsigned drop_below, float scale) {
-  const unsigned seed = *seed_at;
+                    const unsigned* __restrict__ seed, unsigned drop_below, float scale) {
+  const Mask mask = {*seed, drop_below, scale};
   const Run run(span);
   float x[STEPS];
   load_steps(x, input, run, 0);
 #pragma unroll
-  for (int i = 0; i < STEPS; ++i) {
-    const unsigned draw = scrambled(scrambled(unsigned(run.at(i))) ^ seed) >> 8;
-    if (run.has(i)) output[run.at(i)] = x[i] * (draw >= drop_below ? scale : 0.f);
-  }
+  for (int i = 0; i < STEPS; ++i)
+    if (run.has(i)) output[run.at(i)] = mask.applied(x[i], run.at(i));
 }

@@ -111,6 +111,10 @@ struct Slab {
     return (batch * rows + row) * channels + first + j * WIDTH;
   }
   Vec load(const float* from, int j) const { return ::load(from, count - j * WIDTH); }
+  // From a tensor shaped (batch, 1, channels), which may be null for zeros.
+  Vec load_optional(const float* tensor, int j) const {
+    return tensor ? load(tensor + at(0, 1, j), j) : Vec{};
+  }
   void store(float* to, int j, Vec x) const { ::store(to, count - j * WIDTH, x); }
 };
 

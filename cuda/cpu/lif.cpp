@@ -10,12 +10,12 @@ inline Vec charge(Vec membrane, Vec input) { return membrane + (input - membrane
 inline Vec fire(Vec charged) { return select(charged >= 1.f, splat(1.f), Vec{}); }
 
 template <bool GATED>
-void forward(Shape shape, float* state, float* saved, const float* stream, const float* value,
-             const float* gate, float* output) {
+void forward(Shape shape, const float* first_state, float* state, float* saved, const float* stream,
+             const float* value, const float* gate, float* output) {
   const int saves = ceil_div(shape.time, SAVE_EVERY);
   for_each_slab(shape, [=](const Slab slab) {
     Vec membrane[SLAB_VECTORS];
-    for (int j = 0; j < slab.vectors(); ++j) membrane[j] = slab.load(state + slab.at(0, 1, j), j);
+    for (int j = 0; j < slab.vectors(); ++j) membrane[j] = slab.load_optional(first_state, j);
     for (int t = 0; t < shape.time; ++t)
       for (int j = 0; j < slab.vectors(); ++j) {
         if (t % SAVE_EVERY == 0)
@@ -32,13 +32,14 @@ void forward(Shape shape, float* state, float* saved, const float* stream, const
 }
 
 template <bool GATED>
-void backward(Shape shape, float* grad_state, const float* saved, const float* value,
-              const float* gate, const float* grad_output, float* grad_value, float* grad_gate) {
+void backward(Shape shape, const float* grad_last, float* grad_state, const float* saved,
+              const float* value, const float* gate, const float* grad_output, float* grad_value,
+              float* grad_gate) {
   const int saves = ceil_div(shape.time, SAVE_EVERY);
   for_each_slab(shape, [=](const Slab slab) {
     Vec charges[SAVE_EVERY][SLAB_VECTORS], opens[SAVE_EVERY][SLAB_VECTORS];
     Vec membrane[SLAB_VECTORS], after[SLAB_VECTORS];
-    for (int j = 0; j < slab.vectors(); ++j) after[j] = slab.load(grad_state + slab.at(0, 1, j), j);
+    for (int j = 0; j < slab.vectors(); ++j) after[j] = slab.load_optional(grad_last, j);
     for (int save = saves - 1; save >= 0; --save) {
       const int begin = save * SAVE_EVERY, length = std::min(SAVE_EVERY, shape.time - begin);
       for (int j = 0; j < slab.vectors(); ++j)
@@ -71,23 +72,27 @@ void backward(Shape shape, float* grad_state, const float* saved, const float* v
 
 }  // namespace
 
-extern "C" void lif_forward(Shape shape, float* state, float* saved, const float* stream,
-                            const float* current, float* output) {
-  forward<false>(shape, state, saved, stream, current, nullptr, output);
+extern "C" void lif_forward(Shape shape, const float* first_state, float* state, float* saved,
+                            const float* stream, const float* current, float* output) {
+  forward<false>(shape, first_state, state, saved, stream, current, nullptr, output);
 }
 
-extern "C" void gated_lif_forward(Shape shape, float* state, float* saved, const float* stream,
-                                  const float* value, const float* gate, float* output) {
-  forward<true>(shape, state, saved, stream, value, gate, output);
+extern "C" void gated_lif_forward(Shape shape, const float* first_state, float* state, float* saved,
+                                  const float* stream, const float* value, const float* gate,
+                                  float* output) {
+  forward<true>(shape, first_state, state, saved, stream, value, gate, output);
 }
 
-extern "C" void lif_backward(Shape shape, float* grad_state, const float* saved,
-                             const float* current, const float* grad_output, float* grad_current) {
-  backward<false>(shape, grad_state, saved, current, nullptr, grad_output, grad_current, nullptr);
+extern "C" void lif_backward(Shape shape, const float* grad_last, float* grad_state,
+                             const float* saved, const float* current, const float* grad_output,
+                             float* grad_current) {
+  backward<false>(shape, grad_last, grad_state, saved, current, nullptr, grad_output, grad_current,
+                  nullptr);
 }
 
-extern "C" void gated_lif_backward(Shape shape, float* grad_state, const float* saved,
-                                   const float* value, const float* gate, const float* grad_output,
-                                   float* grad_value, float* grad_gate) {
-  backward<true>(shape, grad_state, saved, value, gate, grad_output, grad_value, grad_gate);
+extern "C" void gated_lif_backward(Shape shape, const float* grad_last, float* grad_state,
+                                   const float* saved, const float* value, const float* gate,
+                                   const float* grad_output, float* grad_value, float* grad_gate) {
+  backward<true>(shape, grad_last, grad_state, saved, value, gate, grad_output, grad_value,
+                 grad_gate);
 }

@@ -1,10 +1,11 @@
-// Layer norm, token shift and mixing for CPUs. The formulas are in rwkvtrain/ops/reference.py.
+// The residual addition, dropout, layer norm, token shift and mixing for CPUs. The formulas are in
+// rwkvtrain/ops/reference.py.
 //
 // A task takes MIX_ROWS tokens, one after the other, so each is read from memory once.
 #include <type_traits>
 #include <vector>
 
-#include "common.h"
+#include "dropout.h"
 
 namespace {
 
@@ -46,13 +47,14 @@ void for_each_run(Shape shape, Work work) {
   });
 }
 
-// The norm of the token before a task's own.
+// The norm of the token before a task's own, which is `x` unless the task starts a text.
 std::vector<float> norm_before(const Tokens& tokens, int channels, const float* shift,
-                               const float* table, const float* stream) {
-  shift += tokens.batch * channels;
-  std::vector<float> normed(shift, shift + channels);
-  if (tokens.starts_text) return normed;
-  const float* x = stream + (tokens.first - 1) * channels;
+                               const float* table, const float* x) {
+  std::vector<float> normed(channels);
+  if (tokens.starts_text) {
+    if (shift) std::copy_n(shift + tokens.batch * channels, channels, normed.begin());
+    return normed;
+  }
   const Moments moments = moments_of(x, channels);
   for_each_vector(channels, [&](int c, int n) {
     const Vec unit = moments.unit(x + c, n);
@@ -61,19 +63,41 @@ std::vector<float> norm_before(const Tokens& tokens, int channels, const float* 
   return normed;
 }
 
+// From a tensor that may be null for zeros.
+inline Vec load_optional(const float* tensor, int64_t at, int n) {
+  return tensor ? load(tensor + at, n) : Vec{};
+}
+
 inline void add(float* to, int n, Vec x) { store(to, n, load(to, n) + x); }
 
 }  // namespace
 
+// `shift`, `update` and `seed` may be null. `new_stream` is null if the last two both are.
 extern "C" void mix_forward(Shape shape, const float* shift, const float* table,
-                            const float* stream, float* const* mixes, float* last,
-                            Moments* moments) {
+                            const float* stream, const float* update, const uint32_t* seed,
+                            int drop_below, float kept_scale, float* new_stream,
+                            float* const* mixes, float* last, Moments* moments) {
   const int channels = shape.channels;
+  const Mask mask = {seed ? *seed : 0, drop_below, kept_scale};
+  // The token as the norm takes it, written to `room` if it differs from the stream's.
+  const auto updated = [=](int64_t t, float* room) -> const float* {
+    const int64_t row = t * channels;
+    if (!new_stream) return stream + row;
+    for_each_vector(channels, [=](int c, int n) {
+      const Vec sum = load(stream + row + c, n) + load_optional(update, row + c, n);
+      store(room + c, n, seed ? mask.applied(sum, row + c) : sum);
+    });
+    return room;
+  };
   for_each_run(shape, [=](auto count, const Tokens tokens) {
-    std::vector<float> held = norm_before(tokens, channels, shift, table, stream);
+    const auto room = [=](int64_t t) { return new_stream ? new_stream + t * channels : nullptr; };
+    // Another task writes the token before, so this one borrows the room of its own first.
+    const float* before =
+        tokens.starts_text ? nullptr : updated(tokens.first - 1, room(tokens.first));
+    std::vector<float> held = norm_before(tokens, channels, shift, table, before);
     float* const previous = held.data();
     for (int64_t t = tokens.first; t < tokens.end; ++t) {
-      const float* x = stream + t * channels;
+      const float* x = updated(t, room(t));
       const Moments own = moments[t] = moments_of(x, channels);
       for_each_vector(channels, [=](int c, int n) {
         const Vec normed = own.unit(x + c, n) * load(table + c, n) + load(table + channels + c, n);
@@ -89,14 +113,19 @@ extern "C" void mix_forward(Shape shape, const float* shift, const float* table,
   });
 }
 
-// `grad_table` gets one table per task, which the caller adds up.
+// `stream` is what forward normalised. `grad_table` gets one table per task, which the caller adds
+// up. `shift`, `seed`, `grad_shift` and every incoming gradient may be null. In fp32, the update's
+// gradient is `grad_input` itself.
 extern "C" void mix_backward(Shape shape, const float* shift, const float* table,
-                             const float* stream, const Moments* moments, const float* grad_stream,
+                             const float* stream, const Moments* moments, const uint32_t* seed,
+                             int drop_below, float kept_scale, const float* grad_stream,
                              const float* const* grads, const float* grad_last, float* grad_shift,
-                             float* grad_table, float* grad_input) {
+                             float* grad_table, float* grad_input, float* /* grad_update */) {
   const int channels = shape.channels;
+  const Mask mask = {seed ? *seed : 0, drop_below, kept_scale};
   for_each_run(shape, [=](auto count, const Tokens tokens) {
-    std::vector<float> held = norm_before(tokens, channels, shift, table, stream);
+    const float* before = tokens.starts_text ? nullptr : stream + (tokens.first - 1) * channels;
+    std::vector<float> held = norm_before(tokens, channels, shift, table, before);
     float* const previous = held.data();
     float* const sums = grad_table + tokens.task * (2 + count) * channels;
     std::fill_n(sums, (2 + count) * channels, 0.f);
@@ -105,11 +134,11 @@ extern "C" void mix_backward(Shape shape, const float* shift, const float* table
     const auto passed_back = [=](int64_t t, int c, int n) {
       Vec sum = {};
       for (int j = 0; j < count; ++j)
-        sum += load(grads[j] + t * channels + c, n) * (1.f - share(j, c, n));
+        sum += load_optional(grads[j], t * channels + c, n) * (1.f - share(j, c, n));
       return sum;
     };
     const int64_t in_state = tokens.batch * channels;
-    if (tokens.starts_text)
+    if (tokens.starts_text && grad_shift)
       for_each_vector(channels, [=](int c, int n) {
         store(grad_shift + in_state + c, n, passed_back(tokens.first, c, n));
       });
@@ -123,9 +152,9 @@ extern "C" void mix_backward(Shape shape, const float* shift, const float* table
         const Vec unit = own.unit(stream + row + c, n), weight = load(table + c, n);
         const Vec normed = unit * weight + load(table + channels + c, n);
         const Vec change = normed - load(previous + c, n);
-        Vec grad = is_last ? load(grad_last + in_state + c, n) : passed_back(t + 1, c, n);
+        Vec grad = is_last ? load_optional(grad_last, in_state + c, n) : passed_back(t + 1, c, n);
         for (int j = 0; j < count; ++j) {
-          const Vec g = load(grads[j] + row + c, n);
+          const Vec g = load_optional(grads[j], row + c, n);
           grad += g * share(j, c, n);
           add(sums + (2 + j) * channels + c, n, g * change);
         }
@@ -140,7 +169,8 @@ extern "C" void mix_backward(Shape shape, const float* shift, const float* table
       for_each_vector(channels, [=](int c, int n) {
         const Vec through_moments = offset + slope * own.unit(stream + row + c, n);
         const Vec grad = (load(grad_input + row + c, n) - through_moments) * own.scale;
-        store(grad_input + row + c, n, load(grad_stream + row + c, n) + grad);
+        const Vec whole = load_optional(grad_stream, row + c, n) + grad;
+        store(grad_input + row + c, n, seed ? mask.applied(whole, row + c) : whole);
       });
     }
   });

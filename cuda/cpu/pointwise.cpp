@@ -1,5 +1,5 @@
 // The ops that look at one element at a time. The formulas are in rwkvtrain/ops/reference.py.
-#include "common.h"
+#include "dropout.h"
 
 namespace {
 
@@ -15,24 +15,13 @@ void for_each_element(Shape shape, Work work) {
   });
 }
 
-typedef uint32_t Bits __attribute__((vector_size(4 * WIDTH)));
-
-inline Bits scrambled(Bits bits) {
-  bits = (bits ^ bits >> 16) * 0x85ebca6bu;
-  bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
-  return bits ^ bits >> 16;
-}
-
 }  // namespace
 
 extern "C" void dropout_forward(Shape shape, const float* input, float* output,
-                                const uint32_t* seed_at, int drop_below, float scale) {
-  const uint32_t seed = *seed_at;
-  Bits lanes;
-  for (int i = 0; i < WIDTH; ++i) lanes[i] = i;
+                                const uint32_t* seed, int drop_below, float scale) {
+  const Mask mask = {*seed, drop_below, scale};
   for_each_element(shape, [=](int64_t at, int n) {
-    const IntVec draw = (IntVec)(scrambled(scrambled(lanes + uint32_t(at)) ^ seed) >> 8);
-    store(output + at, n, load(input + at, n) * select(draw >= drop_below, splat(scale), Vec{}));
+    store(output + at, n, mask.applied(load(input + at, n), at));
   });
 }
 

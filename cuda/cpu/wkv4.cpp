@@ -3,6 +3,8 @@
 
 namespace {
 
+constexpr float EMPTY_TOP = -1e38f;
+
 // The weighted sums over the past, divided by exp(top).
 struct Sums {
   Vec numerator, denominator, top;
@@ -44,15 +46,16 @@ inline Weights advance(Sums& sums, Vec k, Vec v, Vec w) {
 
 }  // namespace
 
-extern "C" void wkv4_forward(Shape shape, float* state, float* saved, const float* decay,
-                             const float* bonus, const float* key, const float* value,
-                             const float* gate, float* output) {
+extern "C" void wkv4_forward(Shape shape, const float* first_state, float* state, float* saved,
+                             const float* decay, const float* bonus, const float* key,
+                             const float* value, const float* gate, float* output) {
   const int saves = ceil_div(shape.time, SAVE_EVERY);
   for_each_slab(shape, [=](const Slab slab) {
     Sums sums[SLAB_VECTORS];
     Vec w[SLAB_VECTORS], u[SLAB_VECTORS];
     for (int j = 0; j < slab.vectors(); ++j) {
-      sums[j] = load_sums(state, slab, 0, 1, j);
+      const Sums empty = {{}, {}, splat(EMPTY_TOP)};
+      sums[j] = first_state ? load_sums(first_state, slab, 0, 1, j) : empty;
       w[j] = slab.load(decay + slab.first + j * WIDTH, j);
       u[j] = slab.load(bonus + slab.first + j * WIDTH, j);
     }
@@ -74,18 +77,18 @@ extern "C" void wkv4_forward(Shape shape, float* state, float* saved, const floa
 }
 
 // Gradients are taken with respect to the scaled sums, so no factor exceeds one.
-extern "C" void wkv4_backward(Shape shape, float* grad_state, const float* saved,
-                              const float* decay, const float* bonus, const float* key,
-                              const float* value, const float* gate, const float* grad_output,
-                              float* grad_decay, float* grad_bonus, float* grad_key,
-                              float* grad_value, float* grad_gate) {
+extern "C" void wkv4_backward(Shape shape, const float* grad_last, float* grad_state,
+                              const float* saved, const float* decay, const float* bonus,
+                              const float* key, const float* value, const float* gate,
+                              const float* grad_output, float* grad_decay, float* grad_bonus,
+                              float* grad_key, float* grad_value, float* grad_gate) {
   const int saves = ceil_div(shape.time, SAVE_EVERY);
   for_each_slab(shape, [=](const Slab slab) {
     Sums past[SAVE_EVERY + 1][SLAB_VECTORS], after[SLAB_VECTORS];
     Weights steps[SAVE_EVERY][SLAB_VECTORS];
     Vec w[SLAB_VECTORS], u[SLAB_VECTORS], grad_w[SLAB_VECTORS] = {}, grad_u[SLAB_VECTORS] = {};
     for (int j = 0; j < slab.vectors(); ++j) {
-      after[j] = load_sums(grad_state, slab, 0, 1, j);
+      after[j] = grad_last ? load_sums(grad_last, slab, 0, 1, j) : Sums{};
       w[j] = slab.load(decay + slab.first + j * WIDTH, j);
       u[j] = slab.load(bonus + slab.first + j * WIDTH, j);
     }

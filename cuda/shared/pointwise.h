@@ -1,5 +1,8 @@
 // The ops that look at one head of one token. Each has PARAMETERS rows `p` of its table, INPUTS
 // `x` and OUTPUTS `y`. Backward adds to `gp` and sets `gx`. A WIDE op's first input is in fp32.
+//
+// The including file supplies V, a value for each of the head's channels, with arithmetic,
+// `sigmoid` and `sum`; and `inverse_root`.
 #pragma once
 
 // x: the token, the one before, and five changes to the shares in p.
@@ -110,45 +113,9 @@ struct HeadNorm {
   }
 };
 
-template <typename Op>
-struct Pointwise {
-  static constexpr bool RECURRENT = false;
-
-  DEVICE static void load_table(V* p, const Task& task, const float* table) {
-    UNROLL for (int i = 0; i < Op::PARAMETERS; ++i)
-      p[i] = load(table + i * task.channels + task.channel);
-  }
-
-  DEVICE static void load_inputs(V* x, const Pointers& in, long long at) {
-    UNROLL for (int i = 0; i < Op::INPUTS; ++i)
-      x[i] = Op::WIDE && i == 0 ? load(in.wide(i) + at) : load(in.sequence(i) + at);
-  }
-
-  DEVICE static void forward(const Task& task, const float* table, const Pointers& in,
-                             const Pointers& out) {
-    V p[Op::PARAMETERS], x[Op::INPUTS], y[Op::OUTPUTS];
-    load_table(p, task, table);
-    ROLLED for (int t = 0; t < task.count; ++t) {
-      load_inputs(x, in, task.at(t));
-      Op::forward(p, x, y);
-      UNROLL for (int i = 0; i < Op::OUTPUTS; ++i) store(out.sequence(i) + task.at(t), y[i]);
-    }
-  }
-
-  DEVICE static void backward(const Task& task, const float* table, const Pointers& in,
-                              const Pointers& grad_out, float* grad_table,
-                              const Pointers& grad_in) {
-    V p[Op::PARAMETERS], gp[Op::PARAMETERS] = {}, x[Op::INPUTS], gx[Op::INPUTS], gy[Op::OUTPUTS];
-    load_table(p, task, table);
-    ROLLED for (int t = 0; t < task.count; ++t) {
-      const long long at = task.at(t);
-      load_inputs(x, in, at);
-      UNROLL for (int i = 0; i < Op::OUTPUTS; ++i) gy[i] = load(grad_out.sequence(i) + at);
-      Op::backward(p, x, gy, gp, gx);
-      UNROLL for (int i = 0; i < Op::INPUTS; ++i)
-        Op::WIDE && i == 0 ? store(grad_in.wide(i) + at, gx[i]) : store(grad_in.sequence(i) + at, gx[i]);
-    }
-    UNROLL for (int i = 0; i < Op::PARAMETERS; ++i)
-      store(grad_table + task.in_row(i, Op::PARAMETERS), gp[i]);
-  }
-};
+#define EACH_PER_TOKEN_OP(DO) \
+  DO(mix6, Mix6)              \
+  DO(keys7, Keys7)            \
+  DO(values7, Values7)        \
+  DO(norm6, HeadNorm<6>)      \
+  DO(norm7, HeadNorm<7>)

@@ -1,12 +1,11 @@
-// The kernels of RWKV-5, 6 and 7, written once for CUDA (heads.cu) and CPUs (cpu/heads). The
+// The recurrences of RWKV-5, 6 and 7, written once for CUDA (heads.cu) and CPUs (cpu/heads). The
 // formulas are in rwkvtrain/ops/head_reference.py.
 //
 // A task is one head of SIZE channels over a run of tokens. The including file supplies:
 //   V                 a value for each of the head's channels, with arithmetic. On CUDA it is one
 //                     float in each of SIZE threads.
-//   sum(V)            over the head
 //   Row, put, get     a V in memory that all channels can read, once `sync()` has been passed
-//   load, store, gather, exp_of, sigmoid, where_below, inverse_root
+//   load, store, gather, exp_of, sigmoid, where_below
 #pragma once
 
 // Tensors, in the order that rwkvtrain/ops/head_glue.py gives them.
@@ -36,15 +35,9 @@ struct Task {
   }
 };
 
-#include "pointwise.h"
 #include "recurrence.h"
 
-#define EACH_OP(DO)                 \
-  DO(wkv5, Recurrence<5>)           \
-  DO(wkv6, Recurrence<6>)           \
-  DO(wkv7, Recurrence<7>)           \
-  DO(mix6, Pointwise<Mix6>)         \
-  DO(keys7, Pointwise<Keys7>)       \
-  DO(values7, Pointwise<Values7>)   \
-  DO(norm6, Pointwise<HeadNorm<6>>) \
-  DO(norm7, Pointwise<HeadNorm<7>>)
+#define EACH_OP(DO)       \
+  DO(wkv5, Recurrence<5>) \
+  DO(wkv6, Recurrence<6>) \
+  DO(wkv7, Recurrence<7>)

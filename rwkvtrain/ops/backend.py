@@ -1,7 +1,7 @@
 """The interface of a backend, and its plainest form: the reference."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,15 @@ class BackendError(Exception):
     """A backend cannot work here. The message gives the reason and the cure."""
 
 
+class Stream(NamedTuple):
+    """The residual stream `dropout(base + update)`, left for the next norm to work out."""
+
+    base: Tensor
+    update: Tensor | None = None
+    dropout: float = 0.0
+    seed: Tensor | None = None  # None for no dropout
+
+
 class Backend:
     name = "reference"
     description = "plain torch"
@@ -26,6 +35,14 @@ class Backend:
         state = op.empty_state(inputs[-1]) if state is None else state
         output, state = op.formula(*inputs, state)
         return output, state
+
+    def mix(self, op: Op, table: Tensor, stream: Stream, state: Tensor | None) -> tuple[Any, Any]:
+        """As `run` on the settled stream. Compiled backends settle it in the same pass."""
+        return self.run(op, table, self.settled(stream), state=state)
+
+    def settled(self, stream: Stream) -> Tensor:
+        x = stream.base if stream.update is None else stream.base + stream.update
+        return x if stream.seed is None else self.dropout(x, stream.dropout, stream.seed)
 
     def dropout(self, stream: Tensor, rate: float, seed: int | Tensor) -> Tensor:
         """`seed` is below 2**31. As an int32 on the device, a CUDA graph does not freeze it."""

@@ -45,7 +45,7 @@ class Op:
     # Turns random inputs, by name, into ones that a model could produce.
     constrain: Callable[["Op", dict[str, Tensor]], None] | None = None
 
-    @property
+    @functools.cached_property
     def kinds(self) -> tuple[Kind, ...]:
         return tuple(item.kind for item in self.inputs)
 

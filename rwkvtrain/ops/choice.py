@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.ops.backend import Backend, BackendError, outputs_of
+from rwkvtrain.ops.backend import Backend, BackendError, Stream, outputs_of
 from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, Op, every_op, head_ops, random_inputs
 from rwkvtrain.ops.cpu import CpuBackend
 
@@ -71,14 +71,11 @@ def self_check(
     """Compare every op with float64 on a small input, and return the worst relative error."""
     tolerance = max(1e-4, 2 * torch.finfo(dtype).eps)
     worst = 0.0
-    for op in (
-        *every_op(dtype),
-        DROPOUT,
-        CROSS_ENTROPY,
-        *(head_ops(head_size) if head_size else ()),
-    ):
-        # Odd sizes, and more than one tile of time.
-        shape = (1, 19, 2 * head_size) if op.by_head else (2, 139, 19)
+    ops = *every_op(dtype), DROPOUT, CROSS_ENTROPY, *(head_ops(head_size) if head_size else ())
+    # More than one tile of time with wide loads, and a width that does not allow them.
+    cases = [(op, (1, 19, 2 * head_size) if op.by_head else (2, 139, 24)) for op in ops]
+    cases += [(op, (1, 5, 19)) for op in ops if not op.by_head]
+    for op, shape in cases:
         inputs = random_inputs(op, shape, dtype)
         found = _results(backend, op, [x.to(device, copy=True) for x in inputs])
         expected = _results(Backend(), op, [x.double() for x in inputs])
@@ -100,7 +97,15 @@ def _results(backend: Backend, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         logits = inputs[0][0]
         targets = torch.arange(len(logits), device=logits.device) % 17 - 1
         return [backend.cross_entropy(logits, targets, 17, 0.01, 2.0), logits]
-    outputs = outputs_of(backend.run(op, *(x.requires_grad_() for x in inputs))[0])
+    inputs = [x.requires_grad_() for x in inputs]
+    if op.name == "mix":
+        table, base = inputs
+        update = (4 * base.detach()).round().to(op.output_type).requires_grad_()
+        seed = torch.tensor(7, dtype=torch.int32, device=base.device)
+        outputs = outputs_of(backend.mix(op, table, Stream(base, update, 0.3, seed), None)[0])
+        inputs.append(update)
+    else:
+        outputs = outputs_of(backend.run(op, *inputs)[0])
     # Small whole numbers, which every type holds exactly.
     weights = torch.arange(outputs[0].numel(), device=outputs[0].device) % 7 - 3
     total = torch.stack([(output.flatten() * weights).sum().float() for output in outputs]).sum()

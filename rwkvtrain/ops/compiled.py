@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from rwkvtrain.ops.backend import Backend, BackendError
+from rwkvtrain.ops.backend import Backend, BackendError, Stream
 from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, Kind, Op
 from rwkvtrain.ops.reference import Scale, wants_gradient
 
 MOST_POINTERS = 10
-Argument = Tensor | Sequence[Tensor] | int | float | None
+Argument = Tensor | Sequence[Tensor | None] | int | float | None
 # Carries an op out under autograd, as `glue(backend, op, inputs, state) -> (output, new state)`.
 # It decides which passes are launched, and with what scratch memory.
 Glue = Callable[..., tuple[Any, Any]]
@@ -60,6 +60,18 @@ class CompiledBackend(Backend, ABC):
         assert glue
         return glue(self, op, inputs, state)
 
+    def mix(self, op: Op, table: Tensor, stream: Stream, state: Tensor | None) -> tuple[Any, Any]:
+        base, update, rate, seed = stream
+        self._check(op, (table, base), state)
+        as_kernel_takes = base.shape, op.output_type, self.device
+        if update is not None and (update.shape, update.dtype, update.device) != as_kernel_takes:
+            base, update = base + update, None
+            self._check(op, (table, base), state)
+        seed = None if seed is None else self._on_device(seed, torch.int32)
+        glue = kernel_of(op, self.kernels).glue
+        assert glue
+        return glue(self, op, (table, base), state, update, rate, seed)
+
     def dropout(self, stream: Tensor, rate: float, seed: int | Tensor) -> Tensor:
         self._check(DROPOUT, [stream], None)
         glue = kernel_of(DROPOUT, self.kernels).glue
@@ -71,7 +83,7 @@ class CompiledBackend(Backend, ABC):
         sequences = (x for kind, x in zip(kinds, inputs, strict=True) if kind is Kind.SEQUENCE)
         element = self.element_type(next(sequences).dtype)
         return [
-            tensor.to(element if kind is Kind.SEQUENCE else torch.float32).contiguous()
+            dense(tensor, element if kind is Kind.SEQUENCE else torch.float32)
             for kind, tensor in zip(kinds, inputs, strict=True)
         ]
 
@@ -111,6 +123,11 @@ class CompiledBackend(Backend, ABC):
             raise ValueError(f"{op.name} needs all its tensors on {self.device}")
 
 
+def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous and in `dtype`. Most tensors are already, and asking is the cheaper."""
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+
+
 def as_c(argument: Argument) -> Any:
     if argument is None:
         return ctypes.c_void_p()
@@ -118,4 +135,5 @@ def as_c(argument: Argument) -> Any:
         return ctypes.c_void_p(argument.data_ptr())
     if isinstance(argument, int | float):
         return ctypes.c_int(argument) if isinstance(argument, int) else ctypes.c_float(argument)
-    return (ctypes.c_void_p * MOST_POINTERS)(*(tensor.data_ptr() for tensor in argument))
+    addresses = (None if tensor is None else tensor.data_ptr() for tensor in argument)
+    return (ctypes.c_void_p * MOST_POINTERS)(*addresses)

@@ -1,9 +1,7 @@
 """The CUDA backend: `cuda/*.cu`, compiled for the card at hand and launched on torch's stream."""
 
-import ctypes
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,22 +13,29 @@ from rwkvtrain.ops import glue, head_glue, nvrtc
 from rwkvtrain.ops.backend import BackendError
 from rwkvtrain.ops.build import read_sources
 from rwkvtrain.ops.catalogue import Op
-from rwkvtrain.ops.compiled import CompiledBackend, Kernel, as_c, kernel_of
+from rwkvtrain.ops.compiled import CompiledBackend, Glue, Kernel, kernel_of
+from rwkvtrain.ops.cuda_arguments import ArgumentBlock, flattened
 
 # Sixteen fp16 channels fill a 32-byte memory sector, and give 144 blocks at batch 3, width 768.
 LANES = 16
 STEPS = 8
-MOST_CHUNKS = 16
+CHUNKS = 16
 THREADS = 256  # in a block of the kernels that are no recurrences
-MIX_ROWS = 8  # more would spill registers in mix_backward
+MIX_ROWS = 16  # tokens whose parameter gradients a thread keeps in registers
+WARP = 32
+PACK = 4  # channels per thread in mix.cu and per_token.cu
+WIDEST_PACK = 8  # 16 bytes of fp16
+PER_TOKEN_THREADS = 64
+PER_TOKEN_FORWARD_RUN = 2
+MOST_LAUNCHES = 4096  # that stay prepared; scoring and generating may bring ever new shapes
+_SAVED = 2  # a scan's argument of which each span has its own part
 
 
-class _Span(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int) for name in ("batch", "time", "channels", "start", "length")]
+class Layout(NamedTuple):
+    """What a build may assume about its tensors. See cuda/packs.cuh."""
 
-
-def chunks_per_block(t_max: int) -> int:
-    return min(MOST_CHUNKS, math.ceil(t_max / STEPS))
+    channels: int = 768
+    aligned: bool = True
 
 
 class Problem(NamedTuple):
@@ -39,8 +44,10 @@ class Problem(NamedTuple):
     batch: int
     time: int
     channels: int
-    head_size: int
+    head_size: int  # or the number of mixes
     t_max: int
+    direction: str = "forward"
+    aligned: bool = True
 
 
 class Geometry(NamedTuple):
@@ -55,16 +62,32 @@ def _by_elements(problem: Problem) -> Geometry:
 
 
 def _by_tokens(problem: Problem) -> Geometry:
-    return Geometry(problem.batch * problem.time, THREADS)
+    warps = min(32, math.ceil(problem.channels / (WARP * WIDEST_PACK)))
+    return Geometry(problem.batch * problem.time, WARP * warps)
+
+
+def _mix_constants(mixes: int, layout: Layout) -> dict[str, int]:
+    # More threads would leave each too few registers for its parameters and their gradients.
+    most_warps = 8 if mixes > 3 else 16 if layout.aligned else 12
+    warps = math.ceil(layout.channels / (WARP * PACK))
+    slabs = math.ceil(warps / most_warps)
+    threads = WARP * math.ceil(warps / slabs)
+    return {
+        "THREADS": threads,
+        "SLABS": slabs,
+        "WIDTH": layout.channels if layout.aligned else 0,
+        "FORWARD_RUN": max(1, 8 // slabs),
+    }
 
 
 def _by_runs_of_tokens(problem: Problem) -> Geometry:
-    return Geometry(problem.batch * math.ceil(problem.time / MIX_ROWS), THREADS)
+    constants = _mix_constants(problem.head_size, Layout(problem.channels, problem.aligned))
+    run = constants["FORWARD_RUN"] if problem.direction == "forward" else MIX_ROWS
+    return Geometry(problem.batch * math.ceil(problem.time / run), constants["THREADS"])
 
 
 def _by_lanes(problem: Problem) -> Geometry:
-    blocks = problem.batch * math.ceil(problem.channels / LANES)
-    return Geometry(blocks, LANES, chunks_per_block(problem.t_max))
+    return Geometry(problem.batch * math.ceil(problem.channels / LANES), LANES, CHUNKS)
 
 
 def _by_channels(problem: Problem) -> Geometry:
@@ -75,9 +98,24 @@ def _by_heads(problem: Problem) -> Geometry:
     return Geometry(problem.batch * problem.channels // problem.head_size, problem.head_size)
 
 
+def _head_lanes(head_size: int) -> int:
+    """A power of two, as sums by shuffles need."""
+    return 1 << (math.ceil(head_size / PACK) - 1).bit_length()
+
+
+def _per_token_constants(head_size: int, _: Layout) -> dict[str, int]:
+    return {
+        "THREADS": PER_TOKEN_THREADS,
+        "HEAD_LANES": _head_lanes(head_size),
+        "FORWARD_RUN": PER_TOKEN_FORWARD_RUN,
+    }
+
+
 def _by_heads_and_runs(problem: Problem) -> Geometry:
-    heads, threads, _ = _by_heads(problem)
-    return Geometry(heads * math.ceil(problem.time / MIX_ROWS), threads)
+    lanes = problem.channels // problem.head_size * _head_lanes(problem.head_size)
+    run = PER_TOKEN_FORWARD_RUN if problem.direction == "forward" else MIX_ROWS
+    runs = problem.batch * math.ceil(problem.time / run)
+    return Geometry(runs * math.ceil(lanes / PER_TOKEN_THREADS), PER_TOKEN_THREADS)
 
 
 @dataclass(frozen=True)
@@ -86,34 +124,41 @@ class CudaKernel(Kernel):
 
     geometry: Callable[[Problem], Geometry]
     # For a scan, which runs in spans of --t_max: the steps between the states that it saves.
-    saved_every: Callable[[int], int] | None = None
+    saved_every: int = 0
+    # If it has wide loads: what the width, or the head size, must divide by to use them.
+    pack: int = 0
+    # Further definitions for its build, from the op's size and the layout.
+    constants: Callable[[int, Layout], dict[str, int]] = lambda size, layout: {}
 
 
-def _every_round(t_max: int) -> int:
-    return STEPS * chunks_per_block(t_max)
+def _scan(source: str, saved_every: int) -> CudaKernel:
+    return CudaKernel(source, glue.keeping_inputs, _by_lanes, saved_every, WIDEST_PACK)
 
 
-def _every_chunk(t_max: int) -> int:
-    return STEPS
+def _pointwise(how: Glue) -> CudaKernel:
+    return CudaKernel("pointwise", how, _by_elements, pack=WIDEST_PACK)
 
 
+_PER_TOKEN = CudaKernel(
+    "per_token", head_glue.per_token, _by_heads_and_runs, pack=PACK, constants=_per_token_constants
+)
 KERNELS = {
-    "mix": CudaKernel("mix", glue.mix, _by_runs_of_tokens),
-    "wkv4": CudaKernel("wkv4", glue.keeping_inputs, _by_lanes, _every_round),
-    "lif": CudaKernel("lif", glue.keeping_inputs, _by_lanes, _every_chunk),
-    "gated_lif": CudaKernel("lif", glue.keeping_inputs, _by_lanes, _every_chunk),
-    "gated_add": CudaKernel("pointwise", glue.keeping_inputs, _by_elements),
-    "squared_relu": CudaKernel("pointwise", glue.keeping_output, _by_elements),
-    "dropout": CudaKernel("pointwise", glue.dropout, _by_elements),
-    "cross_entropy": CudaKernel("loss", None, _by_tokens),
+    "mix": CudaKernel("mix", glue.mix, _by_runs_of_tokens, pack=PACK, constants=_mix_constants),
+    "wkv4": _scan("wkv4", saved_every=STEPS * CHUNKS),
+    "lif": _scan("lif", saved_every=STEPS),
+    "gated_lif": _scan("lif", saved_every=STEPS),
+    "gated_add": _pointwise(glue.keeping_inputs),
+    "squared_relu": _pointwise(glue.keeping_output),
+    "dropout": _pointwise(glue.dropout),
+    "cross_entropy": CudaKernel("loss", None, _by_tokens, pack=WIDEST_PACK),
     "wkv5": CudaKernel("heads", head_glue.DECAYING, _by_heads),
     "wkv6": CudaKernel("heads", head_glue.DECAYING, _by_heads),
     "wkv7": CudaKernel("heads", head_glue.ERASING, _by_heads),
-    "mix6": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
-    "keys7": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
-    "values7": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
-    "norm6": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
-    "norm7": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
+    "mix6": _PER_TOKEN,
+    "keys7": _PER_TOKEN,
+    "values7": _PER_TOKEN,
+    "norm6": _PER_TOKEN,
+    "norm7": _PER_TOKEN,
     "classic": CudaKernel("classic", None, _by_channels),  # only `bench` launches it
 }
 
@@ -122,9 +167,16 @@ def source_of(op: Op) -> str:
     return kernel_of(op, KERNELS).source
 
 
-def defines(op: Op, dtype: torch.dtype, t_max: int) -> list[str]:
-    sizes = {"T_MAX": t_max, "LANES": LANES, "CHUNKS": chunks_per_block(t_max), "STEPS": STEPS}
+def layout_of(op: Op, channels: int, aligned_pointers: bool = True) -> Layout:
+    pack, width = kernel_of(op, KERNELS).pack, op.size if op.by_head else channels
+    return Layout(channels, bool(pack) and aligned_pointers and width % pack == 0)
+
+
+def defines(op: Op, dtype: torch.dtype, t_max: int, layout: Layout | None = None) -> list[str]:
+    layout = layout or layout_of(op, Layout().channels)
+    sizes = {"T_MAX": t_max, "LANES": LANES, "CHUNKS": CHUNKS, "STEPS": STEPS}
     sizes |= {"THREADS": THREADS, "MIX_ROWS": MIX_ROWS, "SIZE": op.size} | head_glue.DEFINES
+    sizes |= {"ALIGNED": int(layout.aligned)} | kernel_of(op, KERNELS).constants(op.size, layout)
     element = str(dtype).removeprefix("torch.").upper()
     return [f"-DELEMENT_{element}", *(f"-D{name}={size}" for name, size in sizes.items())]
 
@@ -135,6 +187,15 @@ def sources(op: Op) -> dict[str, str]:
 
 def geometry(op: Op, batch: int, time: int, channels: int, t_max: int) -> Geometry:
     return kernel_of(op, KERNELS).geometry(Problem(batch, time, channels, op.size, t_max))
+
+
+class _Launch(NamedTuple):
+    """All of a launch that depends only on shapes and types."""
+
+    kernel: Any
+    sizes: tuple[int, ...]  # of the grid, the block and the dynamic shared memory
+    spans: list[tuple[int, tuple[int, ...]]]  # with their numbers, in the order in which they run
+    arguments: ArgumentBlock
 
 
 class CudaBackend(CompiledBackend):
@@ -156,7 +217,7 @@ class CudaBackend(CompiledBackend):
         )
         self.arch = 10 * major + minor
         self._context = _call(driver.cuDevicePrimaryCtxRetain, card)
-        self._kernels: dict[tuple[object, ...], Any] = {}
+        self._launches: dict[tuple[object, ...], _Launch] = {}
         self._modules: dict[tuple[object, ...], Any] = {}
         self.description = "NVRTC {}.{}, sm_{}, T_MAX {}".format(*nvrtc.version(), self.arch, t_max)
 
@@ -166,50 +227,62 @@ class CudaBackend(CompiledBackend):
     def saved_shape(self, op: Op, state: Tensor, time: int) -> tuple[int, ...]:
         saved_every = kernel_of(op, KERNELS).saved_every
         assert saved_every
-        per_span = math.ceil(min(time, self.t_max) / saved_every(self.t_max))
+        per_span = math.ceil(min(time, self.t_max) / saved_every)
         return math.ceil(time / self.t_max), per_span * state.numel()
 
     def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
-        batch, time, channels = sequence.shape
-        blocks, x, y = geometry(op, batch, time, channels, self.t_max)
-        grid, block, shared_bytes = (blocks, 1, 1), (x, y, 1), 0
-        where = *grid, *block, shared_bytes, self.stream()
-        longest = self.t_max if kernel_of(op, KERNELS).saved_every else time
-        spans = list(enumerate(range(0, time, longest)))
-        values = [None, *map(as_c, arguments)]
-        with self._current_context():
-            kernel = self._kernel(op, direction, sequence.dtype)
-            for index, start in spans if direction == "forward" else reversed(spans):
-                values[0] = _Span(batch, time, channels, start, min(longest, time - start))
-                if len(spans) > 1:
-                    values[2] = as_c(arguments[1][index])  # each span has its own saved states
-                packed = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))  # type: ignore[arg-type]
-                _call(driver.cuLaunchKernel, kernel, *where, ctypes.addressof(packed), 0)
+        values, aligned = flattened(arguments)
+        key = op.name, op.size, direction, sequence.dtype, sequence.shape, aligned
+        # Autograd's thread may have no current context, or that of another card.
+        _call(driver.cuCtxPushCurrent, self._context)
+        try:
+            if key not in self._launches:
+                if len(self._launches) >= MOST_LAUNCHES:
+                    self._launches.clear()
+                self._launches[key] = self._prepare(op, direction, sequence, arguments, aligned)
+            kernel, sizes, spans, block = self._launches[key]
+            stream = self.stream()
+            with block.lock:
+                for index, span in spans:
+                    if len(spans) > 1:
+                        values[_SAVED] = arguments[_SAVED][index].data_ptr()
+                    block.fill(span, values)
+                    _call(driver.cuLaunchKernel, kernel, *sizes, stream, block.address, 0)
+        finally:
+            driver.cuCtxPopCurrent()
 
     def stream(self) -> int:
         return torch.cuda.current_stream(self.device).cuda_stream
 
-    def cubin(self, op: Op, dtype: torch.dtype) -> bytes:
-        options = defines(op, dtype, self.t_max)
+    def cubin(self, op: Op, dtype: torch.dtype, layout: Layout | None = None) -> bytes:
+        options = defines(op, dtype, self.t_max, layout)
         return nvrtc.compile_cubin(f"{source_of(op)}.cu", sources(op), options, self.arch).image
 
-    def _kernel(self, op: Op, direction: str, dtype: torch.dtype) -> Any:
-        module, name = (source_of(op), op.size, dtype), f"{op.name}_{direction}".encode()
-        if (module, name) not in self._kernels:
-            if module not in self._modules:
-                self._modules[module] = _call(driver.cuModuleLoadData, self.cubin(op, dtype))
-            found = _call(driver.cuModuleGetFunction, self._modules[module], name)
-            self._kernels[module, name] = found
-        return self._kernels[module, name]
+    def _prepare(
+        self, op: Op, direction: str, sequence: Tensor, arguments: list[Any], aligned: bool
+    ) -> _Launch:
+        batch, time, channels = sequence.shape
+        row, layout = kernel_of(op, KERNELS), layout_of(op, channels, aligned)
+        problem = Problem(batch, time, channels, op.size, self.t_max, direction, layout.aligned)
+        blocks, x, y = row.geometry(problem)
+        longest = self.t_max if row.saved_every else time
+        spans: list[tuple[int, tuple[int, ...]]] = [
+            (index, (batch, time, channels, start, min(longest, time - start)))
+            for index, start in enumerate(range(0, time, longest))
+        ]
+        return _Launch(
+            self._kernel(op, direction, sequence.dtype, layout),
+            (blocks, 1, 1, x, y, 1, 0),
+            spans if direction == "forward" else spans[::-1],
+            ArgumentBlock(arguments),
+        )
 
-    @contextmanager
-    def _current_context(self) -> Iterator[None]:
-        # Autograd's thread may have no current context, or that of another card.
-        _call(driver.cuCtxPushCurrent, self._context)
-        try:
-            yield
-        finally:
-            driver.cuCtxPopCurrent()
+    def _kernel(self, op: Op, direction: str, dtype: torch.dtype, layout: Layout) -> Any:
+        build = source_of(op), *defines(op, dtype, self.t_max, layout)
+        if build not in self._modules:
+            self._modules[build] = _call(driver.cuModuleLoadData, self.cubin(op, dtype, layout))
+        name = f"{op.name}_{direction}".encode()
+        return _call(driver.cuModuleGetFunction, self._modules[build], name)
 
 
 def _call(function: Any, *arguments: object) -> Any:

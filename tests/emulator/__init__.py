@@ -67,8 +67,8 @@ class EmulatedBackend(cuda.CudaBackend):
         driver().emulator_set_order(ORDERS.index(self.order))
         super().launch(*arguments)
 
-    def cubin(self, op, dtype):
-        image = super().cubin(op, dtype)
+    def cubin(self, op, dtype, layout=None):
+        image = super().cubin(op, dtype, layout)
         sources = cuda.sources(op)
         if self.sabotage:
             assert any(self.sabotage[0] in text for text in sources.values())
@@ -77,11 +77,13 @@ class EmulatedBackend(cuda.CudaBackend):
             r"__launch_bounds__\(([^,)]*).*\)\s+(\w+)\(", sources[f"{cuda.source_of(op)}.cu"]
         )
         if op.by_head:  # a macro defines its kernels
-            names = (other.name for other in head_ops(op.size))
+            source = cuda.source_of(op)
+            names = (other.name for other in head_ops(op.size) if cuda.source_of(other) == source)
+            bound = "THREADS" if source == "per_token" else "SIZE"
             kernels = [
-                ("SIZE", f"{name}_{way}") for name in names for way in ("forward", "backward")
+                (bound, f"{name}_{way}") for name in names for way in ("forward", "backward")
             ]
-        defines = cuda.defines(op, dtype, self.t_max)
+        defines = cuda.defines(op, dtype, self.t_max, layout)
         twin = build_twin(cuda.source_of(op), sources, kernels, defines, self.sanitizer)
         assert driver().emulator_register(image, len(image), bytes(twin))
         return image

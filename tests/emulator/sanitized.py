@@ -7,7 +7,12 @@ import torch
 
 from rwkvtrain.ops.catalogue import head_ops
 from tests.emulator import EmulatedBackend
-from tests.ops.cases import OPS, assert_loss_matches_float64, assert_matches_float64
+from tests.ops.cases import (
+    OPS,
+    assert_loss_matches_float64,
+    assert_matches_float64,
+    assert_settling_mix_matches_float64,
+)
 
 os.environ.pop("LD_PRELOAD")  # not for the compilers that this starts
 torch.set_num_threads(1)
@@ -17,7 +22,11 @@ for op in OPS:
     for dtype in [torch.float32] if sabotage else [torch.float32, torch.float16]:
         # A partly idle block, a partial chunk, two tiles and two spans.
         assert_matches_float64(backend, op, (2, 171, 19), dtype)
-assert_loss_matches_float64(backend, 3, 2100, 12)
+    assert_matches_float64(backend, op, (1, 171, 24), torch.float16, carried=False)  # wide loads
+for width in (19, 24, 2052):  # the last takes two slabs
+    assert_settling_mix_matches_float64(backend, 3, (1, 19, width), torch.float16)
+for padding in (12, 13):
+    assert_loss_matches_float64(backend, 3, 2100, padding)
 for op in head_ops(12):
     assert_matches_float64(backend, op, (2, 19, 24))
 print("all clean")

@@ -2,7 +2,7 @@
 
 import torch
 
-from rwkvtrain.ops.backend import Backend, outputs_of
+from rwkvtrain.ops.backend import Backend, Stream, outputs_of
 from rwkvtrain.ops.catalogue import SQUARED_RELU, WKV4, Kind, every_op, mix, random_inputs
 
 FP32_ERROR = 2e-5  # what a thousand steps of fp32 may add up to
@@ -58,6 +58,32 @@ def assert_matches_float64(backend, op, shape, dtype=torch.float32, carried=True
     assert "state" not in found or found["state"].dtype == torch.float32
     for name, value in found.items():
         assert_close(f"{op.name} {name}", value, expected[name])
+
+
+def assert_settling_mix_matches_float64(
+    backend, mixes, shape, dtype=torch.float32, update=True, dropout=0.25
+):
+    """Against an addition, dropout and a mix, one after the other."""
+    generator = torch.Generator().manual_seed(2)
+    inputs = random_inputs(mix(mixes, dtype), shape, dtype)
+    inputs.append(torch.randn(shape[0], 1, shape[2], generator=generator))
+    inputs += [torch.randn(shape, generator=generator).to(dtype)] if update else []
+    weights = [torch.randn(shape, generator=generator).to(dtype) for _ in range(1 + mixes)]
+
+    def settled_and_mixed(on, op, tensors):
+        device = getattr(on, "device", "cpu")
+        table, base, shift, *added = leaves = [x.to(device).requires_grad_() for x in tensors]
+        seeds = torch.tensor([0, 2**31 - 1], dtype=torch.int32, device=device)
+        stream = Stream(base, added[0] if update else None, dropout, seeds[1] if dropout else None)
+        outputs, last = on.mix(op, table, stream, shift)
+        grads = [weight.to(y) for weight, y in zip(weights, outputs, strict=True)]
+        return [*outputs, last, *torch.autograd.grad(outputs, leaves, grads)]
+
+    expected = settled_and_mixed(Backend(), mix(mixes, torch.float64), [x.double() for x in inputs])
+    found = settled_and_mixed(backend, mix(mixes, dtype), inputs)
+    for index, (ours, truth) in enumerate(zip(found, expected, strict=True)):
+        assert_close(f"result {index}", ours, truth)
+    assert torch.equal(found[0].cpu() == 0, expected[0] == 0)
 
 
 def assert_loss_matches_float64(backend, rows, vocab_size, padding, dtype=torch.float32, seed=0):

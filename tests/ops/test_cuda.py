@@ -12,10 +12,16 @@ import pytest
 import torch
 
 from rwkvtrain.ops.backend import Backend, BackendError
-from rwkvtrain.ops.catalogue import CROSS_ENTROPY, LIF, WKV4, mix, random_inputs
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, LIF, WKV4, head_op, mix, random_inputs
 from rwkvtrain.tools.bench.kernels import CLASSIC, ClassicWkv
 from tests.conftest import cuda_backend
-from tests.ops.cases import OPS, assert_close, assert_loss_matches_float64, assert_matches_float64
+from tests.ops.cases import (
+    OPS,
+    assert_close,
+    assert_loss_matches_float64,
+    assert_matches_float64,
+    assert_settling_mix_matches_float64,
+)
 
 cuda = pytest.importorskip("rwkvtrain.ops.cuda", reason="needs the cuda-check extra")
 emulator = pytest.importorskip("tests.emulator")
@@ -23,21 +29,46 @@ emulator = pytest.importorskip("tests.emulator")
 each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 emulated = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
 SOURCES = {(cuda.source_of(op), op.size): op for op in (*OPS, mix(2, None), CROSS_ENTROPY)}
-NO_BARRIER = ("__syncthreads();  // round written", "")
-OVERRUN = ("return step < length;", "return step <= length;")
+PER_TOKEN = head_op("norm7", 64)
+NO_BARRIER = ("__syncthreads();  // pieces written", "")
+OVERRUN = ("return step < length ?", "return step <= length ?")
+
+
+def assert_compiles_cleanly(op, dtype, arch, width):
+    if arch not in cuda.nvrtc.architectures():
+        pytest.skip("CUDA 13 cannot target sm_70")
+    options = cuda.defines(op, dtype, 1024, cuda.layout_of(op, width))
+    log = cuda.nvrtc.compile_cubin(f"{cuda.source_of(op)}.cu", cuda.sources(op), options, arch).log
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)) == {"0"}
+    assert max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0) <= 48 << 10
+    assert "warning" not in log
 
 
 @pytest.mark.parametrize("op", SOURCES.values(), ids=map(str, SOURCES))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("arch", [70, 80, 90])
 def test_compiles_without_stack_or_spills(op, dtype, arch):
-    if arch not in cuda.nvrtc.architectures():
-        pytest.skip("CUDA 13 cannot target sm_70")
-    options = cuda.defines(op, dtype, 1024)
-    log = cuda.nvrtc.compile_cubin(f"{cuda.source_of(op)}.cu", cuda.sources(op), options, arch).log
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)) == {"0"}
-    assert max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0) <= 48 << 10
-    assert "warning" not in log
+    assert_compiles_cleanly(op, dtype, arch, 768)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("op", "width", "dtype", "arch"),
+    [
+        *((op, 771, torch.float16, 70) for op in SOURCES.values()),
+        (mix(3, None), 2048, torch.float16, 70),
+        (mix(3, None), 4096, torch.float32, 80),
+        (mix(6, None), 1024, torch.float16, 70),
+        (mix(6, None), 2048, torch.bfloat16, 90),
+        (mix(6, None), 4096, torch.bfloat16, 80),
+        (PER_TOKEN, 768, torch.float16, 70),
+        (PER_TOKEN, 768, torch.bfloat16, 80),
+        (PER_TOKEN, 768, torch.float32, 90),
+    ],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
+def test_odd_and_wide_models_compile_without_stack_or_spills(op, width, dtype, arch):
+    assert_compiles_cleanly(op, dtype, arch, width)
 
 
 def test_a_card_that_nvrtc_cannot_target_is_explained():
@@ -65,9 +96,11 @@ def test_the_benchmark_s_classic_kernel_is_right():
 
 
 @pytest.mark.parametrize("op", [WKV4, LIF], ids=lambda op: op.name)
-@pytest.mark.parametrize(("t_max", "length"), [(1, 5), (20, 75), (1024, 2100)])
-def test_t_max_is_no_ceiling(op, t_max, length):
-    assert_matches_float64(cuda_backend(t_max), op, (2, length, 19))
+@pytest.mark.parametrize(
+    ("t_max", "length", "width"), [(1, 5, 19), (20, 75, 19), (1024, 2100, 19), (1024, 1100, 24)]
+)
+def test_t_max_is_no_ceiling(op, t_max, length, width):
+    assert_matches_float64(cuda_backend(t_max), op, (2, length, width))
 
 
 def test_launches_from_a_thread_without_a_context():
@@ -87,14 +120,25 @@ def test_one_launch_per_span_and_no_context_left_behind():
 @emulated
 @each_op
 @pytest.mark.parametrize("order", emulator.ORDERS)
-def test_every_thread_order(op, order):
-    assert_matches_float64(emulator.EmulatedBackend(order=order), op, (2, 300, 21))
+@pytest.mark.parametrize("width", [21, 24])
+def test_every_thread_order(op, order, width):
+    assert_matches_float64(emulator.EmulatedBackend(order=order), op, (2, 300, width))
+
+
+@emulated
+@pytest.mark.slow
+@pytest.mark.parametrize("order", emulator.ORDERS)
+@pytest.mark.parametrize("width", [256, 2052])
+def test_mixes_of_several_warps_and_slabs_in_every_thread_order(order, width):
+    backend = emulator.EmulatedBackend(order=order)
+    assert_settling_mix_matches_float64(backend, 3, (2, 19, width), torch.float16)
 
 
 @emulated
 @pytest.mark.parametrize("order", emulator.ORDERS)
-def test_the_loss_in_every_thread_order(order):
-    assert_loss_matches_float64(emulator.EmulatedBackend(order=order), 3, 2100, 12)
+@pytest.mark.parametrize("padding", [12, 13])
+def test_the_loss_in_every_thread_order(order, padding):
+    assert_loss_matches_float64(emulator.EmulatedBackend(order=order), 3, 2100, padding)
 
 
 @emulated

@@ -68,7 +68,49 @@ DEVICE float sum(const V& x) {
   return sum_of(total);
 }
 
+#include "pointwise.h"
 #include "task.h"
+
+template <typename Op>
+struct Pointwise {
+  static constexpr bool RECURRENT = false;
+
+  DEVICE static void load_table(V* p, const Task& task, const float* table) {
+    for (int i = 0; i < Op::PARAMETERS; ++i)
+      p[i] = load(table + i * task.channels + task.channel);
+  }
+
+  DEVICE static void load_inputs(V* x, const Pointers& in, long long at) {
+    for (int i = 0; i < Op::INPUTS; ++i) x[i] = load(in.sequence(i) + at);
+  }
+
+  DEVICE static void forward(const Task& task, const float* table, const Pointers& in,
+                             const Pointers& out) {
+    V p[Op::PARAMETERS], x[Op::INPUTS], y[Op::OUTPUTS];
+    load_table(p, task, table);
+    for (int t = 0; t < task.count; ++t) {
+      load_inputs(x, in, task.at(t));
+      Op::forward(p, x, y);
+      for (int i = 0; i < Op::OUTPUTS; ++i) store(out.sequence(i) + task.at(t), y[i]);
+    }
+  }
+
+  DEVICE static void backward(const Task& task, const float* table, const Pointers& in,
+                              const Pointers& grad_out, float* grad_table,
+                              const Pointers& grad_in) {
+    V p[Op::PARAMETERS], gp[Op::PARAMETERS] = {}, x[Op::INPUTS], gx[Op::INPUTS], gy[Op::OUTPUTS];
+    load_table(p, task, table);
+    for (int t = 0; t < task.count; ++t) {
+      const long long at = task.at(t);
+      load_inputs(x, in, at);
+      for (int i = 0; i < Op::OUTPUTS; ++i) gy[i] = load(grad_out.sequence(i) + at);
+      Op::backward(p, x, gy, gp, gx);
+      for (int i = 0; i < Op::INPUTS; ++i) store(grad_in.sequence(i) + at, gx[i]);
+    }
+    for (int i = 0; i < Op::PARAMETERS; ++i)
+      store(grad_table + task.in_row(i, Op::PARAMETERS), gp[i]);
+  }
+};
 
 template <typename Op, typename Work>
 void for_each_head(Shape shape, Work work) {
@@ -97,4 +139,7 @@ void for_each_head(Shape shape, Work work) {
     });                                                                                         \
   }
 
+#define DEFINE_PER_TOKEN_KERNELS(name, Op) DEFINE_KERNELS(name, Pointwise<Op>)
+
 EACH_OP(DEFINE_KERNELS)
+EACH_PER_TOKEN_OP(DEFINE_PER_TOKEN_KERNELS)

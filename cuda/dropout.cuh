@@ -1,0 +1,19 @@
+// Dropout's mask, a hash of place and seed. The formula is in rwkvtrain/ops/reference.py.
+#pragma once
+
+struct Mask {
+  unsigned seed, drop_below;
+  float scale;
+
+  __device__ static unsigned scrambled(unsigned bits) {
+    bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+    bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+    return bits ^ bits >> 16;
+  }
+
+  __device__ float applied(float x, unsigned place) const {
+    const unsigned draw = scrambled(scrambled(place) ^ seed) >> 8;
+    // Never fused with an addition, so that a kernel goes on with the very value that it stores.
+    return __fmul_rn(x, draw >= drop_below ? scale : 0.f);
+  }
+};
