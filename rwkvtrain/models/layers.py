@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import catalogue, recompute
-from rwkvtrain.ops.backend import Backend
+from rwkvtrain.ops.backend import Backend, Stream
 
 # What a layer carries from one call to the next. An empty one starts a text.
 State = dict[str, Tensor]
@@ -41,19 +41,22 @@ class MixingNorm(nn.Module):
 
     def forward(
         self,
-        x: Tensor,
+        stream: Stream,
         shares: Sequence[Tensor],
         layers: Sequence[Callable[[Tensor], Tensor]],
         state: State,
         compute: Compute,
     ) -> tuple[Tensor, list[Tensor], Tensor]:
-        """(the stream to go on with, each layer's output, the state's next `shift`)."""
-        op, run = catalogue.mix(len(shares), compute.dtype), compute.backend.run
-        inputs, before = (table(x, self.weight, self.bias, *shares), x), state.get("shift")
-        (stream, *mixes), shift = run(op, *inputs, state=before)
-        forgetting = recompute.forgetting(mixes, lambda: run(op, *inputs, state=before)[0][1:])
+        """(the settled stream, each layer's output, the state's next `shift`)."""
+        op, backend = catalogue.mix(len(shares), compute.dtype), compute.backend
+        rows, before = table(stream.base, self.weight, self.bias, *shares), state.get("shift")
+        (x, *mixes), shift = backend.mix(op, rows, stream, before)
+        # From the settled stream, which backward keeps anyway, so that its parts can be freed.
+        forgetting = recompute.forgetting(
+            mixes, lambda: backend.run(op, rows, x, state=before)[0][1:]
+        )
         with forgetting if compute.remake_mixes else nullcontext():
-            return stream, [layer(mix) for layer, mix in zip(layers, mixes, strict=True)], shift
+            return x, [layer(mix) for layer, mix in zip(layers, mixes, strict=True)], shift
 
 
 class HeadNorm(nn.Module):

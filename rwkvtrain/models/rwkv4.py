@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rwkvtrain.models.family import BlockCost, Family
 from rwkvtrain.models.layers import Compute, MixingNorm, State, init_orthogonal, ramp, share
 from rwkvtrain.models.spec import RWKV4, SPIKEGPT, ModelSpec
+from rwkvtrain.ops.backend import Stream
 from rwkvtrain.ops.catalogue import GATED_ADD, GATED_LIF, LIF, SQUARED_RELU, WKV4
 
 
@@ -30,17 +31,17 @@ class TimeMix(nn.Module):
         self.output = nn.Linear(spec.n_att, spec.n_embd, bias=False)
 
     def forward(
-        self, x: Tensor, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Tensor, State]:
+        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
+    ) -> tuple[Stream, State]:
         run, shares = compute.backend.run, (self.time_mix_k, self.time_mix_v, self.time_mix_r)
         layers = self.key, self.value, self.receptance
-        x, inputs, shift = norm(x, shares, layers, state, compute)
+        x, inputs, shift = norm(stream, shares, layers, state, compute)
         decay, bonus = -self.time_decay.to(x.dtype).exp(), self.time_first.to(x.dtype)
         gated, sums = run(WKV4, decay, bonus, *inputs, state=state.get("wkv"))
         if not self.spiking:
-            return x + self.output(gated), {"shift": shift, "wkv": sums}
+            return Stream(x, self.output(gated)), {"shift": shift, "wkv": sums}
         x, membrane = run(LIF, x, self.output(gated), state=state.get("membrane"))
-        return x, {"shift": shift, "wkv": sums, "membrane": membrane}
+        return Stream(x), {"shift": shift, "wkv": sums, "membrane": membrane}
 
     def initialise(self, layer: int, spec: ModelSpec) -> None:
         depth, rest = layer / max(1, spec.n_layer - 1), 1 - layer / spec.n_layer
@@ -68,15 +69,15 @@ class ChannelMix(nn.Module):
         self.value = nn.Linear(spec.n_ffn, spec.n_embd, bias=False)
 
     def forward(
-        self, x: Tensor, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Tensor, State]:
+        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
+    ) -> tuple[Stream, State]:
         run, shares = compute.backend.run, self._shares()
-        x, (key, gate), shift = norm(x, shares, (self.key, self.receptance), state, compute)
+        x, (key, gate), shift = norm(stream, shares, (self.key, self.receptance), state, compute)
         value = self.value(run(SQUARED_RELU, key)[0])
         if not self.spiking:
-            return run(GATED_ADD, x, value, gate)[0], {"shift": shift}
+            return Stream(run(GATED_ADD, x, value, gate)[0]), {"shift": shift}
         x, membrane = run(GATED_LIF, x, value, gate, state=state.get("membrane"))
-        return x, {"shift": shift, "membrane": membrane}
+        return Stream(x), {"shift": shift, "membrane": membrane}
 
     def _shares(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.SHARES]

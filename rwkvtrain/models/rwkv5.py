@@ -19,6 +19,7 @@ from rwkvtrain.models.layers import (
     table,
 )
 from rwkvtrain.models.spec import RWKV5, RWKV6, ModelSpec
+from rwkvtrain.ops.backend import Stream
 from rwkvtrain.ops.catalogue import head_op
 
 
@@ -28,10 +29,10 @@ class _GatedMixer(HeadMixer):
         self.time_faaaa = blank(spec.n_att // spec.head_size, spec.head_size)
         self.gate = nn.Linear(spec.n_embd, spec.n_att, bias=False)
 
-    def _finish(self, x: Tensor, y: Tensor, rkv_and_gate: list[Tensor], compute: Compute) -> Tensor:
+    def _finish(self, x: Tensor, y: Tensor, rkv_and_gate: list[Tensor], compute: Compute) -> Stream:
         rows = self.ln_x(x, self.time_faaaa)
         gated, _ = compute.backend.run(head_op("norm6", self.size), rows, y, *rkv_and_gate)
-        return x + self.output(gated)
+        return Stream(x, self.output(gated))
 
     def _initialise_shared(self, layer: int, spec: ModelSpec) -> tuple[Tensor, list[Tensor]]:
         """Return the decay, and the current token's share in k, v, r and g."""
@@ -52,11 +53,11 @@ class TimeMix5(_GatedMixer):
         self.time_mix_r, self.time_mix_g = share(spec), share(spec)
 
     def forward(
-        self, x: Tensor, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Tensor, State]:
+        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
+    ) -> tuple[Stream, State]:
         shares = self.time_mix_r, self.time_mix_k, self.time_mix_v, self.time_mix_g
         layers = self.receptance, self.key, self.value, self.gate
-        x, inputs, shift = norm(x, shares, layers, state, compute)
+        x, inputs, shift = norm(stream, shares, layers, state, compute)
         y, matrix = self._recur("wkv5", table(x, self.time_decay), inputs[:3], state, compute)
         return self._finish(x, y, inputs, compute), {"shift": shift, "wkv": matrix}
 
@@ -82,12 +83,12 @@ class TimeMix6(_GatedMixer):
         self.time_decay_w2 = blank(decaying, spec.n_att)
 
     def forward(
-        self, x: Tensor, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Tensor, State]:
+        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
+    ) -> tuple[Stream, State]:
         lead, *rows = (getattr(self, f"time_maa_{letter}") for letter in "xwkvrg")
         shares = torch.ones_like(lead), torch.zeros_like(lead), 1 - lead
         layers = _same, _same, lambda mix: mix @ self.time_maa_w1
-        x, (now, before, low), shift = norm(x, shares, layers, state, compute)
+        x, (now, before, low), shift = norm(stream, shares, layers, state, compute)
         parts = zip(low.tanh().chunk(5, dim=-1), self.time_maa_w2, strict=True)
         changes = [part @ weight for part, weight in parts]
         op = head_op("mix6", self.size)

@@ -18,6 +18,7 @@ from rwkvtrain.models.layers import (
     table,
 )
 from rwkvtrain.models.spec import RWKV7, ModelSpec
+from rwkvtrain.ops.backend import Stream
 from rwkvtrain.ops.catalogue import SQUARED_RELU, head_op
 
 # Layer 0 leaves its values under this key of its state, and the stack hands them to the others.
@@ -39,8 +40,8 @@ class TimeMix(HeadMixer):
         self.r_k = blank(spec.n_att // spec.head_size, spec.head_size)
 
     def forward(
-        self, x: Tensor, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Tensor, State]:
+        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
+    ) -> tuple[Stream, State]:
         def weight(name: str) -> Tensor:
             return getattr(self, name)
 
@@ -51,7 +52,8 @@ class TimeMix(HeadMixer):
             if (first := state.get(FIRST_VALUE)) is None:
                 return self.value(mix)
             change = mix @ weight("v1") @ weight("v2")
-            return fused("values7", table(x, weight("v0")), self.value(mix), first, change)
+            start = table(stream.base, weight("v0"))
+            return fused("values7", start, self.value(mix), first, change)
 
         layers = (
             self.receptance,
@@ -61,14 +63,14 @@ class TimeMix(HeadMixer):
             lambda mix: mix @ weight("a1") @ weight("a2"),
             lambda mix: (mix @ weight("g1")).sigmoid() @ weight("g2"),
         )
-        shares = 1 - table(x, *(weight(f"x_{letter}") for letter in "rkvwag"))
-        x, (r, k, v, decay, rate, gate), shift = norm(x, shares.unbind(), layers, state, compute)
+        shares = (1 - table(stream.base, *(weight(f"x_{letter}") for letter in "rkvwag"))).unbind()
+        x, (r, k, v, decay, rate, gate), shift = norm(stream, shares, layers, state, compute)
         k, unit, erasing = fused("keys7", table(x, weight("a0"), self.k_k, self.k_a), k, rate)
         inputs = [r, k, v, decay, unit, erasing]
         y, matrix = self._recur("wkv7", table(x, weight("w0")), inputs, state, compute)
         gated = fused("norm7", self.ln_x(x, self.r_k), y, r, k, v, gate)
         first = {} if FIRST_VALUE in state else {FIRST_VALUE: v}
-        return x + self.output(gated), {"shift": shift, "wkv": matrix} | first
+        return Stream(x, self.output(gated)), {"shift": shift, "wkv": matrix} | first
 
     def initialise(self, layer: int, spec: ModelSpec) -> None:
         super().initialise(layer, spec)
@@ -103,10 +105,10 @@ class ChannelMix(nn.Module):
         self.value = nn.Linear(spec.n_ffn, spec.n_embd, bias=False)
 
     def forward(
-        self, x: Tensor, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Tensor, State]:
-        x, (key,), shift = norm(x, [1 - self.x_k], [self.key], state, compute)
-        return x + self.value(compute.backend.run(SQUARED_RELU, key)[0]), {"shift": shift}
+        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
+    ) -> tuple[Stream, State]:
+        x, (key,), shift = norm(stream, [1 - self.x_k], [self.key], state, compute)
+        return Stream(x, self.value(compute.backend.run(SQUARED_RELU, key)[0])), {"shift": shift}
 
     def initialise(self, layer: int, spec: ModelSpec) -> None:
         self.x_k.copy_(1 - ramp(spec, (1 - layer / spec.n_layer) ** 4))

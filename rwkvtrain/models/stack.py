@@ -13,6 +13,7 @@ from rwkvtrain.models.interface import Model
 from rwkvtrain.models.layers import Compute, MixingNorm, Norm, State, init_orthogonal
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import reference
+from rwkvtrain.ops.backend import Stream
 
 ModelState = list[list[State]]  # per block, per mixer
 
@@ -35,15 +36,26 @@ class Block(nn.Module):
         return self.ffnPre if hasattr(self, "ffnPre") else self.att, self.ffn
 
     def forward(
-        self, x: Tensor, states: list[State], compute: Compute
-    ) -> tuple[Tensor, list[State]]:
+        self,
+        x: Tensor,
+        states: list[State],
+        compute: Compute,
+        update: Tensor | None = None,
+        dropout: float = 0.0,
+        seed: Tensor | None = None,
+    ) -> tuple[Tensor, list[State], Tensor | None]:
+        """(the stream, the new states, an update that is still to be added to the stream).
+
+        `update`, `dropout` and `seed` are what the block before left for this one's first norm.
+        """
+        stream = Stream(x, update, dropout, seed)
         if self.ln0:
-            x = self.ln0(x)
+            stream = Stream(self.ln0(compute.backend.settled(stream)))
         new_states = []
         for norm, mixer, state in zip((self.ln1, self.ln2), self.mixers, states, strict=True):
-            x, new_state = mixer(x, norm, state, compute)
+            stream, new_state = mixer(stream, norm, state, compute)
             new_states.append(new_state)
-        return x, new_states
+        return stream.base, new_states, stream.update
 
 
 class LanguageModel(Model):
@@ -86,18 +98,22 @@ class LanguageModel(Model):
             seeds = self.draw_dropout_seeds().to(x.device, non_blocking=True)
         new_state: ModelState = []
         shared: State = {}
+        update, seed = None, None
         for layer, block in enumerate(self.blocks):
             att, ffn = state[layer] if state else ({}, {})
             states = [att | shared, ffn]
             if self.grad_cp and torch.is_grad_enabled():
-                x, states = checkpoint(
-                    block, x, states, compute, use_reentrant=False, preserve_rng_state=False
+                # Added first, or the checkpoint would keep both.
+                x = compute.backend.settled(Stream(x, update))
+                arguments = x, states, compute, None, self.dropout, seed
+                x, states, update = checkpoint(
+                    block, *arguments, use_reentrant=False, preserve_rng_state=False
                 )
             else:
-                x, states = block(x, states, compute)
+                x, states, update = block(x, states, compute, update, self.dropout, seed)
             if rwkv7.FIRST_VALUE in states[0]:
                 shared = {rwkv7.FIRST_VALUE: states[0].pop(rwkv7.FIRST_VALUE)}
-            if seeds is not None:
-                x = compute.backend.dropout(x, self.dropout, seeds[layer])
+            seed = None if seeds is None else seeds[layer]
             new_state.append(states)
+        x = compute.backend.settled(Stream(x, update, self.dropout, seed))
         return self.ln_out(x).to(compute.dtype), new_state

@@ -1,0 +1,84 @@
+"""The residual addition and dropout inside `mix`, and the small calls that the glue avoids."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rwkvtrain.inference.firing_rates import SpikeCounter
+from rwkvtrain.ops.backend import Stream
+from rwkvtrain.ops.catalogue import mix, random_inputs
+from tests.conftest import cpu_backend
+from tests.models.live import live_model, random_tokens
+from tests.ops.cases import assert_settling_mix_matches_float64
+
+SEEDS = torch.tensor([11, 12, 13], dtype=torch.int32)
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.counts[function.overloadpacket.__name__] += 1
+        return function(*args, **kwargs or {})
+
+
+def model_with_dropout(model_type, n_layer=3):
+    model = live_model(model_type, n_layer=n_layer)
+    model.backend, model.dropout, model.dropout_seeds = cpu_backend(), 0.2, SEEDS[:n_layer]
+    return model
+
+
+@pytest.mark.parametrize(("update", "dropout"), [(True, 0.25), (True, 0.0), (False, 0.25)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [19, 24])
+def test_against_float64(backend, update, dropout, dtype, width):
+    assert_settling_mix_matches_float64(backend, 3, (2, 70, width), dtype, update, dropout)
+
+
+@pytest.mark.parametrize("update_type", [torch.float16, torch.float32], ids=str)
+def test_fusing_changes_no_bit_of_the_stream_or_the_mixes(backend, update_type):
+    op, device = mix(3, torch.float16), getattr(backend, "device", "cpu")
+    table, base = (x.to(device) for x in random_inputs(op, (2, 70, 24), torch.float16))
+    stream = Stream(base, base.flip(1).to(update_type), 0.1, SEEDS.to(device)[1])
+    apart = backend.run(op, table, backend.dropout(base + stream.update, 0.1, 12))
+    torch.testing.assert_close(backend.mix(op, table, stream, None), apart, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("model_type", ["SpikeGPT", "RWKV-4", "RWKV-7"])
+def test_each_block_is_followed_by_dropout_with_its_own_seed(model_type):
+    model, tokens = model_with_dropout(model_type), random_tokens(2, 9)
+    x = model.emb(tokens)
+    x = (x >= 0).float() if model.spec.binary_embedding else x
+    compute, shared = model.compute(x), {}
+    for block, seed in zip(model.blocks, SEEDS, strict=True):
+        x, (att, _), update = block(x, [shared, {}], compute)
+        shared = shared or {name: att[name] for name in att if name == "first_value"}
+        x = compute.backend.dropout(x if update is None else x + update, 0.2, seed)
+    assert torch.equal(model.hidden(tokens)[0], model.ln_out(x))
+
+
+def test_spikes_are_counted_on_the_settled_stream():
+    model, tokens = model_with_dropout("SpikeGPT"), random_tokens(2, 9)
+    counter, streams = SpikeCounter(model), []
+    model.blocks[1].ln1.register_forward_hook(lambda _, __, outputs: streams.append(outputs[0]))
+    model.blocks[1].ln2.register_forward_hook(lambda _, __, outputs: streams.append(outputs[0]))
+    model.hidden(tokens)
+    assert counter.totals()[2] == (streams[1] - streams[0]).round().sum() > 0
+
+
+@pytest.mark.parametrize("model_type", ["SpikeGPT", "RWKV-4"])
+def test_a_further_block_fills_and_adds_nothing_and_sums_thrice(model_type):
+    def calls(n_layer):
+        model, tokens = model_with_dropout(model_type, n_layer), random_tokens(2, 9)
+        with Calls() as seen:
+            model.hidden(tokens)[0].sum().backward()
+        return seen.counts
+
+    further = calls(3) - calls(2)
+    assert further["mm"] == 21
+    assert further["sum"] == 3
+    assert not [name for name in further if any(x in name for x in ("zero", "fill", "full", "add"))]
