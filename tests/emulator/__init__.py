@@ -16,7 +16,8 @@ from rwkvtrain.ops.catalogue import head_ops
 HERE = Path(__file__).parent
 ORDERS = ("ascending", "reversed", "shuffled")
 SANITIZERS = {
-    None: [],
+    # device.h handles a misaligned access itself, so this needs no sanitizer's library.
+    None: ["-fsanitize=alignment", "-nodefaultlibs", "-lstdc++", "-lm", "-lgcc", "-lc"],
     "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
     "thread": ["-fsanitize=thread"],
 }
@@ -31,6 +32,15 @@ def _compile(label, main, others, flags):
         assert result.returncode == 0, result.stderr.decode()
 
     return cached_build(f"emulator-{label}", (main, others, flags), build) / "built.so"
+
+
+def build_twin(name, sources, kernels, defines, sanitizer=None):
+    """`sources[NAME.cu]` as a library for the CPU. `kernels` are pairs: most threads, and name."""
+    main = f'#include "device.h"\n#include "{name}.cu"\n'
+    main += "".join(f"EXPORT_KERNEL({kernel}, {bound})\n" for bound, kernel in kernels)
+    flags = [*defines, *SANITIZERS[sanitizer]]
+    flags.append("-fno-gnu-unique")  # or builds of two sizes would share their shared memory
+    return _compile(name, main, sources | {"device.h": (HERE / "device.h").read_text()}, flags)
 
 
 @functools.cache
@@ -66,16 +76,12 @@ class EmulatedBackend(cuda.CudaBackend):
         kernels = re.findall(
             r"__launch_bounds__\(([^,)]*).*\)\s+(\w+)\(", sources[f"{cuda.source_of(op)}.cu"]
         )
-        main = f'#include "device.h"\n#include "{cuda.source_of(op)}.cu"\n'
         if op.by_head:  # a macro defines its kernels
             names = (other.name for other in head_ops(op.size))
             kernels = [
                 ("SIZE", f"{name}_{way}") for name in names for way in ("forward", "backward")
             ]
-        main += "".join(f"EXPORT_KERNEL({name}, {bound})\n" for bound, name in kernels)
-        sources["device.h"] = (HERE / "device.h").read_text()
-        flags = [*cuda.defines(op, dtype, self.t_max), *SANITIZERS[self.sanitizer]]
-        flags.append("-fno-gnu-unique")  # or builds of two sizes would share their shared memory
-        twin = _compile(cuda.source_of(op), main, sources, flags)
+        defines = cuda.defines(op, dtype, self.t_max)
+        twin = build_twin(cuda.source_of(op), sources, kernels, defines, self.sanitizer)
         assert driver().emulator_register(image, len(image), bytes(twin))
         return image

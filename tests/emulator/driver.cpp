@@ -20,7 +20,7 @@ std::vector<Module*> modules;
 thread_local std::vector<CUcontext> contexts;
 char primary_context;
 bool initialised;
-int architecture = 70, order, launches;
+int architecture = 70, processors = 80, order, launches;
 
 CUresult init(unsigned) {
   initialised = true;
@@ -35,6 +35,7 @@ CUresult device_get(CUdevice* device, int ordinal) {
 CUresult device_attribute(int* value, CUdevice_attribute attribute, CUdevice) {
   if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = architecture / 10;
   else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = architecture % 10;
+  else if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) *value = processors;
   else return CUDA_ERROR_INVALID_VALUE;
   return CUDA_SUCCESS;
 }
