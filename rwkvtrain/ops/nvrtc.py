@@ -42,6 +42,8 @@ def compile_cubin(name: str, sources: dict[str, str], defines: list[str], arch: 
         )
     options = [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--ptxas-options=-v"]
     options += ["--device-as-default-execution-space", *defines]  # for lambdas
+    if version() >= (12, 9):
+        options.append("--no-cache")  # a hit in NVRTC's own cache would leave the log empty
 
     def build(folder: Path) -> None:
         cubin = _compile(name, sources, options)
