@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from rwkvtrain.ops import glue, head_glue, nvrtc
+from rwkvtrain.ops import glue, head_glue, nvrtc, wkv_glue, wkv_tiles
 from rwkvtrain.ops.backend import BackendError
 from rwkvtrain.ops.build import read_sources
 from rwkvtrain.ops.catalogue import Op
@@ -87,6 +87,15 @@ class CudaKernel(Kernel):
     geometry: Callable[[Problem], Geometry]
     # For a scan, which runs in spans of --t_max: the steps between the states that it saves.
     saved_every: Callable[[int], int] | None = None
+    defines: tuple[str, ...] = ()  # where one source has several builds
+
+
+def _in_tiles(passes: wkv_tiles.Passes) -> CudaKernel:
+    def by_tiles(problem: Problem) -> Geometry:
+        blocks = passes.tile.blocks(problem.batch, problem.time, problem.channels)
+        return Geometry(blocks, passes.tile.threads)
+
+    return CudaKernel("wkv_tiled", None, by_tiles, defines=passes.defines)
 
 
 def _every_round(t_max: int) -> int:
@@ -106,9 +115,10 @@ KERNELS = {
     "squared_relu": CudaKernel("pointwise", glue.keeping_output, _by_elements),
     "dropout": CudaKernel("pointwise", glue.dropout, _by_elements),
     "cross_entropy": CudaKernel("loss", None, _by_tokens),
-    "wkv5": CudaKernel("heads", head_glue.DECAYING, _by_heads),
-    "wkv6": CudaKernel("heads", head_glue.DECAYING, _by_heads),
-    "wkv7": CudaKernel("heads", head_glue.ERASING, _by_heads),
+    "wkv5": CudaKernel("heads", wkv_glue.Tiled(head_glue.DECAYING), _by_heads),
+    "wkv6": CudaKernel("heads", wkv_glue.Tiled(head_glue.DECAYING), _by_heads),
+    "wkv7": CudaKernel("heads", wkv_glue.Tiled(head_glue.ERASING), _by_heads),
+    **{passes.op.name: _in_tiles(passes) for passes in wkv_tiles.PASSES.values()},
     "mix6": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
     "keys7": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
     "values7": CudaKernel("heads", head_glue.per_token, _by_heads_and_runs),
@@ -126,7 +136,8 @@ def defines(op: Op, dtype: torch.dtype, t_max: int) -> list[str]:
     sizes = {"T_MAX": t_max, "LANES": LANES, "CHUNKS": chunks_per_block(t_max), "STEPS": STEPS}
     sizes |= {"THREADS": THREADS, "MIX_ROWS": MIX_ROWS, "SIZE": op.size} | head_glue.DEFINES
     element = str(dtype).removeprefix("torch.").upper()
-    return [f"-DELEMENT_{element}", *(f"-D{name}={size}" for name, size in sizes.items())]
+    own = kernel_of(op, KERNELS).defines
+    return [f"-DELEMENT_{element}", *own, *(f"-D{name}={size}" for name, size in sizes.items())]
 
 
 def sources(op: Op) -> dict[str, str]:
@@ -155,6 +166,8 @@ class CudaBackend(CompiledBackend):
             )
         )
         self.arch = 10 * major + minor
+        count = attributes.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.processors: int = _call(driver.cuDeviceGetAttribute, count, card)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, card)
         self._kernels: dict[tuple[object, ...], Any] = {}
         self._modules: dict[tuple[object, ...], Any] = {}
@@ -194,7 +207,8 @@ class CudaBackend(CompiledBackend):
         return nvrtc.compile_cubin(f"{source_of(op)}.cu", sources(op), options, self.arch).image
 
     def _kernel(self, op: Op, direction: str, dtype: torch.dtype) -> Any:
-        module, name = (source_of(op), op.size, dtype), f"{op.name}_{direction}".encode()
+        module = source_of(op), kernel_of(op, KERNELS).defines, op.size, dtype
+        name = f"{op.name}_{direction}".encode()
         if (module, name) not in self._kernels:
             if module not in self._modules:
                 self._modules[module] = _call(driver.cuModuleLoadData, self.cubin(op, dtype))

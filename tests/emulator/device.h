@@ -241,7 +241,8 @@ extern "C" [[gnu::visibility("hidden")]] UNCHECKED void __ubsan_handle_type_mism
 }
 #endif
 
-#define EXPORT_KERNEL(name, bound)                                                             \
+#define EXPORT_KERNEL(name, bound) EXPORT_EXPANDED(name, bound)  // the name may be a macro
+#define EXPORT_EXPANDED(name, bound)                                                           \
   extern "C" int emulate_##name(unsigned blocks, unsigned x, unsigned y, void** packed,        \
                                 int order) {                                                   \
     return emulator::run([](void** p) { emulator::call(name, p); }, bound, blocks, {x, y, 1},  \

@@ -5,14 +5,19 @@ import sys
 
 import torch
 
+from rwkvtrain.ops.build import read_sources
 from rwkvtrain.ops.catalogue import head_ops
 from tests.emulator import EmulatedBackend
 from tests.ops.cases import OPS, assert_loss_matches_float64, assert_matches_float64
+from tests.ops.tiles import assert_tiles_match_float64
 
 os.environ.pop("LD_PRELOAD")  # not for the compilers that this starts
 torch.set_num_threads(1)
 sanitizer, *sabotage = sys.argv[1:]
 backend = EmulatedBackend(150, "ascending", sanitizer, tuple(sabotage))
+if not sabotage or any(sabotage[0] in text for text in read_sources("wkv_*.cuh").values()):
+    for name, case in ("wkv7", "few heads"), ("wkv7", "ampere"), ("wkv6", "volta"):
+        assert_tiles_match_float64(backend, name, case, (1, 139, 64))  # two spans, ending ragged
 for op in OPS:
     for dtype in [torch.float32] if sabotage else [torch.float32, torch.float16]:
         # A partly idle block, a partial chunk, two tiles and two spans.

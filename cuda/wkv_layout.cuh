@@ -1,0 +1,98 @@
+// What the walkers and stagers of wkv_tiled.cu agree on: tensors, shared memory and a block's route.
+#pragma once
+#include "common.cuh"
+
+// A barrier for the whole block that, unlike __syncthreads, warps may reach from different lines.
+#ifndef MEET
+#define MEET() asm volatile("barrier.sync 0;" ::: "memory")
+#endif
+
+constexpr int HEAD = 64;
+constexpr int CHUNK = 8;               // steps between two barriers
+constexpr int GROUPS = HEAD / SUMMED;  // walkers that share one sum; they lie in one warp
+constexpr int WALKERS = GROUPS * WIDTH / OWNED;
+static_assert(SPAN % CHUNK == 0 && WALKERS % 32 == 0 && SUMMED % 4 == 0 && OWNED <= GROUPS);
+static_assert(!BY_KEY || WIDTH == HEAD);
+
+// A step reads the state at r and writes k times v: the main pair. RWKV-7 has a second, which reads
+// `erased` at minus the unit key and writes `erasing` times that.
+constexpr bool ERASES = VERSION == 7;
+constexpr int PAIRS = ERASES ? 2 : 1;
+constexpr int MAIN = 0, ERASE = PAIRS - 1;
+
+// See wkv_stager.cuh. Such a pass gives each read twice: whole, and without the latest write.
+constexpr bool WRITES_LATE = BY_KEY && !ERASES;
+constexpr int OLDER = 1;
+
+// A list of tensors always arrives as ten pointers.
+struct Sequences {
+  Element *r, *k, *v, *change, *unit, *erasing, *unused[4];
+};
+
+// As `_Tensors` in rwkvtrain/ops/wkv_glue.py, which gives the shapes and says what may be null.
+struct Tensors {
+  const float* table;
+  Sequences inputs, grads;
+  const float* start;
+  float *end, *y;
+  const float* grad_y;
+  float *erased, *grad_erased, *anchors, *grad_anchors, *terms, *span_ends, *grad_table;
+};
+
+// A chunk, as the stagers leave it for the walkers.
+struct alignas(16) Staged {
+  float read_rows[PAIRS][CHUNK][HEAD];   // a read sums the matrix times such a row
+  float write_rows[PAIRS][CHUNK][HEAD];  // a write adds such a row times the factors
+  float factors[BY_KEY ? PAIRS : 1][CHUNK][WIDTH];
+  float decays[ERASES ? 1 : CHUNK][HEAD];  // RWKV-7 decays once, for the whole chunk
+};
+
+// The sums of a chunk's reads.
+using Results = float[WRITES_LATE ? 2 : PAIRS][CHUNK][WIDTH];
+
+// The part of the tensors that a block works on. A turn is a chunk, counted in the pass's direction.
+template <bool BACKWARDS>
+struct Route {
+  int channels, spans;
+  int span;           // the first that it visits in time's order
+  int steps, chunks;  // how many it visits
+  int head_channel;   // the head's first
+  int first_owned;    // within the head
+  long long batch, origin;
+
+  __device__ explicit Route(Span all) : channels(all.channels), spans(ceil_div(all.time, SPAN)) {
+    const int parts = BY_KEY ? spans : HEAD / WIDTH, heads = channels / HEAD;
+    const int part = blockIdx.x % parts, head = blockIdx.x / parts;
+    span = BY_KEY ? part : 0;
+    steps = BY_KEY ? min(SPAN, all.time - span * SPAN) : all.time;
+    chunks = ceil_div(steps, CHUNK);
+    head_channel = head % heads * HEAD;
+    first_owned = BY_KEY ? 0 : part * WIDTH;
+    batch = head / heads;
+    origin = (batch * all.time + span * SPAN) * channels + head_channel;
+  }
+
+  __device__ int chunk_at(int turn) const { return BACKWARDS ? chunks - 1 - turn : turn; }
+  // CHUNK or more, but for a ragged end.
+  __device__ int steps_left(int turn) const { return steps - chunk_at(turn) * CHUNK; }
+  __device__ static int step_at(int count) { return BACKWARDS ? CHUNK - 1 - count : count; }
+
+  // Of the head's first channel, in a tensor shaped (batch, time, channels).
+  __device__ long long index_of(int turn) const {
+    return origin + (long long)chunk_at(turn) * CHUNK * channels;
+  }
+
+  __device__ long long in_state(int key, int value) const {
+    return (batch * HEAD + key) * channels + head_channel + value;
+  }
+
+  // In a tensor shaped (batch, spans, channels).
+  __device__ long long in_span(int key) const {
+    return (batch * spans + span) * channels + head_channel + key;
+  }
+
+  // The matrix with which a pass enters the span `number`, as [value][key].
+  __device__ float* anchor(float* anchors, int number) const {
+    return anchors + ((batch * channels + head_channel) * spans + number * HEAD) * HEAD;
+  }
+};

@@ -1,0 +1,82 @@
+"""The builds of `cuda/wkv_tiled.cu`, and which of them suit a card and a batch."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from rwkvtrain.ops.catalogue import Op, head_op
+
+HEAD_SIZE = 64
+SPAN = 128  # steps between the states that forward keeps
+
+
+@dataclass(frozen=True)
+class Tile:
+    """How a head's matrix is dealt out to blocks and threads; the source explains the fields."""
+
+    by_key: bool
+    summed: int
+    owned: int
+    width: int = HEAD_SIZE
+    unroll: int = 2
+
+    @property
+    def name(self) -> str:
+        return f"by_{'key' if self.by_key else 'value'}_{self.summed}x{self.owned}"
+
+    @property
+    def threads(self) -> int:
+        walkers = HEAD_SIZE // self.summed * self.width // self.owned
+        return walkers + HEAD_SIZE
+
+    def blocks(self, batch: int, time: int, channels: int) -> int:
+        per_head = math.ceil(time / SPAN) if self.by_key else HEAD_SIZE // self.width
+        return batch * channels // HEAD_SIZE * per_head
+
+
+# The fastest for WKV-7 on an H100, and for Volta on a simulated V100.
+BY_VALUE = Tile(by_key=False, summed=16, owned=2)
+BY_VALUE_FEW_HEADS = Tile(by_key=False, summed=16, owned=1, width=16, unroll=8)
+BY_VALUE_VOLTA = Tile(by_key=False, summed=8, owned=4)
+BY_KEY = Tile(by_key=True, summed=16, owned=4)
+BY_KEY_VOLTA = Tile(by_key=True, summed=8, owned=4)
+TILES = (BY_VALUE, BY_VALUE_FEW_HEADS, BY_VALUE_VOLTA, BY_KEY, BY_KEY_VOLTA)
+
+
+def choose_tiles(heads: int, processors: int, arch: int) -> tuple[Tile, Tile]:
+    """For the passes by value and by key. `heads` counts those of the whole batch."""
+    by_value, by_key = (BY_VALUE_VOLTA, BY_KEY_VOLTA) if arch < 80 else (BY_VALUE, BY_KEY)
+    # Four blocks for a head each stage all its keys, which pays only if most SMs would be idle.
+    return BY_VALUE_FEW_HEADS if 3 * heads <= processors else by_value, by_key
+
+
+@dataclass(frozen=True)
+class Passes:
+    """One build: a recurrence's pass forwards and its pass backwards, in one tile."""
+
+    recurrence: str
+    tile: Tile
+
+    @cached_property
+    def op(self) -> Op:
+        """What the backend launches them as."""
+        name = f"{self.recurrence}_{self.tile.name}"
+        return replace(head_op(self.recurrence, HEAD_SIZE), name=name, by_head=False)
+
+    @property
+    def defines(self) -> tuple[str, ...]:
+        values = {
+            "VERSION": self.recurrence.removeprefix("wkv"),
+            "BY_KEY": int(self.tile.by_key),
+            "SUMMED": self.tile.summed,
+            "OWNED": self.tile.owned,
+            "WIDTH": self.tile.width,
+            "WALK_UNROLL": self.tile.unroll,
+            "SPAN": SPAN,
+            "FORWARD_KERNEL": f"{self.op.name}_forward",
+            "BACKWARD_KERNEL": f"{self.op.name}_backward",
+        }
+        return tuple(f"-D{name}={value}" for name, value in values.items())
+
+
+PASSES = {(name, tile): Passes(name, tile) for name in ("wkv5", "wkv6", "wkv7") for tile in TILES}
