@@ -39,6 +39,6 @@ part "Graphs against ordinary steps, and resuming" $((90 * slack)) \
   -m pytest --gpu -v --tb=short -m "not slow" tests/engine/test_on_gpu.py
 part "Speed" $((90 * slack)) -m rwkvtrain bench --only engines --seconds 20
 part "Kernels and models" $((120 * slack)) \
-  -m pytest --gpu -q --tb=short -m "not slow" tests/ops tests/models
+  -m pytest --gpu -q --tb=short tests/ops tests/models
 echo "The report is in $report. It holds this machine's paths, and none of your data."
 exit $failed

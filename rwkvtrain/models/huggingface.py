@@ -27,9 +27,8 @@ _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by model and tran
 
 GPT_FAMILY = Family(
     GPT,
-    cost=BlockCost(
-        fp32_vectors=2, narrow_vectors=0, launches=110
-    ),  # the rest is read off its layers
+    # The rest of what it keeps is read off its layers.
+    cost=BlockCost(fp32_vectors=2, narrow_vectors=0, launches=60),
     # These models are not trained with the penalty, and it would undo what they know.
     defaults={"logit_penalty": 0.0},
 )

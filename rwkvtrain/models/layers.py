@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -112,7 +113,31 @@ class HeadMixer(nn.Module):
 
 def table(like: Tensor, *rows: Tensor) -> Tensor:
     """Per-channel parameters as the one tensor that a fused op takes, in the stream's type."""
+    if all(map(_are_neighbours, rows, rows[1:])) and all(map(Tensor.is_contiguous, rows)):
+        return _Neighbours.apply(*rows).to(like.dtype)
     return torch.stack([row.flatten() for row in rows]).to(like.dtype)
+
+
+def _are_neighbours(first: Tensor, second: Tensor) -> bool:
+    """As they may be in an engine's flat parameter."""
+    return (
+        first.data_ptr() + first.nbytes == second.data_ptr()
+        and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+        and (first.dtype, first.numel()) == (second.dtype, second.numel())
+    )
+
+
+class _Neighbours(torch.autograd.Function):
+    """A stack that copies nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, *rows: Tensor) -> Tensor:
+        ctx.shapes, width = [row.shape for row in rows], rows[0].numel()
+        return rows[0].detach().as_strided((len(rows), width), (width, 1))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(Tensor.view, grad.contiguous().unbind(), ctx.shapes))
 
 
 def blank(*shape: int) -> nn.Parameter:

@@ -92,6 +92,15 @@ class LanguageModel(Model):
         vectors: dict[Tensor, torch.dtype] = dict.fromkeys(self.blocks.parameters(), torch.float32)
         return vectors | super().weight_types(compute_dtype)
 
+    def in_reading_order(self, names: list[str]) -> list[str]:
+        def place(name: str) -> tuple[int, ...]:
+            _, block, layer, weight = name.split(".", 3)
+            is_norm, is_share = layer in ("ln1", "ln2"), weight.startswith("time_mix")
+            # By block and mixer; there the norm, then its shares, then the rest.
+            return int(block), layer in ("ln2", "ffn"), not is_norm, not is_share
+
+        return sorted(names, key=place)
+
     def hidden(self, tokens: Tensor, state: ModelState | None = None) -> tuple[Tensor, ModelState]:
         x = self.emb(tokens)
         compute = self.compute(x)

@@ -9,7 +9,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from rwkvtrain.ops import glue, head_glue, nvrtc
+from rwkvtrain.ops import glue, head_glue, nvrtc, wkv_glue, wkv_tiles
 from rwkvtrain.ops.backend import BackendError
 from rwkvtrain.ops.build import read_sources
 from rwkvtrain.ops.catalogue import Op
@@ -129,6 +129,15 @@ class CudaKernel(Kernel):
     pack: int = 0
     # Further definitions for its build, from the op's size and the layout.
     constants: Callable[[int, Layout], dict[str, int]] = lambda size, layout: {}
+    defines: tuple[str, ...] = ()  # where one source has several builds
+
+
+def _in_tiles(passes: wkv_tiles.Passes) -> CudaKernel:
+    def by_tiles(problem: Problem) -> Geometry:
+        blocks = passes.tile.blocks(problem.batch, problem.time, problem.channels)
+        return Geometry(blocks, passes.tile.threads)
+
+    return CudaKernel("wkv_tiled", None, by_tiles, defines=passes.defines)
 
 
 def _scan(source: str, saved_every: int) -> CudaKernel:
@@ -151,9 +160,10 @@ KERNELS = {
     "squared_relu": _pointwise(glue.keeping_output),
     "dropout": _pointwise(glue.dropout),
     "cross_entropy": CudaKernel("loss", None, _by_tokens, pack=WIDEST_PACK),
-    "wkv5": CudaKernel("heads", head_glue.DECAYING, _by_heads),
-    "wkv6": CudaKernel("heads", head_glue.DECAYING, _by_heads),
-    "wkv7": CudaKernel("heads", head_glue.ERASING, _by_heads),
+    "wkv5": CudaKernel("heads", wkv_glue.Tiled(head_glue.DECAYING), _by_heads),
+    "wkv6": CudaKernel("heads", wkv_glue.Tiled(head_glue.DECAYING), _by_heads),
+    "wkv7": CudaKernel("heads", wkv_glue.Tiled(head_glue.ERASING), _by_heads),
+    **{passes.op.name: _in_tiles(passes) for passes in wkv_tiles.PASSES.values()},
     "mix6": _PER_TOKEN,
     "keys7": _PER_TOKEN,
     "values7": _PER_TOKEN,
@@ -178,7 +188,8 @@ def defines(op: Op, dtype: torch.dtype, t_max: int, layout: Layout | None = None
     sizes |= {"THREADS": THREADS, "MIX_ROWS": MIX_ROWS, "SIZE": op.size} | head_glue.DEFINES
     sizes |= {"ALIGNED": int(layout.aligned)} | kernel_of(op, KERNELS).constants(op.size, layout)
     element = str(dtype).removeprefix("torch.").upper()
-    return [f"-DELEMENT_{element}", *(f"-D{name}={size}" for name, size in sizes.items())]
+    own = kernel_of(op, KERNELS).defines
+    return [f"-DELEMENT_{element}", *own, *(f"-D{name}={size}" for name, size in sizes.items())]
 
 
 def sources(op: Op) -> dict[str, str]:
@@ -216,6 +227,8 @@ class CudaBackend(CompiledBackend):
             )
         )
         self.arch = 10 * major + minor
+        count = attributes.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.processors: int = _call(driver.cuDeviceGetAttribute, count, card)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, card)
         self._launches: dict[tuple[object, ...], _Launch] = {}
         self._modules: dict[tuple[object, ...], Any] = {}

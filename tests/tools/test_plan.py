@@ -23,6 +23,7 @@ from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.io import opening
 from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.planning import batching, cards, watch
 from rwkvtrain.planning.costs import GOOD, POOR, Costs, Setup
 from rwkvtrain.planning.forecast import DataSize, Forecast, Pace
@@ -45,6 +46,42 @@ def costs_of(model, gpus="V100", **choices):
     processes, card = cards.parse(gpus)
     settings = Settings(precision="fp32").with_choices(**choices)
     return Costs(settings, Workload.of(model), Setup(card, processes, 0, False))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "n_layer", "vocab_size", "batch_size", "ctx_len", "stage", "measured_ms"),
+    [
+        ("SpikeGPT", 18, 50277, 12, 1024, 0, 86),
+        ("RWKV-7", 12, 65536, 16, 512, 0, 92),
+        ("SpikeGPT", 18, 50277, 3, 1024, 2, 25),
+        ("SpikeGPT", 18, 50277, 12, 1024, 2, 54),
+        ("RWKV-7", 12, 65536, 16, 512, 2, 46),
+        ("RWKV-7", 12, 65536, 2, 4096, 2, 56),
+    ],
+)
+def test_the_range_holds_the_manual_s_steps_on_a_gpu(
+    model_type, n_layer, vocab_size, batch_size, ctx_len, stage, measured_ms
+):
+    """The plain steps ran without graphs, and those under ZeRO-2 with them."""
+    shape = {"n_layer": n_layer, "n_embd": 768, "batch_size": batch_size, "ctx_len": ctx_len}
+    graphs = "auto" if stage else "off"
+    settings = Settings(model_type=model_type, precision="bf16", cuda_graphs=graphs, **shape)
+    with torch.device("meta"):
+        model = LanguageModel(new_spec(settings.model, vocab_size))
+    costs = Costs(settings, Workload.of(model), Setup(cards.parse("H100")[1], 1, stage, False))
+    good, poor = (1000 * costs.step_time(case, ctx_len).total for case in (GOOD, POOR))
+    assert good <= measured_ms <= poor
+    assert ("graphs" in costs.memory()) == bool(stage)
+
+
+def test_the_largest_batch_leaves_room_for_graphs():
+    settings = Settings(model_type="SpikeGPT", n_layer=18, n_embd=768, precision="fp16")
+    with torch.device("meta"):
+        work = Workload.of(LanguageModel(new_spec(settings.model, 50277)))
+    costs = Costs(settings, work, Setup(cards.parse("V100-16GB")[1], 4, 2, False))
+    without = costs.changed(cuda_graphs="off").largest_batch(256)
+    assert 12 <= costs.largest_batch(256) < without
+    assert dataclasses.replace(costs, ragged=True).largest_batch(256) == without
 
 
 def test_forty_two_passes_are_told_with_better_settings(tmp_path, capsys):
