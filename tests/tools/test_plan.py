@@ -49,26 +49,29 @@ def costs_of(model, gpus="V100", **choices):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "n_layer", "vocab_size", "batch_size", "ctx_len", "stage", "measured_ms"),
+    ("model_type", "n_layer", "vocab_size", "batch_size", "ctx_len", "launches", "measured_ms"),
     [
-        ("SpikeGPT", 18, 50277, 12, 1024, 0, 86),
-        ("RWKV-7", 12, 65536, 16, 512, 0, 92),
-        ("SpikeGPT", 18, 50277, 3, 1024, 2, 25),
-        ("SpikeGPT", 18, 50277, 12, 1024, 2, 54),
-        ("RWKV-7", 12, 65536, 16, 512, 2, 46),
-        ("RWKV-7", 12, 65536, 2, 4096, 2, 56),
+        ("SpikeGPT", 18, 50277, 3, 1024, 1473, 72),
+        ("SpikeGPT", 18, 50277, 12, 1024, 1688, 86),
+        ("RWKV-7", 12, 65536, 16, 512, 1870, 92),
+        ("SpikeGPT", 18, 50277, 3, 1024, None, 25),
+        ("SpikeGPT", 18, 50277, 12, 1024, None, 54),
+        ("RWKV-7", 12, 65536, 16, 512, None, 46),
+        ("RWKV-7", 12, 65536, 2, 4096, None, 56),
     ],
 )
 def test_the_range_holds_the_manual_s_steps_on_a_gpu(
-    model_type, n_layer, vocab_size, batch_size, ctx_len, stage, measured_ms
+    model_type, n_layer, vocab_size, batch_size, ctx_len, launches, measured_ms
 ):
-    """The plain steps ran without graphs, and those under ZeRO-2 with them."""
+    """The first release's plain steps, with their launches, and ZeRO-2 with graphs."""
     shape = {"n_layer": n_layer, "n_embd": 768, "batch_size": batch_size, "ctx_len": ctx_len}
-    graphs = "auto" if stage else "off"
+    stage, graphs = (0, "off") if launches else (2, "auto")
     settings = Settings(model_type=model_type, precision="bf16", cuda_graphs=graphs, **shape)
     with torch.device("meta"):
         model = LanguageModel(new_spec(settings.model, vocab_size))
-    costs = Costs(settings, Workload.of(model), Setup(cards.parse("H100")[1], 1, stage, False))
+    work = Workload.of(model)
+    work = dataclasses.replace(work, launches=launches or work.launches)
+    costs = Costs(settings, work, Setup(cards.parse("H100")[1], 1, stage, False))
     good, poor = (1000 * costs.step_time(case, ctx_len).total for case in (GOOD, POOR))
     assert good <= measured_ms <= poor
     assert ("graphs" in costs.memory()) == bool(stage)
