@@ -82,6 +82,7 @@ def desk(tmp_path, text_file, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh")], ids=lambda page: page.name)
 def test_the_commands_run(page, desk, capsys):
     text = "".join(blocks(page, "sh"))

@@ -44,6 +44,7 @@ def two_nodes(flags_of_node):
         return list(pool.map(node, (0, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("caches", [("shared", "shared"), ("first", "second")])
 def test_two_nodes_train_and_resume(tmp_path, text_file, caches):
     constant = {"lr_schedule": "constant"}
@@ -63,6 +64,7 @@ def test_two_nodes_train_and_resume(tmp_path, text_file, caches):
     assert len(list(tmp_path.glob("*/tokens/*"))) == len(set(caches))
 
 
+@pytest.mark.slow
 def test_nodes_with_different_data_are_stopped(tmp_path, text_file):
     data = text_file, written(tmp_path, "other.txt", text_file.read_bytes()[1:])
     for result in two_nodes(lambda rank: tiny_flags(tmp_path / "run", data[rank])):
@@ -82,6 +84,7 @@ def test_processes_that_cannot_see_each_other(monkeypatch):
         pass
 
 
+@pytest.mark.slow
 def test_slow_tokenising_trips_no_timeout_but_a_stalled_process_does(tmp_path, text_file):
     moved = written(tmp_path, "moved/text.txt", text_file.read_bytes())
     common = TINY | {"deepspeed": "zero2", "timeout": 5, "max_steps": 4, "cache_dir": tmp_path}
@@ -101,6 +104,7 @@ def test_slow_tokenising_trips_no_timeout_but_a_stalled_process_does(tmp_path, t
     assert warning < result.stderr.index("stalled for longer than --timeout 5")
 
 
+@pytest.mark.slow
 def test_an_accelerate_config_from_any_folder(tmp_path, text_file):
     config = ROOT / "configs/accelerate/zero2-v100.yaml"
     start = [*launcher(2, "--config_file", config), "-m", "rwkvtrain.finetune"]
@@ -115,6 +119,7 @@ def test_every_preset_has_its_accelerate_config():
         assert config["deepspeed_config"] == {"deepspeed_config_file": preset.stem}
 
 
+@pytest.mark.slow
 def test_a_mistake_in_the_launcher_s_json_is_printed_once(tmp_path, text_file):
     mine = {"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": 2}
     path = written(tmp_path, "mine.json", json.dumps(mine))
@@ -125,6 +130,7 @@ def test_a_mistake_in_the_launcher_s_json_is_printed_once(tmp_path, text_file):
     assert "rwkvtrain/run.py" not in result.stderr
 
 
+@pytest.mark.slow
 def test_the_slurm_script_saves_requeues_and_resumes(tmp_path, text_file):
     """SLURM's two commands are stand-ins; all that they start is real."""
     tools = {
@@ -153,6 +159,7 @@ def test_the_slurm_script_saves_requeues_and_resumes(tmp_path, text_file):
     assert (tmp_path / "options").read_text() == "--kill-on-bad-exit --cpus-per-task=16\n"
 
 
+@pytest.mark.slow
 def test_the_quick_start(tmp_path):
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT / "launch", checkout / "launch")

@@ -31,6 +31,7 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_installed_elsewhere_it_builds_kernels_and_finds_presets(
     repository, tmp_path, text_file, origin

@@ -95,7 +95,7 @@ RWKV4_FAMILY = Family(
     time_mix=TimeMix,
     channel_mix=ChannelMix,
     rate_scales_from_scratch={"time_decay": 2.0, "time_first": 3.0},
-    cost=BlockCost(fp32_vectors=2.2, narrow_vectors=6, launches=58),
+    cost=BlockCost(fp32_vectors=2.2, narrow_vectors=6, launches=40),
 )
 # Its files have the same keys as RWKV-4's; `io/probe.py` tells them apart.
 SPIKEGPT_FAMILY = replace(
@@ -103,5 +103,5 @@ SPIKEGPT_FAMILY = replace(
     name=SPIKEGPT,
     defaults={"dropout": 0.03, "adam_eps": 4e-9},
     not_in_transformers="has no spiking neurons",
-    cost=BlockCost(fp32_vectors=2.3, narrow_vectors=7, launches=60),
+    cost=BlockCost(fp32_vectors=2.3, narrow_vectors=7, launches=42),
 )

@@ -147,7 +147,7 @@ RWKV5_FAMILY = Family(
     other_version=_earlier_rwkv5,
     rate_scales_from_scratch={"time_decay": 2.0},
     not_in_transformers="is plain RWKV-4",
-    cost=BlockCost(fp32_vectors=3, narrow_vectors=7, launches=72, recurrence_flops=20),
+    cost=BlockCost(fp32_vectors=3.5, narrow_vectors=7, launches=51, recurrence_flops=20),
 )
 RWKV6_FAMILY = Family(
     RWKV6,
@@ -160,5 +160,5 @@ RWKV6_FAMILY = Family(
     rank_keys=("time_maa_w2", "time_decay_w2"),
     rate_scales_from_scratch={"time_decay": 2.0},
     not_in_transformers="is plain RWKV-4",
-    cost=BlockCost(fp32_vectors=3, narrow_vectors=21, launches=120, recurrence_flops=20),
+    cost=BlockCost(fp32_vectors=3.5, narrow_vectors=21, launches=94, recurrence_flops=20),
 )

@@ -162,5 +162,5 @@ RWKV7_FAMILY = Family(
     rate_scales={"w0": 2.0},
     not_in_transformers="is plain RWKV-4",
     state_advice=_STATE_ADVICE,
-    cost=BlockCost(fp32_vectors=4, narrow_vectors=12, launches=130, recurrence_flops=36),
+    cost=BlockCost(fp32_vectors=4.5, narrow_vectors=12, launches=89, recurrence_flops=36),
 )

@@ -75,6 +75,8 @@ def self_check(
     # More than one tile of time with wide loads, and a width that does not allow them.
     cases = [(op, (1, 19, 2 * head_size) if op.by_head else (2, 139, 24)) for op in ops]
     cases += [(op, (1, 5, 19)) for op in ops if not op.by_head]
+    if backend.name == "cuda":  # with heads enough to fill the card, the recurrences change tiles
+        cases += [(op, (32, 9, 2 * head_size)) for op in ops if op.by_head and op.state_rows]
     for op, shape in cases:
         inputs = random_inputs(op, shape, dtype)
         found = _results(backend, op, [x.to(device, copy=True) for x in inputs])

@@ -48,7 +48,7 @@ class Workload:
             multiplied_and_trained=sum(m.numel() for m in matrices if m.requires_grad),
             kept_wide=block.fp32_vectors * spec.n_embd,
             kept_narrow=narrow,
-            launches=(block.launches * adapted * spec.n_layer) + 60,
+            launches=(block.launches * adapted * spec.n_layer) + 70,
             recurrence_flops=block.recurrence_flops * spec.n_layer * spec.n_att * spec.head_size,
             attention_heads=heads,
             fused_attention=fused,

@@ -93,6 +93,7 @@ def test_an_old_driver_is_named_with_the_one_needed(nvidia_smi, capsys, card, ne
     assert re.search(f"driver {card[1]} is too old.* Update it to {needed} ", found.stderr)
 
 
+@pytest.mark.slow
 def test_doctor_checks_each_backend(capsys):
     report = json_of(capsys, "doctor")
     assert report["ok"]

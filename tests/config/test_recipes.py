@@ -52,6 +52,7 @@ def trained(tmp_path_factory, text_file):
     return home
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("recipes")
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_trains_scaled_down(trained, recipe):

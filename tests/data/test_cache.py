@@ -107,6 +107,7 @@ def test_a_file_that_grows_meanwhile_is_not_cached(tmp_path, monkeypatch):
         corpus_of(text, cache_dir=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("form", ["separated", "one line", "folder"])
 def test_300_mb_take_flat_memory_and_no_torch(tmp_path, text_file, form):

@@ -7,7 +7,7 @@ import pytest
 from tests.runs import execute, launcher
 
 pytest.importorskip("deepspeed")
-pytestmark = pytest.mark.xdist_group("accumulation")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("accumulation")]
 
 
 def zero(stage, dtype=None, offload=False):

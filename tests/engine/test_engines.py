@@ -10,7 +10,7 @@ from tests import worker
 from tests.runs import TINY, assert_same_bits, curve, final_weights, launch_many, metrics
 
 pytest.importorskip("deepspeed")
-pytestmark = pytest.mark.xdist_group("engines")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("engines")]
 
 PRESETS = sorted(path.stem for path in (files.bundled("configs") / "deepspeed").glob("*.json"))
 ENGINES = {"ddp": None, "zero2": "zero2", "zero3": "zero3", "offload": "zero2-offload"}

@@ -26,6 +26,7 @@ def flags(tmp_path_factory, text_file):
     ]
 
 
+@pytest.mark.slow
 def test_several_processes_give_the_result_of_one(flags, capsys):
     alone = json_of(capsys, *flags, "--stride", 20)
     launch = execute(

@@ -32,6 +32,7 @@ def unmerged(folder):
     ).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "method"), CASES, ids=str)
 def test_it_learns_resumes_exactly_and_saves_only_itself(tmp_path, text_file, model_type, method):
     base = base_of(tmp_path, model_type, text_file)
@@ -50,6 +51,7 @@ def test_it_learns_resumes_exactly_and_saves_only_itself(tmp_path, text_file, mo
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["RWKV-7", "GPT"])
 def test_twelve_layers_give_the_same_logits_throughout(tmp_path, text_file, capsys, model_type):
     base, tokens = base_of(tmp_path, model_type, text_file, n_layer=12), random_tokens(1, 16)

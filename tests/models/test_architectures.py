@@ -32,6 +32,7 @@ ARCHITECTURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [0, 2], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_train_resume_evaluate_generate_and_export(tmp_path, text_file, capsys, kind, lora_rank):

@@ -112,6 +112,7 @@ def test_remote_code_is_never_run_and_other_models_are_named(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stride", "loss"), [(256, 4.15681), (128, 3.91697)])
 def test_distilgpt2_s_reference_values(shared, tmp_path, capsys, stride, loss):
     lines = (shared / "data/wikitext-2/wiki.test.raw").read_bytes().splitlines(keepends=True)

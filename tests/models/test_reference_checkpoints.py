@@ -33,6 +33,7 @@ def wiki_head(shared, tmp_path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TYPES)
 def test_logits_loss_and_gradients(shared, backend, name):
     device = getattr(backend, "device", "cpu")
@@ -51,6 +52,7 @@ def test_logits_loss_and_gradients(shared, backend, name):
             assert (parameter.grad - wanted).abs().max() <= 1e-4 * wanted.abs().max(), key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["auto", "reference"])
 @pytest.mark.parametrize(
     ("name", "loss", "last_digit"),

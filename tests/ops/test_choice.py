@@ -71,6 +71,7 @@ def test_the_self_check_refuses_a_wrong_kernel():
         choice.self_check(Wrong(), CPU, torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86 flags")
 @pytest.mark.parametrize(("option", "vectors"), [("", "128-bit"), ("-mavx2 -mfma", "AVX2")])
 def test_other_cpus_without_openmp_get_their_own_build(tmp_path, monkeypatch, option, vectors):
@@ -85,6 +86,7 @@ def test_other_cpus_without_openmp_get_their_own_build(tmp_path, monkeypatch, op
     assert_loss_matches_float64(backend, 3, 101, 5)
 
 
+@pytest.mark.slow
 def test_processes_share_one_build_and_import_builds_nothing(tmp_path, monkeypatch):
     log, cache = tmp_path / "calls", tmp_path / "my $cache"
     compiler(tmp_path, monkeypatch, f'echo "$*" >> "{log}"; g++ "$@"')

@@ -44,6 +44,7 @@ def assert_compiles_cleanly(op, dtype, arch, width):
     assert "warning" not in log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", SOURCES.values(), ids=map(str, SOURCES))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("arch", [70, 80, 90])
@@ -95,6 +96,7 @@ def test_the_benchmark_s_classic_kernel_is_right():
         assert_close("gradient", ours, truth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", [WKV4, LIF], ids=lambda op: op.name)
 @pytest.mark.parametrize(
     ("t_max", "length", "width"), [(1, 5, 19), (20, 75, 19), (1024, 2100, 19), (1024, 1100, 24)]
@@ -171,6 +173,7 @@ def run_sanitized(sanitizer, sabotage=()):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.slow
 @emulated
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
 def test_clean_under_the_sanitizers(sanitizer):
@@ -179,6 +182,7 @@ def test_clean_under_the_sanitizers(sanitizer):
     assert "all clean" in result.stdout
 
 
+@pytest.mark.slow
 @emulated
 @pytest.mark.parametrize(
     ("sanitizer", "bug", "report"),

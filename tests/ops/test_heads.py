@@ -15,12 +15,14 @@ NAMES = [op.name for op in head_ops(12)]
 RECURRENCES = ["wkv5", "wkv6", "wkv7"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_output_state_and_gradients(backend, name, dtype):
     assert_matches_float64(backend, head_op(name, 12), (2, 37, 36), dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [8, 64, 128])
 def test_head_sizes(backend, size):
     for op in head_ops(size):
@@ -49,6 +51,7 @@ def test_decays_of_nothing_and_of_everything(backend, name):
         assert_close(key, value, expected[key])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "arch"), [(64, 70), (64, 80), (64, 90), (128, 70)])
 def test_cuda_compiles_without_stack_or_spills(size, arch):
     cuda, op = pytest.importorskip("rwkvtrain.ops.cuda"), head_op("wkv7", size)

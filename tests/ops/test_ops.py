@@ -62,6 +62,7 @@ def test_lif_by_hand(backend):
     assert gradient.flatten().tolist() == pytest.approx([through_reset / 4, 0.5, 0, 0])
 
 
+@pytest.mark.slow
 @each_op
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 @pytest.mark.parametrize("carried", [False, True])

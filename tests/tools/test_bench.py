@@ -24,6 +24,7 @@ def tiny_shapes(monkeypatch):
     monkeypatch.setattr(suite, "Shapes", functools.partial(suite.Shapes, ctx_len=16, **sizes))
 
 
+@pytest.mark.slow
 def test_every_part_as_json(capsys, tiny_shapes):
     report = json_of(capsys, "bench", "--seconds", 0)
     assert {row["op"] for row in report["kernels"]} >= {"wkv4", "lif", "mix", "cross_entropy"}
@@ -37,6 +38,7 @@ def test_every_part_as_json(capsys, tiny_shapes):
     assert "torch" in report["versions"]
 
 
+@pytest.mark.slow
 def test_one_part_as_a_table(capsys, tiny_shapes):
     status, out, _ = command(capsys, "bench", "--seconds", 0, "--only", "steps")
     assert status == 0
@@ -57,6 +59,7 @@ def test_an_unknown_gpu_gets_no_utilisation():
     assert suite.peak_flops("Some New Card", "bf16") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "grad_cp", "budget"),
     [("fp32", False, 1000), ("fp16", False, 550), ("fp32", True, 150)],

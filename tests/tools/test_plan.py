@@ -126,6 +126,7 @@ def test_sound_settings_get_no_warning(capsys):
     assert (plan["warnings"], plan["precision"], plan["zero_stage"]) == ([], "fp16", 2)
 
 
+@pytest.mark.slow
 def test_a_7b_model_needs_only_its_config(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(MISTRAL))
     flags = ["--config", "mistral-7b-lora", "--load_model", tmp_path, "--data_tokens", 1e7]
@@ -170,6 +171,7 @@ def test_mistakes(capsys, tmp_path):
     assert "Change one" in refused(capsys, *V100S, "--batch_size", 5, "--global_batch", 24)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["RWKV-4", "SpikeGPT", "RWKV-5", "RWKV-6", "RWKV-7", "GPT"])
 def test_activations_on_paper_are_those_that_the_allocator_counts(model_type):
     settings = Settings(model_type=model_type, n_layer=6, n_embd=128, ctx_len=256, precision="fp32")
@@ -192,6 +194,7 @@ def test_costs_grow_with_the_batch_and_poor_conditions(size, ctx_len, stage, gra
     assert costs.step_time(GOOD, ctx_len).total < costs.step_time(POOR, ctx_len).total
 
 
+@pytest.mark.slow
 def test_the_plan_here_counts_what_the_run_then_does(tmp_path, text_file, capsys, monkeypatch):
     monkeypatch.setattr(trial, "TIMED_SECONDS", 0)
     length = {"max_steps": None, "n_epoch": 3, "epoch_length_fixed": 10, "valid_fraction": 0.1}
@@ -221,6 +224,7 @@ def test_a_run_too_large_for_this_machine_is_not_tried(tmp_path, text_file, caps
     assert "not fit" in plan["warnings"][0]
 
 
+@pytest.mark.slow
 def test_an_automatic_batch_keeps_the_global_one_and_resumes_exactly(tmp_path, text_file, capsys):
     run = TINY | {"data_file": text_file, "max_steps": 6, "dropout": 0.1, "device": "cpu"}
     worker.run(**run, proj_dir=tmp_path / "fixed", grad_accum=3)
@@ -231,6 +235,7 @@ def test_an_automatic_batch_keeps_the_global_one_and_resumes_exactly(tmp_path, t
     assert_same_bits(tmp_path / "fixed", tmp_path / "auto")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [0, 1, 13, 64])
 def test_real_batches_are_tried_until_memory_ends(monkeypatch, room):
     model, real = live_model("RWKV-7"), Objective.forward
@@ -246,6 +251,7 @@ def test_real_batches_are_tried_until_memory_ends(monkeypatch, room):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [None, 8])
 def test_the_trial_needs_the_memory_of_a_real_step_under_autocast(lora_rank):
     from transformers import LlamaConfig, LlamaForCausalLM

@@ -36,6 +36,7 @@ def runs(tmp_path_factory, text_file):
     return home / "plain", home / HOSTILE
 
 
+@pytest.mark.slow
 def test_a_page_compares_runs_needs_nothing_else_and_keeps_text_as_text(runs, tmp_path, capsys):
     assert command(capsys, "report", *runs, "--output", tmp_path / "new/a.html")[0] == 0
     page = Page(tmp_path / "new/a.html")
@@ -57,6 +58,7 @@ def test_a_png_has_each_run_s_colour(runs, tmp_path, capsys):
         assert (abs(pixels - matplotlib.colors.to_rgb(charts.colour(index))).sum(2) < 0.02).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["report.html", "report.png"])
 def test_only_a_report_is_overwritten(runs, tmp_path, capsys, name):
     for _ in range(2):

@@ -19,6 +19,7 @@ from tests.models.live import live_model
 from tests.runs import assert_same_bits, curve, json_of, metrics, refused, tiny_flags, train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", MODEL_TYPES[1:])
 def test_every_type_learns_and_records_what_it_is(tmp_path, text_file, capsys, model_type):
     result = train(tmp_path, text_file, model_type=model_type, max_steps=60, valid_fraction=0.02)
@@ -29,6 +30,7 @@ def test_every_type_learns_and_records_what_it_is(tmp_path, text_file, capsys, m
     assert json_of(capsys, "evaluate", *flags)["loss"] == pytest.approx(after, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_s_folder_and_its_config_as_a_recipe(tmp_path, text_file):
     first, length = tmp_path / "first", {"max_steps": None, "n_epoch": 3, "epoch_length_fixed": 10}
     result = train(first, text_file, tokenizer="char", dropout=0.1, test_file=text_file, **length)
@@ -60,6 +62,7 @@ def test_parameter_groups():
     assert found["blocks.0.ln1.weight"] == found["blocks.0.att.time_mix_k"] == (1, 0)
 
 
+@pytest.mark.slow
 def test_many_passes_are_told_beforehand(tmp_path, text_file, capsys):
     (short := tmp_path / "short.txt").write_bytes(text_file.read_bytes()[: 16 * 4 + 1])
     train(tmp_path / "run", short, max_steps=42)
@@ -68,6 +71,7 @@ def test_many_passes_are_told_beforehand(tmp_path, text_file, capsys):
     assert "42 passes tend to memorise" in err
 
 
+@pytest.mark.slow
 def test_training_goes_on_without_a_compiler(tmp_path, text_file, capsys, monkeypatch):
     train(tmp_path / "native", text_file, device="cpu")
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -85,6 +89,7 @@ def test_out_of_memory_says_what_to_try(tmp_path, text_file, capsys, monkeypatch
     assert "--grad_cp" in message
 
 
+@pytest.mark.slow
 def test_fine_tuning_a_pth_lowers_its_loss(shared, tmp_path):
     sizes = {"n_layer": None, "n_embd": None, "ctx_len": 64, "lr_init": 1e-3, "max_steps": 40}
     model, text = shared / "checkpoints/rwkv4-trained.pth", shared / "data/wikitext-2"
@@ -94,6 +99,7 @@ def test_fine_tuning_a_pth_lowers_its_loss(shared, tmp_path):
     assert after < before - 0.1
 
 
+@pytest.mark.slow
 def test_everything_in_the_shared_data_trains(shared, tmp_path):
     data = shared / "data"
     (pair,) = (data / "binidx").glob("*.idx")

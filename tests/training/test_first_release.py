@@ -35,6 +35,7 @@ def assert_on_its_curve(home, name):
         assert curve(home / name, key) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DATA)
 def test_a_run_resumes_along_its_own_curve_also_from_a_new_checkpoint(home, capsys, name):
     worker.run(**resumed(home, name), signal_at=4)
@@ -46,6 +47,7 @@ def test_a_run_resumes_along_its_own_curve_also_from_a_new_checkpoint(home, caps
     assert_on_its_curve(home, name)
 
 
+@pytest.mark.slow
 def test_a_zero2_run_resumes_under_zero2(home):
     launch_many(2, [resumed(home, "zero2") | {"deepspeed": "zero2", "batch_size": 2}], home)
     assert_on_its_curve(home, "zero2")

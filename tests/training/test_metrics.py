@@ -39,6 +39,7 @@ def logged_steps(path):
     return [int(step) for step in found]
 
 
+@pytest.mark.slow
 def test_wandb_continues_the_same_run(tmp_path, text_file):
     pytest.importorskip("wandb")
     for steps in (3, 5):
@@ -49,6 +50,7 @@ def test_wandb_continues_the_same_run(tmp_path, text_file):
     assert [logged_steps(log) for log in logs] == [[1, 2, 3], [4, 5]]
 
 
+@pytest.mark.slow
 def test_wandb_takes_the_steps_that_a_rewound_run_repeats(tmp_path, text_file):
     wandb = pytest.importorskip("wandb")
     train(tmp_path, text_file, max_steps=4, save_every=2, wandb="project")

@@ -34,6 +34,7 @@ def flip_a_byte(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 def test_a_resume_that_names_only_the_data_keeps_every_setting(tmp_path, text_file):
     worker.run(**CHOSEN, data_file=text_file, proj_dir=tmp_path / "alone")
     worker.run(**CHOSEN, data_file=text_file, proj_dir=tmp_path / "run", signal_at=5)
@@ -43,6 +44,7 @@ def test_a_resume_that_names_only_the_data_keeps_every_setting(tmp_path, text_fi
     assert RunFolder(tmp_path / "run").steps() == list(range(1, 9))
 
 
+@pytest.mark.slow
 def test_what_belongs_to_the_machine_comes_along_only_without_the_data(tmp_path, text_file):
     train(tmp_path, text_file, max_steps=1, precision="bf16", grad_cp=True)
 
@@ -55,6 +57,7 @@ def test_what_belongs_to_the_machine_comes_along_only_without_the_data(tmp_path,
     assert settings_after(max_steps=3, data_file=text_file, device="cpu") == ("fp32", False)
 
 
+@pytest.mark.slow
 def test_a_deepspeed_json_counts_as_given(tmp_path, text_file):
     train(tmp_path / "run", text_file, max_steps=1)
     own = written(tmp_path, "own.json", '{"gradient_clipping": 0.25}')
@@ -73,6 +76,7 @@ def test_moved_validation_data_is_asked_for_and_the_old_best_stays(tmp_path, tex
     assert 1 in RunFolder(tmp_path / "run").steps()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_extending_a_base_does_not_block_the_runs_tuned_from_it(tmp_path, text_file, lora_rank):
     base = train(tmp_path / "base", text_file).proj_dir
@@ -85,6 +89,7 @@ def test_extending_a_base_does_not_block_the_runs_tuned_from_it(tmp_path, text_f
     assert_same_bits(tmp_path / "alone", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_folder_called_latest_is_resumed_only_by_name(tmp_path, text_file, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train("latest", text_file, max_steps=2)
@@ -103,6 +108,7 @@ def test_brackets_in_a_stored_path_are_no_glob(tmp_path, text_file, monkeypatch)
     assert finetune.run(resume="run", max_steps=2).steps == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ['{"loss": 1}', '{"step": 1, "tokens": 2}', "not JSON"])
 @pytest.mark.parametrize("resume", [None, True])
 def test_another_tool_s_metrics_are_kept(tmp_path, text_file, line, resume):

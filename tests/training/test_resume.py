@@ -57,6 +57,7 @@ def resume(run, text_file):
     return lambda data=text_file, **changes: train(run.path, data, **RUN | changes, resume=True)
 
 
+@pytest.mark.slow
 def test_a_moved_run_resumes_without_any_flag(home, run):
     assert run.stopped.read_text() == "SIGTERM\n"
     finetune.run(["--resume", run.path])
@@ -91,6 +92,7 @@ def test_shards(home, run, resume, monkeypatch):
     assert_same_bits(home / "alone", run.path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["optimizer.safetensors", "state.json", "checksums.json"])
 @pytest.mark.parametrize("damage", ["cut", "flipped", "gone"])
 def test_damage_falls_back_and_says_so(home, run, resume, capsys, name, damage):
@@ -171,6 +173,7 @@ def test_data_is_compared_by_content(home, run, resume, text_file, tmp_path):
     assert_same_bits(home / "alone", run.path)
 
 
+@pytest.mark.slow
 def test_a_finished_run_can_be_extended(run, resume, capsys):
     resume()
     assert resume().steps == 12
@@ -200,6 +203,7 @@ def test_nan_stops_the_run_and_keeps_the_good_weights(home, run, resume, text_fi
     assert_same_bits(home / "alone", run.path)
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_others_out_and_saves_on_ctrl_c(tmp_path, text_file):
     flags = tiny_flags(tmp_path, text_file, max_steps=10**6)
     run = RunFolder(tmp_path)
@@ -221,6 +225,7 @@ def test_a_default_final_rate_follows_a_new_first_one(run):
     assert curve(run.path, "lr")[-1] == pytest.approx(1e-6)
 
 
+@pytest.mark.slow
 def test_extending_a_run_keeps_its_earlier_end_and_the_adapters_on_it(
     run, resume, text_file, tmp_path, capsys
 ):

@@ -3,6 +3,7 @@ import pytest
 from tests.soak import soak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "kills"), [(1, 8), (2, 5)])
 def test_killed_runs_end_on_the_same_bits(tmp_path, processes, kills):
     pytest.importorskip("deepspeed")

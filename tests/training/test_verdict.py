@@ -12,6 +12,7 @@ from tests.runs import command, curve, tiny_flags, train, trainer_scores
 VALIDATED = {"valid_fraction": 0.01, "max_steps": 2, "eval_every": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "penalty"), [("GPT", 0), ("RWKV-7", 5e-5), ("SpikeGPT", 5e-5)]
 )
@@ -20,6 +21,7 @@ def test_only_families_trained_with_the_penalty_get_it(tmp_path, text_file, mode
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["logit_penalty"] == penalty
 
 
+@pytest.mark.slow
 def test_default_steps_improve_pythia(shared, tmp_path):
     wikitext = shared / "data/wikitext-2"
     valid = written(tmp_path, "valid.txt", (wikitext / "wiki.test.tokens").read_bytes()[:4000])

@@ -102,6 +102,7 @@ def test_encoding_by_words_changes_no_token(shared, monkeypatch, fragments):
     assert [ids.tolist() for ids in ours.encode_batch(texts)] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", ["20B_tokenizer.json", "world"])
 @pytest.mark.parametrize(
     "name", ["wikitext-2/wiki.test.raw", "novels/zh_sanguo_yanyi.txt", "enwik/enwik8-head"]
@@ -156,6 +157,7 @@ def test_characters_are_numbered_as_spikegpt_does():
         learn_characters(["ba"], 77)
 
 
+@pytest.mark.slow
 def test_a_new_bpe_suits_its_language(shared, tmp_path):
     novel = shared / "data/novels/sv_doktor_glas.txt"
     ours = [

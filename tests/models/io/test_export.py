@@ -53,6 +53,7 @@ def test_the_advice_loads_an_rwkv7_s_state_in_the_rwkv_package(
     assert (model.forward(tokens, None)[0] - expected).abs().max() > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("version", "state"), [(4, False), (5, False), (6, False), (7, False), (6, True)]
@@ -70,6 +71,7 @@ def test_the_rwkv_package_gives_the_same_logits(
     ).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["RWKV-4", "GPT"])
 def test_folders_merged_and_apart(tmp_path, text_file, capsys, model_type):
     from peft import PeftModel
@@ -113,6 +115,7 @@ def test_a_state_apart_and_a_chosen_type(tmp_path, text_file, capsys):
     assert {tensor.dtype for tensor in halved.values()} == {torch.bfloat16}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "target", "message"),
     [

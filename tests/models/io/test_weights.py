@@ -104,6 +104,7 @@ def test_flags_that_contradict_the_file(tmp_path, capsys, flags, message):
     assert message in refused(capsys, "generate", "--load_model", path, *flags)
 
 
+@pytest.mark.slow
 def test_a_pth_in_a_hub_repository(tmp_path):
     data = saved(tmp_path, live_model().state_dict()).read_bytes()
     listing = b'[{"type": "file", "path": "model.pth", "size": 1, "oid": "0"}]'
