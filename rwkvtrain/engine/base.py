@@ -64,7 +64,7 @@ class Engine(ABC):
         self._accelerator, self.world = accelerator, world
         self.device: torch.device = accelerator.device
         self._stopwatch = Stopwatch(self.device)
-        self._objective = objective
+        self._objective = objective.train()
         self.calls_finished = 0  # stands still while this process waits for another
         self.slots = {
             name: Slot(weight, 0, weight.shape)

@@ -5,6 +5,7 @@ finished gradients, so that their exchange overlaps the rest.
 """
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -49,7 +50,8 @@ class CudaRecorder:
     @contextmanager
     def session(self) -> Iterator[None]:
         torch.cuda.synchronize(self._device)
-        with torch.cuda.stream(torch.cuda.Stream(self._device)):  # the default one cannot record
+        # The default stream cannot record.
+        with torch.cuda.stream(torch.cuda.Stream(self._device)), _waits_refused():
             try:
                 yield
             finally:
@@ -69,6 +71,18 @@ class CudaRecorder:
         assert graph
         graph.capture_end()
         return graph.replay
+
+
+@contextmanager
+def _waits_refused() -> Iterator[None]:
+    """A model that waits for the device then fails in the rehearsal, and spoils no recording."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @dataclass(frozen=True)
