@@ -24,6 +24,7 @@ from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.inference import model_loading
 from rwkvtrain.models import adapters
 from rwkvtrain.models.families import new_spec
+from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening, weights
 from rwkvtrain.models.io.weights import StoredModel
@@ -96,7 +97,11 @@ def prepare(
     rendezvous.agree(_facts(asked, request.config, tokenizer, identity, start))
     setup = Setup.of(cards.at_hand(request.device), world.size, request.config)
     costs = Costs(asked, Workload.of(model), setup, ragged=data.train.corpus.facts.chat)
+    limits.check_compile(costs)
     recorded = _with_batch_split(model, costs, request.device, len(data.rows), start, rendezvous)
+    if asked.compile and isinstance(model, HuggingFaceModel):  # after the trials of other shapes
+        console.say("The blocks are compiled on first use, which may take a minute")
+        model.compile_blocks()
     if start:
         resume.report_changes(recorded, start)
     settings = recorded.with_choices(device=request.device.type, kernel=backend.name)

@@ -5,6 +5,7 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.models.spec import GPT, ModelSpec
+from rwkvtrain.planning.costs import Costs
 from rwkvtrain.planning.forecast import Forecast
 
 MOST_WINDOWS_IN_A_STEP = 1 << 16  # for one process
@@ -69,11 +70,11 @@ def check_batch(forecast: Forecast) -> None:
         )
 
 
-def check_compile(forecast: Forecast) -> None:
-    setup = forecast.costs.setup
-    if not forecast.settings.compile:
+def check_compile(costs: Costs) -> None:
+    setup = costs.setup
+    if not costs.settings.compile:
         return
-    if forecast.costs.work.spec.family != GPT:
+    if costs.work.spec.family != GPT:
         problem = "is for GPT-style models; RWKV and SpikeGPT have fused kernels already"
     elif setup.card.capability and setup.card.capability < _FIRST_CARD_TO_COMPILE_FOR:
         problem = f"needs an Ampere card or newer, which a {setup.card.name} is not"

@@ -12,7 +12,6 @@ from rwkvtrain.engine.feed import Feed
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.inference import scoring
-from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import out_of_memory, summary
@@ -39,14 +38,10 @@ def train(parse: job.Parse, started: float) -> Result:
         settings, schedule = ready.settings, ready.schedule
         progress = start.progress if start else Progress()
         limits.check_batch(ready.forecast)
-        limits.check_compile(ready.forecast)
         _show_an_example(ready)
         summary.announce(ready.forecast)
 
         stack.enter_context(out_of_memory.memory_explained(settings))
-        if settings.compile and isinstance(ready.model, HuggingFaceModel):
-            console.say("Compiling the blocks on first use, which may take a minute")
-            ready.model.compile_blocks()
         objective = Objective(ready.model, settings.logit_penalty)
         engine = stack.enter_context(
             start_engine(objective, settings, ready.config, world, ready.device)

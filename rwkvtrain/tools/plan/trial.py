@@ -8,9 +8,10 @@ import time
 import psutil
 import torch
 
-from rwkvtrain.base import files, hardware
+from rwkvtrain.base import console, files, hardware
 from rwkvtrain.data.rows import collate
 from rwkvtrain.engine.base import Engine
+from rwkvtrain.engine.capture import start_graphs
 from rwkvtrain.engine.feed import Feed
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.start import start_engine
@@ -40,6 +41,8 @@ def forecast(parse: job.Parse) -> tuple[Forecast, Trial | None]:
         Feed(ready.sampler, ready.device) as feed,
         cpu_runtime.tuned(ready.backend),
     ):
+        costs = ready.forecast.costs
+        console.say(start_graphs(engine, settings, costs.ragged, costs.beside_graphs()))
         return ready.forecast, _time_steps(ready, engine, feed)
 
 
