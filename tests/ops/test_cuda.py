@@ -82,6 +82,7 @@ def test_batch_3_fills_a_v100(op):
     assert cuda.geometry(op, 3, 1024, 768, 1024)[0] >= 80
 
 
+@pytest.mark.gpu
 def test_the_benchmark_s_classic_kernel_is_right():
     backend, wide = cuda_backend(), random_inputs(WKV4, (2, 70, 35), torch.float64)
     wide = [x.double().requires_grad_() for x in wide[:4]]
@@ -96,6 +97,7 @@ def test_the_benchmark_s_classic_kernel_is_right():
         assert_close("gradient", ours, truth)
 
 
+@pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("op", [WKV4, LIF], ids=lambda op: op.name)
 @pytest.mark.parametrize(
@@ -105,6 +107,7 @@ def test_t_max_is_no_ceiling(op, t_max, length, width):
     assert_matches_float64(cuda_backend(t_max), op, (2, length, width))
 
 
+@pytest.mark.gpu
 def test_launches_from_a_thread_without_a_context():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(assert_matches_float64, cuda_backend(), WKV4, (1, 9, 4)).result()

@@ -22,6 +22,7 @@ def off_by_one(tensor, device):
     return tensor.new_empty(tensor.numel() + 1, device=device)[1:].view_as(tensor).copy_(tensor)
 
 
+@pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -30,6 +31,7 @@ def test_wide_loads(op, dtype):
         assert_matches_float64(cuda_backend(), op, (2, 150, 24), dtype, carried)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("op", [*OPS, head_op("norm7", 12)], ids=lambda op: op.name)
 def test_each_input_may_start_anywhere(op):
     backend, inputs = cuda_backend(), random_inputs(op, (1, 9, 24), torch.float32)
@@ -52,12 +54,14 @@ def test_logits_may_start_anywhere_and_the_first_of_equal_tops_is_penalised(back
         assert_close("slopes", slopes, expected)
 
 
+@pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize(("mixes", "width"), [(6, 1027), (6, 4096)])
 def test_mixes_too_wide_for_one_pass(mixes, width):
     assert_settling_mix_matches_float64(cuda_backend(), mixes, (2, 18, width))
 
 
+@pytest.mark.gpu
 @pytest.mark.slow
 def test_heads_that_are_no_whole_number_of_packs():
     for name in PER_TOKEN:

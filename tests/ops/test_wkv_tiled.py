@@ -19,6 +19,7 @@ each_recurrence = pytest.mark.parametrize("name", ["wkv5", "wkv6", "wkv7"])
 V100, H100 = (80, 70), (132, 90)  # SMs and architecture
 
 
+@pytest.mark.gpu
 @slow
 @each_recurrence
 @pytest.mark.parametrize("case", CASES)
@@ -26,6 +27,7 @@ def test_every_tile_and_type(name, case):
     assert_tiles_match_float64(cuda_backend(), name, case, (2, 139, 128))
 
 
+@pytest.mark.gpu
 @slow
 @each_recurrence
 def test_lengths_around_a_chunk_and_a_span(name):
@@ -34,12 +36,14 @@ def test_lengths_around_a_chunk_and_a_span(name):
         assert_matches_float64(backend, op, (1, time, 64), carried=time % 2, seed=time)
 
 
+@pytest.mark.gpu
 @slow
 @each_recurrence
 def test_a_long_window_does_not_drift(name):
     assert_matches_float64(cuda_backend(), head_op(name, 64), (1, 1100, 64))
 
 
+@pytest.mark.gpu
 @slow
 @each_recurrence
 @pytest.mark.parametrize(
@@ -63,6 +67,7 @@ def leaves_on(device, op, dtype=torch.float32):
     return [x.to(device, dtype).requires_grad_() for x in inputs]
 
 
+@pytest.mark.gpu
 @slow
 @each_recurrence
 @pytest.mark.parametrize("used", [0, 1], ids=["output", "state"])
@@ -77,6 +82,7 @@ def test_a_loss_of_only_one_result(name, used):
         assert_close(item.name, value, truth)
 
 
+@pytest.mark.gpu
 @slow
 @each_recurrence
 def test_inference_gives_the_same_bits(name):
@@ -100,6 +106,7 @@ class TorchCalls(TorchDispatchMode):
         return function(*arguments, **options or {})
 
 
+@pytest.mark.gpu
 @slow
 @each_recurrence
 def test_the_glue_only_sums_the_table_s_gradient(name):
