@@ -20,11 +20,11 @@ if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; 
 fi
 
 failed=0
-# The limits add up to five minutes. A part that fails or runs out does not stop the others.
+# A part that fails, or hangs for five minutes, does not stop the others.
 part() {
-  local title=$1 limit=$2 began=$SECONDS status=0
+  local title=$1 began=$SECONDS status=0
   printf '\n== %s\n' "$title" | tee -a "$report"
-  timeout --kill-after 5 "$limit" "$python" "${@:3}" >>"$report" 2>&1 || status=$?
+  timeout --kill-after 5 300 "$python" "${@:2}" >>"$report" 2>&1 || status=$?
   case $status in
     0) outcome=ok ;;
     124 | 137) outcome="out of time" failed=1 ;;
@@ -33,12 +33,11 @@ part() {
   echo "== $title: $outcome after $((SECONDS - began)) s" | tee -a "$report"
 }
 
-slack=${SLACK:-1} # multiplies the limits, for a slow machine
 { date && git describe --always --dirty && nvidia-smi; } >"$report" 2>&1
-part "Graphs against ordinary steps, and resuming" $((90 * slack)) \
+part "Graphs against ordinary steps, and resuming" \
   -m pytest --gpu -v --tb=short -m "not slow" tests/engine/test_on_gpu.py
-part "Speed" $((90 * slack)) -m rwkvtrain bench --only engines --seconds 20
-part "Kernels and models" $((120 * slack)) \
+part "Speed" -m rwkvtrain bench --only engines --seconds 20
+part "Kernels and models" \
   -m pytest --gpu -q --tb=short tests/ops tests/models
 echo "The report is in $report. It holds this machine's paths, and none of your data."
 exit $failed

@@ -10,7 +10,8 @@ from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import graphs
 from rwkvtrain.engine.base import Engine
-from rwkvtrain.engine.graphs import Batch, CapturedBatch, CudaRecorder, Recorder
+from rwkvtrain.engine.cuda_recorder import CudaRecorder
+from rwkvtrain.engine.graphs import Batch, CapturedBatch, Recorder
 from rwkvtrain.engine.trainee import Trainee
 from rwkvtrain.models.spec import GPT, ModelSpec
 
@@ -65,7 +66,7 @@ def start_graphs(engine: Engine, settings: Settings, ragged: bool = False, spare
         reason = _try_capture(engine, settings, recorder, spare)
         if engine.total(reason is not None)[0]:
             reason, engine.trainee.captured = reason or "another process could not use them", None
-        del recorder
+        engine.trainee.forget_last_forward()
         graphs.release_memory()
     if not reason:
         return "CUDA graphs: on; a replay gave the gradients of an ordinary step"

@@ -3,7 +3,6 @@
 Our own kernels always do. Attention's backward, which GPT-style models use, does only if asked.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,7 +21,6 @@ _TRIED_LENGTH = 8
 def fixed_order(engine: Engine) -> Iterator[None]:
     was_on = torch.are_deterministic_algorithms_enabled()
     was_filling = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # older cuBLAS asks for it
     torch.use_deterministic_algorithms(True)
     _fill_new_tensors(False)  # that would cost a launch for each
     try:

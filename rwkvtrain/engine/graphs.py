@@ -5,9 +5,8 @@ finished gradients, so that their exchange overlaps the rest.
 """
 
 import gc
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -40,49 +39,6 @@ class Recorder(Protocol):
 
     def end(self) -> Callable[[], None]:
         """What replays the work since `begin`."""
-
-
-class CudaRecorder:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._pool = device, torch.cuda.graph_pool_handle()
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    @contextmanager
-    def session(self) -> Iterator[None]:
-        torch.cuda.synchronize(self._device)
-        # The default stream cannot record.
-        with torch.cuda.stream(torch.cuda.Stream(self._device)), _waits_refused():
-            try:
-                yield
-            finally:
-                if self._graph:  # a stream that is left recording would refuse all work
-                    with suppress(RuntimeError):
-                        self.end()
-        torch.cuda.synchronize(self._device)
-
-    def begin(self) -> None:
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog asks the driver from its own thread, which the default mode forbids.
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        self._graph = graph
-
-    def end(self) -> Callable[[], None]:
-        graph, self._graph = self._graph, None
-        assert graph
-        graph.capture_end()
-        return graph.replay
-
-
-@contextmanager
-def _waits_refused() -> Iterator[None]:
-    """A model that waits for the device then fails in the rehearsal, and spoils no recording."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 @dataclass(frozen=True)
@@ -217,5 +173,8 @@ def unhooked(module: nn.Module, collect: Callable[[nn.Parameter, Tensor], None])
 
 def release_memory() -> None:
     """Graphs allocate from a pool of their own, which cannot draw on what torch has cached."""
+    # A backward that failed on this thread leaves its tasks queued, with their tensors.
+    with torch.enable_grad():
+        torch.zeros((), requires_grad=True).clone().backward()
     gc.collect()
     torch.cuda.empty_cache()

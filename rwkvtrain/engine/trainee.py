@@ -47,6 +47,12 @@ class Trainee(nn.Module):
         for flat in self._flats:
             flat.refresh()
 
+    @torch.no_grad()
+    def forget_last_forward(self) -> None:
+        """The weights that were lent to it keep its hooks alive, and all that those hold."""
+        for flat in self._flats:
+            flat.lend()
+
     def dissolve(self) -> None:
         """Leave an ordinary model."""
         self.captured = None

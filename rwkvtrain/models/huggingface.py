@@ -39,6 +39,8 @@ class HuggingFaceModel(Model):
         super().__init__(spec)
         choose_portable_kernels()
         self.inner = inner
+        # It reads the tokens back from the device, to warn of padding that we never score.
+        inner.base_model.warn_if_padding_and_no_attention_mask = _say_nothing
         self._config = hf_config.read(folder / CONFIG) if folder else {}
         self._generation_config = hf_config.read(folder / GENERATION_CONFIG) if folder else {}
         if not self._generation_config:
@@ -159,6 +161,10 @@ class HuggingFaceModel(Model):
             places = {key: name for name, keys in shards.items() for key in keys}
             index = {"metadata": {}, "weight_map": places}
             files.write_json(folder / f"{WEIGHTS[0]}.index.json", index)
+
+
+def _say_nothing(*_: object) -> None:
+    pass
 
 
 def read_config(path: Path) -> dict[str, Any] | None:

@@ -96,6 +96,9 @@ def sliced_loss(
     Any value gives the right result; the true one keeps small slopes from vanishing in fp16.
     """
     scale = scale if torch.is_grad_enabled() else 0.0
+    if not isinstance(scale, Tensor) and scale:  # a GPU divides by a host's number less exactly
+        wide = torch.promote_types(hidden.dtype, torch.float32)
+        scale = torch.full((), scale, dtype=wide, device=hidden.device)
     with torch.autocast(hidden.device.type, enabled=False):
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
         return _SlicedLoss.apply(hidden, head, targets, backend, penalty, scale)

@@ -1,6 +1,7 @@
 """What CUDA graphs would record is safe to replay. The recorder here is tests/replaying.py."""
 
 import json
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.flags import parse
 from rwkvtrain.engine import capture, graphs
+from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.trainee import Trainee
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.models.spec import GPT, ModelSpec
@@ -147,6 +149,27 @@ def test_auto_goes_on_without_them(fault, said, monkeypatch, tmp_path, text_file
         train(tmp_path / "auto", text_file, **SPIKING)
     assert f"CUDA graphs: off; {said}" in capsys.readouterr().out
     assert_same_bits(tmp_path / "eager", tmp_path / "auto")
+
+
+def test_rejected_graphs_are_freed_before_the_first_step(monkeypatch, tmp_path, text_file):
+    made, alive = weakref.WeakSet(), []
+    real_record, real_step = graphs.CapturedBatch._record, Engine.train_step
+
+    def record(self, *arguments):
+        made.add(self)
+        real_record(self, *arguments)
+        alive.append(len(made))
+
+    def step(self, *arguments):
+        alive.append(len(made))
+        return real_step(self, *arguments)
+
+    monkeypatch.setattr(graphs.CapturedBatch, "_record", record)
+    monkeypatch.setattr(Engine, "train_step", step)
+    monkeypatch.setattr(capture, "_agree", lambda *_: False)
+    with standing_in():
+        train(tmp_path, text_file, max_steps=1)
+    assert alive == [1, 0]
 
 
 def test_chats_run_without_them_or_padded(tmp_path, capsys):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rwkvtrain.models.loss import Objective
 from tests import worker
 from tests.runs import assert_same_bits, curve
 
@@ -42,3 +43,19 @@ def test_compiled_blocks_follow_ordinary_ones(tmp_path, text_file):
         more = {"model_type": "GPT", "precision": "fp32", "compile": name == "compiled"}
         worker.run(proj_dir=tmp_path / name, data_file=text_file, **SMALL, **more)
     assert curve(tmp_path / "compiled") == pytest.approx(curve(tmp_path / "ordinary"), rel=1e-4)
+
+
+def test_a_run_goes_on_after_a_recording_that_the_driver_rejects(
+    monkeypatch, tmp_path, text_file, capsys
+):
+    def forward(self, *batch, real=Objective.forward):
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()
+        return real(self, *batch)
+
+    worker.run(proj_dir=tmp_path / "eager", data_file=text_file, cuda_graphs="off", **SMALL)
+    monkeypatch.setattr(Objective, "forward", forward)
+    worker.run(proj_dir=tmp_path / "auto", data_file=text_file, **SMALL)
+    assert "CUDA graphs: off; this model could not be recorded" in capsys.readouterr().out
+    assert_same_bits(tmp_path / "eager", tmp_path / "auto")
+    assert torch.rand(1, device="cuda") < 1

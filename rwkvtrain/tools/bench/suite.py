@@ -61,7 +61,8 @@ class Suite:
         first, *others = self._engine_cases()
         cases = [first.with_choices(deepspeed=None), first, *others]
         if self.device.type == "cuda":
-            cases.append(first.with_choices(cuda_graphs="off"))
+            # First, since a profiler that has run may go on slowing launches.
+            cases.insert(0, first.with_choices(cuda_graphs="off"))
         for case in cases:
             with steps.our_step(case, self.device) as step:
                 for _ in range(_MOST_OVERFLOWS):  # a skipped step is quicker than a real one

@@ -1,0 +1,73 @@
+"""Record CUDA graphs that share a pool of memory, and leave torch usable if that fails."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+# torch's allocator for pinned memory keeps a pointer to a graph whose recording broke.
+_BROKEN_GRAPHS: list[torch.cuda.CUDAGraph] = []
+
+
+class CudaRecorder:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        torch.cuda.synchronize(self._device)
+        # The default stream cannot record.
+        with torch.cuda.stream(torch.cuda.Stream(self._device)), _waits_refused():
+            try:
+                yield
+            finally:
+                if self._graph:  # a stream that is left recording would refuse all work
+                    with suppress(RuntimeError):
+                        self.end()
+        torch.cuda.synchronize(self._device)
+
+    def begin(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog asks the driver from its own thread, which the default mode forbids.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        self._graph = graph
+
+    def end(self) -> Callable[[], None]:
+        graph, self._graph = self._graph, None
+        assert graph
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            self._clean_up_after(graph)
+            raise
+        return graph.replay
+
+    def _clean_up_after(self, graph: torch.cuda.CUDAGraph) -> None:
+        """What `capture_end` leaves undone when the driver rejects a recording."""
+        with suppress(RuntimeError):
+            graph.pool()  # only a graph that has ended answers, and that frees its pool itself
+            return
+        _BROKEN_GRAPHS.append(graph)
+        card = torch.cuda.current_device()
+        with suppress(RuntimeError):  # newer releases of torch have done so already
+            torch._C._cuda_endAllocateToPool(card, self._pool)
+        torch._C._cuda_releasePool(card, self._pool)
+        # The random generator stays in its recording mode until some recording ends well.
+        harmless = torch.cuda.CUDAGraph()
+        harmless.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=self._device)
+        harmless.capture_end()
+
+
+@contextmanager
+def _waits_refused() -> Iterator[None]:
+    """A model that waits for the device then fails in the rehearsal, and spoils no recording."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
