@@ -11,6 +11,12 @@ constexpr float EPS = 1e-5f;
 constexpr int PACK = 4, WARPS = THREADS / WARP;
 constexpr int WEIGHT = 0, BIAS = 1, SHARES = 2, TABLE_ROWS = SHARES + SIZE;
 
+// Blocks per SM. Left to choose (0), ptxas spills a few bytes at some widths to fit one more, so
+// those builds ask for a number that leaves each thread 168 registers, if it can.
+constexpr int ROOMY = THREADS > 192 ? 1 : 384 / THREADS;
+constexpr int FORWARD_BLOCKS = SIZE > 3 ? ROOMY : 0;
+constexpr int BACKWARD_BLOCKS = SIZE == 1 || (SIZE > 3 && THREADS > 192) ? ROOMY : 0;
+
 struct Mixes {
   Element* at[6];
 };
@@ -65,7 +71,7 @@ __device__ inline void sum_over_block(float (&x)[N], float (&board)[N][WARPS]) {
 }
 
 // `shift`, `update` and `seed` may be null. `new_stream` is null if the last two both are.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
     mix_forward(Span span, const float* __restrict__ shift, const float* __restrict__ table,
                 const float* __restrict__ stream, const Element* __restrict__ update,
                 const unsigned* __restrict__ seed, unsigned drop_below, float kept_scale,
@@ -154,7 +160,7 @@ struct Token {
 
 // `stream` is what forward normalised. `grad_table` gets one table per block, which the caller adds
 // up. `shift`, `seed`, `grad_shift`, `grad_update` and every incoming gradient may be null.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
     mix_backward(Span span, const float* __restrict__ shift, const float* __restrict__ table,
                  const float* __restrict__ stream, const float* __restrict__ moments,
                  const unsigned* __restrict__ seed, unsigned drop_below, float kept_scale,
