@@ -31,6 +31,7 @@ OTHER_PROGRAMS_FLAGS = {
 OTHER_PROGRAMS_FLAGS |= {
     "deepspeed_config_file",
     "force_reinstall",
+    "gpu",
     "index_url",
     "main_process_port",
 }

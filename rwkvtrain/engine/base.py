@@ -10,12 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rwkvtrain.base import hardware
-from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import Row
 from rwkvtrain.engine.feed import StepData
-from rwkvtrain.engine.flat import Flat, Slot, Storage, flatten
-from rwkvtrain.engine.optimizers import Groups, Optimizer, parameter_groups
+from rwkvtrain.engine.flat import Slot
+from rwkvtrain.engine.optimizers import Groups, Optimizer
+from rwkvtrain.engine.placement import Placed
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.stopwatch import Stopwatch
 from rwkvtrain.engine.trainee import Trainee
@@ -72,13 +71,10 @@ class Engine(ABC):
         }
         self.shapes = {name: tuple(slot.shape) for name, slot in self.slots.items()}
 
-    def _flatten(self, settings: Settings, storage: Storage) -> tuple[list[Flat], Groups]:
-        model = self._objective.model
-        groups = parameter_groups(model, settings)
-        flats, groups = flatten(model, groups, storage, hardware.DTYPES[settings.precision])
-        for flat in flats:
-            self.slots |= flat.slots
-        return flats, groups
+    def _adopt(self, placed: Placed) -> Groups:
+        self.trainee = placed.trainee
+        self.slots |= self.trainee.slots
+        return placed.groups
 
     @property
     def parameters(self) -> list[nn.Parameter]:

@@ -7,28 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import collate
+from rwkvtrain.engine import placement
 from rwkvtrain.engine.base import Engine, LossScale
-from rwkvtrain.engine.flat import Storage
 from rwkvtrain.engine.optimizers import make_optimizer
 from rwkvtrain.engine.rendezvous import World
-from rwkvtrain.engine.trainee import Trainee
-from rwkvtrain.engine.zero_config import automatic_bucket
-from rwkvtrain.models.interface import place
 from rwkvtrain.models.loss import Objective
 
 # As in the DeepSpeed presets.
 FIRST_SCALE, GROWTH_INTERVAL = 2.0**16, 200
-# A CPU has no launches to save, and joining gradients beyond its cache costs a pass over memory.
-_MOST_IN_CACHE = 1 << 18
-
-
-def stored_dtype(name: str, parameter: Tensor, autocast_dtype: torch.dtype) -> torch.dtype:
-    """Autocast would round a frozen matrix at every use, so it may as well be stored so."""
-    fixed = not parameter.requires_grad and parameter.ndim == 2 and name.endswith(".weight")
-    return autocast_dtype if fixed else torch.float32
 
 
 class PlainEngine(Engine):
@@ -38,12 +26,7 @@ class PlainEngine(Engine):
         self, accelerator: Any, world: World, objective: Objective, settings: Settings
     ) -> None:
         super().__init__(accelerator, world, objective)
-        dtype = hardware.DTYPES[settings.precision]
-        storage = Storage(self.device, torch.float32, self._most_in_a_flat())
-        flats, groups = self._flatten(settings, storage)
-        for name, parameter in objective.named_parameters():
-            place(parameter, self.device, stored_dtype(name, parameter, dtype))
-        self.trainee = Trainee(objective.to(self.device), flats, autocast=dtype)
+        groups = self._adopt(placement.under_autocast(objective, settings, self.device))
         self.description = "DDP" if world.size > 1 else "plain PyTorch"
         self._clip = settings.grad_clip or math.inf
         self._scale = LossScale(FIRST_SCALE, 0) if settings.precision == "fp16" else None
@@ -58,12 +41,6 @@ class PlainEngine(Engine):
             self._forward(inputs, targets)[0].backward()
             self.optimizer.inner.zero_grad()
         self._time_compute()
-
-    def _most_in_a_flat(self) -> int:
-        if self.device.type == "cpu":
-            return _MOST_IN_CACHE
-        sizes = [slot.shape.numel() for slot in self.slots.values()]
-        return max(_MOST_IN_CACHE, automatic_bucket(sum(sizes), max(sizes)))
 
     def _create_optimizer_state(self, updates: int) -> None:
         for parameter in self.parameters:

@@ -18,6 +18,7 @@ class Trainee(nn.Module):
         super().__init__()
         self.objective, self.flats = objective, nn.ModuleList(flats)
         self._flats, self._autocast = flats, autocast
+        self.slots = {name: slot for flat in flats for name, slot in flat.slots.items()}
         self.captured: CapturedBatch | None = None
 
     def forward(self, tokens: Tensor, targets: Tensor, scale: Scale = 1.0) -> tuple[Tensor, Tensor]:

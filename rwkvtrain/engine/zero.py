@@ -14,17 +14,15 @@ from torch import Tensor
 from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import IGNORE
+from rwkvtrain.engine import placement
 from rwkvtrain.engine.base import Engine, LossScale
-from rwkvtrain.engine.flat import Flat, Slot, Storage
-from rwkvtrain.engine.optimizers import Groups, make_optimizer, parameter_groups
+from rwkvtrain.engine.flat import Slot
+from rwkvtrain.engine.optimizers import make_optimizer, parameter_groups
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.trainee import Trainee
-from rwkvtrain.engine.zero_config import automatic_bucket
 from rwkvtrain.engine.zero_json import Json
 from rwkvtrain.models.interface import place
 from rwkvtrain.models.loss import Objective
-
-_SMALL_FLAT = 1 << 18  # elements, whose exchange takes less than launching it
 
 
 def adapt_to_cpu() -> None:
@@ -74,8 +72,7 @@ class ZeroEngine(Engine):
         unrounded = {name: slot.parameter.data for name, slot in self.slots.items()}
         config = accelerator.state.deepspeed_plugin.deepspeed_config
         self.stage = config["zero_optimization"]["stage"]
-        flats, groups = self._place_weights(config, settings)
-        self.trainee = Trainee(objective, flats)
+        groups = self._adopt(self._place_weights(config, settings))
         self.optimizer = make_optimizer(groups, settings)
         self._deepspeed, _ = accelerator.prepare(self.trainee, self.optimizer.inner)
         self.trainee.refresh()
@@ -95,18 +92,14 @@ class ZeroEngine(Engine):
         self._create_optimizer_state(0)
         self._time_compute()
 
-    def _place_weights(self, config: Json, settings: Settings) -> tuple[list[Flat], Groups]:
-        model, dtype = self._objective.model, hardware.DTYPES[settings.precision]
+    def _place_weights(self, config: Json, settings: Settings) -> placement.Placed:
+        objective = self._objective
         if self.stage == 3:  # it gathers layer by layer, so each keeps its own weights
-            _partition(self._objective, config, self.device, dtype)
-            return [], parameter_groups(model, settings)
-        # A flat that fits a bucket travels while backward goes on.
-        sizes = [slot.shape.numel() for slot in self.slots.values()]
+            _partition(objective, config, self.device, hardware.DTYPES[settings.precision])
+            groups = parameter_groups(objective.model, settings)
+            return placement.Placed(Trainee(objective, []), groups)
         bucket = float(config["zero_optimization"].get("reduce_bucket_size", math.inf))
-        most = min(bucket, max(_SMALL_FLAT, automatic_bucket(sum(sizes), max(sizes))))
-        found = self._flatten(settings, Storage(self.device, dtype, int(most)))
-        model.cast(self.device, dtype)
-        return found
+        return placement.under_zero(objective, settings, self.device, bucket)
 
     def _forward(
         self, inputs: Tensor, targets: Tensor, scale: float = 1.0

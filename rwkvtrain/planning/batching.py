@@ -1,16 +1,16 @@
 """`--batch_size auto`: the largest batch that fits."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 
 import torch
-from torch.func import functional_call
 
-from rwkvtrain.base import console, hardware
+from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.schedule import largest_divisor
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.engine.plain import stored_dtype
+from rwkvtrain.engine import graphs, placement
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.planning import cards, out_of_memory
@@ -59,10 +59,11 @@ def largest_for_scoring(model: Model, settings: Settings, device: torch.device) 
 
 def largest_by_trial(model: Model, costs: Costs, device: torch.device, limit: int) -> int:
     def fits(size: int) -> bool:
-        return _succeeds(lambda: try_batch(model, costs.changed(batch_size=size), device))
+        succeeded = _succeeds(lambda: try_batch(model, costs.changed(batch_size=size), device))
+        graphs.release_memory()  # a twin's flats and layers refer to each other
+        return succeeded
 
     found = _largest(fits, limit)
-    torch.cuda.empty_cache()
     if not found and costs.with_graphs and costs.settings.cuda_graphs == "auto":
         return largest_by_trial(model, costs.changed(cuda_graphs="off"), device, limit)
     return found
@@ -74,19 +75,23 @@ def try_batch(model: Model, costs: Costs, device: torch.device) -> None:
     The copy has the types that the engine will give it. ZeRO casts every weight, while plain
     training uses autocast, under which a transformer keeps more of its activations in fp32.
     """
-    settings, objective = costs.settings, Objective(model)
-    dtype, under_zero = hardware.DTYPES[settings.precision], costs.setup.stage > 0
+    settings = costs.settings
     ballast = torch.empty(_ballast_bytes(costs, device), dtype=torch.uint8, device=device)
-    tensors = {name: buffer.to(device) for name, buffer in objective.named_buffers()}
-    for name, parameter in objective.named_parameters():
-        stored = dtype if under_zero else stored_dtype(name, parameter, dtype)
-        copy = tensors[name] = parameter.detach().to(device, stored, copy=True)
-        if parameter.requires_grad:  # gradients are in the ballast already
-            copy.requires_grad_().register_post_accumulate_grad_hook(_forget_gradient)
+    placed = placement.under_zero if costs.setup.stage else placement.under_autocast
+    trainee, _ = placed(Objective(_twin_of(model)), settings, device)
+    trainee.refresh()
     tokens = torch.zeros(settings.batch_size, settings.ctx_len, dtype=torch.int64, device=device)
-    autocast = torch.autocast(device.type, dtype, dtype != torch.float32 and not under_zero)
-    functional_call(_WholeStep(objective, autocast), _prefixed(tensors), (tokens,))
+    with graphs.unhooked(trainee, lambda *_: None):  # gradients are in the ballast already
+        trainee(tokens, tokens)[0].backward()
     del ballast
+
+
+def _twin_of(model: Model) -> Model:
+    """New layers and parameters around the same weights, of which placing makes copies."""
+    shared: dict[int, object] = {id(model.backend): model.backend}
+    for weight in model.parameters():
+        shared[id(weight)] = torch.nn.Parameter(weight.data, weight.requires_grad)
+    return copy.deepcopy(model, shared)
 
 
 def _ballast_bytes(costs: Costs, device: torch.device) -> int:
@@ -95,27 +100,6 @@ def _ballast_bytes(costs: Costs, device: torch.device) -> int:
     if device.type == "cuda":
         size += parts["runtime"] + round(_FRAGMENTATION * costs.setup.card.memory)
     return size
-
-
-class _WholeStep(torch.nn.Module):
-    """Backward inside the call, so that what it recomputes sees the same copies."""
-
-    def __init__(self, objective: Objective, autocast: torch.autocast) -> None:
-        super().__init__()
-        self.objective, self.autocast = objective, autocast
-
-    def forward(self, tokens: torch.Tensor) -> None:
-        with self.autocast:
-            loss, _ = self.objective(tokens, tokens)
-        loss.backward()
-
-
-def _prefixed(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {f"objective.{name}": tensor for name, tensor in tensors.items()}
-
-
-def _forget_gradient(tensor: torch.Tensor) -> None:
-    tensor.grad = None
 
 
 def _succeeds(work: Callable[[], None]) -> bool:

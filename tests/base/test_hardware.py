@@ -102,6 +102,7 @@ def test_doctor_checks_each_backend(capsys):
     assert report["backends"]["cuda"]["status"] == ("ok" if torch.cuda.is_available() else "absent")
 
 
+@pytest.mark.slow
 @no_gpu
 def test_doctor_gives_the_cures(nvidia_smi, capsys, monkeypatch):
     nvidia_smi((None, "470.256.02"))

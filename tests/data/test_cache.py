@@ -51,6 +51,7 @@ def test_content_tokenizer_and_options_are_all_in_the_key(tmp_path):
     assert documents_of(written(tmp_path, "a.txt", "AB\n\ncd")) == ["AB\n\ncd"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill", [False, True])
 def test_four_processes_build_once_even_if_the_builder_is_killed(tmp_path, text_file, kill):
     command = [sys.executable, "-c", HELD_BUILDER, tmp_path, "--json", "--data_file", text_file]

@@ -38,12 +38,14 @@ def both_ways(folder, text_file, **settings):
     assert_same_bits(folder / "eager", folder / "replayed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_replays_train_to_the_same_bits(case, tmp_path, text_file, capsys):
     both_ways(tmp_path, text_file, **CASES[case])
     assert "CUDA graphs: on" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", [{"lora_rank": 2}, {"tune_state": True}], ids=str)
 def test_adapters_replay_too(adapter, tmp_path, text_file):
     base = train(tmp_path / "base", text_file, model_type="RWKV-7", **HEADS).final
@@ -135,6 +137,7 @@ def wait_for_the_device(self, *batch, real=Objective.forward):
     return loss, entropy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
@@ -183,6 +186,7 @@ def test_chats_run_without_them_or_padded(tmp_path, capsys):
     assert curve(tmp_path / "on") == pytest.approx(curve(tmp_path / "auto"), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_to_the_same_bits_with_or_without(tmp_path, text_file):
     flags = TINY | SPIKING | {"data_file": text_file, "max_steps": 6}
     worker.run(proj_dir=tmp_path / "alone", **flags)

@@ -36,6 +36,7 @@ def test_evaluate_gives_transformers_loss_with_bos_before_each_window(tmp_path, 
         assert protocol["bytes"] == len(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [0, 8])
 def test_a_tuned_chat_model_stops_at_its_turn_s_end_here_and_exported(tmp_path, capsys, lora_rank):
     base, run, out = (tmp_path / name for name in ("base", "run", "out"))

@@ -124,6 +124,7 @@ def test_one_launch_per_span_and_no_context_left_behind():
     assert driver.emulator_open_contexts() == 0
 
 
+@pytest.mark.slow
 @emulated
 @each_op
 @pytest.mark.parametrize("order", emulator.ORDERS)

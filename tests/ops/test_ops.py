@@ -86,6 +86,7 @@ def test_slow_decay_under_a_large_key_does_not_drift(backend):
     assert (backend.run(WKV4, *on(backend, inputs))[0].cpu() - expected).abs().max() < FP32_ERROR
 
 
+@pytest.mark.slow
 @each_op
 @settings(max_examples=15)
 @given(st.integers(1, 3), st.integers(1, 140), st.integers(1, 70), st.integers(0, 999))
@@ -137,6 +138,7 @@ def test_a_wrong_shape_never_reaches_a_kernel():
         cpu_backend().run(WKV4, *inputs, state=torch.zeros(1, 3, 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "width"), [(1, 5), (2, 700), (6, 257)])
 def test_any_number_of_mixes_at_any_width(backend, count, width):
     assert_matches_float64(backend, mix(count, torch.float32), (2, 67, width))

@@ -128,6 +128,7 @@ def test_every_thread_order(name, order):
         assert_tiles_match_float64(backend, name, case, (1, 139, 64))
 
 
+@pytest.mark.slow
 @slow
 @emulated
 def test_a_sum_that_several_lanes_store_is_a_race():
@@ -137,6 +138,7 @@ def test_a_sum_that_several_lanes_store_is_a_race():
     assert "wkv_walker" in result.stderr
 
 
+@pytest.mark.slow
 @slow
 @each_recurrence
 @pytest.mark.parametrize(

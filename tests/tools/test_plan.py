@@ -264,7 +264,8 @@ def test_the_trial_needs_the_memory_of_a_real_step_under_autocast(lora_rank):
     if lora_rank:
         adapters.attach(model, adapters.new_adapter(settings.adapting, "", ""))
     model.compute(torch.zeros(1, dtype=torch.bfloat16))  # the kernels' self-check
-    costs = dataclasses.replace(costs_of(model), settings=settings)
+    # The costs are a V100's, and the real step here has no graphs.
+    costs = dataclasses.replace(costs_of(model), settings=settings).changed(cuda_graphs="off")
     batch = random_tokens(4, 64), random_tokens(4, 64)
 
     def two_steps():

@@ -70,6 +70,7 @@ def test_a_download_that_breaks_off_is_not_kept(pages, monkeypatch, tmp_path):
     assert not list((tmp_path / "datasets/wikitext-2").iterdir())
 
 
+@pytest.mark.slow
 def test_enwik8_is_split_by_offset_with_its_bytes_untouched(pages, monkeypatch):
     data = b"\r\n\xff" * 30_000_000 + b"v" * 5_000_000 + b"\xe9\r\nt" * 1_250_000
     pages["/enwik8.zip"] = zipped({"enwik8": data})

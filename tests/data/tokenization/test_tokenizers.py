@@ -76,6 +76,7 @@ def in_pieces(tokenizer, text, block):
     return np.concatenate(ids).tolist(), pieces, cutter
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ours", "world", "gpt2", "neox", "llama", "unigram", "wordpiece"])
 @given(st.randoms(use_true_random=True), st.integers(0, 2**32), st.integers(1, 900))
 def test_cutting_changes_no_token(monkeypatch, kind, generator, seed, block):
