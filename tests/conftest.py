@@ -31,6 +31,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_for_a_gpu(item)])
         items[:] = [item for item in items if _is_for_a_gpu(item)]
 
 
