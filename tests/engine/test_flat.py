@@ -36,6 +36,7 @@ def flattened(model_type="RWKV-4", most=10_000, dtype=torch.float32, **shape):
     return plain, trainee
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.sampled_from(["SpikeGPT", "RWKV-4", "RWKV-5", "RWKV-6", "RWKV-7"]),
@@ -69,6 +70,7 @@ def test_a_stage_s_gradient_is_ready_before_earlier_blocks_run_backward():
     assert events == ["last stage", "first block"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["SpikeGPT", "RWKV-7"])
 def test_an_ordinary_model_is_left_afterwards(model_type):
     plain, trainee = flattened(model_type)

@@ -111,6 +111,7 @@ def frozen_seed(monkeypatch):
     monkeypatch.setattr(Trainee, "run", run)
 
 
+@pytest.mark.slow
 def test_a_frozen_seed_fails_the_check_at_the_start(frozen_seed, tmp_path, text_file, capsys):
     train(tmp_path / "eager", text_file, **SPIKING)
     with standing_in():
@@ -175,6 +176,7 @@ def test_rejected_graphs_are_freed_before_the_first_step(monkeypatch, tmp_path, 
     assert alive == [1, 0]
 
 
+@pytest.mark.slow
 def test_chats_run_without_them_or_padded(tmp_path, capsys):
     turns = ([("user", "x" * n), ("assistant", "y" * (n % 7 + 1))] for n in range(1, 30))
     chats = ({"messages": [{"role": r, "content": c} for r, c in chat]} for chat in turns)

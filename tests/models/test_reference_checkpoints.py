@@ -97,6 +97,7 @@ def test_load_model_probes_without_any_data(shared, name):
     assert rwkvtrain.load_model(shared / f"checkpoints/{name}.pth").spec.model_type == TYPES[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [4, 5, 6, 7])
 def test_gradients_match_float64(shared, tmp_path, backend, version):
     path = shutil.copy(shared / f"checkpoints/rwkv{version}-random.pth", tmp_path / "model.pth")

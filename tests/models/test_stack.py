@@ -85,6 +85,7 @@ def test_segments_give_the_loss_and_gradients_of_the_whole(model_type, grad_cp):
         torch.testing.assert_close(segmented, found[0], rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["RWKV-6", "RWKV-7"])
 def test_what_backward_keeps_is_no_state_per_token_and_follows_the_segment(model_type):
     settings = Settings(model_type=model_type, n_layer=2, n_embd=128, ctx_len=512, precision="fp32")

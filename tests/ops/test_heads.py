@@ -29,6 +29,7 @@ def test_head_sizes(backend, size):
         assert_matches_float64(backend, op, (1, 21, 2 * size), carried=size != 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECURRENCES)
 @settings(max_examples=8)
 @given(st.integers(1, 3), st.integers(1, 50), st.integers(1, 3), st.integers(0, 999))
@@ -63,6 +64,7 @@ def test_cuda_compiles_without_stack_or_spills(size, arch):
     assert "warning" not in log
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
 @pytest.mark.parametrize("order", ["ascending", "reversed", "shuffled"])
 def test_every_thread_order(order):

@@ -31,6 +31,7 @@ def test_wide_loads(op, dtype):
         assert_matches_float64(cuda_backend(), op, (2, 150, 24), dtype, carried)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", [*OPS, head_op("norm7", 12)], ids=lambda op: op.name)
 def test_each_input_may_start_anywhere(op):

@@ -70,6 +70,7 @@ def test_output_state_and_gradients(backend, op, dtype, carried):
     assert_matches_float64(backend, op, (2, 150, 37), dtype, carried)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", [WKV4, LIF], ids=lambda op: op.name)
 @pytest.mark.parametrize("length", [1, 17, 1025])
 def test_keys_of_sixty_in_fp16(backend, op, length):
@@ -112,6 +113,7 @@ def test_pieces_with_carried_state_equal_the_whole(backend, op):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @each_op
 def test_overflow_reaches_the_gradient(backend, op):
     """Loss scaling relies on that."""
@@ -152,6 +154,7 @@ def test_the_norm_survives_a_large_mean(backend):
     assert (found.cpu() - expected).abs().max() < 1e-3 * expected.abs().max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_squared_relu_s_gradient_is_within_two_roundings(backend, dtype):
     (x,) = on(backend, random_inputs(SQUARED_RELU, (2, 50, 64), dtype))
@@ -161,6 +164,7 @@ def test_squared_relu_s_gradient_is_within_two_roundings(backend, dtype):
     torch.testing.assert_close(gradient, 2 * x.relu(), rtol=torch.finfo(dtype).eps, atol=2**-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 def test_the_loss_on_a_padded_neox_vocabulary(backend, dtype):
     assert_loss_matches_float64(backend, 5, 50277, 27, dtype)

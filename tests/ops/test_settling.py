@@ -32,6 +32,7 @@ def model_with_dropout(model_type, n_layer=3):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("update", "dropout"), [(True, 0.25), (True, 0.0), (False, 0.25)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("width", [19, 24])

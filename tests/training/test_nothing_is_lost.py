@@ -125,6 +125,7 @@ def test_lines_that_another_tool_added_are_kept(tmp_path, text_file):
     assert "accuracy" in (tmp_path / "old-metrics.jsonl").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["RWKV-7", "GPT"])
 def test_damaged_weights_are_refused(tmp_path, text_file, capsys, model_type):
     train(tmp_path, text_file, max_steps=1, model_type=model_type)

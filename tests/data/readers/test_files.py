@@ -105,6 +105,7 @@ def test_a_table_is_read_as_written_or_refused(tmp_path, name, content, outcome)
             corpus_of(path)
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.lists(st.sampled_from(["word", ", ", "\n", '"', "; ", "é"]), min_size=1), min_size=1
@@ -185,6 +186,7 @@ def test_of_many_small_files_whole_ones_are_held_out(tmp_path):
     assert held.split(b"\0")[:-1] == [b"file %02d" % number for number in range(4, 50, 10)]
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 900), min_size=2, max_size=30), st.floats(0.01, 0.6), st.data())
 def test_the_two_parts_share_out_every_token(tmp_path_factory, sizes, fraction, data):
     folder = tmp_path_factory.mktemp("sources")

@@ -62,6 +62,7 @@ def test_offline_it_says_where_to_put_the_file(pages, tmp_path):
     assert documents_of(written(place.parent, place.name, "by hand")) == documents_of("wikitext-2")
 
 
+@pytest.mark.slow
 def test_a_download_that_breaks_off_is_not_kept(pages, monkeypatch, tmp_path):
     with serving({RAW_TEST: bytes(1000)}, break_off=True) as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)

@@ -173,6 +173,7 @@ def test_an_answer_marked_as_bad_is_never_scored(tmp_path, capsys, bad):
         corpus_of(jsonl(tmp_path, bad))
 
 
+@pytest.mark.slow
 @given(st.lists(st.booleans(), min_size=1, max_size=5))
 def test_exactly_the_wanted_answers_are_scored(tmp_path, wanted):
     talk = [t for n, w in enumerate(wanted) for t in (Q, turn("assistant", str(n), weight=int(w)))]
@@ -219,6 +220,7 @@ def test_a_broken_record_names_its_line(tmp_path, record, message):
         corpus_of(jsonl(tmp_path, record))
 
 
+@pytest.mark.slow
 def test_prepare_shows_examples_and_a_chat_run_shows_one(tmp_path, capsys):
     path = jsonl(tmp_path, *({"prompt": f"Q\x1b{n}", "response": f"A{n}"} for n in range(5)))
     status, out, _ = command(capsys, "prepare", "--data_file", path, "--show", 2)

@@ -54,6 +54,7 @@ def test_only_answers_are_scored(tmp_path, tokenizer):
     assert corpus.mask[-1]
 
 
+@pytest.mark.slow
 def test_a_real_chat_template(shared, tmp_path):
     from transformers import AutoTokenizer
 

@@ -37,6 +37,7 @@ def in_the_rwkv_package(path, version, monkeypatch):
     return pytest.importorskip("rwkv.model").RWKV(str(path.with_suffix("")), "cpu fp32")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_advice_loads_an_rwkv7_s_state_in_the_rwkv_package(
     shared, tmp_path, text_file, capsys, monkeypatch
