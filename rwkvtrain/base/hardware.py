@@ -183,3 +183,8 @@ def _number(text: str) -> float:
         return float(text)
     except ValueError:
         return 0.0
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return exhausted or any(text in str(error) for text in ("allocate memory", "ALLOC_FAILED"))

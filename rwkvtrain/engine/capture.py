@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rwkvtrain.base import console
+from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import graphs
@@ -25,10 +25,6 @@ class Circumstances:
     stage: int
     spec: ModelSpec
     ragged: bool = False  # whether batches differ much in length
-
-
-class _GivenUp(Exception):
-    pass
 
 
 def obstacle(settings: Settings, given: Circumstances) -> str | None:
@@ -83,15 +79,13 @@ def _try_capture(engine: Engine, settings: Settings, recorder: Recorder, spare: 
         graphs.release_memory()
         captured = CapturedBatch(trainee, trainee.run, example, recorder)
         if not _agree(expected, _replayed_samples(captured, other)):
-            raise _GivenUp("a replay gave other gradients than an ordinary step. Please report it")
+            return "a replay gave other gradients than an ordinary step. Please report it"
         graphs.release_memory()
         if engine.device.type == "cuda" and (free := torch.cuda.mem_get_info()[0]) < spare:
-            raise _GivenUp(f"they would need {console.size(spare - free)} more memory")
-    except _GivenUp as error:
-        return str(error)
-    except torch.OutOfMemoryError:
-        return "they need more memory than is free"
+            return f"they would need {console.size(spare - free)} more memory"
     except Exception as error:  # a model may do anything that cannot be recorded
+        if hardware.is_out_of_memory(error):
+            return "they need more memory than is free"
         return f"this model could not be recorded ({first_line(error, 120)})"
     trainee.captured = captured
     return None

@@ -13,7 +13,7 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import graphs, placement
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.loss import Objective
-from rwkvtrain.planning import cards, out_of_memory
+from rwkvtrain.planning import cards
 from rwkvtrain.planning.advice import MOST_WINDOWS
 from rwkvtrain.planning.costs import Costs, Setup
 from rwkvtrain.planning.workload import Workload
@@ -106,7 +106,7 @@ def _succeeds(work: Callable[[], None]) -> bool:
     try:
         work()
     except (RuntimeError, MemoryError) as error:
-        if not out_of_memory.is_out_of_memory(error):
+        if not hardware.is_out_of_memory(error):
             raise
         return False
     return True

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
+from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.schedule import largest_divisor
 from rwkvtrain.config.settings import Settings
@@ -15,17 +14,12 @@ def memory_explained(settings: Settings, training: bool = True) -> Iterator[None
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
+        if not hardware.is_out_of_memory(error):
             raise
         advice = "; or ".join(_memory_advice(settings, training))
         raise UserError(
             f"Out of memory at --batch_size {settings.batch_size or 'auto'}. Try {advice}."
         ) from None
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return exhausted or any(text in str(error) for text in ("allocate memory", "ALLOC_FAILED"))
 
 
 def _memory_advice(settings: Settings, training: bool) -> Iterator[str]:
