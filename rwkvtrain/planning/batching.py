@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from rwkvtrain.base import console
+from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.schedule import largest_divisor
 from rwkvtrain.config.settings import Settings
