@@ -9,6 +9,7 @@ from pathlib import Path
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config import cli, flags
+from rwkvtrain.config.sections import DENSE
 from rwkvtrain.config.settings import Settings
 
 _READING = ("model_type", "spike_embedding")
@@ -37,6 +38,12 @@ def export(settings: Settings) -> Path:
     apart = settings.adapter == "apart"
     if apart and not stored.adapter:
         raise UserError(f"{stored.name} has no adapter. Leave out --adapter apart.")
+    if apart and stored.adapter and stored.adapter.new_ids:
+        raise UserError(
+            f"{stored.name} has added tokens, which its base has no rows for. Leave out "
+            "--adapter apart, and export it merged."
+        )
+    settings = settings.with_choices(quant=DENSE)
     rows = model_loading.builtin_probe(stored, settings)
     model = model_loading.open_stored(
         stored, settings, torch.device("cpu"), rows, keep_adapter=apart

@@ -2,17 +2,19 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import cli
 from rwkvtrain.config.settings import Settings
 
+if TYPE_CHECKING:
+    from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+
 
 def prepare(settings: Settings) -> dict[str, Any]:
-    from rwkvtrain.data import loading, preview, rows
-    from rwkvtrain.data.parts import Part
+    from rwkvtrain.data import loading, training_data
 
     given = [flag for flag in loading.SPLITS if getattr(settings, flag)]
     if not given:
@@ -25,33 +27,59 @@ def prepare(settings: Settings) -> dict[str, Any]:
         model = opening.vocabulary_of(stored)
         settings = settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len)
     tokenizer = loading.choose_tokenizer(settings.data, model, given[0], loading.SPLITS[given[0]])
-    results: dict[str, dict[str, Any]] = {}
+    extended = loading.with_added_tokens(settings.data, tokenizer, has_model=bool(model))
+    size = extended.rows_needed(model.size if model else None)
+    results = {}
     for flag in given:
-        corpus = loading.load(settings.data, flag, tokenizer)
-        loading.check_ids(corpus, tokenizer, model.size if model else None, f"--{flag}")
-        part = Part.whole(corpus)
-        results[flag] = {
-            "prefix": str(corpus.prefix.absolute()),
-            "tokens": len(corpus.tokens),
-            "documents": corpus.pair.documents,
-            "cached": corpus.cached,
-            "vocab_size": tokenizer.vocab_size,
+        each = {
+            name: _prepare(settings, flag, words, extended.tokenizer, size)
+            for name, words in training_data.corpora_in(settings.data, flag).items()
         }
-        if corpus.facts.chat:
-            examples = rows.Examples(part, settings.ctx_len, f"--{flag}")
-            console.say(examples.summary())
-            results[flag] |= {"cut": examples.cut, "dropped": examples.left_out}
-        if settings.show:
-            found = rows.scoring_rows(part, settings.ctx_len, settings.ctx_len, f"--{flag}")
-            shown = map(found.row, range(min(settings.show, len(found))))
-            results[flag]["examples"] = [preview.marked_text(row, tokenizer) for row in shown]
+        results[flag] = each.get("") or {"sources": each}
     return results[given[0]] | {loading.SPLITS[flag]: results[flag] for flag in given[1:]}
+
+
+def _prepare(
+    settings: Settings,
+    flag: str,
+    words: tuple[str, ...],
+    tokenizer: "Tokenizer",
+    embedding_size: int | None,
+) -> dict[str, Any]:
+    from rwkvtrain.data import cache, loading, preview, rows
+    from rwkvtrain.data.parts import Part
+    from rwkvtrain.data.readers import sources
+
+    found = sources.expand(words, settings.data, loading.SPLITS[flag])
+    corpus = cache.load_corpus(found, tokenizer, settings.data)
+    loading.check_ids(corpus, tokenizer, embedding_size, f"--{flag}")
+    part = Part.whole(corpus)
+    result = {
+        "prefix": str(corpus.prefix.absolute()),
+        "tokens": len(corpus.tokens),
+        "documents": corpus.pair.documents,
+        "cached": corpus.cached,
+        "vocab_size": tokenizer.vocab_size,
+    }
+    if corpus.facts.chat:
+        examples = rows.Examples(part, settings.ctx_len, f"--{flag}")
+        console.say(examples.summary())
+        result |= {"cut": examples.cut, "dropped": examples.left_out}
+    if settings.show:
+        scored = rows.scoring_rows(part, settings.ctx_len, settings.ctx_len, f"--{flag}")
+        shown = map(scored.row, range(min(settings.show, len(scored))))
+        result["examples"] = [preview.marked_text(row, tokenizer) for row in shown]
+    return result
 
 
 def _describe(result: dict[str, Any]) -> str:
     from rwkvtrain.data import preview
 
-    parts = {"": result} | {f"{key}: ": result[key] for key in ("valid", "test") if key in result}
+    splits = {"": result} | {f"{key}: ": result[key] for key in ("valid", "test") if key in result}
+    parts: dict[str, Any] = {}
+    for label, split in splits.items():
+        each = split.get("sources", {})
+        parts |= {f"{label}{name}: ": part for name, part in each.items()} or {label: split}
     lines = []
     for label, part in parts.items():
         for number, example in enumerate(part.get("examples", ()), 1):

@@ -18,7 +18,7 @@ class Command:
 
 
 _TRAINING = (
-    *("data", "model", "adapter", "batch", "length", "optimizer"),
+    *("data", "corpus", "model", "adapter", "quant", "batch", "length", "optimizer"),
     *("device", "engine", "launch", "run", "seed"),
 )
 COMMANDS = {
@@ -27,13 +27,15 @@ COMMANDS = {
         "Say what finetune would cost with these flags.", ("plan", *_TRAINING, "output")
     ),
     "prepare": Command(
-        "Tokenise data ahead of a run.", ("prepare", "data", "model", "seed", "output")
+        "Tokenise data ahead of a run.", ("prepare", "data", "corpus", "model", "seed", "output")
     ),
     "evaluate": Command(
         "Score a model on --test_file, else --valid_file, else --data_file.",
-        ("data", "model", "batch", "scoring", "device", "launch", "seed", "output"),
+        ("data", "model", "quant", "batch", "scoring", "device", "launch", "seed", "output"),
     ),
-    "generate": Command("Continue a prompt.", ("sampling", "seed", "model", "data", "device")),
+    "generate": Command(
+        "Continue a prompt.", ("sampling", "seed", "model", "quant", "data", "device")
+    ),
     "export": Command("Write a model for other programs.", ("file", "export", "model", "data")),
     "report": Command("Chart one run, or compare several.", ("file",), names="RUN"),
     "recipes": Command("List the bundled recipes, or show some.", (), names="NAME"),

@@ -35,6 +35,8 @@ _SAME_MEANING = {
     "lora_rank": "lora_r",
     "lora_targets": "lora_target_modules target_modules",
     "timeout": "ddp_timeout",
+    "optimizer": "optim",
+    "data_weights": "interleave_probs",
 }
 _EXPLAINED = {
     "epoch_steps": "Use --epoch_length_fixed, with that number times the global batch.",
@@ -49,11 +51,12 @@ _EXPLAINED = {
     "data_type": "Leave it out: --data_file is recognised by its extension.",
     "dim_att dim_ffn": "Leave it out: it follows from --n_embd, or from the loaded file.",
     "train_type peft": "Use --lora_rank for LoRA, or --tune_state.",
+    "load_in_4bit quantization_bit": "Use --quant nf4.",
     "fp16": "Use --precision fp16.",
     "bf16": "Use --precision bf16.",
     "torch_dtype": "Use --precision.",
     "validation_split_percentage": "Use --valid_fraction, with 0.05 for 5%.",
-    "dataset_name dataset_config_name": "Use --data_file, with files or a set such as wikitext-2.",
+    "dataset_name dataset_config_name": "Use --data_file, with files or hf:OWNER/NAME:CONFIG.",
     "warmup_ratio": "Use --warmup_steps or --warmup_tokens.",
     "do_train": "Leave it out: finetune always trains.",
     "do_eval eval_strategy evaluation_strategy": "Use --valid_file, and --eval_every.",

@@ -5,15 +5,18 @@ from pathlib import Path
 
 # How data becomes tokens. A run keeps the reading that it began with; see docs/formats.md.
 FIRST_READING, READING = 1, 2
+NF4, DENSE = "nf4", "none"  # the values of --quant
 
 
 @dataclass(frozen=True)
 class DataConfig:
     data_file: tuple[str, ...]
+    data_weights: tuple[float, ...]
     valid_file: tuple[str, ...]
     test_file: tuple[str, ...]
     valid_fraction: float | None
     tokenizer: str | None
+    add_tokens: str | None
     vocab_size: int | None
     encoding: str | None
     doc_separator: str | None
@@ -30,6 +33,7 @@ class ModelConfig:
 
     load_model: str | None
     base_model: str | None
+    quant: str | None
     model_type: str | None
     spike_embedding: str | None
     n_layer: int
@@ -46,7 +50,9 @@ class AdapterConfig:
     lora_rank: int
     lora_alpha: float | None
     lora_targets: tuple[str, ...]
+    lora_dropout: float
     tune_state: bool
+    quant: str | None
 
 
 @dataclass(frozen=True)
@@ -56,5 +62,6 @@ class RuntimeConfig:
     kernel: str = "auto"
     t_max: int = 1024
     dropout: float = 0.0
+    lora_dropout: float = 0.0
     grad_cp: bool = False
     segment_len: int | None = None

@@ -9,7 +9,15 @@ from typing import Any, TypeVar
 from rwkvtrain.base import files
 from rwkvtrain.config import values
 from rwkvtrain.config.flag import Flag, OnResume, choice, flag, name, sources, switch
-from rwkvtrain.config.sections import READING, AdapterConfig, DataConfig, ModelConfig, RuntimeConfig
+from rwkvtrain.config.sections import (
+    DENSE,
+    NF4,
+    READING,
+    AdapterConfig,
+    DataConfig,
+    ModelConfig,
+    RuntimeConfig,
+)
 from rwkvtrain.config.values import integer, number, one_of
 
 Section = TypeVar("Section")
@@ -35,7 +43,8 @@ ALTERNATIVES = (
 class Settings:
     # fmt: off
     data_file: tuple[str, ...] = sources("data",
-        "Files, folders, globs, a .bin/.idx prefix, or a named set such as wikitext-2:train.",
+        "Files, folders, globs, a .bin/.idx prefix, a named set such as wikitext-2:train, or "
+        "hf:OWNER/NAME[:CONFIG[:SPLIT]].",
         per_node=True)
     valid_file: tuple[str, ...] = sources("data", "Held-out data, scored during training.",
         per_node=True)
@@ -63,6 +72,12 @@ class Settings:
         "Where token caches and named sets live. Default: ~/.cache/rwkvtrain.", per_launch=True,
         per_node=True)
 
+    data_weights: tuple[float, ...] = flag("corpus", (), number(most=1e12),
+        "One for each word of --data_file, in its order: that source's share of the rows.",
+        metavar="W", many=True, on_resume=FIXED)
+    add_tokens: str | None = name("corpus", None, "FILE",
+        "New tokens for a loaded model's Hugging Face tokenizer, one on each line.", per_node=True)
+
     load_model: str | None = name("model", None, "MODEL",
         "A .pth or .safetensors file, a run, a checkpoint, a Hugging Face folder or a Hub id.",
         per_node=True)
@@ -88,8 +103,14 @@ class Settings:
     lora_targets: tuple[str, ...] = flag("adapter", (), values.name,
         "Layers to adapt, such as att.key. Default: all linear ones but the head.",
         metavar="NAME", many=True, on_resume=FIXED)
+    lora_dropout: float = flag("adapter", 0.0, number(below=1),
+        "Dropout on the input of each LoRA pair.", metavar="X", on_resume=REPORTED)
     tune_state: bool = switch("adapter", "Train only the initial state of RWKV-5, 6 or 7.",
         on_resume=FIXED)
+
+    quant: str | None = choice("quant", None, (NF4, DENSE),
+        "Hold the frozen linear layers in 4 bits. Default: none, but an adapter is scored and "
+        "sampled as it was trained.", on_resume=FIXED)
 
     batch_size: int = flag("batch", 4, values.batch_size,
         "Windows per process at a time; auto is the most that fit.", metavar="N|auto",
@@ -120,6 +141,9 @@ class Settings:
     max_steps: int | None = flag("length", None, integer(), "Optimizer steps to take, in all.",
         on_resume=REPORTED)
 
+    optimizer: str = choice("optimizer", "adamw", ("adamw", "muon"),
+        "muon steps the blocks' matrices, at AdamW's rates, and leaves the rest to AdamW.",
+        on_resume=FIXED)
     lr_init: float = flag("optimizer", 6e-4, number(),
         "Peak learning rate. With --load_model the default is 3e-05; "
         "for LoRA 2e-04; for a state 0.01.", metavar="X", on_resume=REPORTED)
@@ -136,6 +160,8 @@ class Settings:
         per_launch=True)
     global_batch: int | None = flag("optimizer", None, integer(),
         "Windows in a step over all processes. --grad_accum is chosen to give it.", per_launch=True)
+    group_by_length: bool = switch("optimizer",
+        "Chats of like length share a step, so that little of it is padding.", on_resume=FIXED)
     grad_clip: float = flag("optimizer", 1.0, number(), "Largest gradient norm; 0 is off.",
         metavar="X", on_resume=REPORTED)
     weight_decay: float = flag("optimizer", 0.0, number(), "For the large matrices only.",

@@ -132,7 +132,8 @@ class _Builder:
                 if len(first_of_kind) == 2:
                     raise UserError(
                         f"{first_of_kind[True]} holds conversations and {first_of_kind[False]} "
-                        "plain text. They are batched differently: train on them in two runs."
+                        "plain text. To train on both, name each as a word of --data_file, and "
+                        "give its share with --data_weights. Score them one at a time."
                     )
                 self._all_text &= isinstance(item, Piece)
                 yield item

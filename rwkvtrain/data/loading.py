@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import DataConfig
-from rwkvtrain.data import binidx, cache, parts, rows
+from rwkvtrain.data import binidx, cache
 from rwkvtrain.data.corpus import Corpus, TextCounter
 from rwkvtrain.data.parts import Part
 from rwkvtrain.data.readers import sources
 from rwkvtrain.data.rows import Examples, Rows
-from rwkvtrain.data.tokenization import train_bpe, vocabulary
+from rwkvtrain.data.tokenization import added_tokens, train_bpe, vocabulary
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import ByteTokenizer, Tokenizer
 
@@ -25,20 +25,10 @@ class ModelVocabulary:
     tokenizer: Tokenizer | None
 
 
-@dataclass(frozen=True)
-class TrainingData:
-    train: Part
-    rows: Rows
-    valid: Rows | None
-    test: Rows | None
-    test_part: Part | None
-    fingerprints: dict[str, str]  # by flag
-
-
 def choose_tokenizer(
     config: DataConfig, model: ModelVocabulary | None, flag: str = "data_file", split: str = "train"
 ) -> Tokenizer:
-    """The one asked for; else the model's own, the data's own, or bytes."""
+    """The one asked for; else the model's own, the data's own, or bytes. No token is added yet."""
     name, own = config.tokenizer, model.tokenizer if model else None
     learned = vocabulary.LEARNED.get((name or "").lower())
     if own and (name is None or is_learned_as(name, own)):
@@ -71,6 +61,19 @@ def choose_tokenizer(
     return tokenizer
 
 
+def with_added_tokens(
+    config: DataConfig, tokenizer: Tokenizer, has_model: bool
+) -> added_tokens.Extended:
+    if not config.add_tokens:
+        return added_tokens.Extended(tokenizer)
+    if not has_model:
+        raise UserError(
+            "--add_tokens extends a trained model. Pass --load_model; or for a new model, learn a "
+            "tokenizer with --tokenizer bpe."
+        )
+    return added_tokens.extend(tokenizer, config.add_tokens)
+
+
 def is_learned_as(name: str, tokenizer: Tokenizer) -> bool:
     """Whether `--tokenizer NAME` made this one, in the run that the model comes from."""
     if vocabulary.LEARNED.get(name.lower()) != tokenizer.kind:
@@ -81,40 +84,6 @@ def is_learned_as(name: str, tokenizer: Tokenizer) -> bool:
 def load(config: DataConfig, flag: str, tokenizer: Tokenizer, split: str = "") -> Corpus:
     found = sources.expand(getattr(config, flag), config, split or SPLITS[flag])
     return cache.load_corpus(found, tokenizer, config)
-
-
-def load_training_data(
-    config: DataConfig, tokenizer: Tokenizer, embedding_size: int | None = None
-) -> TrainingData:
-    listed = {
-        flag: sources.expand(words, config, split)
-        for flag, split in SPLITS.items()
-        if (words := getattr(config, flag))
-    }
-    corpora = {flag: cache.load_corpus(listed[flag], tokenizer, config) for flag in listed}
-    chosen = {flag: Part.whole(corpus) for flag, corpus in corpora.items()}
-    _warn_of_leaks(listed)
-    if config.valid_fraction:
-        held_out = parts.hold_out(corpora["data_file"], config.valid_fraction)
-        chosen["data_file"], chosen["valid_file"] = held_out
-    ctx_len, found = config.ctx_len, {}
-    for flag, part in chosen.items():
-        name = " ".join(getattr(config, flag)[:3]) or "--valid_fraction"
-        check_ids(part.corpus, tokenizer, embedding_size, name)
-        if flag == "data_file":
-            found[flag] = rows.training_rows(part, ctx_len, name)
-        else:
-            found[flag] = rows.scoring_rows(part, ctx_len, ctx_len, name)
-        origin = "from the cache" if part.corpus.cached else "tokenised now"
-        console.say(f"Data ({SPLITS[flag]}): {describe(part, found[flag])}; {origin}")
-    return TrainingData(
-        train=chosen["data_file"],
-        rows=found["data_file"],
-        valid=found.get("valid_file"),
-        test=found.get("test_file"),
-        test_part=chosen.get("test_file"),
-        fingerprints={flag: part.fingerprint for flag, part in chosen.items()},
-    )
 
 
 def check_ids(corpus: Corpus, tokenizer: Tokenizer, embedding_size: int | None, name: str) -> None:
@@ -131,17 +100,6 @@ def check_id(token: int, tokenizer: Tokenizer, embedding_size: int, name: str) -
             f"embedding has only {embedding_size:,} rows. Remove it from the text, or pass the "
             "--tokenizer that the model was trained with."
         )
-
-
-def _warn_of_leaks(listed: dict[str, list[sources.Source]]) -> None:
-    paths = {flag: {s.real_file: s.path for s in found} for flag, found in listed.items()}
-    trained_on = paths.pop("data_file")
-    for flag, held_out in paths.items():
-        if both := [path for file, path in held_out.items() if file in trained_on]:
-            console.warn(
-                f"{min(both)} is in both --data_file and --{flag}, so its score will look too "
-                "good. Keep it out of --data_file."
-            )
 
 
 def describe(part: Part, found: Rows) -> str:

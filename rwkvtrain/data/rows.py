@@ -1,7 +1,8 @@
 """A corpus as numbered rows of (inputs, targets): windows of text, or chat examples."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -100,22 +101,16 @@ class Examples:
 
     def __init__(self, part: Part, ctx_len: int, name: str) -> None:
         self._part, self._ctx_len = part, ctx_len
-        corpus = part.corpus
-        assert corpus.answers is not None
         dropped = []
         self.cut = inputs = passed = 0
-        for span in part.spans:
-            for first in span[:: binidx.CHUNK]:
-                chunk = slice(first, min(first + binidx.CHUNK, span.stop))
-                kept = corpus.answers[chunk] <= ctx_len
-                lengths = corpus.pair.lengths[chunk][kept].astype(np.int64) - 1
-                dropped.append(np.flatnonzero(~kept) + passed)
-                self.cut += int((lengths > ctx_len).sum())
-                inputs += int(np.minimum(lengths, ctx_len).sum())
-                passed += len(kept)
+        for kept, lengths in self._chunks():
+            dropped.append(np.flatnonzero(~kept) + passed)
+            self.cut += int((lengths > ctx_len).sum())
+            inputs += int(np.minimum(lengths, ctx_len).sum())
+            passed += len(kept)
         positions = np.concatenate(dropped)
         self._dropped = len(positions)
-        self.left_out = self._dropped + (0 if part.held_out else corpus.facts.unanswered)
+        self.left_out = self._dropped + (0 if part.held_out else part.corpus.facts.unanswered)
         self._kept_before_drop = positions - np.arange(self._dropped)
         if not len(self):
             raise UserError(
@@ -135,6 +130,26 @@ class Examples:
         stop = min(corpus.pair.start(index + 1), start + self._ctx_len + 1)
         tokens = corpus.tokens[start:stop].astype(np.int64)
         return tokens[:-1], np.where(corpus.mask[start + 1 : stop], tokens[1:], IGNORE)
+
+    @functools.cached_property
+    def longest(self) -> int:
+        """The index of the longest row."""
+        found, most, passed = 0, 0, 0
+        for _, lengths in self._chunks():
+            if len(lengths) and lengths.max() > most:
+                found, most = passed + int(lengths.argmax()), lengths.max()
+            passed += len(lengths)
+        return found
+
+    def _chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Which examples have an answer in time, and how many inputs those have before the cut."""
+        corpus = self._part.corpus
+        assert corpus.answers is not None
+        for span in self._part.spans:
+            for first in span[:: binidx.CHUNK]:
+                chunk = slice(first, min(first + binidx.CHUNK, span.stop))
+                kept = corpus.answers[chunk] <= self._ctx_len
+                yield kept, corpus.pair.lengths[chunk][kept].astype(np.int64) - 1
 
     def summary(self) -> str:
         return (

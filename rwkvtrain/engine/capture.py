@@ -40,6 +40,7 @@ def obstacle(settings: Settings, given: Circumstances) -> str | None:
         "transformers' dropout would draw other masks": (
             settings.dropout and given.spec.family == GPT
         ),
+        "--lora_dropout would draw other masks": settings.lora_dropout,
         "the examples differ in length, and --cuda_graphs on would pad each to --ctx_len": (
             given.ragged and settings.cuda_graphs == "auto"
         ),

@@ -1,16 +1,20 @@
 """Optimizers, behind the one interface that the engines and checkpoints use."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.engine import muon
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
 
 Groups = list[dict[str, Any]]  # as torch's optimizers take them
+_ADAMW_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer(ABC):
@@ -32,6 +36,11 @@ class Optimizer(ABC):
         `like` may be many weights end to end, or under ZeRO a process's share of them.
         """
 
+    def locate(  # noqa: B027
+        self, piece_of: Callable[[str], muon.Piece], device: torch.device
+    ) -> None:
+        """Learn where the weights lie, if the step is not element by element."""
+
     def set_rate(self, lr: float) -> None:
         for group in self.inner.param_groups:
             group["lr"] = lr * group["lr_scale"]
@@ -47,8 +56,6 @@ class Optimizer(ABC):
 
 
 class AdamW(Optimizer):
-    _MOMENTS = ("exp_avg", "exp_avg_sq")
-
     def __init__(self, groups: Groups, settings: Settings) -> None:
         self.inner = torch.optim.AdamW(
             groups,
@@ -59,13 +66,13 @@ class AdamW(Optimizer):
         )
 
     def state_names(self, weight_name: str) -> tuple[str, ...]:
-        return self._MOMENTS
+        return _ADAMW_MOMENTS
 
     def blank_state(self, like: Tensor, updates: int) -> dict[str, Any]:
         step: Any = updates  # as DeepSpeed's CPU optimizer counts
         if isinstance(self.inner, torch.optim.AdamW):
             step = torch.tensor(float(updates), device=like.device)
-        return {"step": step} | {moment: torch.zeros_like(like) for moment in self._MOMENTS}
+        return _adamw_state(like, step)
 
     def update(self, divisor: Tensor, overflowed: Tensor) -> None:
         """The fused kernel divides and skips within its one pass, and the host need not wait."""
@@ -74,23 +81,64 @@ class AdamW(Optimizer):
         fused.step()
 
 
+class Muon(Optimizer):
+    inner: muon.MuonBesideAdamW
+
+    def __init__(self, groups: Groups, settings: Settings) -> None:
+        self.inner = muon.MuonBesideAdamW(
+            groups,
+            lr=settings.lr_init,
+            betas=(settings.beta1, settings.beta2),
+            eps=settings.adam_eps,
+        )
+        self._matrices = dict.fromkeys(name for group in groups for name in group["matrices"])
+        self._precision = settings.precision
+
+    def locate(self, piece_of: Callable[[str], muon.Piece], device: torch.device) -> None:
+        self.inner.pieces = {name: piece_of(name) for name in self._matrices}
+        self.inner.device = device
+        if device.type == "cuda":  # most CPUs multiply far slower in 16 bits
+            self.inner.dtype = hardware.DTYPES[self._precision]
+
+    def state_names(self, weight_name: str) -> tuple[str, ...]:
+        return ("momentum",) if weight_name in self._matrices else _ADAMW_MOMENTS
+
+    def blank_state(self, like: Tensor, updates: int) -> dict[str, Any]:
+        if any(like is piece.owner for piece in self.inner.pieces.values()):
+            return {"momentum": torch.zeros_like(like)}
+        return _adamw_state(like, torch.tensor(float(updates), device=like.device))
+
+
+def _adamw_state(like: Tensor, step: Tensor | int) -> dict[str, Any]:
+    return {"step": step} | {moment: torch.zeros_like(like) for moment in _ADAMW_MOMENTS}
+
+
 def make_optimizer(groups: Groups, settings: Settings) -> Optimizer:
-    return AdamW(groups, settings)
+    return Muon(groups, settings) if settings.optimizer == "muon" else AdamW(groups, settings)
 
 
 def parameter_groups(model: Model, settings: Settings) -> Groups:
-    """The trained weights, by their multiple of the rate and by their weight decay."""
+    """The trained weights, by their multiple of the rate, their weight decay and their optimizer.
+
+    A group's `matrices` are the names of its weights, if Muon steps them.
+    """
     family = family_of(model.spec)
     scales = dict(family.rate_scales)
     if not settings.load_model:
         scales |= family.rate_scales_from_scratch
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for_muon = model.trained_block_matrices() if settings.optimizer == "muon" else {}
+    groups: dict[tuple[float, float, bool], dict[str, nn.Parameter]] = {}
     for name, parameter in model.trained().items():
         kind = name.rpartition(".")[2]
         is_large_matrix = kind == "weight" and parameter.ndim == 2
         decay = settings.weight_decay if is_large_matrix else 0.0
-        groups.setdefault((scales.get(kind, 1.0), decay), []).append(parameter)
+        groups.setdefault((scales.get(kind, 1.0), decay, name in for_muon), {})[name] = parameter
     return [
-        {"params": parameters, "lr_scale": lr_scale, "weight_decay": decay}
-        for (lr_scale, decay), parameters in groups.items()
+        {
+            "params": list(weights.values()),
+            "lr_scale": lr_scale,
+            "weight_decay": decay,
+            "matrices": list(weights) if is_muon else [],
+        }
+        for (lr_scale, decay, is_muon), weights in groups.items()
     ]

@@ -12,7 +12,7 @@ from rwkvtrain.engine.flat import Storage, flatten
 from rwkvtrain.engine.optimizers import Groups, parameter_groups
 from rwkvtrain.engine.trainee import Trainee
 from rwkvtrain.engine.zero_config import automatic_bucket
-from rwkvtrain.models.interface import Model, place
+from rwkvtrain.models.interface import Model, is_low_rank, place
 from rwkvtrain.models.loss import Objective
 
 _SMALL_FLAT = 1 << 18  # elements: they fit a CPU's cache, and are not worth a launch of their own
@@ -27,10 +27,10 @@ def under_autocast(objective: Objective, settings: Settings, device: torch.devic
     model, dtype = objective.model, hardware.DTYPES[settings.precision]
     # A CPU has no launches to save, and joining large gradients would cost it a pass over memory.
     most = _SMALL_FLAT if device.type == "cpu" else _stage_size(model)
-    storage = Storage(device, torch.float32, most)
+    storage, narrow = Storage(device, torch.float32, most), _frozen_matrices(model)
     flats, groups = flatten(model, parameter_groups(model, settings), storage, dtype)
-    for name, parameter in objective.named_parameters():
-        place(parameter, device, _stored_dtype(name, parameter, dtype))
+    for parameter in objective.parameters():
+        place(parameter, device, dtype if parameter in narrow else torch.float32)
     return Placed(Trainee(objective.to(device), flats, autocast=dtype), groups)
 
 
@@ -50,7 +50,11 @@ def _stage_size(model: Model) -> int:
     return max(_SMALL_FLAT, automatic_bucket(sum(sizes), max(sizes)))
 
 
-def _stored_dtype(name: str, parameter: Tensor, autocast_dtype: torch.dtype) -> torch.dtype:
-    """Autocast would round a frozen matrix at every use, so it may as well be stored so."""
-    fixed = not parameter.requires_grad and parameter.ndim == 2 and name.endswith(".weight")
-    return autocast_dtype if fixed else torch.float32
+def _frozen_matrices(model: Model) -> set[Tensor]:
+    """Autocast would round them at every use, so they may as well be stored so."""
+    return {
+        weight
+        for name, weight in model.named_parameters()
+        if not weight.requires_grad
+        and (is_low_rank(name) or (weight.ndim == 2 and name.endswith((".weight", ".original"))))
+    }

@@ -11,6 +11,7 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import collate
 from rwkvtrain.engine import placement
 from rwkvtrain.engine.base import Engine, LossScale
+from rwkvtrain.engine.muon import Piece
 from rwkvtrain.engine.optimizers import make_optimizer
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.models.loss import Objective
@@ -31,6 +32,7 @@ class PlainEngine(Engine):
         self._clip = settings.grad_clip or math.inf
         self._scale = LossScale(FIRST_SCALE, 0) if settings.precision == "fp16" else None
         self.optimizer = make_optimizer(groups, settings)
+        self.optimizer.locate(self._piece_of, self.device)
         self._create_optimizer_state(0)
         self._wrapped = accelerator.prepare(self.trainee)
         self.trainee.refresh()
@@ -41,6 +43,10 @@ class PlainEngine(Engine):
             self._forward(inputs, targets)[0].backward()
             self.optimizer.inner.zero_grad()
         self._time_compute()
+
+    def _piece_of(self, name: str) -> Piece:
+        slot = self.slots[name]
+        return Piece(slot.shape, slot.parameter, slot.start, slice(0, slot.shape.numel()))
 
     def _create_optimizer_state(self, updates: int) -> None:
         for parameter in self.parameters:

@@ -17,6 +17,7 @@ from rwkvtrain.data.rows import IGNORE
 from rwkvtrain.engine import placement
 from rwkvtrain.engine.base import Engine, LossScale
 from rwkvtrain.engine.flat import Slot
+from rwkvtrain.engine.muon import Piece
 from rwkvtrain.engine.optimizers import make_optimizer, parameter_groups
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.trainee import Trainee
@@ -89,8 +90,20 @@ class ZeroEngine(Engine):
         if settings.precision == "fp16":
             self._scaler = self._zero.loss_scaler
             self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
+        self.optimizer.locate(self._piece_of, self.device)
         self._create_optimizer_state(0)
         self._time_compute()
+
+    def _piece_of(self, name: str) -> Piece:
+        """Under stages 1 and 2, where each process has one shard of each group."""
+        slot, own = self.slots[name], _own_part(self.slots[name], None)
+        groups = self.optimizer.inner.param_groups
+        (shard,) = next(group["params"] for group in groups if name in group["matrices"])
+        is_split = self.total(own is not None)[0] > 1
+        if not own:
+            return Piece(slot.shape, shard, 0, slice(0, 0), is_split)
+        start = int(own.values.storage_offset() - shard.storage_offset())
+        return Piece(slot.shape, shard, start, own.place, is_split)
 
     def _place_weights(self, config: Json, settings: Settings) -> placement.Placed:
         objective = self._objective

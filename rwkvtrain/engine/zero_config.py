@@ -111,7 +111,21 @@ class EngineConfig:
         for precision, key, enabled in self._precision_switches():
             if enabled is False and settings.precision == precision:
                 raise _conflict(f"{key} in {self.label} is false", f"--precision is {precision}")
+        if settings.optimizer == "muon":
+            self._check_muon()
         return self._apply_global_batch(settings, processes)
+
+    def _check_muon(self) -> None:
+        if self.stage == 3:
+            raise UserError(
+                "--optimizer muon works on whole matrices, and ZeRO-3 splits every one of them. "
+                "Use --deepspeed zero2, or leave DeepSpeed out for DDP."
+            )
+        for key in ("optimizer.type", "zero_force_ds_cpu_optimizer"):
+            if lookup(self.json, key):
+                raise UserError(
+                    f"{key} in {self.label} asks for AdamW, but --optimizer is muon. Drop one."
+                )
 
     def resolve(self, settings: Settings, processes: int, size: ModelSize) -> Json:
         """The JSON for DeepSpeed, with nothing left on "auto"."""

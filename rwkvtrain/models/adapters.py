@@ -1,13 +1,15 @@
 """LoRA and state tuning: train a few added weights, and leave the model's own alone."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.sections import AdapterConfig
+from rwkvtrain.config.sections import NF4, AdapterConfig
+from rwkvtrain.models import new_rows
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model, is_transposed
 from rwkvtrain.models.io import keys
@@ -16,15 +18,21 @@ from rwkvtrain.models.spec import Adapter
 
 
 def wanted(config: AdapterConfig, has_base: bool) -> bool:
-    if not config.lora_rank and (config.lora_alpha or config.lora_targets):
-        raise UserError("--lora_alpha and --lora_targets need --lora_rank. Add it, or drop them.")
+    if not config.lora_rank and (config.lora_alpha or config.lora_targets or config.lora_dropout):
+        raise UserError(
+            "--lora_alpha, --lora_targets and --lora_dropout need --lora_rank. Add it or drop them."
+        )
     asked = bool(config.lora_rank or config.tune_state)
     if asked and not has_base:
         raise UserError("LoRA and state tuning adapt a trained model. Pass --load_model.")
+    if config.quant == NF4 and not asked:
+        raise UserError("Weights in four bits cannot be trained. Add --lora_rank or --tune_state.")
     return asked
 
 
-def new_adapter(config: AdapterConfig, base: str, base_hash: str) -> Adapter:
+def new_adapter(
+    config: AdapterConfig, base: str, base_hash: str, new_ids: Collection[int] = ()
+) -> Adapter:
     return Adapter(
         base=base,
         base_hash=base_hash,
@@ -32,6 +40,8 @@ def new_adapter(config: AdapterConfig, base: str, base_hash: str) -> Adapter:
         alpha=config.lora_alpha or 2.0 * config.lora_rank,
         targets=config.lora_targets,
         state=config.tune_state,
+        quant=NF4 if config.quant == NF4 else None,
+        new_tokens=(min(new_ids), len(new_ids)) if new_ids else (),
     )
 
 
@@ -53,6 +63,8 @@ def attach(model: Model, adapter: Adapter, seed: int = 0) -> None:
         for mixer in model.modules():
             if isinstance(mixer, HeadMixer):
                 mixer.add_initial_state().requires_grad_()
+    if adapter.new_ids:
+        new_rows.train_apart(model, adapter.new_ids)
     for parameter in model.trained().values():
         parameter.data = parameter.data.float()
     model.adapter = adapter
@@ -74,6 +86,7 @@ def merge(model: Model) -> None:
                 lora.base_layer.weight.data = lora.base_layer.weight.to(torch.float32, copy=True)
                 lora.merge()
                 setattr(parent, name, lora.base_layer)
+    new_rows.merge(model)
     vars(model.network).pop("peft_config", None)
     model.requires_grad_(True)
     model.adapter = None

@@ -4,7 +4,7 @@ import copy
 import inspect
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError, first_line
+from rwkvtrain.base.mapped import MappedFiles
 from rwkvtrain.config.sections import ModelConfig, RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import hf_config
@@ -98,11 +99,20 @@ class HuggingFaceModel(Model):
         return self.inner.get_output_embeddings()
 
     @property
+    def embedding(self) -> nn.Embedding:
+        return self.inner.get_input_embeddings()
+
+    def set_spec(self, spec: ModelSpec) -> None:
+        super().set_spec(spec)
+        self.inner.config.get_text_config().vocab_size = spec.vocab_size
+        if self._config:
+            (self._config.get("text_config") or self._config)["vocab_size"] = spec.vocab_size
+
+    @property
     def network(self) -> nn.Module:
         return self.inner
 
     def configure(self, runtime: RuntimeConfig) -> None:
-        super().configure(runtime)
         for module in list(self.inner.modules()):
             if isinstance(module, nn.Dropout):
                 module.p = runtime.dropout
@@ -113,9 +123,11 @@ class HuggingFaceModel(Model):
             for name, child in module.named_children():
                 if type(child).__name__ == "NewGELUActivation":
                     setattr(module, name, nn.GELU("tanh"))
+        super().configure(runtime)  # after that, since LoRA's dropout has a rate of its own
         if runtime.grad_cp:
             enable = getattr(self.inner, "activation_checkpointing_enable", None)  # the newer name
-            options = {"use_reentrant": False, "preserve_rng_state": bool(runtime.dropout)}
+            draws = bool(runtime.dropout or runtime.lora_dropout)
+            options = {"use_reentrant": False, "preserve_rng_state": draws}
             with _explained("--grad_cp"):
                 (enable or self.inner.gradient_checkpointing_enable)(options)
 
@@ -226,15 +238,31 @@ def _has_plain_head(inner: Any) -> bool:
 
     if not isinstance(head, nn.Linear) or inner.base_model is inner:
         return False
-    with head.register_forward_hook(plant):
-        logits = inner(input_ids=tokens, use_cache=False).logits
-    hidden = inner.base_model(input_ids=tokens, use_cache=False)[0]
+    with _pages_released(inner):
+        with head.register_forward_hook(plant):
+            logits = inner(input_ids=tokens, use_cache=False).logits
+        hidden = inner.base_model(input_ids=tokens, use_cache=False)[0]
     plain = (
         len(seen) == 2 and torch.equal(seen[0], hidden) and torch.equal(seen[1].to(logits), logits)
     )
     if not plain:
         console.say("This model alters its logits, so the loss holds a whole batch of them at once")
     return plain
+
+
+@contextmanager
+def _pages_released(inner: nn.Module) -> Iterator[None]:
+    """A forward reads every weight, and the host may have no room for them all."""
+    mapped = MappedFiles()
+
+    def release(layer: nn.Module, *_: object) -> None:
+        for weight in layer.parameters(recurse=False):
+            mapped.release(weight)
+
+    with ExitStack() as stack:
+        for layer in inner.modules():
+            stack.enter_context(layer.register_forward_hook(release))
+        yield
 
 
 def _copied(cache: Any) -> Any:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.mapped import MappedFiles
 from rwkvtrain.config.sections import RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.layers import Compute
+from rwkvtrain.models.nf4 import Nf4Linear
 from rwkvtrain.models.spec import Adapter, ModelSpec
 from rwkvtrain.ops import choice
 from rwkvtrain.ops.backend import Backend
@@ -34,7 +36,14 @@ def is_low_rank(name: str) -> bool:
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear) or is_transposed(layer)
+    return isinstance(layer, nn.Linear | Nf4Linear) or is_transposed(layer)
+
+
+def matrix_of(layer: Any) -> Tensor:
+    """A linear layer's weight as (outputs, inputs); of one in four bits, only the shape."""
+    if isinstance(layer, Nf4Linear):
+        return torch.empty(layer.shape, device="meta")
+    return layer.weight.T if is_transposed(layer) else layer.weight
 
 
 class Output(NamedTuple):
@@ -55,6 +64,7 @@ class Model(nn.Module, ABC):
         self.spec = spec
         self.kernel, self.t_max = "auto", 1024
         self.dropout, self.grad_cp, self.segment_len = 0.0, False, 0
+        self.lora_dropout = 0.0
         self.adapter: Adapter | None = None
         self.backend: Backend | None = None  # if set, it overrules `kernel`
         # If set, each forward reads its blocks' seeds from here instead of drawing them.
@@ -65,6 +75,37 @@ class Model(nn.Module, ABC):
         self.kernel, self.t_max = runtime.kernel, runtime.t_max
         self.dropout, self.grad_cp = runtime.dropout, runtime.grad_cp
         self.segment_len = runtime.segment_len or 0
+        self.lora_dropout = rate = runtime.lora_dropout
+        for name, layer in list(self.network.named_modules()):
+            if name.endswith(".lora_dropout"):
+                layer.add_module("default", nn.Dropout(rate) if rate else nn.Identity())
+
+    def set_spec(self, spec: ModelSpec) -> None:
+        """After a change to the model itself."""
+        self.spec = spec
+
+    @property
+    @abstractmethod
+    def embedding(self) -> nn.Embedding: ...
+
+    @property
+    def size(self) -> int:
+        """In weights, of which those in four bits are no parameters."""
+        return sum(parameter.numel() for parameter in self.parameters()) + self.quantized_size
+
+    @property
+    def quantized_size(self) -> int:
+        return sum(layer.shape.numel() for layer in self.modules() if isinstance(layer, Nf4Linear))
+
+    def quantize(self, device: torch.device) -> None:
+        """Put the frozen linear layers into four bits, one at a time. `device` does the work."""
+        mapped = MappedFiles()
+        for name in [name for name, layer in self.network.named_modules() if _is_linear(layer)]:
+            layer: Any = self.network.get_submodule(name)
+            is_its_own = layer is not self.head and ".lora_" not in name
+            if is_its_own and self._is_only_multiplied(f"{name}.weight"):
+                self.network.set_submodule(name, Nf4Linear(matrix_of(layer), layer.bias, device))
+                mapped.release(layer.weight)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -116,10 +157,18 @@ class Model(nn.Module, ABC):
             if _is_linear(layer) and layer is not self.head and ".lora_" not in name
         }
 
+    def trained_block_matrices(self) -> dict[str, nn.Parameter]:
+        """The weights of the blocks' linear layers, and of their LoRA pairs."""
+        return {
+            name: weight
+            for name, weight in self.trained().items()
+            if any(map(str.isdecimal, name.split("."))) and self._is_only_multiplied(name)
+        }
+
     def matrices(self) -> list[Tensor]:
         """Every matrix that the tokens are multiplied with, as (outputs, inputs)."""
         layers: list[Any] = [layer for layer in self.modules() if _is_linear(layer)]
-        found = [layer.weight.T if is_transposed(layer) else layer.weight for layer in layers]
+        found = [matrix_of(layer) for layer in layers]
         for name, parameter in self.named_parameters():
             if is_low_rank(name):
                 found += parameter.view(-1, *parameter.shape[-2:]).mT.unbind()

@@ -73,6 +73,13 @@ class Adapter:
     alpha: float
     targets: Sequence[str]  # none means every linear layer but the head
     state: bool
+    quant: str | None = None  # of the base, while it was trained
+    new_tokens: Sequence[int] = ()  # the first id and the count of those whose rows it holds
+
+    @property
+    def new_ids(self) -> range:
+        first, count = self.new_tokens or (0, 0)
+        return range(first, first + count)
 
 
 def new_head_size(config: ModelConfig) -> int:

@@ -66,6 +66,10 @@ class LanguageModel(Model):
         self.ln_out = Norm(spec.n_embd)
         self.head = nn.Linear(spec.n_embd, spec.vocab_size, bias=False)
 
+    @property
+    def embedding(self) -> nn.Embedding:
+        return self.emb
+
     @classmethod
     def from_weights(cls, spec: ModelSpec, weights: Mapping[str, Tensor]) -> "LanguageModel":
         """The model shares the given tensors."""
@@ -120,8 +124,9 @@ class LanguageModel(Model):
                 # Added first, or the checkpoint would keep both.
                 x = compute.backend.settled(Stream(x, update))
                 arguments = x, states, compute, None, self.dropout, seed
+                draws = bool(self.lora_dropout)  # from torch's generator, unlike our own dropout
                 x, states, update = checkpoint(
-                    block, *arguments, use_reentrant=False, preserve_rng_state=False
+                    block, *arguments, use_reentrant=False, preserve_rng_state=draws
                 )
             else:
                 x, states, update = block(x, states, compute, update, self.dropout, seed)

@@ -9,11 +9,13 @@ from typing import Any
 from rwkvtrain.base import console, hardware
 from rwkvtrain.config.rates import default_lr_final, tuning_rates
 from rwkvtrain.config.schedule import largest_divisor
+from rwkvtrain.config.sections import NF4
 from rwkvtrain.config.settings import ALTERNATIVES
 from rwkvtrain.planning.costs import GOOD, POOR
 from rwkvtrain.planning.forecast import Forecast
 
 MANY_PASSES, SOUND_PASSES = 10, 3
+MUCH_PADDING = 0.3
 MOST_WINDOWS = 256  # in a batch that is chosen for the user
 
 
@@ -39,7 +41,7 @@ def as_flags(choices: dict[str, Any]) -> str:
 def review(forecast: Forecast) -> tuple[list[Advice], Forecast]:
     """The advice, and the run that follows it. Each piece counts on the ones before."""
     found = []
-    for check in (_passes, _rate, _precision, _memory, _waiting, _schedule):
+    for check in (_passes, _sources, _padding, _rate, _precision, _memory, _waiting, _schedule):
         for advice in check(forecast):
             found.append(advice)
             forecast = forecast.changed(**advice.cure)
@@ -61,6 +63,23 @@ def _passes(forecast: Forecast) -> Iterator[Advice]:
         lengths = [name for name in ALTERNATIVES[0] if getattr(forecast.settings, name)]
         cure = dict.fromkeys(lengths) | {"passes": SOUND_PASSES}
         yield Advice(f"{passes:,} passes tend to memorise the data.", cure)
+
+
+def _sources(forecast: Forecast) -> Iterator[Advice]:
+    for source in forecast.data.sources:
+        if (passes := round(forecast.passes_over(source))) > MANY_PASSES:
+            yield Advice(
+                f"{passes:,} passes over {source.name} tend to memorise it. Lower its weight in "
+                "--data_weights, or shorten the run."
+            )
+
+
+def _padding(forecast: Forecast) -> Iterator[Advice]:
+    settings = forecast.settings
+    if settings.group_by_length or settings.cuda_graphs == "on" or forecast.resumed_at[0]:
+        return
+    if (padding := forecast.padding) > MUCH_PADDING:
+        yield Advice(f"{padding:.0%} of the work goes to padding.", {"group_by_length": True})
 
 
 def _rate(forecast: Forecast) -> Iterator[Advice]:
@@ -106,6 +125,8 @@ def _memory(forecast: Forecast) -> Iterator[Advice]:
             yield Advice(problem, (split if size < settings.batch_size else {}) | more)
             return
     cures = ["--lora_rank 16"] if settings.load_model and not settings.lora_rank else []
+    if settings.load_model and settings.quant != NF4:
+        cures.append("--quant nf4" if costs.work.is_adapted else "--lora_rank 16 --quant nf4")
     cures += ["--deepspeed zero3 on more cards", "--deepspeed zero2-offload", "a shorter --ctx_len"]
     yield Advice(f"{problem} Nor will one window with --grad_cp. Try {', or '.join(cures)}.")
 

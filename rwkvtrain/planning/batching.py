@@ -13,6 +13,7 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import graphs, placement
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.nf4 import Nf4Linear
 from rwkvtrain.planning import cards
 from rwkvtrain.planning.advice import MOST_WINDOWS
 from rwkvtrain.planning.costs import Costs, Setup
@@ -91,6 +92,9 @@ def _twin_of(model: Model) -> Model:
     shared: dict[int, object] = {id(model.backend): model.backend}
     for weight in model.parameters():
         shared[id(weight)] = torch.nn.Parameter(weight.data, weight.requires_grad)
+    for layer in model.modules():
+        if isinstance(layer, Nf4Linear):
+            shared |= {id(layer.codes): layer.codes, id(layer.scales): layer.scales}
     return copy.deepcopy(model, shared)
 
 

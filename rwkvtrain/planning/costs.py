@@ -1,12 +1,17 @@
 """Memory and time of one training step, on paper. docs/planning.md explains the terms."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
+import torch
+
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.engine import muon
 from rwkvtrain.engine.capture import Circumstances, obstacle
 from rwkvtrain.engine.zero_config import EngineConfig, automatic_accumulation, automatic_bucket
 from rwkvtrain.engine.zero_json import ACCUMULATION_BYTES
+from rwkvtrain.models import nf4
 from rwkvtrain.models.loss import slice_size
 from rwkvtrain.planning.cards import Card
 from rwkvtrain.planning.workload import Workload
@@ -129,26 +134,47 @@ class Costs:
 
     def _model_memory(self) -> dict[str, float]:
         work, setup, element = self.work, self.setup, self._element
+        # One layer at a time is unpacked for its product.
+        quantized = nf4.BYTES_PER_WEIGHT * work.quantized + element * work.largest_quantized
         if not setup.stage:  # autocast keeps a 16-bit copy beside each fp32 weight
             masters = 4 * work.trained if element < 4 else 0
-            weights = work.parameters * element + masters
             return {
-                "weights": weights,
+                "weights": (work.parameters - work.quantized) * element + quantized + masters,
                 "gradients": 4 * work.trained,
-                "optimizer": 8 * work.trained,
+                "optimizer": self.moment_bytes + self._muon_scratch(),
             }
-        held: float = work.parameters
+        held: float = work.parameters - work.quantized
         bucket = automatic_bucket(work.parameters, work.largest_tensor)
         if setup.stage == 3:
             # Gathered weights exist twice: as they arrive, and in their own shapes.
             held = held / setup.processes + 2 * min(held, bucket + work.largest_tensor)
         share = work.trained / setup.processes
         gradients = self._zero_gradients(share, buckets=2 * min(work.trained, bucket))
-        # Masters, two moments, and the gradient's fp32 copy during the update. Stages 1 and 2
+        # Masters, moments, and the gradient's fp32 copy during the update. Stages 1 and 2
         # need no copy if they have widened 16-bit gradients to add them up.
         widened = setup.stage < 3 and self._accumulated_element > element
-        optimizer = 0 if self._optimizer_on_host else (12 if widened else 16) * share
-        return {"weights": held * element, "gradients": gradients, "optimizer": optimizer}
+        optimizer = (4 if widened else 8) * share + self.moment_bytes / setup.processes
+        return {
+            "weights": held * element + quantized,
+            "gradients": gradients,
+            "optimizer": (0 if self._optimizer_on_host else optimizer) + self._muon_scratch(),
+        }
+
+    @property
+    def _muon_matrices(self) -> tuple[torch.Size, ...]:
+        return self.work.block_matrices if self.settings.optimizer == "muon" else ()
+
+    @property
+    def moment_bytes(self) -> int:
+        """AdamW keeps two numbers for a weight, and Muon one."""
+        return 8 * self.work.trained - 4 * sum(shape.numel() for shape in self._muon_matrices)
+
+    def _muon_scratch(self) -> float:
+        """Beyond what backward has just freed: a stack of matrices, about six times over."""
+        counts = Counter(self._muon_matrices)
+        stacks = (muon.stack_size(shape, count) * shape.numel() for shape, count in counts.items())
+        freed = 0 if self.with_graphs else self._activations()
+        return max(0, 6 * 4 * max(stacks, default=0) - freed)
 
     def _zero_gradients(self, share: float, buckets: int) -> float:
         """Bytes for this process's `share` of the gradient, and `buckets` numbers in transit."""
@@ -175,6 +201,8 @@ class Costs:
     def kept_per_token_and_block(self) -> float:
         work, settings = self.work, self.settings
         kept = 4 * work.kept_wide + self._element * work.kept_narrow
+        if settings.lora_dropout:  # the mask, and the input once more
+            kept += (self._element + (1 if self.setup.card.capability else 4)) * work.lora_inputs
         if not work.fused_attention or (settings.dropout and not self.setup.card.capability):
             kept += 4 * (3 if settings.dropout else 1) * work.attention_heads * settings.ctx_len
         return kept
@@ -197,9 +225,10 @@ class Costs:
         if not self.work.plain_head:
             return 14 * tokens * spec.vocab_size
         rows = min(tokens, slice_size(tokens, spec.vocab_size))
-        trains_head = self.work.trained == self.work.parameters
+        trains_head = self.work.trained == self.work.parameters or self.work.spliced
         head_gradient = 4 * spec.n_embd if trains_head else 0
-        return spec.vocab_size * (self._element * rows + head_gradient)
+        copies = self._element * self.work.spliced
+        return spec.vocab_size * (self._element * rows + head_gradient) + copies
 
     def step_time(self, conditions: Conditions, window: float) -> StepTime:
         """For windows of `window` tokens, padding included."""
@@ -210,6 +239,8 @@ class Costs:
         update = 32 * self.work.trained / (card.bandwidth * conditions.share_of_bandwidth)
         if self._optimizer_on_host:
             update = self.work.trained * (2 * self._element / _HOST_LINK + 1 / _HOST_UPDATES)
+        peak = (card.tensor_flops if self._element == 2 else 0) or card.flops
+        update += sum(map(muon.flops, self._muon_matrices)) / (peak * conditions.share_of_flops)
         update /= self.setup.processes if self.setup.stage else 1
         waiting = settings.grad_accum * max(0.0, host - device)
         if self.setup.stage and card.capability:
@@ -233,6 +264,9 @@ class Costs:
         traffic = _TRAFFIC_PER_KEPT_BYTE * (touched + self._element * spec.vocab_size)
         per_token += traffic / (card.bandwidth * conditions.share_of_bandwidth)
         device = settings.batch_size * window * per_token
+        # Each product unpacks its layer, and reads it back.
+        unpacked = (2 + repeats) * segments * work.quantized * (1 + 2 * self._element)
+        device += unpacked / (card.bandwidth * conditions.share_of_bandwidth)
         if spec.head_size and card.capability:
             step = _TILED_STEP_SECONDS if spec.head_size == 64 else _RECURRENCE_STEP_SECONDS
             device += again * spec.n_layer * window * step

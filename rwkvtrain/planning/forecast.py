@@ -1,6 +1,7 @@
 """A whole run: its steps, validations and saves, and what they add up to."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,13 +9,23 @@ import torch
 from rwkvtrain.base import hardware
 from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.loading import TrainingData
+from rwkvtrain.data.mixture import Mixture
+from rwkvtrain.data.order import Shuffled, pool_size
+from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.planning.costs import GOOD, POOR, Costs
 
 _DISK_BYTES_PER_SECOND = 250e6  # written, synced and hashed
 _COPIED_BYTES_PER_SECOND = 5e9  # into a snapshot, from a card or within the host
 _SPARE_ON_ANOTHER_HOST = 16 << 30  # for each process
+_SAMPLED_ROWS = 4096
 SNAPSHOT_SHARE = 0.5  # the most that a snapshot may take of the host memory that training leaves
+
+
+@dataclass(frozen=True)
+class SourceSize:
+    name: str
+    share: float
+    windows: int
 
 
 @dataclass(frozen=True)
@@ -23,16 +34,24 @@ class DataSize:
     tokens_per_window: float
     valid_windows: int = 0
     test_windows: int = 0
-    chat: bool = False
+    lengths: tuple[int, ...] = ()  # of a random sample of the rows, if they differ
+    sources: tuple[SourceSize, ...] = ()  # of a mixture
 
     @classmethod
     def of(cls, data: TrainingData) -> "DataSize":
+        rows, sources = data.rows, []
+        if isinstance(rows, Mixture):
+            for name, share, own in zip(data.source_names, rows.shares, rows.sources, strict=True):
+                sources.append(SourceSize(name, float(share), len(own)))
+        sampled = range(min(len(rows), _SAMPLED_ROWS) if data.chat else 0)
+        draws = map(Shuffled(rows, seed=0).locate, sampled)
         return cls(
-            windows=len(data.rows),
-            tokens_per_window=data.rows.tokens_per_row,
+            windows=len(rows),
+            tokens_per_window=rows.tokens_per_row,
             valid_windows=len(data.valid or ()),
             test_windows=len(data.test or ()),
-            chat=data.train.corpus.facts.chat,
+            lengths=tuple(len(rows.row(*draw)[0]) for draw in draws),
+            sources=tuple(sources),
         )
 
 
@@ -76,10 +95,26 @@ class Forecast:
         )
 
     @property
+    def padding(self) -> float:
+        """Its share of the positions computed. Chats are padded to the longest of their batch."""
+        lengths, size = self.data.lengths, self.settings.batch_size
+        if not lengths:
+            return 0.0
+        if self.costs.with_graphs:
+            return 1 - self.data.tokens_per_window / self.settings.ctx_len
+        grouped = self.settings.group_by_length
+        pools = _cut(lengths, pool_size(self.schedule.global_batch) if grouped else size)
+        if grouped and len(pools) > 1 and len(pools[-1]) < len(pools[0]):  # as in a run
+            pools[-2:] = [[*pools[-2], *pools[-1]]]
+        batches = [batch for pool in pools for batch in _cut(sorted(pool, reverse=True), size)]
+        return 1 - sum(lengths) / sum(len(batch) * max(batch) for batch in batches)
+
+    @property
     def padded_window(self) -> float:
-        """Chat examples are padded to the longest of their batch."""
-        padding = 1.5 if self.settings.batch_size > 1 else 1
-        return min(self.settings.ctx_len, padding * self.data.tokens_per_window)
+        return min(self.settings.ctx_len, self.data.tokens_per_window / (1 - self.padding))
+
+    def passes_over(self, source: SourceSize) -> float:
+        return source.share * self.schedule.windows_after(self.schedule.steps) / source.windows
 
     def paces(self) -> tuple[Pace, Pace]:
         """On paper, under good and under poor conditions."""
@@ -103,7 +138,7 @@ class Forecast:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return 12 * self.costs.work.trained
+        return 4 * self.costs.work.trained + self.costs.moment_bytes
 
     @property
     def snapshot_fits(self) -> bool:
@@ -128,7 +163,7 @@ class Forecast:
         saves, keep = self._most_saves, self.settings.keep_last
         best = 1 if self.data.valid_windows else 0
         kept = min(saves, keep + best + 1) if keep else saves
-        return kept * self.checkpoint_bytes + self.checkpoint_bytes // 3
+        return kept * self.checkpoint_bytes + 4 * self.costs.work.trained
 
     @property
     def _steps_left(self) -> int:
@@ -157,7 +192,7 @@ class Forecast:
             # The next save waits for what is left of this one's write.
             unhidden = max(0.0, write - working / saves)
             midway = self.checkpoint_bytes / _COPIED_BYTES_PER_SECOND + unhidden
-        final = write / 3  # the weights without Adam's two moments
+        final = 4 * self.costs.work.trained / _DISK_BYTES_PER_SECOND
         return (saves - 1) * midway + write + final
 
     def _saves(self, seconds: float) -> int:
@@ -170,3 +205,7 @@ class Forecast:
         )
         counts = [math.ceil(amount / every) for amount, every in occasions if every]
         return max(1, self._validations, *counts)
+
+
+def _cut(lengths: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [lengths[start : start + size] for start in range(0, len(lengths), size)]

@@ -28,6 +28,11 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
         "steps": schedule.steps,
         "tokens": schedule.tokens,
         "passes": schedule.passes,
+        "sources": [
+            {"name": source.name, "share": source.share, "passes": forecast.passes_over(source)}
+            for source in forecast.data.sources
+        ],
+        "padding": forecast.padding,
         "seconds": math.sqrt(span[0] * span[1]),
         "memory_bytes": sum(memory.values()),
         "estimate": trial is None,
@@ -81,6 +86,8 @@ def long_form(plan: dict[str, Any]) -> str:
         ("steps", f"{plan['steps']:,} ({batch} windows of {plan['ctx_len']:,} tokens){done}"),
         ("tokens", f"{plan['tokens']:,}"),
         ("passes", f"{plan['passes']:,.2f} over the data"),
+        *(("", _source_line(source)) for source in plan["sources"]),
+        *([("padding", f"{plan['padding']:.1%} of the positions")] if plan["padding"] else []),
         *(("" if index else "learning rate", point) for index, point in enumerate(curve)),
         ("memory", f"{memory} per device, {'estimated' if plan['estimate'] else 'measured'}"),
         *((f"  {name}", console.size(size)) for name, size in plan["memory_parts"].items()),
@@ -104,12 +111,20 @@ def announce(forecast: Forecast) -> None:
         f"Run: {console.count(plan['steps'], 'step')} of {schedule.global_batch} windows x "
         f"{plan['ctx_len']}; {plan['tokens']:,} tokens; {plan['passes']:.2f} passes over the data"
     )
+    for source in plan["sources"]:
+        console.say(f"  {_source_line(source)}")
+    if plan["padding"]:
+        console.say(f"  About {plan['padding']:.1%} of the positions are padding")
     console.say(
         f"Estimate: {_span(plan['seconds_range'])}; {console.size(plan['memory_bytes'])} of memory "
         f"per process; up to {console.size(plan['disk_bytes'])} on disk"
     )
     for warning in plan["warnings"]:
         console.warn(warning)
+
+
+def _source_line(source: dict[str, Any]) -> str:
+    return "{passes:,.2f} passes over {name}, which gives {share:.1%} of the rows".format(**source)
 
 
 def _span(seconds: list[float]) -> str:

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from torch import nn
+import torch
 
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.huggingface import HuggingFaceModel
-from rwkvtrain.models.interface import Model
+from rwkvtrain.models.interface import Model, matrix_of
+from rwkvtrain.models.nf4 import Nf4Linear
 from rwkvtrain.models.spec import ModelSpec
 
 
@@ -15,6 +16,12 @@ class Workload:
     spec: ModelSpec
     parameters: int
     trained: int
+    quantized: int  # of the parameters
+    largest_quantized: int
+    is_adapted: bool
+    spliced: int  # numbers of the frozen tables that have trained rows, for added tokens
+    block_matrices: tuple[torch.Size, ...]  # those that are trained
+    lora_inputs: float  # numbers per token and block
     largest_tensor: int
     multiplied: int  # weights that each token is multiplied with
     multiplied_and_trained: int
@@ -39,9 +46,19 @@ class Workload:
             fused = config._attn_implementation != "eager"
             narrow = _edges(model) / spec.n_layer - block.fp32_vectors * spec.n_embd
         adapted = 2 if model.adapter and model.adapter.rank else 1
+        has_new_rows = model.adapter and model.adapter.new_ids
+        in_four_bits = [layer for layer in model.modules() if isinstance(layer, Nf4Linear)]
+        shapes = {name: weight.shape for name, weight in model.trained_block_matrices().items()}
+        lora_inputs = sum(shape[1] for name, shape in shapes.items() if ".lora_A." in name)
         return cls(
             spec=spec,
-            parameters=sum(sizes),
+            parameters=model.size,
+            quantized=model.quantized_size,
+            largest_quantized=max((layer.shape.numel() for layer in in_four_bits), default=0),
+            is_adapted=model.adapter is not None,
+            spliced=2 * spec.vocab_size * spec.n_embd if has_new_rows else 0,
+            block_matrices=tuple(shapes.values()),
+            lora_inputs=lora_inputs / spec.n_layer,
             trained=sum(parameter.numel() for parameter in model.trained().values()),
             largest_tensor=max(sizes),
             multiplied=sum(matrix.numel() for matrix in matrices),
@@ -60,7 +77,6 @@ def _edges(model: HuggingFaceModel) -> int:
     """A transformer keeps about each linear layer's input and output, and a gate's twice."""
     total = 0
     for name, layer in model.linear_layers().items():
-        total += sum(layer.weight.shape)
-        if isinstance(layer, nn.Linear) and name.endswith("gate_proj"):
-            total += layer.out_features
+        outputs, inputs = matrix_of(layer).shape
+        total += inputs + outputs * (2 if name.endswith("gate_proj") else 1)
     return total

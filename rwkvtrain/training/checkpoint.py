@@ -23,7 +23,7 @@ from rwkvtrain.engine.base import Engine, LossScale
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import weights
 
-FORMAT = 2
+FORMAT = 3
 STATE, CONFIG = "state.json", "config.yaml"
 SHARD_BYTES = 2 << 30
 
@@ -59,6 +59,7 @@ class Identity:
     asked_batch_size: int
     asked_grad_accum: int
     reading: int = FIRST_READING  # which format 1 does not record
+    grouped_rows: int = 0  # see Sampler
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,18 @@ from rwkvtrain.config import recipe_file
 from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.config.recipe_file import Typed
 from rwkvtrain.config.schedule import Schedule
-from rwkvtrain.config.sections import FIRST_READING
+from rwkvtrain.config.sections import DENSE, FIRST_READING, NF4
 from rwkvtrain.config.settings import AUTO_BATCH, LATEST, Settings
-from rwkvtrain.data import loading
-from rwkvtrain.data.loading import TrainingData
+from rwkvtrain.data import loading, training_data
+from rwkvtrain.data.rows import Rows
 from rwkvtrain.data.sampler import Sampler
+from rwkvtrain.data.tokenization.added_tokens import Extended
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.inference import model_loading
-from rwkvtrain.models import adapters
+from rwkvtrain.models import adapters, new_rows, nf4
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.interface import Model
@@ -86,8 +88,9 @@ def prepare(
     world = rendezvous.world
     request = _read_request(parse, start, world)
     backend = _start_kernels(request, world, training)
-    tokenizer, data = _load_data(request.settings, request.stored, start)
-    model = _load_model(request, tokenizer, data, resuming=start is not None)
+    vocabulary, data = _load_data(request.settings, request.stored, start)
+    tokenizer = vocabulary.tokenizer
+    model = _load_model(request, vocabulary, data, resuming=start is not None)
     with_defaults = resolve.with_model_defaults(request.settings, model.spec)
     asked = resolve.with_absolute_paths(with_defaults, request.config)
     model.configure(asked.runtime)
@@ -96,7 +99,7 @@ def prepare(
     identity = _identity(request, data, start, world)
     rendezvous.agree(_facts(asked, request.config, tokenizer, identity, start))
     setup = Setup.of(cards.at_hand(request.device), world.size, request.config)
-    costs = Costs(asked, Workload.of(model), setup, ragged=data.train.corpus.facts.chat)
+    costs = Costs(asked, Workload.of(model), setup, ragged=data.chat)
     limits.check_compile(costs)
     recorded = _with_batch_split(model, costs, request.device, len(data.rows), start, rendezvous)
     if asked.compile and isinstance(model, HuggingFaceModel):  # after the trials of other shapes
@@ -107,7 +110,7 @@ def prepare(
     settings = recorded.with_choices(device=request.device.type, kernel=backend.name)
 
     resumed_at = (start.progress.step, start.progress.windows) if start else (0, 0)
-    rows = data.rows
+    rows, grouped_rows = data.rows, _grouped_rows(settings, data, start, world)
     return Job(
         settings=settings,
         recipe=recipe_file.dump(recorded),
@@ -128,8 +131,9 @@ def prepare(
             grad_accum=settings.grad_accum,
             rank=world.rank,
             processes=world.size,
+            grouped_rows=grouped_rows,
         ),
-        identity=identity,
+        identity=dataclasses.replace(identity, grouped_rows=grouped_rows),
     )
 
 
@@ -152,6 +156,9 @@ def _start_kernels(request: _Request, world: World, training: bool) -> Backend:
     """After all the checks that need no data, so that a mistake costs no wait."""
     settings, stored = request.settings, request.stored
     adapters.wanted(settings.adapting, has_base=bool(settings.load_model))
+    limits.check_combinations(settings, request.config.stage)
+    if settings.quant == NF4:
+        nf4.library()
     outline = stored.spec if stored else new_spec(settings.model, tokenizer_size=1)
     model_loading.check_window(outline, settings)
     if not stored:
@@ -161,21 +168,51 @@ def _start_kernels(request: _Request, world: World, training: bool) -> Backend:
 
 
 def _load_model(
-    request: _Request, tokenizer: Tokenizer, data: TrainingData, resuming: bool
+    request: _Request, vocabulary: Extended, data: TrainingData, resuming: bool
 ) -> Model:
     settings, stored = request.settings, request.stored
+
+    def probe_text() -> Rows:
+        if stored and vocabulary.pieces:  # the data has ids that the model lacks as yet
+            return opening.english_rows(model_loading.tokenizer_of(stored, settings))
+        return data.rows
+
     with memory_explained(settings):
         if not stored:
-            return opening.new_model(new_spec(settings.model, tokenizer.vocab_size), settings.model)
+            spec = new_spec(settings.model, vocabulary.tokenizer.vocab_size)
+            return opening.new_model(spec, settings.model)
+        dense = settings.with_choices(quant=DENSE)  # peft needs the layers as they came
         model = model_loading.open_stored(
-            stored, settings, request.device, lambda: data.rows, keep_adapter=resuming
+            stored, dense, request.device, probe_text, keep_adapter=resuming
         )
-    if not resuming and adapters.wanted(settings.adapting, has_base=True):
-        adapter = adapters.new_adapter(
-            settings.adapting, resolve.absolute(stored.name), stored.hash
-        )
-        adapters.attach(model, adapter, settings.seed)
+        if vocabulary.pieces:
+            new_rows.add(model, vocabulary.pieces)
+        if not resuming and adapters.wanted(settings.adapting, has_base=True):
+            base = resolve.absolute(stored.name)
+            adapter = adapters.new_adapter(settings.adapting, base, stored.hash, vocabulary.pieces)
+            adapters.attach(model, adapter, settings.seed)
+        if settings.quant == NF4:
+            opening.quantize(model, request.device)
     return model
+
+
+def _grouped_rows(
+    settings: Settings, data: TrainingData, start: Checkpoint | None, world: World
+) -> int:
+    """The size of the steps that the order is cut into. A resume keeps it, and so the order."""
+    if not settings.group_by_length:
+        return 0
+    if not data.chat:
+        console.say("Windows of text are all of one length, so --group_by_length changes nothing")
+        return 0
+    now = settings.batch_size * settings.grad_accum * world.size
+    first = start.identity.grouped_rows if start else now
+    if first != now:
+        console.warn(
+            f"The rows stay grouped for a global batch of {first}, so one of {now} may have more "
+            "padding."
+        )
+    return first
 
 
 def _identity(
@@ -229,19 +266,19 @@ def _with_stored(
 
 def _load_data(
     settings: Settings, stored: StoredModel | None, start: Checkpoint | None
-) -> tuple[Tokenizer, TrainingData]:
+) -> tuple[Extended, TrainingData]:
+    size = stored.spec.vocab_size if stored else None
     if start and stored:
-        tokenizer = resume.tokenizer_of(settings, stored, start)
+        vocabulary = Extended(resume.tokenizer_of(settings, stored, start))
     else:
         known = opening.vocabulary_of(stored) if stored else None
         tokenizer = loading.choose_tokenizer(settings.data, known)
+        vocabulary = loading.with_added_tokens(settings.data, tokenizer, has_model=bool(stored))
     with resume.inheritance_explained(settings):
-        data = loading.load_training_data(
-            settings.data, tokenizer, stored.spec.vocab_size if stored else None
-        )
+        data = training_data.load(settings.data, vocabulary.tokenizer, vocabulary.rows_needed(size))
     if start:
         resume.check_data(data.fingerprints, settings, start)
-    return tokenizer, data
+    return vocabulary, data
 
 
 def _with_batch_split(

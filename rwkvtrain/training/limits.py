@@ -2,7 +2,7 @@
 
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.sections import FIRST_READING
+from rwkvtrain.config.sections import FIRST_READING, NF4
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.models.spec import GPT, ModelSpec
 from rwkvtrain.planning.costs import Costs
@@ -33,6 +33,27 @@ def check_rates(settings: Settings) -> None:
             console.warn(f"{problem} This run learns nothing until you pass --lr_final.")
         else:
             raise UserError(f"{problem} Pass a small --lr_final, or --lr_schedule linear.")
+
+
+def check_combinations(settings: Settings, stage: int) -> None:
+    in_four_bits = settings.quant == NF4
+    refusals = {
+        "ZeRO-3 cannot share out weights in four bits. Use --deepspeed zero2, or drop --quant.": (
+            in_four_bits and stage == 3
+        ),
+        "--compile does not take layers in four bits. Drop it, or --quant.": (
+            in_four_bits and settings.compile
+        ),
+        "--optimizer muon is for matrices, and --tune_state trains none. Drop it.": (
+            settings.optimizer == "muon" and settings.tune_state and not settings.lora_rank
+        ),
+        "--cuda_graphs on pads every row to --ctx_len, which undoes --group_by_length. Drop one.": (
+            settings.group_by_length and settings.cuda_graphs == "on"
+        ),
+    }
+    for message, holds in refusals.items():
+        if holds:
+            raise UserError(message)
 
 
 def check_new_model(spec: ModelSpec, processes_on_host: int | None) -> None:

@@ -8,7 +8,7 @@ from rwkvtrain.base import console, hardware
 from rwkvtrain.config.rates import default_lr_final, tuning_rates
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading
-from rwkvtrain.data.readers import named
+from rwkvtrain.data.readers import hub_sets, named
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.models.families import family_of
@@ -44,7 +44,7 @@ def with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
 
 def with_absolute_paths(settings: Settings, config: EngineConfig) -> Settings:
     """So that config.yaml works from any folder."""
-    names = ["load_model", "base_model", "cache_dir"]
+    names = ["load_model", "base_model", "cache_dir", "add_tokens"]
     if (settings.tokenizer or "").lower() not in vocabulary.NAMES:
         names.append("tokenizer")
     paths: dict[str, Any] = {"deepspeed": absolute(config.name) or None}
@@ -62,4 +62,6 @@ def absolute(name: str) -> str:
 
 def _absolute_source(word: str) -> str:
     path = Path(word).expanduser()
-    return word if not path.is_file() and named.parse(word, "train") else str(path.absolute())
+    is_named = not path.is_file() and named.parse(word, "train")
+    is_on_the_hub = not path.exists() and word.startswith(hub_sets.PREFIX)
+    return word if is_named or is_on_the_hub else str(path.absolute())

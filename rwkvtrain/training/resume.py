@@ -16,7 +16,7 @@ from rwkvtrain.config.schedule import largest_divisor
 from rwkvtrain.config.sections import READING
 from rwkvtrain.config.settings import AUTO_BATCH, FLAGS, Settings
 from rwkvtrain.data import loading
-from rwkvtrain.data.tokenization import vocabulary
+from rwkvtrain.data.tokenization import added_tokens, vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.weights import StoredModel
@@ -104,17 +104,28 @@ def tokenizer_of(settings: Settings, stored: StoredModel, start: Checkpoint) -> 
     """The checkpoint's own, after refusing a --tokenizer that is another."""
     own, name = stored.tokenizer, settings.tokenizer
     assert own
+    saved = saved_settings(start)
+    if settings.add_tokens and "add_tokens" not in settings.inherited:
+        _check_added_tokens(settings.add_tokens, own, start, saved)
     is_learned = vocabulary.LEARNED.get((name or "").lower()) == own.kind
     if name is None or is_learned or "tokenizer" in settings.inherited:
         return own
     try:
         named = vocabulary.load(name)
+        if added := settings.add_tokens or saved.add_tokens:
+            named = added_tokens.extend(named, added).tokenizer
         same = (named.fingerprint, named.chat_template) == (own.fingerprint, own.chat_template)
     except UserError:  # its file is no longer needed, so it may be gone
-        same = Path(name).name == Path(saved_settings(start).tokenizer or "").name
+        same = Path(name).name == Path(saved.tokenizer or "").name
     if not same:
         raise _changed(f"--tokenizer is {name}", start, f"another, of the {own.kind} kind")
     return own
+
+
+def _check_added_tokens(name: str, own: Tokenizer, start: Checkpoint, saved: Settings) -> None:
+    is_gone = not Path(name).expanduser().exists()  # the checkpoint has the tokens, so it may be
+    if not saved.add_tokens or not (is_gone or added_tokens.are_all_in(own, name)):
+        raise _changed(f"--add_tokens {name} has new tokens", start, "another vocabulary")
 
 
 def check_data(fingerprints: dict[str, str], settings: Settings, start: Checkpoint) -> None:

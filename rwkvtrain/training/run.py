@@ -95,8 +95,8 @@ def train(parse: job.Parse, started: float) -> Result:
 
 
 def _show_an_example(ready: job.Job) -> None:
-    if ready.data.train.corpus.facts.chat:
-        example = preview.marked_text(ready.data.rows.row(0), ready.tokenizer, _SHOWN_CHARACTERS)
+    if ready.data.first_chat:
+        example = preview.marked_text(ready.data.first_chat, ready.tokenizer, _SHOWN_CHARACTERS)
         console.say(
             f"The first example; {preview.LEGEND}:\n{textwrap.indent(example, '  | ', bool)}"
         )

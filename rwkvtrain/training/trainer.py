@@ -11,8 +11,8 @@ from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import RunError
 from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.loading import TrainingData
 from rwkvtrain.data.rows import Rows
+from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.engine.base import Engine, StepResult
 from rwkvtrain.engine.feed import Feed
 from rwkvtrain.inference.scoring import Score, score_share

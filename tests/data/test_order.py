@@ -4,9 +4,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rwkvtrain.data.order import permute
 from rwkvtrain.data.parts import hold_out
 from rwkvtrain.data.rows import IGNORE, ScoringWindows, Windows
-from rwkvtrain.data.sampler import Sampler, permute
+from rwkvtrain.data.sampler import Sampler
 from tests.data.helpers import corpus_of, written
 
 layouts = st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(1, 5))

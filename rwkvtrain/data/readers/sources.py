@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError, did_you_mean
 from rwkvtrain.config.sections import FIRST_READING, DataConfig
-from rwkvtrain.data.readers import named, walking
+from rwkvtrain.data.readers import hub_sets, named, walking
 
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 _FORMATS = {
@@ -107,6 +107,9 @@ def _expand_one(word: str, config: DataConfig, split: str) -> list[Source]:
     if not path.is_file() and (chosen := named.parse(word, split)):
         encoding = "raw" if chosen[0] == "enwik8" else None
         return [Source(named.fetch(*chosen, config.cache), "text", encoding)]
+    if word.startswith(hub_sets.PREFIX) and not path.exists():
+        downloaded = hub_sets.fetch(word, split, config.cache)
+        return [Source(file, format_of(file.name), config.encoding) for file in downloaded]
     if not path.is_dir() and (pair := _pair(path)):
         return [pair]
     if path.is_file():

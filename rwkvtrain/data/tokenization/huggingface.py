@@ -117,6 +117,14 @@ class HuggingFaceTokenizer(UnicodeTokenizer):
             (folder / DEFINITION).write_text(self.definition, encoding="utf-8")
             files.write_json(folder / CONFIG, self._config())
 
+    def editable_copy(self) -> Any:
+        """The library's own object, as it encodes here."""
+        return _open(self._encoder.to_str())
+
+    def redefined(self, definition: str) -> "HuggingFaceTokenizer":
+        """With the same special tokens and chat templates."""
+        return HuggingFaceTokenizer(definition, self._config())
+
     def _config(self) -> dict[str, Any]:
         """Under a class name that transformers 4 and 5 both take to mean the file as it is."""
         config: dict[str, Any] = {

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.mapped import MappedFiles
 from rwkvtrain.models.families import FAMILIES, family_of
 from rwkvtrain.models.family import Family
 from rwkvtrain.models.spec import HEAD_SIZES, RWKV4, ModelSpec
@@ -96,6 +97,7 @@ def matching(name: str, weights: Weights, expected: Weights) -> Weights:
                 f"{name} {problem} weights: {', '.join(sorted(keys)[:4])} ({len(keys)} in all). "
                 "Use a complete, unchanged file."
             )
+    mapped = MappedFiles()
     for key, wanted in expected.items():
         found = weights[key]
         # Inference code often stores the mixing vectors squeezed.
@@ -106,4 +108,5 @@ def matching(name: str, weights: Weights, expected: Weights) -> Weights:
             )
         if not found.isfinite().all():
             raise UserError(f"{name}: {key} holds NaN or infinity. Use an earlier checkpoint.")
+        mapped.release(found)
     return {key: weights[key].detach().reshape(wanted.shape) for key, wanted in expected.items()}

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import torch
 
+from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.sections import ModelConfig, RuntimeConfig
+from rwkvtrain.config.sections import NF4, ModelConfig, RuntimeConfig
 from rwkvtrain.data import loading
 from rwkvtrain.data.readers.english import english_text
 from rwkvtrain.data.rows import Rows, ScoringWindows
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.models import adapters
+from rwkvtrain.models import adapters, nf4
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import probe, weights
@@ -58,20 +59,39 @@ def open_stored(
     rows: Callable[[], Rows | None],
     keep_adapter: bool = False,
 ) -> Model:
-    """The model under the reading that `rows` bears out, still mapped from its files."""
+    """The model under the reading that `rows` bears out, still mapped from its files.
+
+    In four bits, as asked or as its adapter was trained, it keeps that adapter apart.
+    """
+    in_four_bits = (config.quant or (stored.adapter and stored.adapter.quant)) == NF4
+    if in_four_bits:
+        nf4.library()  # if it is missing, say so before any wait
     spec = (
         stored.spec
         if stored.adapter
         else probe.choose_reading(stored, config, runtime, device, rows)
     )
-    model = _assemble(stored, spec, keep_adapter)
+    model = _assemble(stored, spec, keep_adapter or in_four_bits)
+    if in_four_bits:
+        quantize(model, device)
     model.configure(runtime)
     return model
 
 
+def quantize(model: Model, device: torch.device) -> None:
+    model.quantize(device)
+    size = model.quantized_size
+    console.say(
+        f"In four bits: {size:,} of {model.size:,} weights, in "
+        f"{console.size(size * nf4.BYTES_PER_WEIGHT)}"
+    )
+
+
 def _assemble(stored: StoredModel, spec: ModelSpec, keep_adapter: bool = False) -> Model:
     if stored.adapter and stored.base:
-        model = _assemble(stored.base, replace(spec, tuned_state=stored.base.spec.tuned_state))
+        under = stored.base.spec  # an adapter may have added a state, and tokens
+        spec = replace(spec, tuned_state=under.tuned_state, vocab_size=under.vocab_size)
+        model = _assemble(stored.base, spec)
         adapters.attach(model, stored.adapter)
         adapters.load(stored.name, model, stored.weights)
         if not keep_adapter:
@@ -89,7 +109,7 @@ def new_model(spec: ModelSpec, config: ModelConfig) -> Model:
 
 
 def describe(model: Model) -> str:
-    spec, size = model.spec, sum(parameter.numel() for parameter in model.parameters())
+    spec, size = model.spec, model.size
     shape = f"{spec.n_layer} x {spec.n_embd}, vocabulary {spec.vocab_size:,}"
     name = type(model.network).__name__ if spec.family == GPT else spec.reading
     trained = sum(parameter.numel() for parameter in model.trained().values())

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from rwkvtrain.base import console
+from rwkvtrain.base.mapped import MappedFiles
 from rwkvtrain.config.sections import ModelConfig, RuntimeConfig
 from rwkvtrain.data.rows import IGNORE, Row, Rows, collate
 from rwkvtrain.models.io.weights import StoredModel
@@ -79,15 +80,16 @@ def _score_readings(
 def _mean_loss(model: LanguageModel, device: torch.device, sample: Row) -> float:
     """With one block on the device at a time: a model for LoRA or ZeRO-3 may not fit it whole."""
     inputs, targets = (torch.from_numpy(array).to(device) for array in sample)
+    files = MappedFiles()
     for module in (model.emb, *model.blocks, model.ln_out):
-        _place_only_while_running(module, device)
+        _place_only_while_running(module, device, files)
     hidden, _ = model.hidden(inputs)
     backend, head = model.compute(hidden).backend, model.head.weight.to(device, torch.float32)
     _, entropy = sliced_loss(backend, hidden, head, targets, penalty=0.0, scale=0.0)
     return (entropy / (targets != IGNORE).sum()).nan_to_num(math.inf).item()
 
 
-def _place_only_while_running(module: nn.Module, device: torch.device) -> None:
+def _place_only_while_running(module: nn.Module, device: torch.device, files: MappedFiles) -> None:
     mapped = {parameter: parameter.data for parameter in module.parameters()}
 
     def place(*_: object) -> None:
@@ -97,6 +99,7 @@ def _place_only_while_running(module: nn.Module, device: torch.device) -> None:
     def release(*_: object) -> None:
         for parameter, weight in mapped.items():
             parameter.data = weight
+            files.release(weight)
 
     module.register_forward_pre_hook(place)
     module.register_forward_hook(release)

@@ -26,7 +26,7 @@ from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import keys
 from rwkvtrain.models.spec import GPT, Adapter, ModelSpec
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "model.json"
 _SUFFIXES = (".pth", ".pt", ".safetensors")
 # Other trainers save a model inside these. Our own files have the network's names as they are.

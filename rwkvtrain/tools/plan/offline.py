@@ -7,14 +7,15 @@ import torch
 
 from rwkvtrain.base import console, hub
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.sections import NF4
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
-from rwkvtrain.data import loading
-from rwkvtrain.data.tokenization import vocabulary
+from rwkvtrain.data import loading, training_data
+from rwkvtrain.data.tokenization import added_tokens, vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.data.tokenization.train_bpe import DEFAULT_BPE_SIZE
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.inference import model_loading
-from rwkvtrain.models import adapters, huggingface
+from rwkvtrain.models import adapters, huggingface, new_rows
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening, weights
@@ -24,7 +25,7 @@ from rwkvtrain.planning import batching, cards
 from rwkvtrain.planning.costs import Costs, Setup
 from rwkvtrain.planning.forecast import DataSize, Forecast
 from rwkvtrain.planning.workload import Workload
-from rwkvtrain.training import resolve
+from rwkvtrain.training import limits, resolve
 
 # The .pth files that recipes name, by the start of their name: they have no config to ask.
 _PUBLISHED = {
@@ -33,6 +34,12 @@ _PUBLISHED = {
     ),
     "BlinkDL/rwkv-7-world/RWKV-x070-World-0.4B": Settings(
         model_type="RWKV-7", n_layer=24, n_embd=1024, vocab_size=65536
+    ),
+    "BlinkDL/rwkv-7-world/RWKV-x070-World-2.9B": Settings(
+        model_type="RWKV-7", n_layer=32, n_embd=2560, vocab_size=65536
+    ),
+    "BlinkDL/rwkv-6-world/RWKV-x060-World-7B": Settings(
+        model_type="RWKV-6", n_layer=32, n_embd=4096, vocab_size=65536
     ),
 }
 
@@ -53,20 +60,25 @@ def forecast(settings: Settings) -> Forecast:
     outline = _read_outline(settings) if settings.load_model else None
     if outline:
         settings = settings.with_defaults(ctx_len=outline.ctx_len or settings.ctx_len)
-    data, vocab_size = _measure_data(settings, outline)
+    limits.check_combinations(settings, config.stage)
+    data, vocab_size, new_ids = _measure_data(settings, outline)
     outline = outline or _Outline(new_spec(settings.model, vocab_size))
     model_loading.check_window(outline.spec, settings)
     with torch.device("meta"):
         model = _skeleton(outline, settings)
+        if new_ids:
+            new_rows.grow(model, max(new_ids) + 1)
         if adapting:
-            adapters.attach(model, adapters.new_adapter(settings.adapting, "", ""))
+            adapters.attach(model, adapters.new_adapter(settings.adapting, "", "", new_ids))
+        if settings.quant == NF4:
+            opening.quantize(model, torch.device("meta"))
     console.say(f"Model: {opening.describe(model)}")
     settings = resolve.with_model_defaults(settings, model.spec)
     costs = Costs(
         settings,
         Workload.of(model),
         Setup.of(card, processes, config),
-        ragged=data.chat,
+        ragged=bool(data.lengths),
     )
     if settings.batch_size == AUTO_BATCH:
         largest = costs.largest_batch(batching.most_useful(settings, processes, data.windows))
@@ -123,19 +135,23 @@ def _vocabulary_size(settings: Settings) -> int:
     return vocabulary.load(settings.tokenizer or name).vocab_size
 
 
-def _measure_data(settings: Settings, outline: _Outline | None) -> tuple[DataSize, int]:
-    """And the size of its vocabulary."""
+def _measure_data(settings: Settings, outline: _Outline | None) -> tuple[DataSize, int, list[int]]:
+    """With the size of its vocabulary, and the ids of added tokens."""
     if settings.data_tokens:
         windows = (settings.data_tokens - 1) // settings.ctx_len
         held = round(windows * (settings.valid_fraction or 0))
         if windows <= held:
             raise UserError("--data_tokens is less than one window. Raise it, or lower --ctx_len.")
         size = outline.spec.vocab_size if outline else _vocabulary_size(settings)
-        return DataSize(windows - held, settings.ctx_len, held), size
+        added = added_tokens.read(settings.add_tokens) if settings.add_tokens else []
+        new_ids = list(range(size, size + len(added)))
+        return DataSize(windows - held, settings.ctx_len, held), size, new_ids
     if not settings.data_file:
         raise UserError("No data. Pass --data_file, or its size as --data_tokens.")
     tokenizer = _tokenizer(settings, outline)
-    return DataSize.of(loading.load_training_data(settings.data, tokenizer)), tokenizer.vocab_size
+    extended = loading.with_added_tokens(settings.data, tokenizer, has_model=bool(outline))
+    data = training_data.load(settings.data, extended.tokenizer)
+    return DataSize.of(data), tokenizer.vocab_size, list(extended.pieces)
 
 
 def _tokenizer(settings: Settings, outline: _Outline | None) -> Tokenizer:

@@ -1,0 +1,65 @@
+"""Several sources as one set of rows, and the source that each position of a run draws from."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+from rwkvtrain.data.rows import Row, Rows
+
+
+class JoinedRows:
+    """The rows of several sources, end to end."""
+
+    def __init__(self, sources: Sequence[Rows]) -> None:
+        self.sources = sources
+        self.starts = [0, *itertools.accumulate(map(len, sources))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    @property
+    def tokens_per_row(self) -> float:
+        return sum(len(rows) * rows.tokens_per_row for rows in self.sources) / len(self)
+
+    def row(self, index: int, pass_number: int = 0) -> Row:
+        source = bisect.bisect_right(self.starts, index) - 1
+        return self.sources[source].row(index - self.starts[source], pass_number)
+
+
+class Mixture(JoinedRows):
+    """Sources that take turns by their weights, each making its own passes."""
+
+    def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
+        super().__init__(sources)
+        # As typed, so that 0.1 and 0.9 give the order of 1 and 9.
+        exact = [Fraction(str(weight)) for weight in weights]
+        self.shares = [weight / sum(exact) for weight in exact]
+        self._shares_before = [Fraction(0), *itertools.accumulate(self.shares)]
+
+    @property
+    def tokens_per_row(self) -> float:
+        pairs = zip(self.shares, self.sources, strict=True)
+        return sum(float(share) * rows.tokens_per_row for share, rows in pairs)
+
+    def draw(self, position: int) -> tuple[int, int]:
+        """(the source, how many rows it has given before).
+
+        The sources are halved until one is left. At each level, the first half has had its share
+        of the positions so far, rounded; so a count is never off by more than a row for each.
+        """
+        first, stop, before = 0, len(self.sources), self._shares_before
+        while stop - first > 1:
+            middle = (first + stop) // 2
+            share = (before[middle] - before[first]) / (before[stop] - before[first])
+            taken = _rounded(position * share)
+            if _rounded((position + 1) * share) > taken:
+                stop, position = middle, taken
+            else:
+                first, position = middle, position - taken
+        return first, position
+
+
+def _rounded(number: Fraction) -> int:
+    return math.floor(number + Fraction(1, 2))

@@ -1,0 +1,103 @@
+"""The order of training rows: a pure function of the seed and of the position in the run."""
+
+import functools
+import hashlib
+import itertools
+from typing import NamedTuple
+
+from rwkvtrain.data.mixture import Mixture
+from rwkvtrain.data.rows import Examples, Rows
+
+_ROUNDS = 6
+# Padding is about the lengths' range over twice the steps in a pool.
+_STEPS_IN_A_POOL, _LARGEST_POOL = 128, 1 << 16
+
+
+class Draw(NamedTuple):
+    row: int
+    pass_number: int
+
+
+def permute(index: int, size: int, key: str) -> int:
+    """A keyed bijection on range(size) that needs no storage: a Feistel network."""
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:  # the network permutes up to four times as many numbers; walk back into range
+        left, right = index >> half, index & mask
+        for number in range(_ROUNDS):
+            mixed = hashlib.blake2b(f"{key}/{number}/{right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(mixed, "little") & mask)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+class Shuffled:
+    """A source's draw number p is row `permute(p % n)` of pass `p // n`."""
+
+    def __init__(self, rows: Rows, seed: int, longest_first: bool = False) -> None:
+        self.rows, self._seed, self._longest_first = rows, seed, longest_first
+
+    def locate(self, position: int) -> Draw:
+        if not isinstance(self.rows, Mixture):
+            return self._draw(self.rows, position, f"{self._seed}")
+        source, number = self.rows.draw(position)
+        index, pass_number = self._draw(self.rows.sources[source], number, f"{self._seed}+{source}")
+        return Draw(self.rows.starts[source] + index, pass_number)
+
+    def _draw(self, rows: Rows, number: int, key: str) -> Draw:
+        pass_number, place = divmod(number, len(rows))
+        shuffle = functools.partial(permute, size=len(rows), key=f"{key}/{pass_number}")
+        index = shuffle(place)
+        if self._longest_first and pass_number == 0 and isinstance(rows, Examples):
+            if place == 0:
+                index = rows.longest
+            elif index == rows.longest:
+                index = shuffle(0)
+        return Draw(index, pass_number)
+
+
+def pool_size(step_rows: int) -> int:
+    return step_rows * max(1, min(_STEPS_IN_A_POOL, _LARGEST_POOL // step_rows))
+
+
+class GroupedByLength:
+    """The shuffled order, rearranged within pools so that each step has rows of like length.
+
+    A pool is sorted and cut into steps, which are then shuffled. It never reaches across the end
+    of a pass, and only the pool in use is kept.
+    """
+
+    def __init__(self, rows: Rows, seed: int, step_rows: int) -> None:
+        self.rows, self._seed, self._step_rows = rows, seed, step_rows
+        self._shuffled = Shuffled(rows, seed, longest_first=True)
+        self._arranged = functools.lru_cache(maxsize=2)(self._arrange)
+
+    def locate(self, position: int) -> Draw:
+        pool = self._pool_of(position)
+        return self._arranged(pool)[position - pool.start]
+
+    def _pool_of(self, position: int) -> range:
+        """Within a pass, borders lie between steps. The last pool takes up what is left over."""
+        step, size = self._step_rows, pool_size(self._step_rows)
+        pass_start = position - position % len(self.rows)
+        pass_stop, origin = pass_start + len(self.rows), pass_start - pass_start % step
+        last = max(0, (pass_stop - origin) // size - 1)
+        number = min(last, (position - origin) // size)
+        stop = pass_stop if number == last else origin + (number + 1) * size
+        return range(max(pass_start, origin + number * size), stop)
+
+    def _arrange(self, pool: range) -> list[Draw]:
+        step = self._step_rows
+        draws = [self._shuffled.locate(position) for position in pool]
+        draws.sort(key=lambda draw: len(self.rows.row(*draw)[0]), reverse=True)
+        # The step that two passes share gets the shortest rows of both.
+        opening = min(len(pool), -pool.start % step)
+        whole = (len(pool) - opening) // step
+        steps = [draws[number * step : (number + 1) * step] for number in range(whole)]
+        left_over = draws[whole * step :]
+        # The run's first step is its longest, so that a lack of memory shows at once.
+        leading, others = (steps[:1], steps[1:]) if pool.start == 0 else ([], steps)
+        key = f"{self._seed}/pool {pool.start}"
+        others = [others[permute(number, len(others), key)] for number in range(len(others))]
+        return [*left_over[:opening], *itertools.chain(*leading, *others), *left_over[opening:]]

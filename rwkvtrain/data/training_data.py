@@ -1,0 +1,142 @@
+"""All the data of a run: what it trains on, from one source or a mixture, and what it scores."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.sections import DataConfig
+from rwkvtrain.data import cache, loading, parts, rows
+from rwkvtrain.data.loading import SPLITS
+from rwkvtrain.data.mixture import JoinedRows, Mixture
+from rwkvtrain.data.parts import Part
+from rwkvtrain.data.readers import sources
+from rwkvtrain.data.rows import Examples, Row, Rows
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+
+Words = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    rows: Rows
+    valid: Rows | None
+    test: Rows | None
+    test_part: Part | None
+    fingerprints: dict[str, str]  # by flag
+    # Only with --data_weights:
+    source_names: list[str]  # of the mixture in `rows`
+    valid_by_source: dict[str, Rows]
+
+    @property
+    def first_chat(self) -> Row | None:
+        each = self.rows.sources if isinstance(self.rows, Mixture) else [self.rows]
+        return next((found.row(0) for found in each if isinstance(found, Examples)), None)
+
+    @property
+    def chat(self) -> bool:
+        """Whether any rows are conversations, which differ in length."""
+        return self.first_chat is not None
+
+
+def corpora_in(config: DataConfig, flag: str) -> dict[str, Words]:
+    """By a short name, the words that are tokenised together. In a mixture, each stands alone."""
+    words = getattr(config, flag)
+    if not config.data_weights or flag == "test_file":
+        return {"": words} if words else {}
+    if len(config.data_weights) != len(config.data_file):
+        raise UserError(
+            f"--data_weights has {console.count(len(config.data_weights), 'weight')}, and "
+            f"--data_file {console.count(len(config.data_file), 'word')}. Give one for each. A "
+            "folder or a glob in quotes is one word."
+        )
+    if not any(config.data_weights):
+        raise UserError("--data_weights are all 0, which leaves nothing to train on. Raise one.")
+    names = [PurePath(word).name for word in words]
+    if len(set(names)) < len(names):
+        names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
+    return {name: (word,) for name, word in zip(names, words, strict=True)}
+
+
+def load(
+    config: DataConfig, tokenizer: Tokenizer, embedding_size: int | None = None
+) -> TrainingData:
+    chosen = _parts(config, tokenizer)
+    found: dict[str, dict[str, Rows]] = {flag: {} for flag in SPLITS}
+    for flag, named in chosen.items():
+        for name, part in named.items():
+            label = name or " ".join(getattr(config, flag)[:3]) or "--valid_fraction"
+            loading.check_ids(part.corpus, tokenizer, embedding_size, label)
+            if flag == "data_file":
+                made = rows.training_rows(part, config.ctx_len, label)
+            else:
+                made = rows.scoring_rows(part, config.ctx_len, config.ctx_len, label)
+            found[flag][name] = made
+            what = ", ".join(filter(None, (SPLITS[flag], name)))
+            origin = "from the cache" if part.corpus.cached else "tokenised now"
+            console.say(f"Data ({what}): {loading.describe(part, made)}; {origin}")
+    plain = TrainingData(
+        rows=next(iter(found["data_file"].values())),
+        valid=found["valid_file"].get(""),
+        test=found["test_file"].get(""),
+        test_part=chosen["test_file"].get(""),
+        fingerprints={flag: _fingerprint(named) for flag, named in chosen.items() if named},
+        source_names=[],
+        valid_by_source={},
+    )
+    if not config.data_weights:
+        return plain
+    # A source of weight 0 is only validated on.
+    weights = dict(zip(found["data_file"], config.data_weights, strict=True))
+    drawn = [name for name, weight in weights.items() if weight]
+    return dataclasses.replace(
+        plain,
+        rows=Mixture([found["data_file"][name] for name in drawn], [weights[n] for n in drawn]),
+        valid=JoinedRows(list(found["valid_file"].values())) or None,
+        source_names=drawn,
+        valid_by_source=found["valid_file"],
+    )
+
+
+def _parts(config: DataConfig, tokenizer: Tokenizer) -> dict[str, dict[str, Part]]:
+    """By flag, and by source."""
+    listed = {
+        flag: {
+            name: sources.expand(words, config, split)
+            for name, words in corpora_in(config, flag).items()
+        }
+        for flag, split in SPLITS.items()
+    }
+    chosen = {
+        flag: {
+            name: Part.whole(cache.load_corpus(found, tokenizer, config))
+            for name, found in named.items()
+        }
+        for flag, named in listed.items()
+    }
+    _warn_of_leaks(listed)
+    if config.valid_fraction:
+        for name, whole in chosen["data_file"].items():
+            halves = parts.hold_out(whole.corpus, config.valid_fraction)
+            chosen["data_file"][name], chosen["valid_file"][name] = halves
+    return chosen
+
+
+def _fingerprint(named: dict[str, Part]) -> str:
+    each = [part.fingerprint for part in named.values()]
+    return each[0] if len(each) == 1 else files.digest(each)
+
+
+def _warn_of_leaks(listed: dict[str, dict[str, list[sources.Source]]]) -> None:
+    paths = {
+        flag: {source.real_file: source.path for found in named.values() for source in found}
+        for flag, named in listed.items()
+    }
+    trained_on = paths.pop("data_file")
+    for flag, held_out in paths.items():
+        if both := [path for file, path in held_out.items() if file in trained_on]:
+            console.warn(
+                f"{min(both)} is in both --data_file and --{flag}, so its score will look too "
+                "good. Keep it out of --data_file."
+            )

@@ -1,0 +1,61 @@
+"""A frozen linear layer in four bits, through bitsandbytes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rwkvtrain.base import extras
+
+BLOCK = 64  # weights that share a scale
+BYTES_PER_WEIGHT = 0.5 + 4 / BLOCK
+_AT_ONCE = BLOCK << 15  # quantising takes several fp32 copies of what it is given
+
+
+def library() -> Any:
+    return extras.require("bitsandbytes", "quant", "--quant nf4")
+
+
+class Nf4Linear(nn.Module):
+    """Its codes and scales are plain attributes, so that no engine casts or broadcasts them."""
+
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, device: torch.device) -> None:
+        """`weight` is (outputs, inputs). `device` does the work; the result stays beside it."""
+        super().__init__()
+        self.shape, self.bias = weight.shape, bias
+        self.out_features, self.in_features = weight.shape
+        self.codes = weight.new_empty(math.ceil(weight.numel() / 2), dtype=torch.uint8)
+        self.scales = weight.new_empty(math.ceil(weight.numel() / BLOCK), dtype=torch.float32)
+        if weight.is_meta:
+            return
+        pieces = weight.detach().flatten().split(_AT_ONCE)
+        places = self.codes.split(_AT_ONCE // 2), self.scales.split(_AT_ONCE // BLOCK)
+        for piece, codes, scales in zip(pieces, *places, strict=True):
+            packed, state = library().functional.quantize_4bit(
+                piece.to(device, torch.float32), blocksize=BLOCK, quant_type="nf4"
+            )
+            codes.copy_(packed.flatten())
+            scales.copy_(state.absmax)
+
+    def forward(self, x: Tensor) -> Tensor:
+        kind = x.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return library().matmul_4bit(x.to(dtype), self.codes, self._state(dtype), bias=bias)
+
+    @property
+    def weight(self) -> Tensor:
+        """Made anew at each use, for the few models that multiply with it themselves."""
+        return library().functional.dequantize_4bit(self.codes, self._state(torch.float32))
+
+    def _state(self, dtype: torch.dtype) -> Any:
+        return library().functional.QuantState(
+            self.scales, self.shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Nf4Linear":
+        self.codes = fn(self.codes)  # which moves integers, and never casts them
+        self.scales = self.scales.to(self.codes.device)
+        return super()._apply(fn, recurse)
