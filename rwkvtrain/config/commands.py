@@ -21,6 +21,7 @@ _TRAINING = (
     *("data", "model", "adapter", "batch", "length", "optimizer"),
     *("device", "engine", "launch", "run", "seed"),
 )
+_SAMPLING = ("conversation", "sampling", "seed", "model", "data", "device")
 COMMANDS = {
     "finetune": Command("Train a model, from scratch or from --load_model.", _TRAINING),
     "plan": Command(
@@ -33,8 +34,9 @@ COMMANDS = {
         "Score a model on --test_file, else --valid_file, else --data_file.",
         ("data", "model", "batch", "scoring", "device", "launch", "seed", "output"),
     ),
-    "generate": Command("Continue a prompt.", ("sampling", "seed", "model", "data", "device")),
-    "export": Command("Write a model for other programs.", ("file", "export", "model", "data")),
+    "generate": Command("Continue a prompt.", ("prompt", *_SAMPLING)),
+    "chat": Command("Talk to a model.", _SAMPLING),
+    "export": Command("Write a model for other programs.", ("file", "export", "model", "data", "output")),
     "report": Command("Chart one run, or compare several.", ("file",), names="RUN"),
     "recipes": Command("List the bundled recipes, or show some.", (), names="NAME"),
     "bench": Command("Measure kernels, training steps and memory.", ("bench", "device", "output")),

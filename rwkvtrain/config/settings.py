@@ -197,6 +197,8 @@ class Settings:
         "Record and print every N steps. Default: record each step, print every 10 seconds.")
     wandb: str | None = name("run", None, "PROJECT", "Also log to this Weights & Biases project.",
         per_node=True)
+    tensorboard: bool = switch("run", "Also log for TensorBoard, to tensorboard/ in --proj_dir.",
+        per_node=True)
 
     seed: int = flag("seed", 0, integer(0),
         "Fixes initialisation, data order and sampling. Default: 0, so change it for a new sample.",
@@ -208,6 +210,10 @@ class Settings:
     stride: int | None = flag("scoring", None, integer(),
         "Tokens from one window's start to the next. Default: --ctx_len.")
     carry_state: bool = switch("scoring", "Carry the recurrent state through the whole text.")
+    tasks: tuple[str, ...] = flag("scoring", (), values.name,
+        "Also run these tasks of lm-eval, such as lambada_openai.", metavar="NAME", many=True)
+    task_dir: str | None = name("scoring", None, "DIR", "A folder with tasks of your own.")
+    limit: int | None = flag("scoring", None, integer(), "Take only N examples of each task.")
 
     gpus: str | None = name("plan", None, "CARDS",
         "Estimate for other hardware, such as 4xV100-16GB, in place of timing this machine.")
@@ -215,20 +221,28 @@ class Settings:
         "With --gpus: the size of the data, if it is not at hand.")
 
     output: str | None = name("file", None, "PATH",
-        "For export, a .pth file or a Hugging Face folder. For report, an .html or .png file "
-        "(default report.html).", aliases=("out",))
-    dtype: str = choice("export", "fp32", ("fp32", "fp16", "bf16"), "The type to write.")
+        "For export, a .pth, .safetensors or .gguf file, or a Hugging Face folder. For report, an "
+        ".html, .png, .svg, .pdf or .csv file (default report.html).", aliases=("out",))
+    dtype: str = choice("export", "fp32", ("fp32", "fp16", "bf16", "q8_0"),
+        "The type to write. q8_0 is for GGUF.")
     adapter: str = choice("export", "merged", ("merged", "apart"),
         "Write the model with its adapter folded in, or the adapter alone.")
 
-    prompt: str = flag("sampling", "\n", str, "The text to continue.", metavar="TEXT")
-    chat: bool = switch("sampling", "Put the prompt as a user's turn, and print the answer.")
+    prompt: str = flag("prompt", "\n", str, "The text to continue. Default: what is piped in.",
+        metavar="TEXT")
+    chat: bool = switch("prompt", "Put the prompt as a user's turn, and print the answer.")
+    system: str | None = flag("conversation", None, str, "The system prompt.", metavar="TEXT")
+
     max_new_tokens: int = flag("sampling", 200, integer(), "Tokens to generate at most.")
     temperature: float = flag("sampling", 1.0, number(), "0 takes the likeliest token.",
         metavar="X")
     top_p: float = flag("sampling", 0.9, number(positive=True, most=1),
         "Draw from the likeliest tokens that hold this much probability.", metavar="X")
     top_k: int = flag("sampling", 0, integer(0), "Draw from the N likeliest tokens; 0 is all.")
+    repetition_penalty: float = flag("sampling", 1.0, number(positive=True),
+        "Above 1, tokens that are in the text already become less likely.", metavar="X")
+    stop: tuple[str, ...] = flag("sampling", (), values.name,
+        "End the text before any of these.", metavar="TEXT", many=True)
 
     only: tuple[str, ...] = flag("bench", (), one_of(*BENCH_PARTS), "Measure only these parts.",
         metavar="|".join(BENCH_PARTS), many=True)

@@ -2,8 +2,8 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from rwkvtrain.ops import choice
 from rwkvtrain.ops.backend import Backend
 
 Same = TypeVar("Same", bound="Model")
+Messages = Sequence[Mapping[str, Any]]
 
 
 def place(parameter: Tensor, device: torch.device, dtype: torch.dtype) -> None:
@@ -42,6 +43,14 @@ class Output(NamedTuple):
     state: Any
 
 
+class Speaker(Protocol):
+    """Makes text with a model. Loading supplies one, since sampling lies above this package."""
+
+    def generate(self, model: "Model", prompt: str, **flags: object) -> str: ...
+
+    def chat(self, model: "Model", messages: Messages, **flags: object) -> str: ...
+
+
 class Model(nn.Module, ABC):
     """`model(tokens, state=None)` gives `(logits, state)`. Pass the state back to go on."""
 
@@ -60,6 +69,7 @@ class Model(nn.Module, ABC):
         # If set, each forward reads its blocks' seeds from here instead of drawing them.
         self.dropout_seeds: Tensor | None = None
         self.find_tokenizer: Callable[[], Tokenizer] | None = None
+        self.speaker: Speaker | None = None
 
     def configure(self, runtime: RuntimeConfig) -> None:
         self.kernel, self.t_max = runtime.kernel, runtime.t_max
@@ -72,6 +82,19 @@ class Model(nn.Module, ABC):
         if not self.find_tokenizer:
             raise UserError("This model was not loaded from a file, so it has no tokenizer.")
         return self.find_tokenizer()
+
+    def generate(self, prompt: str, **flags: object) -> str:
+        """The text that follows the prompt. Keywords are the sampling flags of `generate`."""
+        return self._speaker().generate(self, prompt, **flags)
+
+    def chat(self, messages: Messages, **flags: object) -> str:
+        """The assistant's next turn after messages with a `role` and a `content`."""
+        return self._speaker().chat(self, messages, **flags)
+
+    def _speaker(self) -> Speaker:
+        if not self.speaker:
+            raise UserError("Only a model from rwkvtrain.load_model can make text.")
+        return self.speaker
 
     def draw_dropout_seeds(self) -> Tensor:
         """One for each block, from torch's generator on the host."""
