@@ -1,5 +1,6 @@
 """Messages for the user, printed by one process of a launch."""
 
+import io
 import os
 import re
 import shlex
@@ -8,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -66,17 +67,54 @@ def ignore(amount: int) -> None:
     """Stands in for a progress bar's count where there is no bar."""
 
 
+class _NotebookBar(tqdm):
+    """Redraws one output of the cell, since a notebook cannot move a cursor between lines."""
+
+    _outermost: "_NotebookBar | None" = None
+
+    def __init__(self, **options: Any) -> None:
+        self._output: Any = None
+        # A bar within another borrows its place, so that it leaves no blank one behind.
+        self._owner = _NotebookBar._outermost = _NotebookBar._outermost or self
+        super().__init__(file=io.StringIO(), ascii=False, ncols=100, mininterval=0.5, **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        from IPython.display import display
+
+        if msg == "" and self._owner is not self:
+            return self._owner.display()
+        shown = {"text/plain": str(self) if msg is None else msg}
+        if self._owner._output is None:
+            self._owner._output = display(shown, raw=True, display_id=True)
+        else:
+            self._owner._output.update(shown, raw=True)
+        return None
+
+    def close(self) -> None:
+        super().close()
+        if _NotebookBar._outermost is self:
+            _NotebookBar._outermost = None
+
+
+def open_bar(stream: TextIO, **options: Any) -> "tqdm[Any] | None":
+    """None unless the stream leads to a terminal or a notebook. The options are tqdm's."""
+    if type(stream).__module__.startswith("ipykernel."):
+        return _NotebookBar(**options)
+    return tqdm(file=stream, dynamic_ncols=True, **options) if stream.isatty() else None
+
+
 @contextmanager
 def progress(label: str, total: int, unit: str = "") -> Iterator[Callable[[int], object]]:
-    """Yield a function that counts work: on a bar, or in a line now and then off a terminal.
+    """Yield a function that counts work: on a bar, or in a line now and then in a log.
 
     Short jobs show nothing. Bytes (unit "B") are shown by any rank, since only one reads them.
     """
+    options: dict[str, Any] = {"desc": label, "total": total, "leave": False, "delay": 0.5}
+    options |= {"unit": unit, "unit_scale": True} if unit else {}
     if rank() and unit != "B":
         yield ignore
-    elif sys.stderr.isatty():
-        options: dict[str, Any] = {"unit": unit, "unit_scale": True} if unit else {}
-        with tqdm(desc=label, total=total, leave=False, delay=0.5, **options) as bar:
+    elif (bar := open_bar(sys.stderr, **options)) is not None:
+        with bar:
             yield bar.update
     else:
         started = printed = time.monotonic()

@@ -1,4 +1,4 @@
-"""Where a run's numbers go: the terminal, metrics.jsonl and wandb."""
+"""Where a run's numbers go: the terminal, metrics.jsonl, wandb and TensorBoard."""
 
 import json
 import math
@@ -8,7 +8,8 @@ import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,16 @@ from rwkvtrain.engine.base import LossScale, StepResult
 from rwkvtrain.inference.scoring import Score, perplexity
 from rwkvtrain.planning.watch import HOST_BOUND
 from rwkvtrain.training.checkpoint import Progress
+from rwkvtrain.training.tensorboard_log import TensorBoardLog
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {desc}"
 _PARTS = {"data": "data", "compute": "compute", "wait": "waiting"}
 
+Record = dict[str, Any]  # a line of metrics.jsonl
+
 
 class Reporter(ExitStack):
-    """Does nothing on ranks other than 0."""
+    """Only rank 0 writes or shows anything."""
 
     def __init__(
         self,
@@ -38,12 +42,17 @@ class Reporter(ExitStack):
         schedule: Schedule,
         progress: Progress,
         on_step: Callable[[dict[str, float]], None],
+        test_before: Record | None = None,
     ) -> None:
+        """`test_before` is the line that a resumed run has of its test score before training."""
         super().__init__()
+        self.test_before = test_before or {}
+        self.test_after: Record = {}
         self._on_step = on_step
         self._schedule, self._progress, self._settings = schedule, progress, schedule.settings
         self._active = console.rank() == 0
         self._wandb: Any = None
+        self._tensorboard: TensorBoardLog | None = None
         self._bar: tqdm[Any] | None = None
         # Steps only, without validation and saves: since the last record, and since the start.
         self._unlogged: dict[str, float] = defaultdict(float)
@@ -52,23 +61,32 @@ class Reporter(ExitStack):
         self._step_ends: deque[float] = deque(maxlen=200)
         if not self._active:
             return
-        _rewind(metrics, progress.step)
+        kept = _rewind(metrics, progress.step, test_before)
         self._file = self.enter_context(metrics.open("a", encoding="utf-8"))
         if self._settings.wandb:
             self._wandb = self.enter_context(_start_wandb(self._settings, progress.wandb_id))
             progress.wandb_id = self._wandb.id
             # wandb's own step never goes back, so it would drop what a resumed run repeats.
             self._wandb.define_metric("*", step_metric="step")
-        if sys.stdout.isatty():
-            self._bar = self.enter_context(
-                tqdm(
-                    total=schedule.steps,
-                    initial=progress.step,
-                    file=sys.stdout,
-                    bar_format=_BAR,
-                    dynamic_ncols=True,
-                )
-            )
+        if self._settings.tensorboard:
+            self._start_tensorboard(metrics.with_name("tensorboard"), kept)
+        self._bar = console.open_bar(
+            sys.stdout, total=schedule.steps, initial=progress.step, bar_format=_BAR
+        )
+        self.callback(self.end_bar)
+
+    def _start_tensorboard(self, folder: Path, kept: list[Record]) -> None:
+        step = self._progress.step
+        if not any(folder.glob("events.out.tfevents.*")):
+            first = 0  # the flag is new to this run, so the steps so far are missing
+        elif step in (0, self._schedule.steps):
+            first = step  # this step's scores will be taken again
+        else:
+            first = step + 1
+        self._tensorboard = self.enter_context(closing(TensorBoardLog(folder, first)))
+        for record in kept:
+            if record["step"] >= first:
+                self._tensorboard.log(record)
 
     def step(
         self, result: StepResult, lr: float, seconds: float, on_data: float, scale: LossScale | None
@@ -104,12 +122,21 @@ class Reporter(ExitStack):
             console.say(f"step {progress.step}/{self._schedule.steps}  {status}")
             self._printed = time.monotonic()
 
-    def score(self, split: str, score: Score) -> None:
-        if self._active:
-            ppl = perplexity(score.loss)
-            self._record({f"{split}_loss": score.loss, f"{split}_ppl": ppl})
-            shown = f"{split} loss {score.loss:.4f}  ppl {ppl or math.inf:,.2f}"
-            console.say(f"step {self._progress.step}/{self._schedule.steps}  {shown}")
+    def score(self, split: str, score: Score, text_bytes: int | None = None) -> None:
+        """`text_bytes` is the size of just the text that was scored, where that is known."""
+        step, ppl = self._progress.step, perplexity(score.loss)
+        figures = {"loss": score.loss, "ppl": ppl}
+        if text_bytes:
+            figures["bits_per_byte"] = score.nats / math.log(2) / text_bytes
+        # Programs take `test_loss` to be the final score, so the first has other keys.
+        ending = "_before" if split == "test" and step == 0 else ""
+        record = self._record({f"{split}_{key}{ending}": value for key, value in figures.items()})
+        if ending:
+            self.test_before = record
+        elif split == "test":
+            self.test_after = record
+        shown = f"{split} loss {score.loss:.4f}  ppl {ppl or math.inf:,.2f}"
+        console.say(f"step {step}/{self._schedule.steps}  {shown}")
 
     def summary(self) -> str:
         """The speed of this launch's steps, and where their time went."""
@@ -130,6 +157,8 @@ class Reporter(ExitStack):
         """Before a checkpoint, so that no line of the steps in it can be lost."""
         if self._active:
             os.fsync(self._file.fileno())
+        if self._tensorboard:
+            self._tensorboard.flush()
 
     def _status(self, loss: float, lr: float, rate: float) -> str:
         progress, ends = self._progress, self._step_ends
@@ -144,17 +173,21 @@ class Reporter(ExitStack):
             parts.append(f"{progress.skipped} skipped")
         return "  ".join([*parts, f"{console.duration(left)} left"])
 
-    def _record(self, values: dict[str, Any]) -> None:
+    def _record(self, values: dict[str, Any]) -> Record:
         progress = self._progress
-        record: dict[str, Any] = {"step": progress.step, "tokens": progress.tokens}
+        record: Record = {"step": progress.step, "tokens": progress.tokens}
         record |= {k: v if v is not None and math.isfinite(v) else None for k, v in values.items()}
-        self._file.write(json.dumps(record) + "\n")
-        self._file.flush()
+        if self._active:
+            self._file.write(json.dumps(record) + "\n")
+            self._file.flush()
         if self._wandb:
             self._wandb.log(record)
+        if self._tensorboard:
+            self._tensorboard.log(record)
+        return record
 
 
-def _rewind(metrics: Path, step: int) -> None:
+def _rewind(metrics: Path, step: int, test_before: Record | None) -> list[Record]:
     """Drop the lines that a resumed run will write again, and any that a kill has torn."""
     *whole_lines, _ = (metrics.read_bytes() if metrics.is_file() else b"").split(b"\n")
     records = [_our_record(line) for line in whole_lines if line.strip()]
@@ -163,20 +196,29 @@ def _rewind(metrics: Path, step: int) -> None:
         console.say(
             f"{metrics} has lines that are not this run's, and is kept as {Path(copy).name}"
         )
-    kept = [r for r in records if r and step and r["step"] <= step and "test_loss" not in r]
+    reached = [record for record in records if record and step and record["step"] <= step]
+    kept = [r for r in reached if "test_loss" not in r and "test_loss_before" not in r]
+    if test_before:
+        kept.insert(sum(record["step"] == 0 for record in kept), test_before)
     files.write_atomically(metrics, "".join(json.dumps(record) + "\n" for record in kept))
+    return kept
 
 
 def first_valid_loss(metrics: Path) -> float | None:
     """From before any training. Checkpoints of the first release do not record it."""
+    return (line_of_step_0(metrics, "valid_loss") or {}).get("valid_loss")
+
+
+def line_of_step_0(metrics: Path, key: str) -> Record | None:
     if not metrics.is_file():
         return None
     with metrics.open("rb") as file:
-        record = _our_record(file.readline())
-    return record.get("valid_loss") if record and record["step"] == 0 else None
+        records = filter(None, map(_our_record, file))
+        first = takewhile(lambda record: record["step"] == 0, records)
+        return next((record for record in first if key in record), None)
 
 
-def _our_record(line: bytes) -> dict[str, Any] | None:
+def _our_record(line: bytes) -> Record | None:
     try:
         record = json.loads(line)
         return record if isinstance(record["step"], int) and "tokens" in record else None

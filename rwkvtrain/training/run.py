@@ -1,11 +1,13 @@
 """A run from start to end: claim its folder, prepare, start the engine, train, and sum up."""
 
+import math
 import textwrap
 from contextlib import ExitStack
 
 from rwkvtrain.base import console, hardware
 from rwkvtrain.config.schedule import Schedule
-from rwkvtrain.data import preview
+from rwkvtrain.data import loading, parts, preview
+from rwkvtrain.data.rows import ScoringWindows
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.capture import start_graphs
 from rwkvtrain.engine.feed import Feed
@@ -16,9 +18,10 @@ from rwkvtrain.models.loss import Objective
 from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import out_of_memory, summary
 from rwkvtrain.planning.watch import SpeedWatch
-from rwkvtrain.training import job, limits, signals, verdict
+from rwkvtrain.training import job, limits, metrics, signals, tensorboard_log, verdict
 from rwkvtrain.training.checkpoint import Checkpoint, Progress, Writer
 from rwkvtrain.training.metrics import Reporter
+from rwkvtrain.training.run_folder import RunFolder, run_of
 from rwkvtrain.training.saver import Saver
 from rwkvtrain.training.trainer import Result, Trainer
 
@@ -29,6 +32,8 @@ def train(parse: job.Parse, started: float) -> Result:
     console.forget_said()
     settings, world = parse(None), World.from_environment()
     folder = job.folder_of(settings)
+    if settings.tensorboard:
+        tensorboard_log.require()  # before the wait for the data
     with ExitStack() as stack:
         stack.enter_context(signals.tied_to_launcher())
         lock = stack.enter_context(folder.claimed()) if world.rank == 0 else None
@@ -40,6 +45,8 @@ def train(parse: job.Parse, started: float) -> Result:
         limits.check_batch(ready.forecast)
         _show_an_example(ready)
         summary.announce(ready.forecast)
+        text_bytes = _text_bytes(ready)
+        test_before = _test_before(start, ready) if start else None
 
         stack.enter_context(out_of_memory.memory_explained(settings))
         objective = Objective(ready.model, settings.logit_penalty)
@@ -66,7 +73,7 @@ def train(parse: job.Parse, started: float) -> Result:
         stop = stack.enter_context(signals.signals_deferred())
         watch = SpeedWatch(ready.forecast, ready.backend.name)
         with (
-            Reporter(folder.metrics, schedule, progress, watch.note) as reporter,
+            Reporter(folder.metrics, schedule, progress, watch.note, test_before) as reporter,
             Feed(ready.sampler, ready.device) as feed,
             cpu_runtime.tuned(ready.backend),
         ):
@@ -81,6 +88,7 @@ def train(parse: job.Parse, started: float) -> Result:
                 saver=saver,
                 reporter=reporter,
                 started=started,
+                text_bytes=text_bytes,
             )
             result = trainer.train(stop)
     if result.final:
@@ -90,8 +98,35 @@ def train(parse: job.Parse, started: float) -> Result:
             figures = scoring.figures(trainer.test_score, ready.data.test_part, ready.tokenizer)
             shown = (f"{name} {value}" for name, value in scoring.labelled(figures).items())
             console.say(f"Test: {'; '.join(shown)}")
-        verdict.announce(progress, ready.forecast, folder)
+        verdict.announce(result, progress, ready.forecast, folder)
     return result
+
+
+def _text_bytes(ready: job.Job) -> dict[str, int | None]:
+    """By split. Chat data has no size, nor has a validation that takes only some windows."""
+    settings, data = ready.settings, ready.data
+    scored = {"test": data.test_part}
+    most = settings.eval_windows or math.inf
+    if isinstance(data.valid, ScoringWindows) and len(data.valid) <= most:
+        if settings.valid_fraction:
+            scored["valid"] = parts.hold_out(data.train.corpus, settings.valid_fraction)[1]
+        else:
+            corpus = loading.load(settings.data, "valid_file", ready.tokenizer)
+            scored["valid"] = parts.Part.whole(corpus)
+    return {
+        split: loading.scored_text_size(part, ready.tokenizer)[0]
+        for split, part in scored.items()
+        if part
+    }
+
+
+def _test_before(start: Checkpoint, ready: job.Job) -> metrics.Record | None:
+    """The score from before training, which cannot be taken again, if it is still comparable."""
+    found = metrics.line_of_step_0(RunFolder(run_of(start.folder)).metrics, "test_loss_before")
+    if found and start.identity.data.get("test_file") != ready.identity.data.get("test_file"):
+        console.say("Changed on resume: the test data, so the score before training is dropped")
+        return None
+    return found
 
 
 def _show_an_example(ready: job.Job) -> None:

@@ -37,6 +37,9 @@ class Result:
     valid_loss: float | None
     test_loss: float | None = None
     signal: int = 0  # the signal that stopped it, if any
+    test_loss_before: float | None = None  # of a loaded model, before training
+    test_bits_per_byte: float | None = None  # chat data has none
+    test_bits_per_byte_before: float | None = None
 
 
 @dataclass
@@ -51,6 +54,7 @@ class Trainer:
     saver: Saver
     reporter: Reporter
     started: float  # on the monotonic clock
+    text_bytes: dict[str, int | None]  # by split: the size of the text that a score covers
 
     def __post_init__(self) -> None:
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
@@ -62,6 +66,8 @@ class Trainer:
         progress, steps, valid = self.progress, self.schedule.steps, self.data.valid
         if valid and progress.step == 0:
             self._validate(valid)
+        if self.data.test and self.settings.load_model and progress.step == 0:
+            self._score("test", self.data.test)
         while progress.step < steps:
             result = self._step(stop)
             if _FAILED_SAVE in result.stop_votes:
@@ -204,7 +210,8 @@ class Trainer:
                 rows, engine.entropy, self.settings.batch_size, engine.world, most_rows, advance
             )
         nats, tokens = engine.total(share.nats, share.tokens)
-        self.reporter.score(split, score := Score(nats, round(tokens)))
+        score = Score(nats, round(tokens))
+        self.reporter.score(split, score, self.text_bytes.get(split))
         return score
 
     def _save(self, run_goes_on: bool) -> None:
@@ -233,6 +240,7 @@ class Trainer:
     def _result(
         self, final: Path | None, test_loss: float | None = None, signal: int = 0
     ) -> Result:
+        before, after = self.reporter.test_before, self.reporter.test_after
         return Result(
             proj_dir=self.folder.path,
             final=final,
@@ -241,4 +249,7 @@ class Trainer:
             valid_loss=self.progress.valid_loss,
             test_loss=test_loss,
             signal=signal,
+            test_loss_before=before.get("test_loss_before"),
+            test_bits_per_byte=after.get("test_bits_per_byte"),
+            test_bits_per_byte_before=before.get("test_bits_per_byte_before"),
         )

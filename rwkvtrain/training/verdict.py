@@ -1,13 +1,40 @@
 """A run's last lines: where its result is, and whether it is any better than its start."""
 
+import math
+
 from rwkvtrain.base import console
+from rwkvtrain.inference.scoring import perplexity
 from rwkvtrain.models.spec import GPT
 from rwkvtrain.planning.forecast import Forecast
 from rwkvtrain.training.checkpoint import Progress
 from rwkvtrain.training.run_folder import RunFolder
+from rwkvtrain.training.trainer import Result
 
 
-def announce(progress: Progress, forecast: Forecast, folder: RunFolder) -> None:
+def announce(result: Result, progress: Progress, forecast: Forecast, folder: RunFolder) -> None:
+    is_validated = progress.first_valid_loss is not None and progress.valid_loss is not None
+    _compare_tests(result, forecast, may_warn=not is_validated)
+    _compare_validations(progress, forecast, folder)
+
+
+def _compare_tests(result: Result, forecast: Forecast, may_warn: bool) -> None:
+    before, after = result.test_loss_before, result.test_loss
+    if before is None or after is None:
+        return
+    first, last = (perplexity(loss) or math.inf for loss in (before, after))
+    others = f"perplexity {first:,.2f} to {last:,.2f}"
+    if result.test_bits_per_byte_before and result.test_bits_per_byte:
+        bits = f"{result.test_bits_per_byte_before:.4f} to {result.test_bits_per_byte:.4f}"
+        others += f", bits per byte {bits}"
+    console.say(f"Test loss: {before:.4f} before, {after:.4f} after ({others})")
+    if may_warn and after > before:
+        console.warn(
+            f"This run made the model worse: its test loss rose from {before:.4f} to {after:.4f}. "
+            f"Likely causes: {'; '.join(_causes(forecast, 'test'))}."
+        )
+
+
+def _compare_validations(progress: Progress, forecast: Forecast, folder: RunFolder) -> None:
     first, last, best = progress.first_valid_loss, progress.valid_loss, progress.best_valid_loss
     has_improved = best is not None and (first is None or best < first)
     if has_improved and progress.best_step not in (None, progress.step):
@@ -20,11 +47,11 @@ def announce(progress: Progress, forecast: Forecast, folder: RunFolder) -> None:
     remedy = "Use the best checkpoint." if has_improved else "No checkpoint beats the start."
     console.warn(
         f"This run made the model worse: its validation loss rose from {first:.4f} to {last:.4f}. "
-        f"{remedy} Likely causes: {'; '.join(_causes(forecast))}."
+        f"{remedy} Likely causes: {'; '.join(_causes(forecast, 'validation'))}."
     )
 
 
-def _causes(forecast: Forecast) -> list[str]:
+def _causes(forecast: Forecast, held_out: str) -> list[str]:
     settings, passes, causes = forecast.settings, forecast.schedule.passes, []
     if settings.logit_penalty and forecast.costs.work.spec.family == GPT:
         causes.append("--logit_penalty, which this family was not trained with (try 0)")
@@ -33,5 +60,5 @@ def _causes(forecast: Forecast) -> list[str]:
     causes.append(f"too high a rate (try --lr_init {settings.lr_init / 5:.2g})")
     if not (settings.warmup_steps or settings.warmup_tokens):
         causes.append("no warm-up (try --warmup_steps)")
-    causes.append("training data unlike the validation data (see `rwkvtrain prepare --show 3`)")
+    causes.append(f"training data unlike the {held_out} data (see `rwkvtrain prepare --show 3`)")
     return causes

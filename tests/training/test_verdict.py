@@ -47,6 +47,16 @@ def test_a_run_that_ends_worse_says_so_and_so_does_its_report(tmp_path, text_fil
     assert "2.0000 (step 0, before training; after it, 3.0000" in (tmp_path / "a.html").read_text()
 
 
+def test_without_validation_the_test_score_gives_the_verdict(tmp_path, text_file, capsys):
+    base = train(tmp_path / "base", text_file, max_steps=1).final
+    flags = tiny_flags(tmp_path / "run", text_file, load_model=base, test_file=text_file)
+    with trainer_scores(2, 3):
+        status, out, err = command(capsys, "finetune", *flags, "--max_steps=1")
+    assert status == 0
+    assert "Test loss: 2.0000 before, 3.0000 after (perplexity 7.39 to 20.09, bits" in out
+    assert "its test loss rose from 2.0000 to 3.0000" in err.splitlines()[-1]
+
+
 def test_a_better_checkpoint_is_named(tmp_path, text_file, capsys):
     _, out, err = last_lines(capsys, tmp_path, text_file, 2, 1, 4)
     assert "Use the best checkpoint" in err
