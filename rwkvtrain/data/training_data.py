@@ -23,6 +23,7 @@ class TrainingData:
     rows: Rows
     valid: Rows | None
     test: Rows | None
+    valid_part: Part | None  # a mixture has none
     test_part: Part | None
     fingerprints: dict[str, str]  # by flag
     # Only with --data_weights:
@@ -80,6 +81,7 @@ def load(
         rows=next(iter(found["data_file"].values())),
         valid=found["valid_file"].get(""),
         test=found["test_file"].get(""),
+        valid_part=chosen["valid_file"].get(""),
         test_part=chosen["test_file"].get(""),
         fingerprints={flag: _fingerprint(named) for flag, named in chosen.items() if named},
         source_names=[],

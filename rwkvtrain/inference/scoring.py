@@ -1,7 +1,7 @@
 """The loss over a set of rows, shared out over any number of processes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,10 @@ class Score:
     @property
     def loss(self) -> float:
         return self.nats / self.tokens
+
+
+def total(scores: Collection[Score]) -> Score:
+    return Score(sum(score.nats for score in scores), sum(score.tokens for score in scores))
 
 
 def score_share(

@@ -128,7 +128,9 @@ class Forecast:
         valid = min(data.valid_windows, settings.eval_windows or data.valid_windows)
         is_new_run = self.resumed_at[0] == 0  # and so validates before its first step
         rounds = self._validations + 1 if is_new_run else self._validations
-        batches = rounds * math.ceil(valid / at_once) + math.ceil(data.test_windows / at_once)
+        tests = 2 if is_new_run and settings.load_model else 1
+        batches = rounds * math.ceil(valid / at_once)
+        batches += tests * math.ceil(data.test_windows / at_once)
         working = self._steps_left * pace.step + batches * pace.scored_batch
         return pace.start + working + self._seconds_held_by_saves(working)
 

@@ -15,6 +15,7 @@ from rwkvtrain.data.rows import Rows
 from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.engine.base import Engine, StepResult
 from rwkvtrain.engine.feed import Feed
+from rwkvtrain.inference import scoring
 from rwkvtrain.inference.scoring import Score, score_share
 from rwkvtrain.training.checkpoint import Progress
 from rwkvtrain.training.metrics import Reporter
@@ -37,6 +38,9 @@ class Result:
     valid_loss: float | None
     test_loss: float | None = None
     signal: int = 0  # the signal that stopped it, if any
+    test_loss_before: float | None = None  # of a loaded model, before training
+    test_bits_per_byte: float | None = None  # chat data has none
+    test_bits_per_byte_before: float | None = None
 
 
 @dataclass
@@ -51,6 +55,7 @@ class Trainer:
     saver: Saver
     reporter: Reporter
     started: float  # on the monotonic clock
+    text_bytes: dict[str, int | None]  # by split: the size of the text that a score covers
 
     def __post_init__(self) -> None:
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
@@ -62,6 +67,8 @@ class Trainer:
         progress, steps, valid = self.progress, self.schedule.steps, self.data.valid
         if valid and progress.step == 0:
             self._validate(valid)
+        if self.data.test and self.settings.load_model and progress.step == 0:
+            self._score("test", self.data.test)
         while progress.step < steps:
             result = self._step(stop)
             if _FAILED_SAVE in result.stop_votes:
@@ -196,16 +203,24 @@ class Trainer:
         return best
 
     def _score(self, split: str, rows: Rows, most_rows: int | None = None) -> Score:
+        """The sources of a mixture are scored one by one, and share `most_rows` evenly."""
+        sources = self.data.valid_by_source if split == "valid" else {}
+        most_each = most_rows and max(1, most_rows // max(1, len(sources)))
+        each = {name: self._score_rows(name, own, most_each) for name, own in sources.items()}
+        score = scoring.total(each.values()) if each else self._score_rows(split, rows, most_rows)
+        self.reporter.score(split, score, self.text_bytes.get(split), each)
+        return score
+
+    def _score_rows(self, label: str, rows: Rows, most_rows: int | None) -> Score:
         engine = self.engine
         with console.progress(
-            f"Scoring {split}", min(len(rows), most_rows or len(rows))
+            f"Scoring {label}", min(len(rows), most_rows or len(rows))
         ) as advance:
             share = score_share(
                 rows, engine.entropy, self.settings.batch_size, engine.world, most_rows, advance
             )
         nats, tokens = engine.total(share.nats, share.tokens)
-        self.reporter.score(split, score := Score(nats, round(tokens)))
-        return score
+        return Score(nats, round(tokens))
 
     def _save(self, run_goes_on: bool) -> None:
         self.reporter.sync()
@@ -233,6 +248,7 @@ class Trainer:
     def _result(
         self, final: Path | None, test_loss: float | None = None, signal: int = 0
     ) -> Result:
+        before, after = self.reporter.test_before, self.reporter.test_after
         return Result(
             proj_dir=self.folder.path,
             final=final,
@@ -241,4 +257,7 @@ class Trainer:
             valid_loss=self.progress.valid_loss,
             test_loss=test_loss,
             signal=signal,
+            test_loss_before=before.get("test_loss_before"),
+            test_bits_per_byte=after.get("test_bits_per_byte"),
+            test_bits_per_byte_before=before.get("test_bits_per_byte_before"),
         )
