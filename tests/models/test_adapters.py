@@ -112,3 +112,21 @@ def test_targets(tmp_path, text_file):
         train(tmp_path / "run", text_file, resume=True, **options | {"lora_rank": 4})
     with pytest.raises(UserError, match="Pass --load_model"):
         train(tmp_path / "other", text_file, lora_rank=2)
+
+
+@pytest.mark.parametrize("model_type", ["RWKV-7", "GPT"])
+def test_lora_dropout_is_for_training_alone_and_survives_recomputing(
+    tmp_path, text_file, model_type
+):
+    run = TINY | SIZES | {"load_model": base_of(tmp_path, model_type, text_file), "lora_rank": 2}
+    run |= {"data_file": text_file, "valid_fraction": 0.001, "max_steps": 4, "lr_init": 0.05}
+    worker.run(**run, proj_dir=tmp_path / "none")
+    dropped = worker.run(**run, proj_dir=tmp_path / "dropped", lora_dropout=0.5)
+    assert curve(tmp_path / "none")[0] == curve(tmp_path / "dropped")[0]  # B starts at zero
+    assert curve(tmp_path / "none")[1] != curve(tmp_path / "dropped")[1]
+    run |= {"proj_dir": tmp_path / "recomputed", "lora_dropout": 0.5, "grad_cp": True}
+    worker.run(**run, signal_at=2)
+    worker.run(**run, resume=True)
+    assert_same_bits(tmp_path / "dropped", tmp_path / "recomputed")
+    without = worker.run(**run | {"lora_dropout": 0, "eval_windows": 99}, resume=True)
+    assert without.valid_loss == dropped.valid_loss
