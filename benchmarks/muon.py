@@ -1,9 +1,10 @@
 """Muon beside AdamW on the enwik8-small recipe, at equal steps and at equal time.
 
-    python benchmarks/muon.py enwik8-head
+    python benchmarks/muon.py enwik8-head [TOKENS]
 
 Each gets the best of three rates, and then three seeds. Time is that of the CPU, on one thread,
-so other programs disturb it little. It takes about 45 minutes.
+so other programs disturb it little. TOKENS shortens the runs: all 13 take about half an hour
+at 800000, and three times that at the recipe's own length.
 """
 
 import contextlib
@@ -31,6 +32,8 @@ class Run(NamedTuple):
 def train(optimizer: str, rate: float, seed: int, max_steps: int | None = None) -> Run:
     flags = {"config": "enwik8-small", "data_file": sys.argv[1], "eval_every": 0}
     flags |= {"optimizer": optimizer, "lr_init": rate, "seed": seed, "max_steps": max_steps}
+    if not max_steps and len(sys.argv) > 2:
+        flags["max_tokens"] = sys.argv[2]
     began = time.process_time()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         result = finetune.run(**flags, proj_dir=folder)

@@ -36,7 +36,8 @@ class Mixture(JoinedRows):
         # As typed, so that 0.1 and 0.9 give the order of 1 and 9.
         exact = [Fraction(str(weight)) for weight in weights]
         self.shares = [weight / sum(exact) for weight in exact]
-        self._shares_before = [Fraction(0), *itertools.accumulate(self.shares)]
+        whole = math.lcm(*(share.denominator for share in self.shares))
+        self._parts_before = [0, *itertools.accumulate(int(s * whole) for s in self.shares)]
 
     @property
     def tokens_per_row(self) -> float:
@@ -49,17 +50,18 @@ class Mixture(JoinedRows):
         The sources are halved until one is left. At each level, the first half has had its share
         of the positions so far, rounded; so a count is never off by more than a row for each.
         """
-        first, stop, before = 0, len(self.sources), self._shares_before
+        first, stop, before = 0, len(self.sources), self._parts_before
         while stop - first > 1:
             middle = (first + stop) // 2
-            share = (before[middle] - before[first]) / (before[stop] - before[first])
-            taken = _rounded(position * share)
-            if _rounded((position + 1) * share) > taken:
+            part, whole = before[middle] - before[first], before[stop] - before[first]
+            taken = _rounded(position * part, whole)
+            if _rounded((position + 1) * part, whole) > taken:
                 stop, position = middle, taken
             else:
                 first, position = middle, position - taken
         return first, position
 
 
-def _rounded(number: Fraction) -> int:
-    return math.floor(number + Fraction(1, 2))
+def _rounded(numerator: int, denominator: int) -> int:
+    """In whole numbers, so that it is exact at any position."""
+    return (2 * numerator + denominator) // (2 * denominator)

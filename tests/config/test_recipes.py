@@ -78,8 +78,26 @@ def test_it_is_listed_and_gives_its_command_source_and_standing(capsys, recipe):
         ("rwkv4-enwik8", "V100", 90e6),
         ("rwkv7-chat-lora", "V100", 1e7),
         ("new-language", "T4", 1e8),
+        ("rwkv7-2.9b-state", "V100", 1e7),
+        ("rwkv6-7b-state", "V100", 1e7),
     ],
 )
 def test_at_full_size_it_plans_without_weights_or_warnings(capsys, recipe, gpus, tokens):
     words = as_flags(config=recipe, gpus=gpus, data_tokens=tokens)
     assert json_of(capsys, "plan", *words)["warnings"] == []
+
+
+@pytest.mark.parametrize(("recipe", "most"), [("rwkv7-2.9b-state", 4.7e9), ("rwkv6-7b-state", 8e9)])
+def test_state_tuning_in_four_bits_needs_a_small_card(capsys, recipe, most):
+    words = as_flags(config=recipe, gpus="V100", data_tokens=1e7)
+    assert json_of(capsys, "plan", *words)["memory_bytes"] < most
+
+
+@pytest.mark.slow
+def test_mistral_7b_in_four_bits_fits_one_v100(capsys, tmp_path):
+    from transformers import MistralConfig
+
+    MistralConfig().save_pretrained(tmp_path)  # whose defaults are the 7B model's sizes
+    words = as_flags(config="mistral-7b-qlora", load_model=tmp_path, data_tokens=1e7)
+    plan = json_of(capsys, "plan", *words, "--gpus=V100-16GB")
+    assert plan["warnings"] == [] and plan["batch_size"] >= 4

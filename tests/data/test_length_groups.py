@@ -65,16 +65,16 @@ def test_each_row_comes_once_in_each_pass_wherever_a_run_joins(lengths, step_row
 
 
 def test_steps_are_the_same_for_any_split_and_come_in_no_order_of_length():
-    rows = Numbered(np.random.default_rng(0).integers(10, 100, 403))
+    rows = Numbered(np.random.default_rng(0).integers(10, 100, 1003))
 
     def numbers(*layout, seed=0):
-        steps = steps_of(rows, 80, *layout, seed=seed)
+        steps = steps_of(rows, 130, *layout, seed=seed)
         return [sorted(x[0] for own in step for b in own for x, _ in b) for step in steps]
 
     alone = numbers(8)
     assert alone == numbers(2, 2, 2) == numbers(1, 1, 8) != numbers(8, seed=1)
-    lengths = [rows.lengths[step[0]] for step in alone[:50]]
-    assert abs(np.corrcoef(lengths, range(50))[0, 1]) < 0.35
+    lengths = [rows.lengths[step[0]] for step in alone[:125]]
+    assert abs(np.corrcoef(lengths, range(125))[0, 1]) < 0.35
 
 
 @pytest.mark.parametrize("spread", ["even", "long tail"])

@@ -84,7 +84,7 @@ def test_a_new_weight_tokenises_nothing_and_zero_only_validates(
         "english.txt",
         "chats.jsonl",
     ]
-    monkeypatch.delattr(building, "build_corpus")
+    monkeypatch.setattr(building, "build_corpus", lambda *_: pytest.fail("tokenised again"))
     worker.run(**flags | {"data_weights": [0, 0.5], "max_steps": 2}, proj_dir=tmp_path / "run")
     seen = json.loads((tmp_path / "run.rank0.json").read_text())
     assert all(bytes(row).startswith(b"User:") for step in seen.values() for row in step)

@@ -76,7 +76,7 @@ def test_files_as_people_save_them_give_the_same_tokens(tmp_path):
 def test_it_trains_resumes_and_opens_in_transformers(
     tmp_path, flags, capsys, byte_level, kind, options, method
 ):
-    base, run = tmp_path / "base", tmp_path / "run"
+    base, run, out = tmp_path / "base", tmp_path / "run", tmp_path / "out"
     served.write_model(base, kind, **options)
     if kind == "gpt2":  # with rows to spare
         byte_level.save_for_transformers(base)
@@ -90,9 +90,7 @@ def test_it_trains_resumes_and_opens_in_transformers(
     scored = json_of(capsys, "evaluate", "--load_model", run, "--config", run / "config.yaml")
     assert scored["loss"] == pytest.approx(result.valid_loss, abs=1e-5)
 
-    assert (
-        command(capsys, "export", "--load_model", run, "--output", out := tmp_path / "out")[0] == 0
-    )
+    assert command(capsys, "export", "--load_model", run, "--output", out)[0] == 0
     old, new = AutoTokenizer.from_pretrained(base), AutoTokenizer.from_pretrained(out)
     assert (len(new), new.chat_template) == (len(old) + len(NEW), old.chat_template)
     ids, ours = new(TEXT).input_ids, rwkvtrain.load_model(out)

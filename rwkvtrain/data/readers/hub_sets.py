@@ -50,7 +50,7 @@ def fetch(word: str, default_split: str, cache: Path) -> list[Path]:
 
 
 def _download(request: _Request, draft: Path) -> None:
-    from huggingface_hub import DatasetCard, HfApi
+    from huggingface_hub import HfApi, metadata_load
 
     with _explained(request):
         client = HfApi(endpoint=os.environ.get("HF_ENDPOINT") or None)
@@ -58,7 +58,7 @@ def _download(request: _Request, draft: Path) -> None:
         declared: list[dict[str, Any]] = []
         if _CARD in names:
             card = hub.download_data(request.repository, _CARD, draft)
-            declared = DatasetCard.load(card, ignore_metadata_errors=True).data.get("configs") or []
+            declared = (metadata_load(card) or {}).get("configs") or []
             card.unlink()
         configs = _as_declared(declared, names) or _by_file_names(names)
     chosen = _split_of(request, _config_of(request, configs))

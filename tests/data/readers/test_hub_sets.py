@@ -29,6 +29,10 @@ configs:
 """
 
 
+def texts_of(word):
+    return [document.removesuffix("\0") for document in documents_of(word)]
+
+
 def lines(*texts):
     return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
 
@@ -49,13 +53,13 @@ def test_configs_and_splits_follow_the_card_and_are_fetched_once(publish, capsys
     files |= {f"sv/train-{n}.parquet": parquet(text=[f"del {n}"]) for n in (1, 0)}
     files |= {"en/a.jsonl": lines("a"), "en/more/b.jsonl": lines("b"), "en/c.txt": b"no"}
     hub = publish(files | {"suomi/train.json": b'[{"text": "yksi"}]', "suomi/test.json": b"[]"})
-    assert documents_of("hf:me/set") == documents_of("hf:me/set:en") == ["a", "b"]
-    assert documents_of("hf:me/set:fi") == ["yksi"]
-    assert documents_of("hf:me/set:sv:validation") == ["held"]
+    assert texts_of("hf:me/set") == texts_of("hf:me/set:en") == ["a", "b"]
+    assert texts_of("hf:me/set:fi") == ["yksi"]
+    assert texts_of("hf:me/set:sv:validation") == ["held"]
     both = ["prepare", "--data_file", "hf:me/set:sv", "--valid_file", "hf:me/set:sv"]
     found = json_of(capsys, *both)
-    assert documents_of(found["prefix"]) == ["del 0", "del 1"]
-    assert documents_of(found["valid"]["prefix"]) == ["held"]
+    assert texts_of(found["prefix"]) == ["del 0", "del 1"]
+    assert texts_of(found["valid"]["prefix"]) == ["held"]
     hub.clear()
     assert json_of(capsys, *both)["cached"]
 
@@ -73,7 +77,7 @@ def test_configs_and_splits_follow_the_card_and_are_fetched_once(publish, capsys
 def test_without_a_card_the_files_names_decide(publish, word, wanted, others):
     body = gzip.compress(lines("yes")) if wanted.endswith(".gz") else lines("yes")
     publish({wanted: body, "README.md": b"# No metadata"} | dict.fromkeys(others, lines("no")))
-    assert documents_of(word) == ["yes"]
+    assert texts_of(word) == ["yes"]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +94,7 @@ def test_without_a_card_the_files_names_decide(publish, word, wanted, others):
 def test_what_is_missing_is_named(publish, word, names, message):
     publish(dict.fromkeys(names, b"[]"))
     with pytest.raises(UserError, match=message):
-        documents_of(word)
+        texts_of(word)
 
 
 def test_a_run_records_the_name_and_resumes_without_the_hub(publish, tmp_path):
