@@ -1,6 +1,7 @@
 """Fine-tune RWKV, SpikeGPT and GPT-style language models.
 
-The public API is `rwkvtrain.load_model` and `rwkvtrain.finetune.run`. All else is internal.
+The public API is `rwkvtrain.load_model`, and `run` in `rwkvtrain.finetune`, `.evaluate`, `.export`
+and `.plan`. All else is internal.
 """
 
 import importlib
@@ -9,10 +10,11 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rwkvtrain import evaluate, export, finetune, plan
     from rwkvtrain.inference.model_loading import load_model
 
 __version__ = "0.1.0"
-__all__ = ["load_model"]
+__all__ = ["evaluate", "export", "finetune", "load_model", "plan"]
 
 # An idle OpenMP thread spins 300,000 times before it sleeps, which starves any other run on the
 # same cores; sleeping at once slows a lone run. libgomp reads this once, when torch loads it.
@@ -24,6 +26,10 @@ def __getattr__(name: str) -> Any:
     # Imported on demand, so that `--help` does not wait for torch.
     if name == "load_model":
         return importlib.import_module("rwkvtrain.inference.model_loading").load_model
-    if name == "finetune":
-        return importlib.import_module("rwkvtrain.finetune")
+    if name in __all__:
+        return importlib.import_module(f"rwkvtrain.{name}")
     raise AttributeError(f"module 'rwkvtrain' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})  # for completion in a notebook

@@ -1,25 +1,67 @@
-"""Score a model on a text, on one process or several."""
+"""Score a model on a text or on lm-eval's tasks, on one process or several."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config import cli
+from rwkvtrain.config import cli, flags
 from rwkvtrain.config.settings import Settings
+
+
+def run(argv: Sequence[object] = (), /, **keywords: object) -> dict[str, Any]:
+    """What --json prints. The flags come as a list, as keywords or both; keywords win."""
+    return evaluate(flags.parse("evaluate", cli.words_of(argv), keywords=keywords))
 
 
 def evaluate(settings: Settings) -> dict[str, Any]:
     order = ("test_file", "valid_file", "data_file")
-    if not (flag := next((flag for flag in order if getattr(settings, flag)), None)):
-        raise UserError("No data. Pass --data_file with a text file, or wikitext-2:test.")
+    flag = next((flag for flag in order if getattr(settings, flag)), None)
+    for name in ("task_dir", "limit"):
+        if getattr(settings, name) and not settings.tasks:
+            raise UserError(f"--{name} is for --tasks. Name the tasks, or drop it.")
+    if not flag and not settings.tasks:
+        raise UserError(
+            "No data. Pass --data_file with a text file or wikitext-2:test, or --tasks with a "
+            "benchmark such as lambada_openai."
+        )
+    for name in ("stride", "carry_state"):
+        if getattr(settings, name) and not flag:
+            raise UserError(f"--{name} is for --data_file, and changes no task. Drop it.")
 
-    from rwkvtrain.inference import perplexity
+    from rwkvtrain.inference import measuring
 
-    return perplexity.evaluate(settings, flag)
+    return measuring.evaluate(settings, flag)
 
 
 def _describe(result: dict[str, Any]) -> str:
+    parts = [_describe_text(result)] if "loss" in result else []
+    parts += [_describe_tasks(result)] if "tasks" in result else []
+    return "\n\n".join(parts)
+
+
+def _describe_tasks(result: dict[str, Any]) -> str:
+    protocol = result["protocol"]["tasks"]
+    table = [["task", "shots", "examples", "metric", "value", "std. error"]]
+    for name, figures in result["tasks"].items():
+        counts = protocol["n-samples"].get(name)
+        examples = "{effective:,} of {original:,}".format(**counts) if counts else ""
+        first = [name, str(protocol["n-shot"].get(name, "")), examples]
+        for key, value in figures.items():
+            metric, comma, filter_name = key.partition(",")
+            if comma and not metric.endswith("_stderr"):
+                label = metric if filter_name == "none" else f"{metric} ({filter_name})"
+                error = figures.get(f"{metric}_stderr,{filter_name}")
+                shown = f"{value:.6g}" if isinstance(value, float) else str(value)
+                table.append([*first, label, shown, f"{error:.3g}" if type(error) is float else ""])
+                first = [""] * len(first)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    return console.printable("\n".join(lines))
+
+
+def _describe_text(result: dict[str, Any]) -> str:
     from rwkvtrain.inference import scoring
 
     protocol, rows = result["protocol"], scoring.labelled(result)

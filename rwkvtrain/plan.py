@@ -8,8 +8,10 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import cli, flags
 
 
-def plan(argv: list[str]) -> dict[str, Any]:
-    settings = flags.parse("plan", argv)
+def run(argv: Sequence[object] = (), /, **keywords: object) -> dict[str, Any]:
+    """What --json prints. The flags come as a list, as keywords or both; keywords win."""
+    words = cli.words_of(argv)
+    settings = flags.parse("plan", words, keywords=keywords)
     if settings.data_tokens and not settings.gpus:
         raise UserError("--data_tokens is for --gpus. To time steps here, pass --data_file.")
 
@@ -18,7 +20,7 @@ def plan(argv: list[str]) -> dict[str, Any]:
 
     if settings.gpus:
         return summary.record(offline.forecast(settings), None)
-    return summary.record(*trial.forecast(lambda base: flags.parse("plan", argv, base)))
+    return summary.record(*trial.forecast(lambda base: flags.parse("plan", words, base, keywords)))
 
 
 def _describe(result: dict[str, Any]) -> str:
@@ -29,7 +31,7 @@ def _describe(result: dict[str, Any]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     return cli.execute(
-        lambda words: cli.report("plan", words, lambda _: plan(words), _describe), argv
+        lambda words: cli.report("plan", words, lambda _: run(words), _describe), argv
     )
 
 

@@ -38,6 +38,14 @@ def execute(action: Callable[[list[str]], int | None], argv: Sequence[str] | Non
         return 128 + signal.SIGINT
 
 
+def words_of(argv: Sequence[object]) -> list[str]:
+    """The first step of a command's `run`, which Python calls in place of `execute`."""
+    if isinstance(argv, str):
+        raise TypeError("argv is a list of words, such as ['--data_file', 'text.txt']")
+    console.forget_said()
+    return [str(word) for word in argv]
+
+
 def report(
     command: str,
     argv: Sequence[str],
@@ -51,3 +59,8 @@ def report(
     if console.rank() == 0:
         print(json.dumps(result, allow_nan=False) if settings.json else describe(result))
     return 0 if result.get("ok", True) else 1
+
+
+def stream(text: str) -> None:
+    """Print a model's text at once. A terminal shows its control characters, and obeys none."""
+    print(console.printable(text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -1,44 +1,59 @@
-"""From a prompt to text: the tokens that it becomes, and where the answer stops."""
+"""From a prompt to text: the tokens that it becomes, and where the text stops."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading
-from rwkvtrain.data.tokenization import chat
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.inference import sampling
+from rwkvtrain.inference.reading import Reader
 from rwkvtrain.models.interface import Model
 
 
-def prompt_tokens(settings: Settings, tokenizer: Tokenizer, embedding_size: int) -> list[int]:
-    has_prompt = bool(settings.prompt) and "prompt" in settings.given
-    if settings.chat:
-        prompt = chat.ask(settings.prompt, tokenizer)
-    elif tokenizer.start_of_document and not has_prompt:
-        prompt = list(tokenizer.start_of_document)
+def continuation(model: Model, prompt: str, settings: Settings) -> Iterator[str]:
+    """The prompt is checked now, and the text comes as it is drawn."""
+    tokenizer = model.tokenizer
+    if tokenizer.start_of_document and not prompt:
+        tokens = list(tokenizer.start_of_document)
     else:
-        prompt = tokenizer.started(tokenizer.encode(settings.prompt or "\n")).tolist()
-    if not prompt:
-        raise UserError("The tokenizer makes no token of this prompt. Pass a longer --prompt.")
-    loading.check_id(max(prompt), tokenizer, embedding_size, "--prompt")
+        tokens = tokenizer.started(tokenizer.encode(prompt or "\n")).tolist()
+    for loss in check_prompt(model, tokens):
+        console.warn(loss)
+    drawn = sampling.sample_tokens(Reader(model), tokens, tokenizer.vocab_size, settings)
+    return text_of(drawn, tokens, tokenizer, end_tokens(model), settings.stop)
+
+
+def check_prompt(model: Model, tokens: list[int]) -> list[str]:
+    """Refuse what the model cannot read. The result says what it will miss."""
+    tokenizer, losses = model.tokenizer, []
+    if not tokens:
+        raise UserError("The tokenizer makes no token of this prompt. Pass a longer one.")
+    loading.check_id(max(tokens), tokenizer, model.spec.vocab_size, "The prompt")
     if tokenizer.unseen:
-        console.warn(f"The vocabulary lacks {''.join(tokenizer.unseen)!r} from the prompt.")
-    return prompt
+        losses.append(f"The vocabulary lacks {''.join(tokenizer.unseen)!r} from the prompt.")
+        tokenizer.unseen.clear()
+    if 0 < (limit := model.spec.positions) < len(tokens):
+        losses.append(f"The model reads only the prompt's last {limit:,} tokens.")
+    return losses
 
 
-def continuation(
-    model: Model, tokenizer: Tokenizer, prompt: list[int], settings: Settings
-) -> Iterator[str]:
-    """The text comes as it is drawn."""
-    stops = chat.turn_stops(tokenizer) if settings.chat else chat.Stops()
-    ends = set(model.end_tokens | stops.tokens)
+def end_tokens(model: Model) -> frozenset[int]:
+    end = model.tokenizer.end_of_document
     # A SpikeGPT vocabulary has only the line break to end a document with.
-    if (end := tokenizer.end_of_document) is not None and tokenizer.decode([end]) != "\n":
-        ends.add(end)
-    drawn = sampling.sample_tokens(model, prompt, tokenizer.vocab_size, settings)
+    if end is None or model.tokenizer.decode([end]) == "\n":
+        return model.end_tokens
+    return model.end_tokens | {end}
+
+
+def text_of(
+    drawn: Iterable[int],
+    prompt: list[int],
+    tokenizer: Tokenizer,
+    ends: frozenset[int],
+    stops: tuple[str, ...],
+) -> Iterator[str]:
     tokens = itertools.takewhile(lambda token: token not in ends, drawn)
-    pieces = sampling.stream_text(tokens, prompt, tokenizer)
-    return sampling.answer_only(pieces, stops.texts) if settings.chat else pieces
+    return sampling.until(sampling.stream_text(tokens, prompt, tokenizer), stops)

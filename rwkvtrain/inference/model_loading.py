@@ -13,10 +13,12 @@ from rwkvtrain.config import flags
 from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading
-from rwkvtrain.data.rows import Rows
+from rwkvtrain.data.parts import Part
+from rwkvtrain.data.rows import Rows, scoring_rows
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.inference.speaker import Speaker
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.io import opening
+from rwkvtrain.models.io import opening, probe
 from rwkvtrain.models.io.weights import StoredModel
 from rwkvtrain.models.spec import GPT, ModelSpec
 from rwkvtrain.ops import choice
@@ -37,6 +39,7 @@ def load_model(
     """Open anything that --load_model takes, in fp32 and in eval mode, with any adapter merged.
 
     `model(tokens, state=None)` takes ids shaped (batch, time) and returns `(logits, state)`.
+    `model.generate(prompt)` and `model.chat(messages)` make text, through `model.tokenizer`.
     If a file may be RWKV-4 or SpikeGPT, each reading is scored on built-in English text, for
     which `tokenizer` is needed unless the vocabulary's size gives it away.
     """
@@ -48,6 +51,23 @@ def load_model(
         settings = _as_first_trained(stored, settings)
     model = open_stored(stored, settings, place, builtin_probe(stored, settings))
     return model.cast(place, torch.float32).eval()
+
+
+def load_for_sampling(settings: Settings) -> Model:
+    """For `generate` and `chat`."""
+    settings, device, stored = for_inference(settings)
+    tokenizer = tokenizer_of(stored, settings)
+
+    def probe_text() -> Rows:
+        if not settings.data_file:
+            return opening.english_rows(tokenizer)
+        part = Part.whole(loading.load(settings.data, "data_file", tokenizer))
+        return scoring_rows(part, probe.LENGTH, probe.LENGTH, "--data_file")
+
+    start_kernels(settings, device, stored.spec.head_size)
+    model = open_stored(stored, settings, device, probe_text)
+    model.tokenizer = tokenizer
+    return model.cast(device, hardware.DTYPES[settings.precision]).eval()
 
 
 def builtin_probe(stored: StoredModel, settings: Settings) -> Callable[[], Rows | None]:
@@ -88,7 +108,7 @@ def start_kernels(settings: Settings, device: torch.device, head_size: int = 0) 
 
 
 def for_inference(settings: Settings) -> tuple[Settings, torch.device, StoredModel]:
-    """The first steps of `evaluate` and `generate`."""
+    """The first steps of `evaluate`, `generate` and `chat`."""
     device = hardware.choose_device(settings.device)
     wanted = "fp32" if settings.precision == "auto" else settings.precision
     precision = hardware.choose_precision(wanted, hardware.capability(device))
@@ -129,4 +149,5 @@ def open_stored(
     # Bound to the vocabulary alone, so that the model does not keep its files mapped.
     vocabulary = opening.vocabulary_of(stored)
     model.find_tokenizer = functools.partial(loading.choose_tokenizer, settings.data, vocabulary)
+    model.speaker = Speaker()
     return model

@@ -1,4 +1,4 @@
-"""The work of `evaluate`. Processes share out the windows, and need no process group."""
+"""Score a model on a text. Processes share out the windows, and need no process group."""
 
 import dataclasses
 import math
@@ -7,66 +7,64 @@ from typing import Any
 import numpy as np
 import torch
 
-from rwkvtrain.base import console, hardware
+from rwkvtrain.base import console
 from rwkvtrain.base.errors import RunError, UserError
-from rwkvtrain.config.settings import AUTO_BATCH, Settings
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading, parts, rows
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.rendezvous import Rendezvous, World
-from rwkvtrain.inference import model_loading, scoring
+from rwkvtrain.inference import scoring
 from rwkvtrain.inference.firing_rates import SpikeCounter
 from rwkvtrain.inference.scoring import Score
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening
+from rwkvtrain.models.io.weights import StoredModel
 from rwkvtrain.models.loss import Objective
-from rwkvtrain.ops import cpu_runtime
-from rwkvtrain.planning import batching, out_of_memory
 
 
-def evaluate(settings: Settings, flag: str) -> dict[str, Any]:
-    """Score the sources that `flag` names."""
-    with Rendezvous(World.from_environment(), settings.timeout) as rendezvous:
-        settings, device, stored = model_loading.for_inference(settings)
-        held_out = settings.valid_fraction if flag == "data_file" else None
-        split = "train" if held_out else "valid" if flag == "valid_file" else "test"
-        tokenizer = loading.choose_tokenizer(
-            settings.data, opening.vocabulary_of(stored), flag, split
-        )
-        corpus = loading.load(settings.data, flag, tokenizer, split)
-        name = " ".join(getattr(settings, flag)[:3])
-        loading.check_ids(corpus, tokenizer, stored.spec.vocab_size, name)
-        if settings.carry_state or corpus.facts.chat:  # no window starts in the middle of a text
-            corpus = dataclasses.replace(corpus, window_start=None)
-        part = parts.hold_out(corpus, held_out)[1] if held_out else parts.Part.whole(corpus)
-        windows = _windows(part, settings, name)
-        backend = model_loading.start_kernels(settings, device, stored.spec.head_size)
-        with out_of_memory.memory_explained(settings, training=False), cpu_runtime.tuned(backend):
-            model = model_loading.open_stored(stored, settings, device, lambda: windows)
-            protocol: dict[str, Any] = {
-                "model_type": model.spec.model_type,
-                "spike_embedding": model.spec.spike_embedding,
-                "data_hash": corpus.facts.fingerprint,
-                "valid_fraction": held_out,
-                "tokenizer": tokenizer.kind,
-                "tokenizer_hash": tokenizer.fingerprint,
-                "ctx_len": settings.ctx_len,
-                "stride": settings.stride or settings.ctx_len,
-                "carry_state": settings.carry_state,
-                "bos": list(tokenizer.start_of_document) or None,
-                "window_start": "text" if corpus.window_start is None else "bos",
-                "precision": settings.precision,
-            }
-            rendezvous.agree({key: str(value) for key, value in protocol.items()})
-            score, spikes = _score(model, windows, settings, device, rendezvous)
+@dataclasses.dataclass(frozen=True)
+class Text:
+    tokenizer: Tokenizer
+    part: parts.Part
+    windows: rows.Rows
+    protocol: dict[str, Any]
+
+
+def read_text(settings: Settings, flag: str, stored: StoredModel) -> Text:
+    """The sources that `flag` names."""
+    held_out = settings.valid_fraction if flag == "data_file" else None
+    split = "train" if held_out else "valid" if flag == "valid_file" else "test"
+    tokenizer = loading.choose_tokenizer(settings.data, opening.vocabulary_of(stored), flag, split)
+    corpus = loading.load(settings.data, flag, tokenizer, split)
+    name = " ".join(getattr(settings, flag)[:3])
+    loading.check_ids(corpus, tokenizer, stored.spec.vocab_size, name)
+    if settings.carry_state or corpus.facts.chat:  # no window starts in the middle of a text
+        corpus = dataclasses.replace(corpus, window_start=None)
+    part = parts.hold_out(corpus, held_out)[1] if held_out else parts.Part.whole(corpus)
+    protocol = {
+        "data_hash": corpus.facts.fingerprint,
+        "valid_fraction": held_out,
+        "ctx_len": settings.ctx_len,
+        "stride": settings.stride or settings.ctx_len,
+        "carry_state": settings.carry_state,
+        "window_start": "text" if corpus.window_start is None else "bos",
+    }
+    return Text(tokenizer, part, _windows(part, settings, name), protocol)
+
+
+def measure(
+    model: Model, text: Text, settings: Settings, batch_size: int, rendezvous: Rendezvous
+) -> dict[str, Any]:
+    """This leaves hooks on a SpikeGPT, which is then good for nothing else."""
+    score, spikes = _score(model, text.windows, settings, batch_size, rendezvous)
     if not math.isfinite(score.loss):
         raise RunError("The loss is not finite: the model overflows. Try --precision fp32.")
-    result = scoring.figures(score, part, tokenizer)
-    protocol |= {"bytes": result.pop("bytes"), "words": result.pop("words")}
-    protocol |= {"data": list(getattr(settings, flag)), "kernel": backend.name}
+    result = scoring.figures(score, text.part, text.tokenizer)
     if model.spec.spiking:
         rates = spikes.reshape(-1, 2) / (score.tokens * model.spec.n_embd)
         layers = [{"att": att, "ffn": ffn} for att, ffn in rates.tolist()]
         result["firing_rates"] = {"mean": float(rates.mean()), "layers": layers}
-    return result | {"protocol": protocol}
+    return result
 
 
 def _windows(part: parts.Part, settings: Settings, name: str) -> rows.Rows:
@@ -82,21 +80,13 @@ def _windows(part: parts.Part, settings: Settings, name: str) -> rows.Rows:
 
 @torch.no_grad()
 def _score(
-    model: Model,
-    windows: rows.Rows,
-    settings: Settings,
-    device: torch.device,
-    rendezvous: Rendezvous,
+    model: Model, windows: rows.Rows, settings: Settings, size: int, rendezvous: Rendezvous
 ) -> tuple[Score, np.ndarray]:
     """Over all processes; with each layer of neurons' spikes."""
-    world, size = rendezvous.world, settings.batch_size
+    world, device = rendezvous.world, next(model.parameters()).device
     if settings.carry_state:
         world, size = World(), 1  # each window needs the one before, so rank 0 takes them all
-    elif size == AUTO_BATCH:
-        size = min(
-            rendezvous.exchange("batch", batching.largest_for_scoring(model, settings, device))
-        )
-    objective = Objective(model.cast(device, hardware.DTYPES[settings.precision])).eval()
+    objective = Objective(model).eval()
     counter, state, share = SpikeCounter(model), None, Score(0.0, 0)
 
     def entropy(batch: rows.Row) -> torch.Tensor:

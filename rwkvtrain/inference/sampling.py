@@ -9,31 +9,45 @@ from torch import Tensor
 from rwkvtrain.base.errors import RunError
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.tokenization.tokenizers import UNKNOWN, Tokenizer
-from rwkvtrain.models.interface import Model
+from rwkvtrain.inference.reading import Reader
 
-_PROMPT_SPAN = 1024
 _CONTEXT_TOKENS = 8
 
 
-@torch.no_grad()
+class Sampler:
+    """Draws the tokens of one text. Ids from `vocab_size` on are padding, and are never drawn."""
+
+    def __init__(self, prompt: list[int], vocab_size: int, settings: Settings) -> None:
+        self._settings, self._generator = settings, torch.Generator().manual_seed(settings.seed)
+        self._seen = torch.zeros(vocab_size, dtype=torch.bool)
+        self._seen[prompt] = True
+
+    def draw(self, logits: Tensor) -> int:
+        logits = logits[: len(self._seen)].double().cpu()
+        if (penalty := self._settings.repetition_penalty) != 1:
+            penalised = torch.where(logits < 0, logits * penalty, logits / penalty)
+            logits = torch.where(self._seen[: len(logits)], penalised, logits)
+        token = pick(logits, self._settings, self._generator)
+        self._seen[token] = True
+        return token
+
+
 def sample_tokens(
-    model: Model, prompt: list[int], vocab_size: int, settings: Settings
+    reader: Reader, prompt: list[int], vocab_size: int, settings: Settings
 ) -> Iterator[int]:
-    """Ids from `vocab_size` on are padding, and are never drawn."""
-    generator = torch.Generator().manual_seed(settings.seed)
-    device = next(model.parameters()).device
-    pending, state, window = prompt, None, []
-    for _ in range(settings.max_new_tokens):
-        window += pending
-        if 0 < (limit := model.spec.positions) < len(window):
-            # A long prompt keeps all that fits. Later, it starts again from the newer half.
-            kept = limit if state is None else math.ceil(limit / 2)
-            window = window[-kept:]
-            pending, state = list(window), None
-        for span in torch.tensor([pending], device=device).split(_PROMPT_SPAN, dim=1):
-            logits, state = model(span, state, last_only=True)
-        pending = [pick(logits[0, -1, :vocab_size].double().cpu(), settings, generator)]
-        yield pending[0]
+    sampler, limit = Sampler(prompt, vocab_size, settings), reader.model.spec.positions
+    # A long prompt keeps all that fits. Later, it starts again from the newer half.
+    window = prompt[-limit:]
+    token = sampler.draw(reader.read(window))
+    yield token
+    for _ in range(settings.max_new_tokens - 1):
+        window.append(token)
+        if 0 < limit < len(window):
+            window = window[-math.ceil(limit / 2) :]
+            token = sampler.draw(reader.read(window))
+        else:
+            token = sampler.draw(reader.append(token))
+        yield token
 
 
 def pick(logits: Tensor, settings: Settings, generator: torch.Generator) -> int:
@@ -73,18 +87,27 @@ def _whole_characters(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
     return tail
 
 
-def answer_only(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
-    """The text up to the first of `stops`, without the white space around it."""
-    held, started = "", False
+def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
+    """The text up to the first of `stops`. No piece is asked for after that."""
+    held = ""
     for piece in pieces:
         held += piece
         if found := [at for stop in stops if (at := held.find(stop)) >= 0]:
             held = held[: min(found)]
             break
-        # What may yet turn out to be the start of a stop, or the end, has to wait.
+        # What may yet turn out to be the start of a stop has to wait.
         undecided = (n for n in range(len(held)) if any(s.startswith(held[n:]) for s in stops))
-        sure = held[: next(undecided, len(held))].rstrip()
-        if sure:
+        if sure := held[: next(undecided, len(held))]:
+            yield sure
+            held = held[len(sure) :]
+    yield held
+
+
+def stripped(pieces: Iterable[str]) -> Iterator[str]:
+    """The text without the white space around it."""
+    held, started = "", False
+    for piece in pieces:
+        held += piece
+        if sure := held.rstrip():
             yield sure if started else sure.lstrip()
             held, started = held[len(sure) :], True
-    yield held.rstrip() if started else held.strip()

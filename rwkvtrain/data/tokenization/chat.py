@@ -47,9 +47,10 @@ def render(conversation: Conversation, tokenizer: Tokenizer) -> Rendering:
     return Rendering(renderer.segments(LONGEST_CONVERSATION), left_out)
 
 
-def ask(question: str, tokenizer: Tokenizer) -> list[int]:
-    """The tokens after which a model that was tuned on `render` gives its answer."""
-    conversation = Conversation([{"role": "user", "content": question}], "--prompt")
+def ask(conversation: Conversation | str, tokenizer: Tokenizer) -> list[int]:
+    """The tokens after which a model that was tuned on `render` gives its next answer."""
+    if isinstance(conversation, str):
+        conversation = Conversation([{"role": "user", "content": conversation}], "--prompt")
     if tokenizer.chat_template:
         assert isinstance(tokenizer, HuggingFaceTokenizer)
         return tokenizer.encode(templates.Renderer(tokenizer, conversation).prompt()).tolist()

@@ -1,0 +1,86 @@
+"""Answer the turns of a conversation, in the form that chat data is trained in."""
+
+import bisect
+from collections.abc import Iterable, Iterator
+
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.readers.findings import Findings
+from rwkvtrain.data.readers.messages import Conversation, Message, Transcript
+from rwkvtrain.data.tokenization import chat
+from rwkvtrain.inference import generation, sampling
+from rwkvtrain.inference.reading import Reader
+from rwkvtrain.models.interface import Messages, Model
+
+_WHERE = "The chat"
+
+
+class Dialogue:
+    """An answer depends on the messages alone. What earlier calls read only saves time."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._model, self._settings, self._reader = model, settings, Reader(model)
+        self._warned: set[str] = set()
+        self.was_cut = False  # whether --max_new_tokens ended the last answer
+
+    def answer(self, messages: Messages) -> Iterator[str]:
+        """The messages are checked now, and the text comes as it is drawn."""
+        model, tokenizer, settings = self._model, self._model.tokenizer, self._settings
+        prompt = self._prompt(self._with_system(messages))
+        for loss in generation.check_prompt(model, prompt):
+            self._warn_once(loss)
+        turn = chat.turn_stops(tokenizer)
+        ends, stops = generation.end_tokens(model) | turn.tokens, turn.texts + settings.stop
+        drawn = sampling.sample_tokens(self._reader, prompt, tokenizer.vocab_size, settings)
+        text = generation.text_of(self._watched(drawn), prompt, tokenizer, ends, stops)
+        return sampling.stripped(text)
+
+    def _watched(self, drawn: Iterable[int]) -> Iterator[int]:
+        self.was_cut = False
+        yield from drawn
+        self.was_cut = True
+
+    def _with_system(self, messages: Messages) -> list[Message]:
+        transcript = Transcript(_WHERE, Findings())
+        transcript.add_turns(messages)
+        found, system = transcript.messages, self._settings.system
+        if not found:
+            raise UserError('There is no message. Pass [{"role": "user", "content": "..."}].')
+        if system is None:
+            return found
+        if found[0]["role"] == "system":
+            raise UserError("The messages have a system prompt already. Leave out `system`.")
+        return [{"role": "system", "content": system}, *found]
+
+    def _prompt(self, messages: list[Message]) -> list[int]:
+        """Where positions run out, the oldest exchanges go, and the system prompt stays."""
+        prompt, limit = self._tokens(messages), self._model.spec.positions
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        if system and self._is_left_out(system[0]):
+            self._warn_once("The chat template leaves out the system prompt.")
+        room = limit - min(self._settings.max_new_tokens, limit // 2)
+        questions = [at for at, message in enumerate(messages) if message["role"] == "user"]
+        if not limit or len(prompt) <= room or len(questions) < 2:
+            return prompt
+        self._warn_once(f"The model has {limit:,} positions, so it forgets the oldest turns.")
+
+        def starting_at(question: int) -> list[int]:
+            return self._tokens(system + messages[question:])
+
+        # The last question stays even if it does not fit.
+        first = bisect.bisect(questions[:-1], False, key=lambda at: len(starting_at(at)) <= room)
+        return starting_at(questions[first])
+
+    def _is_left_out(self, system: Message) -> bool:
+        question = {"role": "user", "content": "?"}
+        longer = system | {"content": f"{system['content']} and more"}
+        return self._tokens([system, question]) == self._tokens([longer, question])
+
+    def _tokens(self, messages: list[Message]) -> list[int]:
+        return chat.ask(Conversation(messages, _WHERE), self._model.tokenizer)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            console.warn(message)

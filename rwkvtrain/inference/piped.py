@@ -1,0 +1,76 @@
+"""Text that is piped in, read as a file of training data would be."""
+
+import io
+import select
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import UserError
+
+LONGEST = 1 << 24  # characters in a prompt or a turn
+PATIENCE = 10.0  # seconds
+
+
+def is_terminal() -> bool:
+    return sys.stdin is not None and not sys.stdin.closed and sys.stdin.isatty()
+
+
+def prompt(encoding: str | None) -> str:
+    """All of it but the last line end, which `echo` and editors add. Empty if there is none."""
+    if is_terminal() or _stays_silent():
+        return ""
+    text = io.StringIO()
+    for line in lines(encoding):
+        text.write(line)
+        _check_length(text.tell())
+    return text.getvalue().removesuffix("\n")
+
+
+def lines(encoding: str | None) -> Iterator[str]:
+    """Each as soon as it arrives."""
+    if sys.stdin is None or sys.stdin.closed:
+        return
+    with suppress(OSError):  # nohup leaves a stdin that cannot be read
+        encoding = _decode_as(encoding)
+        try:
+            line = sys.stdin.readline(LONGEST + 1).removeprefix("\ufeff")
+            while line:
+                _check_length(len(line))
+                yield line
+                line = sys.stdin.readline(LONGEST + 1)
+        except UnicodeError:
+            raise UserError(
+                f"The piped text is not valid {encoding}. Name its encoding, such as --encoding "
+                "cp1252."
+            ) from None
+
+
+def _decode_as(encoding: str | None) -> str | None:
+    if not isinstance(sys.stdin, io.TextIOWrapper):
+        return encoding
+    if encoding == "raw":
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
+        return encoding
+    head = sys.stdin.buffer.peek(4) if isinstance(sys.stdin.buffer, io.BufferedReader) else b""
+    encoding = files.marked_encoding(head) or encoding or "utf-8"
+    sys.stdin.reconfigure(encoding=encoding, errors="strict", newline=None)
+    return encoding
+
+
+def _stays_silent() -> bool:
+    """Programs that start others often leave them a pipe that they never write to or close."""
+    with suppress(OSError, TypeError, ValueError):  # it is closed, or is no file
+        if not select.select([sys.stdin], [], [], PATIENCE)[0]:
+            console.warn(
+                f"Nothing was piped in for {PATIENCE:.0f} seconds, so there is no prompt. To wait "
+                'for a slow program, pass --prompt "$(PROGRAM)".'
+            )
+            return True
+    return False
+
+
+def _check_length(characters: int) -> None:
+    if characters > LONGEST:
+        raise UserError(f"The piped text is over {LONGEST:,} characters. Pass a shorter prompt.")

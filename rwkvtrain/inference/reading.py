@@ -1,0 +1,66 @@
+"""Feed a model tokens, and keep its recurrent state or key-value cache for those that follow."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rwkvtrain.models.interface import Model
+
+_SPAN = 1024  # tokens in one call, which bounds the memory of a long prompt
+
+
+class _Place(NamedTuple):
+    length: int = 0  # of the tokens that led to this state
+    state: Any = None
+
+
+class Reader:
+    """Reads each text from where it parts from the last one, or from a state kept before that.
+
+    A conversation's tokens do not simply grow: a template may write a turn differently once
+    another follows, and a model may spell its answer in other tokens than the tokenizer would.
+    No state can be wound back, so a copy is kept from where the last two texts parted.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model, self._device = model, next(model.parameters()).device
+        self._tokens: list[int] = []
+        self._latest = self._kept = _Place()
+
+    @property
+    def state(self) -> Any:
+        return self._latest.state
+
+    def read(self, tokens: list[int]) -> Tensor:
+        """The logits that follow these tokens, as if they were the first that the model saw."""
+        shared = _shared_length(self._tokens, tokens[:-1])
+        if self._kept.length > shared:
+            self._kept = _Place()
+        if not self._kept.length <= self._latest.length <= shared:
+            self._latest = copy.deepcopy(self._kept)
+        self._tokens = list(tokens)
+        if self._latest.length < shared:
+            self._advance(shared)
+        self._kept = copy.deepcopy(self._latest)
+        return self._advance(len(tokens))
+
+    def append(self, token: int) -> Tensor:
+        self._tokens.append(token)
+        return self._advance(len(self._tokens))
+
+    @torch.no_grad()
+    def _advance(self, length: int) -> Tensor:
+        # A cache is extended in place, layer by layer, so Ctrl-C would leave it half changed.
+        (start, state), self._latest = self._latest, _Place()
+        pending = torch.tensor([self._tokens[start:length]], device=self._device)
+        for span in pending.split(_SPAN, dim=1):
+            logits, state = self.model(span, state, last_only=True)
+        self._latest = _Place(length, state)
+        return logits[0, -1]
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
