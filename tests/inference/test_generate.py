@@ -1,3 +1,7 @@
+import io
+import os
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,8 +10,9 @@ from hypothesis import strategies as st
 import rwkvtrain
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.tokenization.tokenizers import ByteTokenizer
-from rwkvtrain.inference import sampling
-from tests.runs import command, json_of, train
+from rwkvtrain.inference import piped, sampling
+from tests import served
+from tests.runs import command, json_of, refused, train
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +37,84 @@ def test_greedy_text_is_what_the_parallel_model_predicts(capsys, final):
 def test_the_seed_fixes_the_text(capsys, final):
     texts = [generated(capsys, final, "--seed", seed) for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
+
+
+def test_text_ends_before_the_first_stop(capsys, final):
+    drawn = generated(capsys, final).removeprefix("The ")
+    stops = [drawn[20:24], drawn[9:13], "The "]  # the prompt's own text stops nothing
+    first = min(at for stop in stops if (at := drawn.find(stop)) >= 0)
+    found = generated(capsys, final, *(f"--stop={stop}" for stop in stops))
+    assert first > 0
+    assert found == f"The {drawn[:first]}\n"
+
+
+@pytest.mark.parametrize("penalty", [0.7, 1.5])
+def test_the_repetition_penalty_is_transformers(tmp_path, penalty):
+    tokenizer, theirs = served.write_tokenizer(tmp_path), served.write_model(tmp_path)
+    prompt = torch.tensor([tokenizer("The value of").input_ids])
+    unused = list(range(len(tokenizer), served.VOCAB_SIZE))
+    options = {"max_new_tokens": 40, "repetition_penalty": penalty}
+    expected = theirs.generate(prompt, do_sample=False, suppress_tokens=unused, **options)[0]
+    model = rwkvtrain.load_model(tmp_path)
+    asked, drawn = prompt[0].tolist(), expected[prompt.shape[1] :].tolist()
+    found = model.generate("The value of", temperature=0, **options)
+    assert found == "".join(sampling.stream_text(drawn, asked, model.tokenizer))
+    assert found != model.generate("The value of", temperature=0, max_new_tokens=40)
+
+
+def pipe_in(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("é\nThe ", "utf-8"), ("é\r\nThe \r\n", "utf-8-sig"), ("é\r\nThe \r\n", "utf-16")],
+)
+def test_a_piped_prompt_is_like_a_typed_one(capsys, monkeypatch, final, text, encoding):
+    words = ["generate", "--load_model", final, "--max_new_tokens", 20]
+    pipe_in(monkeypatch, text.encode(encoding))
+    typed = command(capsys, *words, "--prompt", "é\nThe ")[1]
+    assert sys.stdin.buffer.tell() == 0
+    assert command(capsys, *words)[1] == typed
+
+
+def test_a_stdin_with_nothing_in_it_is_no_prompt(capsys, monkeypatch, final):
+    words = ["generate", "--load_model", final, "--max_new_tokens", 20]
+    expected = command(capsys, *words, "--prompt=")[1]
+    monkeypatch.setattr(piped, "PATIENCE", 0.01)
+    silent, writer = os.pipe()
+    with os.fdopen(silent) as never_closed, os.fdopen(writer, "w"):
+        monkeypatch.setattr(sys, "stdin", never_closed)
+        _, out, err = command(capsys, *words)
+    assert (out, "Nothing was piped in" in err) == (expected, True)
+    for stdin in (None, never_closed, io.StringIO()):
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert command(capsys, *words)[:2] == (0, expected)
+
+
+def test_piped_text_that_is_no_prompt_is_refused(capsys, monkeypatch, final):
+    pipe_in(monkeypatch, "café".encode("cp1252"))
+    assert "--encoding" in refused(capsys, "generate", "--load_model", final)
+    pipe_in(monkeypatch, "café".encode("cp1252"))
+    assert command(capsys, "generate", "--load_model", final, "--encoding=cp1252")[1][:4] == "café"
+    monkeypatch.setattr(piped, "LONGEST", 9)
+    pipe_in(monkeypatch, b"y\n" * 9)
+    assert "over 9 characters" in refused(capsys, "generate", "--load_model", final)
+
+
+def test_a_loaded_model_generates_what_the_command_does(capsys, final):
+    model = rwkvtrain.load_model(final)
+    text = model.generate("The ", max_new_tokens=30, seed=3, top_k=5)
+    assert generated(capsys, final, "--seed", 3, "--top_k", 5) == f"The {text}\n"
+    assert model.generate("The ", seed=3, top_k=5, stop=text[9:]) == text[:9]
+    assert model.tokenizer.decode(model.tokenizer.encode("é")) == "é"
+    for mistake, message in (
+        ({"temprature": 0}, "Did you mean temperature"),
+        ({"device": "cpu"}, "unknown keyword"),
+        ({"top_p": 2}, "at most 1"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            model.generate("The ", **mistake)
 
 
 @pytest.mark.parametrize(

@@ -83,8 +83,9 @@ def test_rwkv_s_form_stops_before_the_next_user(tmp_path, capsys):
 
 @given(st.lists(st.sampled_from(["\n", "\n\n", "U", "ser", ":", " ", "a", "User:"])))
 def test_a_stop_is_found_however_the_text_arrives(pieces):
-    found = "".join(sampling.answer_only(pieces, ["\n\nUser:"]))
-    assert found == "".join(pieces).partition("\n\nUser:")[0].strip()
+    expected = "".join(pieces).partition("\n\nUser:")[0]
+    assert "".join(sampling.until(pieces, ["\n\nUser:"])) == expected
+    assert "".join(sampling.stripped(sampling.until(pieces, ["\n\nUser:"]))) == expected.strip()
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
