@@ -55,10 +55,10 @@ class Dialogue:
 
     def _prompt(self, messages: list[Message]) -> list[int]:
         """Where positions run out, the oldest exchanges go, and the system prompt stays."""
-        prompt, limit = self._tokens(messages), self._model.spec.positions
         system = messages[:1] if messages[0]["role"] == "system" else []
         if system and self._is_left_out(system[0]):
             self._warn_once("The chat template leaves out the system prompt.")
+        prompt, limit = self._tokens(messages), self._model.spec.positions
         room = limit - min(self._settings.max_new_tokens, limit // 2)
         questions = [at for at, message in enumerate(messages) if message["role"] == "user"]
         if not limit or len(prompt) <= room or len(questions) < 2:
@@ -78,6 +78,7 @@ class Dialogue:
         return self._tokens([system, question]) == self._tokens([longer, question])
 
     def _tokens(self, messages: list[Message]) -> list[int]:
+        self._model.tokenizer.unseen.clear()
         return chat.ask(Conversation(messages, _WHERE), self._model.tokenizer)
 
     def _warn_once(self, message: str) -> None:

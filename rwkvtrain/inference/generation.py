@@ -16,6 +16,7 @@ from rwkvtrain.models.interface import Model
 def continuation(model: Model, prompt: str, settings: Settings) -> Iterator[str]:
     """The prompt is checked now, and the text comes as it is drawn."""
     tokenizer = model.tokenizer
+    tokenizer.unseen.clear()
     if tokenizer.start_of_document and not prompt:
         tokens = list(tokenizer.start_of_document)
     else:
@@ -34,7 +35,6 @@ def check_prompt(model: Model, tokens: list[int]) -> list[str]:
     loading.check_id(max(tokens), tokenizer, model.spec.vocab_size, "The prompt")
     if tokenizer.unseen:
         losses.append(f"The vocabulary lacks {''.join(tokenizer.unseen)!r} from the prompt.")
-        tokenizer.unseen.clear()
     if 0 < (limit := model.spec.positions) < len(tokens):
         losses.append(f"The model reads only the prompt's last {limit:,} tokens.")
     return losses

@@ -26,6 +26,8 @@ class Reader:
 
     def __init__(self, model: Model) -> None:
         self.model, self._device = model, next(model.parameters()).device
+        # transformers' Mamba layers heed their state only when they are given a single token.
+        self._later_span = 1 if getattr(model.network, "_is_stateful", False) else _SPAN
         self._tokens: list[int] = []
         self._latest = self._kept = _Place()
 
@@ -54,9 +56,10 @@ class Reader:
     def _advance(self, length: int) -> Tensor:
         # A cache is extended in place, layer by layer, so Ctrl-C would leave it half changed.
         (start, state), self._latest = self._latest, _Place()
-        pending = torch.tensor([self._tokens[start:length]], device=self._device)
-        for span in pending.split(_SPAN, dim=1):
-            logits, state = self.model(span, state, last_only=True)
+        while start < length:
+            stop = min(length, start + (self._later_span if start else _SPAN))
+            span = torch.tensor([self._tokens[start:stop]], device=self._device)
+            (logits, state), start = self.model(span, state, last_only=True), stop
         self._latest = _Place(length, state)
         return logits[0, -1]
 

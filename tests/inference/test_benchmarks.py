@@ -16,7 +16,8 @@ from rwkvtrain.engine.rendezvous import Rendezvous, World
 from tests import served
 from tests.models.io.test_export import in_the_rwkv_package
 from tests.models.live import live_model
-from tests.runs import command, json_of, refused, train
+from tests.runs import ROOT, command, json_of, refused, train
+from tests.test_docs import blocks
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("lm-eval")]  # its import takes seconds
 
@@ -177,6 +178,16 @@ def test_a_batch_is_continued_as_each_prompt_alone(tmp_path, family):
         assert found == [model.generate(text, seed=n, **flags) for n, text in enumerate(prompts)]
 
     check()
+
+
+def test_the_manual_s_own_task_runs(flags, home, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("rwkvtrain.inference.benchmarks.harness._BOOTSTRAP_SAMPLES", 10)
+    (tmp_path / "task.yaml").write_text(*blocks(ROOT / "docs/evaluating.md", "yml"))
+    (tmp_path / "lambada.jsonl").write_bytes((home / "data.jsonl").read_bytes())
+    found = json_of(capsys, *flags, "--task_dir", tmp_path, "--tasks", "last_word")["tasks"]
+    assert found["last_word"]["perplexity,none"] > 1
 
 
 def test_a_text_and_tasks_together_give_both(flags, home, capsys):

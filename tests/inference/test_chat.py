@@ -27,6 +27,7 @@ KINDS = {
     "thinking": ("thinking", "llama", {}),
     "sliding": ("instructions", "mistral", {"sliding_window": 8, "num_key_value_heads": 2}),
     "short": ("plain", "gpt2", {"max_position_embeddings": 96}),
+    "mamba": ("plain", "mamba", {}),
     "deaf": ("{{ messages[-1].content }}", "llama", {}),
 }
 
@@ -61,7 +62,7 @@ def tokens_fed(model):
     return patch.object(model, "forward", wraps=model.forward)
 
 
-@pytest.mark.parametrize("kind", ["RWKV-4", "RWKV-7", "plain", "sliding"])
+@pytest.mark.parametrize("kind", ["RWKV-4", "RWKV-7", "plain", "sliding", "mamba"])
 @settings(max_examples=15)
 @given(
     st.lists(
@@ -110,7 +111,7 @@ def test_a_turn_costs_no_more_as_the_conversation_grows(model_of, kind):
     assert max(costs[4:]) <= max(costs[:4])
 
 
-def test_an_answer_is_transformers_own(folder_of, model_of):
+def test_the_prompt_is_the_one_that_transformers_makes(folder_of, model_of):
     folder, messages = folder_of("plain"), turns("Snow?", "White.", "Why?")
     tokenizer, model = served.write_tokenizer(folder, "plain"), model_of("plain")
     asked = [{"role": "system", "content": "Be brief."}, *messages]

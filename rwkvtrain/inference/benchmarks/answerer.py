@@ -48,6 +48,7 @@ class Answerer(TemplateLM):
         self._batch_size, self._rendezvous = batch_size, rendezvous
         self._topics = map(str, itertools.count())
         self._marks = _special_tokens(self._tokenizer)
+        self.unseen = self._tokenizer.unseen
         self.window = _window(model, settings)
         self.document_window = self.window or settings.ctx_len
 
@@ -60,9 +61,8 @@ class Answerer(TemplateLM):
     def prefix_token_id(self) -> int:
         """What a text without any context follows."""
         tokenizer = self._tokenizer
-        is_named = isinstance(tokenizer, HuggingFaceTokenizer)
-        if is_named and (name := tokenizer.special_tokens.get("bos_token")):
-            return tokenizer.id_of(name) or 0
+        if isinstance(tokenizer, HuggingFaceTokenizer) and "bos_token" in tokenizer.special_tokens:
+            return tokenizer.id_of(tokenizer.special_tokens["bos_token"]) or 0
         return next(iter(tokenizer.start_of_document), self.eot_token_id)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:

@@ -18,6 +18,7 @@ def run(
     answerer: Answerer, tasks: dict[str, Any], limit: int | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """(lm-eval's `results`, what is needed to repeat them)."""
+    answerer.unseen.clear()
     try:
         found = lm_eval.evaluate(
             lm=answerer,
@@ -36,6 +37,9 @@ def run(
             f"lm-eval failed on these tasks ({described(error)}). Check that the fields and "
             "metrics in their YAML files exist."
         ) from error
+    if answerer.unseen:
+        commonest = "".join(character for character, _ in answerer.unseen.most_common(20))
+        console.warn(f"The vocabulary lacks characters of the tasks, such as {commonest!r}.")
     protocol = {
         "lm_eval": lm_eval.__version__,
         "limit": limit,
