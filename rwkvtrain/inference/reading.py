@@ -27,7 +27,8 @@ class Reader:
     def __init__(self, model: Model) -> None:
         self.model, self._device = model, next(model.parameters()).device
         # transformers' Mamba layers heed their state only when they are given a single token.
-        self._later_span = 1 if getattr(model.network, "_is_stateful", False) else _SPAN
+        has_mamba = any("Mamba" in type(layer).__name__ for layer in model.modules())
+        self._later_span = 1 if has_mamba else _SPAN
         self._tokens: list[int] = []
         self._latest = self._kept = _Place()
 

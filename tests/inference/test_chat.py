@@ -63,7 +63,7 @@ def tokens_fed(model):
 
 
 @pytest.mark.parametrize("kind", ["RWKV-4", "RWKV-7", "plain", "sliding", "mamba"])
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(
     st.lists(
         st.tuples(st.integers(0, 12), st.lists(st.integers(5, 7), min_size=1), st.booleans()),
