@@ -1,73 +1,138 @@
-"""Write a model as upstream's .pth file, or as a Hugging Face folder."""
+"""Write a model as a .pth, .safetensors or .gguf file, or as a folder for the Hub."""
 
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config import cli, flags
 from rwkvtrain.config.settings import Settings
 
+if TYPE_CHECKING:
+    from rwkvtrain.models.io.contents import Export
+    from rwkvtrain.models.io.stored import StoredModel
+
 _READING = ("model_type", "spike_embedding")
 
 
+def run(argv: Sequence[object] = (), /, **settings: object) -> dict[str, Any]:
+    """Export with the command's flags, as a list, as keywords or both; keywords win.
+
+    The result is what --json prints: `output`, `format`, `model_type`, `dtype`, `adapter`, `files`
+    and `bytes`. A mistake in the settings or files raises ValueError.
+    """
+    if isinstance(argv, str):
+        raise TypeError("argv is a list of words, such as ['--output', 'model.gguf']")
+    return _write(flags.parse("export", [str(word) for word in argv], keywords=settings))
+
+
 def export(settings: Settings) -> Path:
+    return Path(_write(settings)["output"])
+
+
+def _target_of(settings: Settings) -> Path:
+    kinds = "a .pth, .safetensors or .gguf file, or a folder"
     if not settings.output:
-        raise UserError("Pass --output with a .pth file or a folder to write.")
+        raise UserError(f"Pass --output with {kinds}.")
     target = Path(settings.output).expanduser().absolute()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} exists already. Delete it, or choose another --output.")
-    if target.suffix.lower() in (".safetensors", ".pt", ".bin", ".gguf"):
-        raise UserError(f"--output is a .pth file or a folder; {target.suffix} is not written.")
+    if target.suffix.lower() in (".pt", ".bin"):
+        raise UserError(f"--output is {kinds}; {target.suffix} is not written.")
+    if settings.dtype == "q8_0" and target.suffix.lower() != ".gguf":
+        raise UserError("--dtype q8_0 is for a .gguf file. Choose fp32, fp16 or bf16.")
+    return target
+
+
+def _write(settings: Settings) -> dict[str, Any]:
+    target = _target_of(settings)
 
     import torch
 
-    from rwkvtrain.base import hardware
-    from rwkvtrain.data.tokenization import vocabulary
-    from rwkvtrain.inference import model_loading
-    from rwkvtrain.models.families import family_of
-    from rwkvtrain.models.io import opening, writers
+    from rwkvtrain.models.io import model_card, opening, writers
 
     if not torch.cuda.is_available():  # transformers imports DeepSpeed, which would warn of that
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     stored, writer = opening.read_stored(settings.model), writers.writer_for(target)
-    apart = settings.adapter == "apart"
-    if apart and not stored.adapter:
-        raise UserError(f"{stored.name} has no adapter. Leave out --adapter apart.")
-    rows = model_loading.builtin_probe(stored, settings)
-    model = model_loading.open_stored(
-        stored, settings, torch.device("cpu"), rows, keep_adapter=apart
-    )
-    writer.check(model.spec)
-    named = vocabulary.load(settings.tokenizer) if settings.tokenizer else None
-    contents = writers.Export(
-        model=model,
-        dtype=hardware.DTYPES[settings.dtype],
-        tokenizer=named or stored.tokenizer_as_it_came,
-        ctx_len=stored.ctx_len or 1024,
-    )
-
+    contents = _contents_of(stored, settings)
+    writer.check(contents)
     place = Path(os.path.realpath(target))  # a rename would replace a link, not follow it
     publish = files.publish_folder if writer.is_folder else files.publish_file
     with _failures_explained(target):
         place.parent.mkdir(parents=True, exist_ok=True)
         with publish(place) as draft:
             writer.write(contents, draft)
-    what = f"the adapter of {model.spec.reading}" if apart else model.spec.reading
-    console.say(f"Wrote {what} in {settings.dtype} to {target}")
+            if writer.is_folder:
+                model_card.write(stored, contents, draft)
 
-    needed = {key: getattr(model.spec, key) for key in _READING if model.spec.spiking}
-    if contents.tokenizer and model.spec.vocab_size not in vocabulary.BY_VOCAB_SIZE:
+    spec = contents.model.spec
+    what = f"the adapter of {spec.reading}" if contents.model.adapter else spec.reading
+    console.say(f"Wrote {what} in {settings.dtype} to {target}")
+    _advise(stored, contents, settings, writer.name, target)
+    written = sorted(filter(Path.is_file, target.rglob("*"))) if writer.is_folder else [target]
+    return {
+        "output": str(target),
+        "format": writer.name,
+        "model_type": spec.model_type,
+        "dtype": settings.dtype,
+        "adapter": settings.adapter if stored.adapter else None,
+        "files": [str(path) for path in written],
+        "bytes": sum(path.stat().st_size for path in written),
+    }
+
+
+def _contents_of(stored: "StoredModel", settings: Settings) -> "Export":
+    import torch
+
+    from rwkvtrain.base import hardware
+    from rwkvtrain.data.tokenization import vocabulary
+    from rwkvtrain.inference import model_loading
+    from rwkvtrain.models.io.contents import Export
+
+    apart, q8_0 = settings.adapter == "apart", settings.dtype == "q8_0"
+    if apart and not stored.adapter:
+        raise UserError(f"{stored.name} has no adapter. Leave out --adapter apart.")
+    rows = model_loading.builtin_probe(stored, settings)
+    model = model_loading.open_stored(
+        stored, settings, torch.device("cpu"), rows, keep_adapter=apart
+    )
+    named = vocabulary.load(settings.tokenizer) if settings.tokenizer else None
+    return Export(
+        model=model,
+        dtype=hardware.DTYPES["fp16" if q8_0 else settings.dtype],
+        tokenizer=named or stored.tokenizer_as_it_came,
+        ctx_len=stored.ctx_len or 1024,
+        reading=stored.reading,
+        q8_0=q8_0,
+    )
+
+
+def _advise(
+    stored: "StoredModel", contents: "Export", settings: Settings, kind: str, target: Path
+) -> None:
+    from rwkvtrain.data.tokenization import vocabulary
+    from rwkvtrain.models.families import family_of
+
+    spec, adapter = contents.model.spec, contents.model.adapter
+    if kind == "folder" and adapter and Path(adapter.base).is_absolute():
+        console.warn(
+            f"adapter_config.json names the base by its path here, {adapter.base}. Before you "
+            "share the folder, put the base's Hub id there."
+        )
+    if kind != "pth":
+        return
+    needed = {key: getattr(spec, key) for key in _READING if spec.spiking}
+    if contents.tokenizer and spec.vocab_size not in vocabulary.BY_VOCAB_SIZE:
         needed["tokenizer"] = settings.tokenizer or str(stored.paths[0].parent)
-    if needed and not writer.is_folder and not apart:
+    if needed and not adapter:
         words = (f"--{name} {console.quoted(value)}" for name, value in needed.items())
         console.say(f"A .pth holds only weights. Load this one with {' '.join(words)}")
-    if model.spec.tuned_state and (advice := family_of(model.spec).state_advice):
+    if spec.tuned_state and (advice := family_of(spec).state_advice):
         console.warn(advice.format(path=str(target)))
-    return target
 
 
 @contextmanager
@@ -89,7 +154,11 @@ def _failures_explained(target: Path) -> Iterator[None]:
 
 
 def _export(argv: list[str]) -> None:
-    export(flags.parse("export", argv))
+    settings = flags.parse("export", argv)
+    if settings.json:
+        cli.report("export", argv, _write, str)
+    else:  # its messages stay on stdout
+        _write(settings)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

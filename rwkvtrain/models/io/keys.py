@@ -14,10 +14,16 @@ from rwkvtrain.models.stack import LanguageModel
 Weights = dict[str, Tensor]
 
 _RARE = ("head_q", "head_k", "pos_emb")
+# Other trainers save a model inside these. Our own files have the network's names as they are.
+_WRAPPERS = re.compile(r"^((module|_forward_module|_orig_mod|model)\.)+")
 # transformers' names for the parts of an RWKV-4 key.
 _THEIRS = {"emb": "embeddings", "ln0": "pre_ln", "att": "attention", "ffn": "feed_forward"}
 _THEIRS |= {f"time_mix_{word[0]}": f"time_mix_{word}" for word in ("key", "value", "receptance")}
 _OURS = {theirs: ours for ours, theirs in _THEIRS.items()}
+
+
+def unwrapped(weights: Weights) -> Weights:
+    return {_WRAPPERS.sub("", key): value for key, value in weights.items()}
 
 
 def to_transformers(key: str) -> str:

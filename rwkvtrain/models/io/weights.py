@@ -3,62 +3,27 @@
 import dataclasses
 import functools
 import itertools
-import pickle
-import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
 
 from rwkvtrain.base import checksums, console, files, hub
-from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.config.sections import FIRST_READING, READING
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.data.tokenization import vocabulary
-from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import hf_config, huggingface
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.io import keys
+from rwkvtrain.models.io import fla, keys, labels, loose_adapters, peft_folder, tensor_files
+from rwkvtrain.models.io.loose_adapters import LooseAdapter
+from rwkvtrain.models.io.stored import StoredModel, address
 from rwkvtrain.models.spec import GPT, Adapter, ModelSpec
 
 FORMAT = 1
 RECORD = "model.json"
 _SUFFIXES = (".pth", ".pt", ".safetensors")
-# Other trainers save a model inside these. Our own files have the network's names as they are.
-_WRAPPERS = re.compile(r"^((module|_forward_module|_orig_mod|model)\.)+")
-
-
-@dataclass(frozen=True)
-class StoredModel:
-    name: str
-    paths: list[Path]
-    weights: keys.Weights  # mapped from the files; a GPT-style model's are left to transformers
-    spec: ModelSpec
-    recorded: bool = False  # otherwise the keys may allow several readings, and `spec` is one
-    tokenizer: Tokenizer | None = None
-    ctx_len: int | None = None
-    adapter: Adapter | None = None  # with one, `weights` are only its own
-    base: "StoredModel | None" = None
-    reading: int = READING  # of the data that it was trained on here
-    sha256: list[str] | None = None  # of `paths`, if they were just checked
-
-    @property
-    def tokenizer_as_it_came(self) -> Tokenizer | None:
-        """The first release kept no tokenizer's own files, but an adapter's base still has them."""
-        own, bases = self.tokenizer, self.base and self.base.tokenizer_as_it_came
-        if not (isinstance(own, HuggingFaceTokenizer) and bases) or own.originals:
-            return own
-        same = (own.fingerprint, own.chat_template) == (bases.fingerprint, bases.chat_template)
-        return bases if same else own
-
-    @functools.cached_property
-    def hash(self) -> str:
-        return files.digest(self.sha256 or [files.file_sha256(path) for path in self.paths])
 
 
 def read_model(name: str, base: str | None = None, checked: bool = False) -> StoredModel:
@@ -69,15 +34,14 @@ def read_model(name: str, base: str | None = None, checked: bool = False) -> Sto
     path = locate(name)
     if (path / RECORD).is_file():
         return _read_ours(name, path, base, checked)
-    if path.is_dir():
+    if _is_hugging_face(path):
         return _read_hugging_face(name, path)
+    if path.is_dir():
+        found = peft_folder.read(name, path, base_is_named=bool(base))
+        return _on_its_base(dataclasses.replace(found, tokenizer=_tokenizer_in(name, path)), base)
     if (path.parent / checksums.NAME).is_file():
         _refuse_damage(path.parent, [path])
-    weights = {_WRAPPERS.sub("", key): value for key, value in _read_file(path).items()}
-    if weights and all(".lora_" in key or key.endswith(".time_state") for key in weights):
-        return _read_lone_state(name, path, weights, base)
-    spec = keys.spec_of(name, weights)
-    return StoredModel(name, [path], keys.checked(name, weights, spec), spec)
+    return _read_lone_file(name, path, base)
 
 
 def write_record(
@@ -103,12 +67,13 @@ def write_record(
 
 
 def locate(name: str) -> Path:
-    """A weights file, one of our folders, or a Hugging Face folder."""
+    """A weights file, one of our folders, a Hugging Face folder or a peft folder."""
     path = Path(name).expanduser()
     if path.is_file():
         whole = (path.parent / RECORD).is_file() or _is_hugging_face(path.parent)
         named = path.name in (*huggingface.WEIGHTS, "adapter.safetensors", huggingface.CONFIG)
-        return path.parent if whole and named else path
+        of_peft = path.name in peft_folder.FILES and peft_folder.holds_adapter(path.parent)
+        return path.parent if (whole and named) or of_peft else path
     saved = sorted(path.glob("checkpoints/step-*"))
     if saved and (path / "final" / RECORD).is_file():
         step = files.read_versioned_json(path / "final" / RECORD, FORMAT).get("step")
@@ -118,7 +83,11 @@ def locate(name: str) -> Path:
                 f"for the latest, name {console.quoted(saved[-1])}."
             )
     for folder in (path, path / "final"):
-        if (folder / RECORD).is_file() or _is_hugging_face(folder):
+        if (
+            (folder / RECORD).is_file()
+            or _is_hugging_face(folder)
+            or peft_folder.holds_adapter(folder)
+        ):
             return folder
     if saved:
         newest = console.quoted(saved[-1])
@@ -128,7 +97,9 @@ def locate(name: str) -> Path:
     if not (place := hub.split_id(name)):
         raise UserError(f"--load_model {name}: no such file or folder. Check the path.")
     repository, filename = place
-    if not filename and (snapshot := _download_hugging_face(repository)):
+    if not filename and (
+        snapshot := _download_hugging_face(repository) or _download_peft(repository)
+    ):
         return snapshot
     filename = filename or _only_weights(name, hub.list_files(repository, "--load_model"))
     if found := hub.download(repository, filename, "--load_model"):
@@ -154,6 +125,16 @@ def _download_hugging_face(repository: str) -> Path | None:
         fetch(path.name)
     hub.download_if_offered(repository, [hf_config.GENERATION_CONFIG])
     return config.parent if paths else None
+
+
+def _download_peft(repository: str) -> Path | None:
+    fetch = functools.partial(hub.download, repository, flag="--load_model")
+    config = fetch(peft_folder.CONFIG)
+    if config and (
+        peft_folder.holds_adapter(config.parent) or any(map(fetch, peft_folder.WEIGHTS))
+    ):
+        return config.parent
+    return None
 
 
 def _only_weights(name: str, filenames: list[str]) -> str:
@@ -194,12 +175,16 @@ def _read_ours(name: str, folder: Path, base: str | None, checked: bool) -> Stor
         sha256=sums,
     )
     if adapter:
-        adapter = dataclasses.replace(adapter, base=base or adapter.base)
+        adapter = dataclasses.replace(adapter, base=address(base) if base else adapter.base)
         under = _read_base(name, adapter)
-        return dataclasses.replace(found, adapter=adapter, weights=_read_files(paths), base=under)
+        return dataclasses.replace(
+            found, adapter=adapter, weights=tensor_files.read_all(paths), base=under
+        )
     if spec.family == GPT:
         return found
-    return dataclasses.replace(found, weights=keys.checked(name, _read_files(paths), spec))
+    return dataclasses.replace(
+        found, weights=keys.checked(name, tensor_files.read_all(paths), spec)
+    )
 
 
 def _refuse_damage(folder: Path, paths: list[Path]) -> None:
@@ -228,80 +213,80 @@ def _read_base(name: str, adapter: Adapter) -> StoredModel:
     return base
 
 
-def _read_lone_state(name: str, path: Path, weights: keys.Weights, base: str | None) -> StoredModel:
-    if any(".lora_" in key for key in weights):
-        raise UserError(f"{name} holds only LoRA weights. Name the run's folder, or a merged file.")
-    if not base:
-        raise UserError(f"{name} holds only a tuned state. Pass --base_model with its model.")
-    under = read_model(base)
-    spec = dataclasses.replace(under.spec, tuned_state=True)
+def _read_lone_file(name: str, path: Path, base: str | None) -> StoredModel:
+    weights, metadata = tensor_files.read_with_metadata(path)
+    label = labels.read(path, metadata)
+    if loose_adapters.is_adapter(weights):
+        return _on_its_base(LooseAdapter(name, path, weights, label), base)
+    if not label:
+        weights = keys.unwrapped(weights)
+        spec = keys.spec_of(name, weights)
+        return StoredModel(name, [path], keys.checked(name, weights, spec), spec)
+    folder, is_gpt = label.unpacked(path), label.spec.family == GPT
     return StoredModel(
         name,
-        [path],
-        weights,
-        spec,
+        [folder / labels.LINK if is_gpt else path],
+        {} if is_gpt else keys.checked(name, weights, label.spec),
+        label.spec,
         recorded=True,
-        tokenizer=under.tokenizer,
-        ctx_len=under.ctx_len,
-        adapter=Adapter(base=base, base_hash="", rank=0, alpha=0, targets=(), state=True),
-        base=under,
+        tokenizer=vocabulary.saved_in(folder),
+        ctx_len=label.ctx_len,
+        reading=label.reading,
     )
+
+
+def _on_its_base(found: LooseAdapter, named: str | None) -> StoredModel:
+    """Other weights than those of the training are allowed: they may be a converted copy."""
+    cure = "Pass --base_model with the model that it was trained on"
+    if not (base := named or found.base):
+        raise UserError(f"{found.name} holds only {found.what}. {cure}.")
+    try:
+        if locate(base).resolve() in (found.path.resolve(), found.path.parent.resolve()):
+            raise UserError(f"{base} is the adapter itself.")
+        as_trained = read_version(base, found.base_hash) if found.base_hash else None
+        under = as_trained or read_model(base)
+    except UserError as error:
+        raise UserError(
+            f"{found.name} is an adapter, and its base is missing: {error} {cure}."
+        ) from None
+    if found.base_hash and not as_trained:
+        console.warn(
+            f"{found.name} was trained on another file than {base}. Unless that is the same model "
+            "in another format, its results will be wrong."
+        )
+    return loose_adapters.on_base(found, under)
+
+
+def _tokenizer_in(name: str, folder: Path) -> Tokenizer | None:
+    """That of a folder or of its repository. Without one, --tokenizer may have to name it."""
+    is_local = Path(name).expanduser().exists()
+    with suppress(UserError):
+        return vocabulary.load(str(folder) if is_local else name)
+    if is_local:
+        return None
+    # Our own export of a tokenizer that transformers lacks.
+    hub.download_if_offered(name, [vocabulary.KIND_FILE, "vocab.json"])
+    return vocabulary.saved_in(folder)
 
 
 def _read_hugging_face(name: str, folder: Path) -> StoredModel:
     paths = huggingface.weight_files(folder)
     config = huggingface.read_config(folder / huggingface.CONFIG) or {}
-    tokenizer = None
-    with suppress(UserError):  # then --tokenizer has to name one
-        tokenizer = vocabulary.load(str(folder) if Path(name).expanduser().exists() else name)
-    if config["model_type"] != "rwkv" or config.get("layer_norm_epsilon", 1e-5) != 1e-5:
+    tokenizer = _tokenizer_in(name, folder)
+    if config["model_type"] == fla.MODEL_TYPE:
+        weights = fla.read(name, config, tensor_files.read_all(paths))
+    elif config["model_type"] == "rwkv" and config.get("layer_norm_epsilon", 1e-5) == 1e-5:
+        weights = {
+            keys.from_transformers(key): x for key, x in tensor_files.read_all(paths).items()
+        }
+    else:
         spec = huggingface.spec_of(name, folder)
         ctx_len = huggingface.default_window(spec)
         return StoredModel(
             name, paths, {}, spec, recorded=True, tokenizer=tokenizer, ctx_len=ctx_len
         )
-    weights = {keys.from_transformers(key): value for key, value in _read_files(paths).items()}
     if config.get("tie_word_embeddings") and "emb.weight" in weights:
         weights.setdefault("head.weight", weights["emb.weight"])
     spec = keys.spec_of(name, weights)
     weights = keys.checked(name, weights, spec)
     return StoredModel(name, paths, weights, spec, recorded=True, tokenizer=tokenizer)
-
-
-def _read_files(paths: list[Path]) -> keys.Weights:
-    return {key: tensor for path in paths for key, tensor in _read_file(path).items()}
-
-
-def _read_file(path: Path) -> dict[str, Tensor]:
-    with path.open("rb") as file:
-        head = file.read(64)
-    if head.startswith((b"version https://git-lfs", b"<")) and head[8:9] != b"{":
-        raise UserError(
-            f"{path} is a Git LFS pointer or a web page, not the weights. Run `git lfs pull`, or "
-            "download the file itself."
-        )
-    content: Any
-    try:
-        if head[8:9] == b"{":
-            content = load_file(path)
-        else:
-            content = torch.load(
-                path, map_location="cpu", weights_only=True, mmap=head.startswith(b"PK")
-            )
-    except pickle.UnpicklingError:
-        raise UserError(
-            f"{path} holds more than plain tensors, or is no PyTorch file. Loading other objects "
-            "could run code. If you trust it, save its weights alone: "
-            "torch.save(model.state_dict(), 'model.pth')."
-        ) from None
-    except (SafetensorError, RuntimeError, EOFError, OSError, ValueError, LookupError) as error:
-        raise UserError(
-            f"{path} is damaged, cut short or no model ({first_line(error, 100)}). "
-            "Copy or download it again."
-        ) from None
-    for key in ("state_dict", "model_state_dict", "module", "model"):
-        if isinstance(content, dict) and isinstance(content.get(key), dict):
-            content = content[key]
-    if not isinstance(content, dict):
-        raise UserError(f"{path} holds no named weights. Save model.state_dict() in it.")
-    return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}

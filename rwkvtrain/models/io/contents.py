@@ -1,0 +1,52 @@
+"""What is handed to the writer of a format."""
+
+from dataclasses import dataclass
+
+import torch
+
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.sections import READING
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.io import keys
+from rwkvtrain.models.io.labels import Label
+
+
+@dataclass(frozen=True)
+class Export:
+    """All that a writer may need. With its adapter still attached, only that is written."""
+
+    model: Model
+    dtype: torch.dtype
+    tokenizer: Tokenizer | None
+    ctx_len: int
+    reading: int = READING
+    q8_0: bool = False  # for GGUF's large matrices; `dtype` then serves where that does not fit
+
+    def weights(self) -> keys.Weights:
+        """Under our names and in their own type, shared with the model."""
+        trained = self.model.trained().items()
+        # Without peft's name for the adapter.
+        return {name.replace(".default.", "."): value.detach() for name, value in trained}
+
+    def converted(self, weights: keys.Weights) -> keys.Weights:
+        return {name: converted(name, value, self.dtype) for name, value in weights.items()}
+
+    def label(self, packed: str = "") -> Label:
+        spec, adapter = self.model.spec, self.model.adapter
+        if not adapter:
+            return Label(spec, self.ctx_len, self.reading, packed)
+        return Label(
+            spec, self.ctx_len, self.reading, packed, adapter.base, adapter.base_hash, adapter.alpha
+        )
+
+
+def converted(name: str, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    copy = value.to(dtype, copy=True).contiguous()
+    check_range(name, copy)
+    return copy
+
+
+def check_range(name: str, value: torch.Tensor) -> None:
+    if not value.isfinite().all():
+        raise UserError(f"{name} is too large for {value.dtype}. Use --dtype bf16 or fp32.")

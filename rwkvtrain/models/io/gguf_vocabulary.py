@@ -1,0 +1,88 @@
+"""The World or byte vocabulary, and RWKV's chat form, as llama.cpp reads them."""
+
+from typing import Any
+
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.data.tokenization import vocabulary
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.models.io.contents import Export
+
+_KINDS = ("world", "bytes")
+# llama.cpp finds every token's spelling in prompts, so the usual <s> would change those with HTML.
+_END_OF_TEXT = "<|rwkv_tokenizer_end_of_text|>"
+
+# The twin of chat.rwkv_form. Programs without Jinja know the form by the name in the first line.
+CHAT_TEMPLATE = r"""{#- rwkv-world -#}
+{%- if tools -%}
+    {{- 'System: Tools: ' + (tools | tojson) + '\n\n' -}}
+{%- endif -%}
+{%- for message in messages -%}
+    {%- set turn = namespace(parts=[], lines=[]) -%}
+    {%- if (message.reasoning_content or '') | trim -%}
+        {%- set turn.parts = ['<think>\n' + (message.reasoning_content | trim) + '\n</think>'] -%}
+    {%- endif -%}
+    {%- if (message.content or '') | trim -%}
+        {%- set turn.parts = turn.parts + [message.content | trim] -%}
+    {%- endif -%}
+    {%- for call in message.tool_calls or [] -%}
+        {%- set named = {'name': call.function.name, 'arguments': call.function.arguments} -%}
+        {%- set text = '<tool_call>\n' + (named | tojson) + '\n</tool_call>' -%}
+        {%- set turn.parts = turn.parts + [text] -%}
+    {%- endfor -%}
+    {%- for line in (turn.parts | join('\n')).split('\n') -%}
+        {%- if message.role == 'assistant' or line | trim -%}
+            {%- set turn.lines = turn.lines + [line] -%}
+        {%- endif -%}
+    {%- endfor -%}
+    {{- (message.role | capitalize) + ': ' + (turn.lines | join('\n')) + '\n\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- 'Assistant:' -}}
+{%- endif -%}"""
+
+
+def tokenizer_of(export: Export) -> Tokenizer:
+    size, tokenizer = export.model.spec.vocab_size, export.tokenizer
+    kind = tokenizer.kind if tokenizer else vocabulary.BY_VOCAB_SIZE.get(size)
+    if not kind:
+        raise UserError(
+            f"The model has {size:,} tokens and does not record its tokenizer. Pass --tokenizer "
+            "world or --tokenizer bytes; a .gguf file can hold no other."
+        )
+    if kind not in _KINDS:
+        raise UserError(
+            f"A .gguf file is written with the world or bytes tokenizer, and this model's is {kind}"
+            ". Name a .pth or .safetensors file as --output."
+        )
+    tokenizer = tokenizer or vocabulary.load(kind)
+    if tokenizer.vocab_size > size:
+        raise UserError(
+            f"--tokenizer {kind} has {tokenizer.vocab_size:,} tokens and the model {size:,}. Pass "
+            "the tokenizer that the model was trained with."
+        )
+    return tokenizer
+
+
+def add(writer: Any, tokenizer: Tokenizer, size: int) -> None:
+    from gguf import TokenType
+
+    tokens, kinds = [], []
+    for index in range(size):
+        piece = tokenizer.to_bytes([index]) if index < tokenizer.vocab_size else b""
+        if index == tokenizer.end_of_document:
+            token, kind = _END_OF_TEXT, TokenType.CONTROL
+        elif piece:
+            token, kind = repr(piece)[2:-1], TokenType.NORMAL
+        else:
+            token, kind = f"<|unused_{index}|>", TokenType.UNUSED
+        tokens.append(token)
+        kinds.append(kind)
+    writer.add_tokenizer_model("rwkv")
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+    writer.add_bos_token_id(tokenizer.end_of_document)
+    writer.add_eos_token_id(tokenizer.end_of_document)
+    writer.add_add_bos_token(False)
+    if len(blank_line := tokenizer.encode("\n\n")) == 1:
+        writer.add_eot_token_id(int(blank_line[0]))
+    writer.add_chat_template(CHAT_TEMPLATE)

@@ -1,0 +1,95 @@
+"""What a lone file of weights says about itself in its metadata. See docs/formats.md."""
+
+import base64
+import dataclasses
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rwkvtrain.base import files
+from rwkvtrain.base.errors import NewerFormatError, UserError
+from rwkvtrain.models import huggingface
+from rwkvtrain.models.families import FAMILIES
+from rwkvtrain.models.io.tensor_files import Metadata
+from rwkvtrain.models.spec import GPT, ModelSpec
+
+FORMAT = 1
+KEY = "rwkvtrain"
+LINK = huggingface.WEIGHTS[0]
+_LARGEST_UNPACKED = 512 << 20
+
+
+@dataclass(frozen=True)
+class Label:
+    spec: ModelSpec
+    ctx_len: int
+    reading: int
+    files: str = ""  # what a folder would hold besides the weights, from `pack`
+    # Of an adapter:
+    base: str = ""
+    base_hash: str = ""
+    alpha: float = 0.0
+
+    def as_metadata(self) -> Metadata:
+        return {KEY: json.dumps({"format": FORMAT} | dataclasses.asdict(self))}
+
+    def unpacked(self, path: Path) -> Path:
+        """A folder in the cache with the files. transformers opens a model only from a folder."""
+        is_model = self.spec.family == GPT and not self.base
+        link_to = str(path.resolve()) if is_model else ""
+
+        def unpack(draft: Path) -> None:
+            _unpack(path, self.files, draft)
+            if link_to:
+                (draft / LINK).symlink_to(link_to)
+
+        folder = files.cache_home() / "unpacked" / files.digest(self.files, link_to)
+        files.build_once(folder, unpack)
+        return folder
+
+
+def read(path: Path, metadata: Metadata) -> Label | None:
+    if KEY not in metadata:
+        return None
+    try:
+        record = json.loads(metadata[KEY])
+        found = record.pop("format")
+        if found <= FORMAT:
+            label = Label(**record | {"spec": ModelSpec(**record["spec"])})
+            if label.spec.family not in FAMILIES:
+                raise _damaged(path)
+            return label
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise _damaged(path) from None
+    raise NewerFormatError(
+        f"{path} has format {found}, and this rwkvtrain reads up to {FORMAT}. Upgrade rwkvtrain."
+    )
+
+
+def pack(folder: Path, paths: Iterable[Path]) -> str:
+    """As a zip archive in base64: metadata is text, and at most 100 MB of it."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for path in sorted(paths):
+            undated = zipfile.ZipInfo(path.relative_to(folder).as_posix())
+            archive.writestr(undated, path.read_bytes(), zipfile.ZIP_DEFLATED)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _unpack(path: Path, packed: str, folder: Path) -> None:
+    if not packed:
+        return
+    try:
+        with zipfile.ZipFile(io.BytesIO(base64.b64decode(packed))) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > _LARGEST_UNPACKED:
+                raise _damaged(path)
+            archive.extractall(folder)
+    except (ValueError, TypeError, zipfile.BadZipFile, zlib.error):
+        raise _damaged(path) from None
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"The metadata of {path} is damaged. Copy or export it again.")

@@ -1,0 +1,184 @@
+"""Fit an adapter that came without its run, as a peft folder or a lone file, to its base."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.sections import READING
+from rwkvtrain.data.tokenization import vocabulary
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.models.huggingface import HuggingFaceModel
+from rwkvtrain.models.interface import Model, is_transposed
+from rwkvtrain.models.io import fla, keys
+from rwkvtrain.models.io.labels import Label
+from rwkvtrain.models.io.stored import StoredModel, address
+from rwkvtrain.models.spec import GPT, RWKV7, Adapter, ModelSpec
+from rwkvtrain.models.stack import LanguageModel
+
+PEFT_PREFIX = "base_model.model."
+_LORA = re.compile(r"(?P<layer>.+)\.lora_(?P<half>[AB])(\.default)?\.weight")
+_STATE = ".time_state"
+
+
+@dataclass(frozen=True)
+class LooseAdapter:
+    name: str
+    path: Path
+    weights: keys.Weights  # under the file's names
+    label: Label | None = None  # only our own exports have one
+    # What a peft folder says:
+    configured_base: str | None = None
+    configured_rank: int | None = None
+    configured_alpha: float | None = None
+    tokenizer: Tokenizer | None = None
+
+    @property
+    def base(self) -> str | None:
+        return self.configured_base or (self.label.base if self.label else None)
+
+    @property
+    def base_hash(self) -> str:
+        return self.label.base_hash if self.label else ""
+
+    @property
+    def what(self) -> str:
+        return "a tuned state" if all(key.endswith(_STATE) for key in self.weights) else "a LoRA"
+
+
+def is_adapter(weights: keys.Weights) -> bool:
+    return bool(weights) and all(".lora_" in key or key.endswith(_STATE) for key in weights)
+
+
+def on_base(found: LooseAdapter, base: StoredModel) -> StoredModel:
+    weights = _under_our_names(found, base.spec)
+    state = {key: value for key, value in weights.items() if key.endswith(_STATE)}
+    if state and not base.spec.head_size:
+        raise _misfit(found, base, "a tuned state needs RWKV-5, 6 or 7")
+    lora, targets = _lora(found, base, {k: v for k, v in weights.items() if k not in state})
+    rank = _rank(found, lora)
+    adapter = Adapter(
+        base=address(base.name),
+        base_hash=base.hash,
+        rank=rank,
+        alpha=_alpha(found, rank),
+        targets=targets,
+        state=bool(state),
+    )
+    spec, label = base.spec, found.label
+    if state:
+        spec = dataclasses.replace(spec, tuned_state=True)
+    # The base's file may not tell RWKV-4 from SpikeGPT. peft knows only the first.
+    is_known = base.recorded or found.configured_alpha is not None
+    if label and not base.recorded and label.spec in spec.readings():
+        spec, is_known = label.spec, True
+    packed = vocabulary.saved_in(label.unpacked(found.path)) if label and label.files else None
+    return StoredModel(
+        found.name,
+        [found.path],
+        lora | state,
+        spec,
+        recorded=is_known,
+        tokenizer=found.tokenizer or packed or base.tokenizer,
+        ctx_len=label.ctx_len if label else base.ctx_len,
+        adapter=adapter,
+        base=base,
+        reading=label.reading if label else READING,
+        loose_adapter=True,
+    )
+
+
+def _under_our_names(found: LooseAdapter, spec: ModelSpec) -> keys.Weights:
+    if found.configured_alpha is None and any(k.startswith(PEFT_PREFIX) for k in found.weights):
+        raise UserError(
+            f"{found.name} is half of a peft adapter. Name a folder that has it as "
+            "adapter_model.safetensors, beside its adapter_config.json."
+        )
+    weights = {key.removeprefix(PEFT_PREFIX): value for key, value in found.weights.items()}
+    if spec.family == GPT:
+        return weights
+    if spec.family == RWKV7 and any(key.startswith("model.layers.") for key in weights):
+        return fla.from_fla(weights, spec.head_size)
+    return keys.unwrapped({keys.from_transformers(key): value for key, value in weights.items()})
+
+
+def _lora(
+    found: LooseAdapter, base: StoredModel, weights: keys.Weights
+) -> tuple[keys.Weights, tuple[str, ...]]:
+    """The weights as a model has them, and the layers that they are for unless that is all."""
+    if not weights:
+        return {}, ()
+    model = _skeleton(base.innermost)
+    layers, lora, targets = model.linear_layers(), {}, set()
+    for key, value in weights.items():
+        match = _LORA.fullmatch(key)
+        if not match or match["layer"] not in layers:
+            raise _no_place_for(key, found, base, model)
+        layer, is_first = layers[match["layer"]], match["half"] == "A"
+        outputs, inputs = (layer.weight.T if is_transposed(layer) else layer.weight).shape
+        width = inputs if is_first else outputs
+        if value.ndim != 2 or value.shape[1 if is_first else 0] != width:
+            raise _misfit(found, base, f"{key} is {tuple(value.shape)}, for a width of {width}")
+        lora[f"{match['layer']}.lora_{match['half']}.default.weight"] = value
+        targets.add(match["layer"])
+    return lora, () if targets == layers.keys() else tuple(n for n in layers if n in targets)
+
+
+def _skeleton(base: StoredModel) -> Model:
+    with torch.device("meta"):
+        if base.spec.family == GPT:
+            return HuggingFaceModel.from_config(base.spec, base.paths[0].parent)
+        return LanguageModel(base.spec)
+
+
+def _rank(found: LooseAdapter, lora: keys.Weights) -> int:
+    ranks = {value.shape[0 if ".lora_A." in key else 1] for key, value in lora.items()}
+    ranks |= {found.configured_rank} if found.configured_rank else set()
+    if len(ranks) > 1:
+        raise UserError(
+            f"{found.name} has several ranks ({', '.join(map(str, sorted(ranks)))}), and one for "
+            "all layers is needed. Use a complete, unchanged adapter."
+        )
+    return min(ranks, default=0)
+
+
+def _alpha(found: LooseAdapter, rank: int) -> float:
+    if found.configured_alpha is not None:
+        return found.configured_alpha
+    if found.label:
+        return found.label.alpha
+    if rank:
+        console.warn(
+            f"{found.name} does not record its alpha, so the default is assumed: {2 * rank}, twice "
+            "the rank. If it was trained with another --lora_alpha, its results will be wrong: "
+            "export it again from its run."
+        )
+    return 2.0 * rank
+
+
+def _no_place_for(key: str, found: LooseAdapter, base: StoredModel, model: Model) -> UserError:
+    modules = dict(model.network.named_modules())
+    layer = re.sub(r"(\.base_layer|\.lora_[AB]|\.lora_embedding_[AB]|\.weight)+$", "", key)
+    if modules.get(layer) is model.head or isinstance(modules.get(layer), torch.nn.Embedding):
+        reason = f"changes the embedding or the head ({layer})"
+    elif "_lora.lora." in key or re.search(r"\.att\.[wavg][012]", key):
+        reason = f"changes one of RWKV-7's own low-rank pairs ({layer})"
+    elif not _LORA.fullmatch(key):
+        reason = f"has weights that are no plain LoRA ({key})"
+    else:
+        return _misfit(found, base, f"that has no linear layer {layer}")
+    return UserError(
+        f"{found.name} {reason}, which rwkvtrain does not carry out. Merge it with peft's "
+        "merge_and_unload(), and load the result."
+    )
+
+
+def _misfit(found: LooseAdapter, base: StoredModel, reason: str) -> UserError:
+    return UserError(
+        f"{found.name} does not fit {base.name}: {reason}. Pass --base_model with the model that "
+        "it was trained on."
+    )

@@ -1,0 +1,98 @@
+"""A LoRA as peft saves it: adapter_config.json, and the weights under the Hub's names."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.models import adapters, hf_config
+from rwkvtrain.models.io import fla, keys, labels, tensor_files
+from rwkvtrain.models.io.contents import Export
+from rwkvtrain.models.io.loose_adapters import PEFT_PREFIX, LooseAdapter
+from rwkvtrain.models.spec import GPT, RWKV7
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+FILES = (CONFIG, *WEIGHTS)
+
+# Any other option has to be off.
+_FREE = {"r", "lora_alpha", "use_rslora", "base_model_name_or_path", "fan_in_fan_out"}
+# These choose layers, which the weights' names tell as well.
+_FREE |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+# These say only how it was made.
+_FREE |= {"peft_version", "auto_mapping", "inference_mode", "lora_dropout", "eva_config"}
+_FREE |= {"runtime_config", "qalora_group_size", "megatron_core"}
+_ALLOWED: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": (None, "CAUSAL_LM"),
+    # The others, such as PiSSA and LoftQ, also change the base's weights.
+    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal", "nora"),
+}
+
+
+def holds_adapter(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and any((folder / name).is_file() for name in WEIGHTS)
+
+
+def read(name: str, folder: Path, base_is_named: bool) -> LooseAdapter:
+    config = hf_config.read(folder / CONFIG)
+    revision = config.pop("revision", None)
+    _refuse_other_options(name, config)
+    if revision not in (None, "main") and not base_is_named:
+        raise UserError(
+            f"{name} is for revision {revision!r} of its base. Download that one, and pass its "
+            "folder as --base_model."
+        )
+    rank, alpha = config.get("r"), config.get("lora_alpha")
+    if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float) and alpha > 0):
+        raise UserError(f"{folder / CONFIG} needs r and lora_alpha as positive numbers. Mend it.")
+    path = next(folder / file for file in WEIGHTS if (folder / file).is_file())
+    weights, metadata = tensor_files.read_with_metadata(path)
+    if not weights:
+        raise UserError(f"{path} holds no weights. Save the adapter again.")
+    return LooseAdapter(
+        name,
+        path,
+        weights,
+        labels.read(path, metadata),
+        configured_base=str(config.get("base_model_name_or_path") or ""),
+        configured_rank=rank,
+        # rsLoRA divides by the root of the rank, where plain LoRA divides by the rank.
+        configured_alpha=alpha * math.sqrt(rank) if config.get("use_rslora") else float(alpha),
+    )
+
+
+def write(export: Export, folder: Path) -> None:
+    model, weights = export.model, export.weights()
+    assert model.adapter
+    if model.spec.family == RWKV7:
+        weights = fla.to_fla(weights, model.spec.head_size)
+    elif model.spec.family != GPT:
+        weights = {keys.to_transformers(key): value for key, value in weights.items()}
+    config = adapters.lora_config(model, model.adapter)
+    config.task_type, config.base_model_name_or_path = "CAUSAL_LM", model.adapter.base
+    config.target_modules = sorted({key.partition(".lora_")[0] for key in weights})
+    config.save_pretrained(folder)
+    named = {PEFT_PREFIX + key: value for key, value in export.converted(weights).items()}
+    # Only the config names the base, so that there is one place to change it.
+    label = dataclasses.replace(export.label(), base="")
+    tensor_files.write_safetensors(folder / WEIGHTS[0], named, label.as_metadata())
+
+
+def _refuse_other_options(name: str, config: dict[str, Any]) -> None:
+    from peft import LoraConfig
+
+    defaults = {field.name: field.default for field in dataclasses.fields(LoraConfig)}
+    refused = [key for key, allowed in _ALLOWED.items() if config.get(key) not in allowed]
+    refused = refused or [
+        key
+        for key, value in config.items()
+        if key not in {*_FREE, *_ALLOWED} and value and value != defaults.get(key)
+    ]
+    if refused:
+        options = " and ".join(f"{key} to {config.get(key)!r:.80}" for key in refused[:4])
+        raise UserError(
+            f"{name} sets {options}, which rwkvtrain does not carry out: it runs plain LoRA. "
+            "Merge the adapter with peft's merge_and_unload(), and load the result."
+        )

@@ -1,0 +1,52 @@
+"""A model as it was found on disk, before anything is built from it."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from rwkvtrain.base import files
+from rwkvtrain.config.sections import READING
+from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.models.io import keys
+from rwkvtrain.models.spec import Adapter, ModelSpec
+
+
+def address(name: str) -> str:
+    """A model's name as it works from any folder: an absolute path, or a Hub id."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else name
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: str
+    paths: list[Path]
+    weights: keys.Weights  # mapped from the files; a GPT-style model's are left to transformers
+    spec: ModelSpec
+    recorded: bool = False  # otherwise the keys may allow several readings, and `spec` is one
+    tokenizer: Tokenizer | None = None
+    ctx_len: int | None = None
+    adapter: Adapter | None = None  # with one, `weights` are only its own
+    base: "StoredModel | None" = None
+    reading: int = READING  # of the data that it was trained on here
+    loose_adapter: bool = False  # a peft folder or a lone file, as opposed to a run's folder
+    sha256: list[str] | None = None  # of `paths`, if they were just checked
+
+    @property
+    def innermost(self) -> "StoredModel":
+        """The whole model under any adapters."""
+        return self.base.innermost if self.base else self
+
+    @property
+    def tokenizer_as_it_came(self) -> Tokenizer | None:
+        """The first release kept no tokenizer's own files, but an adapter's base still has them."""
+        own, bases = self.tokenizer, self.base and self.base.tokenizer_as_it_came
+        if not (isinstance(own, HuggingFaceTokenizer) and bases) or own.originals:
+            return own
+        same = (own.fingerprint, own.chat_template) == (bases.fingerprint, bases.chat_template)
+        return bases if same else own
+
+    @functools.cached_property
+    def hash(self) -> str:
+        return files.digest(self.sha256 or [files.file_sha256(path) for path in self.paths])
