@@ -6,39 +6,7 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.io.contents import Export
-
-_KINDS = ("world", "bytes")
-# llama.cpp finds every token's spelling in prompts, so the usual <s> would change those with HTML.
-_END_OF_TEXT = "<|rwkv_tokenizer_end_of_text|>"
-
-# The twin of chat.rwkv_form. Programs without Jinja know the form by the name in the first line.
-CHAT_TEMPLATE = r"""{#- rwkv-world -#}
-{%- if tools -%}
-    {{- 'System: Tools: ' + (tools | tojson) + '\n\n' -}}
-{%- endif -%}
-{%- for message in messages -%}
-    {%- set turn = namespace(parts=[], lines=[]) -%}
-    {%- if (message.reasoning_content or '') | trim -%}
-        {%- set turn.parts = ['<think>\n' + (message.reasoning_content | trim) + '\n</think>'] -%}
-    {%- endif -%}
-    {%- if (message.content or '') | trim -%}
-        {%- set turn.parts = turn.parts + [message.content | trim] -%}
-    {%- endif -%}
-    {%- for call in message.tool_calls or [] -%}
-        {%- set named = {'name': call.function.name, 'arguments': call.function.arguments} -%}
-        {%- set text = '<tool_call>\n' + (named | tojson) + '\n</tool_call>' -%}
-        {%- set turn.parts = turn.parts + [text] -%}
-    {%- endfor -%}
-    {%- for line in (turn.parts | join('\n')).split('\n') -%}
-        {%- if message.role == 'assistant' or line | trim -%}
-            {%- set turn.lines = turn.lines + [line] -%}
-        {%- endif -%}
-    {%- endfor -%}
-    {{- (message.role | capitalize) + ': ' + (turn.lines | join('\n')) + '\n\n' -}}
-{%- endfor -%}
-{%- if add_generation_prompt -%}
-    {{- 'Assistant:' -}}
-{%- endif -%}"""
+from rwkvtrain.models.io.rwkv_text import BYTE_KINDS, CHAT_TEMPLATE, END_OF_TEXT
 
 
 def tokenizer_of(export: Export) -> Tokenizer:
@@ -49,7 +17,7 @@ def tokenizer_of(export: Export) -> Tokenizer:
             f"The model has {size:,} tokens and does not record its tokenizer. Pass --tokenizer "
             "world or --tokenizer bytes; a .gguf file can hold no other."
         )
-    if kind not in _KINDS:
+    if kind not in BYTE_KINDS:
         raise UserError(
             f"A .gguf file is written with the world or bytes tokenizer, and this model's is {kind}"
             ". Name a .pth or .safetensors file as --output."
@@ -70,7 +38,7 @@ def add(writer: Any, tokenizer: Tokenizer, size: int) -> None:
     for index in range(size):
         piece = tokenizer.to_bytes([index]) if index < tokenizer.vocab_size else b""
         if index == tokenizer.end_of_document:
-            token, kind = _END_OF_TEXT, TokenType.CONTROL
+            token, kind = END_OF_TEXT, TokenType.CONTROL
         elif piece:
             token, kind = repr(piece)[2:-1], TokenType.NORMAL
         else:

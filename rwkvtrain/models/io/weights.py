@@ -16,7 +16,15 @@ from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import hf_config, huggingface
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.io import fla, keys, labels, loose_adapters, peft_folder, tensor_files
+from rwkvtrain.models.io import (
+    fla,
+    keys,
+    labels,
+    loose_adapters,
+    peft_folder,
+    rwkv_text,
+    tensor_files,
+)
 from rwkvtrain.models.io.loose_adapters import LooseAdapter
 from rwkvtrain.models.io.stored import StoredModel, address
 from rwkvtrain.models.spec import GPT, Adapter, ModelSpec
@@ -259,14 +267,14 @@ def _on_its_base(found: LooseAdapter, named: str | None) -> StoredModel:
 
 def _tokenizer_in(name: str, folder: Path) -> Tokenizer | None:
     """That of a folder or of its repository. Without one, --tokenizer may have to name it."""
-    is_local = Path(name).expanduser().exists()
+    is_local, tokenizer = Path(name).expanduser().exists(), None
     with suppress(UserError):
-        return vocabulary.load(str(folder) if is_local else name)
-    if is_local:
-        return None
-    # Our own export of a tokenizer that transformers lacks.
+        tokenizer = vocabulary.load(str(folder) if is_local else name)
+    if is_local or (tokenizer and tokenizer.chat_template != rwkv_text.CHAT_TEMPLATE):
+        return tokenizer
+    # Our own exports say which of our tokenizers they have.
     hub.download_if_offered(name, [vocabulary.KIND_FILE, "vocab.json"])
-    return vocabulary.saved_in(folder)
+    return vocabulary.saved_in(folder) or tokenizer
 
 
 def _read_hugging_face(name: str, folder: Path) -> StoredModel:

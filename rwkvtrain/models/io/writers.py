@@ -7,14 +7,22 @@ from pathlib import Path
 
 import torch
 
-from rwkvtrain.base import console, files
+from rwkvtrain.base import files
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.tokenization import vocabulary
-from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.models import hf_config, huggingface
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.huggingface import HuggingFaceModel
-from rwkvtrain.models.io import contents, fla, gguf_file, keys, labels, peft_folder, tensor_files
+from rwkvtrain.models.io import (
+    contents,
+    fla,
+    gguf_file,
+    hub_tokenizer,
+    keys,
+    labels,
+    peft_folder,
+    tensor_files,
+)
 from rwkvtrain.models.io.contents import Export
 from rwkvtrain.models.spec import GPT, RWKV7
 
@@ -90,7 +98,7 @@ def _check_folder(export: Export) -> None:
 
 
 def _write_folder(export: Export, folder: Path) -> None:
-    model, tokenizer = export.model, export.tokenizer
+    model = export.model
     if model.adapter:
         peft_folder.write(export, folder)
     elif isinstance(model, HuggingFaceModel):
@@ -99,13 +107,7 @@ def _write_folder(export: Export, folder: Path) -> None:
         _write_rwkv7(export, folder)
     else:
         _write_rwkv4(export, folder)
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        tokenizer.save_for_transformers(folder)
-    elif tokenizer:
-        vocabulary.save(tokenizer, folder)
-        console.warn(
-            f"transformers has no {tokenizer.kind} tokenizer; only rwkvtrain reads this one."
-        )
+    hub_tokenizer.write(export, folder)
     # safetensors writes files that only their owner can read.
     for path in folder.glob("*.safetensors"):
         path.chmod(folder.stat().st_mode & 0o666)

@@ -122,7 +122,7 @@ def test_a_state_apart_and_a_chosen_type(tmp_path, text_file, capsys):
     [
         ("SpikeGPT", "folder", "has no spiking neurons"),
         ("RWKV-ffnPre", "folder", "is plain RWKV-4"),
-        ("RWKV-7", "folder", "is plain RWKV-4"),
+        ("RWKV-6", "folder", "is plain RWKV-4"),
         ("GPT", "model.pth", "holds RWKV models only"),
         ("RWKV-4", "run", "exists already"),
     ],
