@@ -127,7 +127,7 @@ def _advise(
         return
     needed = {key: getattr(spec, key) for key in _READING if spec.spiking}
     if contents.tokenizer and spec.vocab_size not in vocabulary.BY_VOCAB_SIZE:
-        needed["tokenizer"] = settings.tokenizer or str(stored.paths[0].parent)
+        needed["tokenizer"] = settings.tokenizer or str(stored.tokenizer_folder)
     if needed and not adapter:
         words = (f"--{name} {console.quoted(value)}" for name, value in needed.items())
         console.say(f"A .pth holds only weights. Load this one with {' '.join(words)}")

@@ -41,6 +41,7 @@ def twin_of(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
     from tokenizers import decoders, models, pre_tokenizers
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+    assert tokenizer.end_of_document is not None
     letters, ids = bytes_to_unicode(), {END_OF_TEXT: tokenizer.end_of_document}
     trie: Trie = {}
     for index in range(tokenizer.vocab_size):

@@ -15,11 +15,10 @@ from rwkvtrain.base.errors import NewerFormatError, UserError
 from rwkvtrain.models import huggingface
 from rwkvtrain.models.families import FAMILIES
 from rwkvtrain.models.io.tensor_files import Metadata
-from rwkvtrain.models.spec import GPT, ModelSpec
+from rwkvtrain.models.spec import ModelSpec
 
 FORMAT = 1
 KEY = "rwkvtrain"
-LINK = huggingface.WEIGHTS[0]
 _LARGEST_UNPACKED = 512 << 20
 
 
@@ -38,18 +37,19 @@ class Label:
         return {KEY: json.dumps({"format": FORMAT} | dataclasses.asdict(self))}
 
     def unpacked(self, path: Path) -> Path:
-        """A folder in the cache with the files. transformers opens a model only from a folder."""
-        is_model = self.spec.family == GPT and not self.base
-        link_to = str(path.resolve()) if is_model else ""
+        """A link to the file, in a folder of the cache that has the packed files beside it.
+
+        transformers opens models and tokenizers only from folders.
+        """
+        name, real = huggingface.WEIGHTS[0], path.resolve()
 
         def unpack(draft: Path) -> None:
             _unpack(path, self.files, draft)
-            if link_to:
-                (draft / LINK).symlink_to(link_to)
+            (draft / name).symlink_to(real)
 
-        folder = files.cache_home() / "unpacked" / files.digest(self.files, link_to)
+        folder = files.cache_home() / "unpacked" / files.digest(self.files, str(real))
         files.build_once(folder, unpack)
-        return folder
+        return folder / name
 
 
 def read(path: Path, metadata: Metadata) -> Label | None:

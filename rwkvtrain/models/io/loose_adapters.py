@@ -76,14 +76,17 @@ def on_base(found: LooseAdapter, base: StoredModel) -> StoredModel:
     is_known = base.recorded or found.configured_alpha is not None
     if label and not base.recorded and label.spec in spec.readings():
         spec, is_known = label.spec, True
-    packed = vocabulary.saved_in(label.unpacked(found.path)) if label and label.files else None
+    path, tokenizer = found.path, found.tokenizer
+    if label and label.files:
+        path = label.unpacked(path)
+        tokenizer = vocabulary.saved_in(path.parent)
     return StoredModel(
         found.name,
-        [found.path],
+        [path],
         lora | state,
         spec,
         recorded=is_known,
-        tokenizer=found.tokenizer or packed or base.tokenizer,
+        tokenizer=tokenizer or base.tokenizer,
         ctx_len=label.ctx_len if label else base.ctx_len,
         adapter=adapter,
         base=base,

@@ -39,6 +39,13 @@ class StoredModel:
         return self.base.innermost if self.base else self
 
     @property
+    def tokenizer_folder(self) -> Path:
+        """What --tokenizer would have to name."""
+        if self.base and self.tokenizer is self.base.tokenizer:
+            return self.base.tokenizer_folder
+        return self.paths[0].parent
+
+    @property
     def tokenizer_as_it_came(self) -> Tokenizer | None:
         """The first release kept no tokenizer's own files, but an adapter's base still has them."""
         own, bases = self.tokenizer, self.base and self.base.tokenizer_as_it_came

@@ -31,6 +31,7 @@ from rwkvtrain.models.spec import GPT, Adapter, ModelSpec
 
 FORMAT = 1
 RECORD = "model.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _SUFFIXES = (".pth", ".pt", ".safetensors")
 
 
@@ -230,14 +231,14 @@ def _read_lone_file(name: str, path: Path, base: str | None) -> StoredModel:
         weights = keys.unwrapped(weights)
         spec = keys.spec_of(name, weights)
         return StoredModel(name, [path], keys.checked(name, weights, spec), spec)
-    folder, is_gpt = label.unpacked(path), label.spec.family == GPT
+    link = label.unpacked(path)
     return StoredModel(
         name,
-        [folder / labels.LINK if is_gpt else path],
-        {} if is_gpt else keys.checked(name, weights, label.spec),
+        [link],
+        {} if label.spec.family == GPT else keys.checked(name, weights, label.spec),
         label.spec,
         recorded=True,
-        tokenizer=vocabulary.saved_in(folder),
+        tokenizer=vocabulary.saved_in(link.parent),
         ctx_len=label.ctx_len,
         reading=label.reading,
     )
@@ -268,7 +269,12 @@ def _on_its_base(found: LooseAdapter, named: str | None) -> StoredModel:
 def _tokenizer_in(name: str, folder: Path) -> Tokenizer | None:
     """That of a folder or of its repository. Without one, --tokenizer may have to name it."""
     is_local, tokenizer = Path(name).expanduser().exists(), None
+    if not is_local:
+        hub.download_if_offered(name, [_TOKENIZER_CONFIG])
     with suppress(UserError):
+        # On the Hub, this is the World tokenizer as remote code.
+        if hf_config.read(folder / _TOKENIZER_CONFIG).get("tokenizer_class") == "RwkvTokenizer":
+            return vocabulary.load("world")
         tokenizer = vocabulary.load(str(folder) if is_local else name)
     if is_local or (tokenizer and tokenizer.chat_template != rwkv_text.CHAT_TEMPLATE):
         return tokenizer

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from rwkvtrain import export
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.models.io.weights import read_model
 from tests.models.io.helpers import ON_A_BASE, TOKENS, assert_close, logits_of, with_heads
 from tests.runs import refused, train
 
@@ -101,12 +102,14 @@ def test_an_early_folder_loads_and_its_code_is_not_run(tmp_path):
     for at in ("model.layers.0.attn", "model.layers.1.attn"):
         weights[f"{at}.x_x"] = torch.stack([weights.pop(f"{at}.x_{c}").flatten() for c in "rwkvag"])
     save_file(weights, folder / "model.safetensors")
-    (folder / "tokenizer_kind.json").unlink()
+    for name in ("tokenizer_kind.json", "tokenizer.json"):
+        (folder / name).unlink()
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     configure(folder, auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
     own = {"tokenizer_class": "RwkvTokenizer", "auto_map": {"AutoTokenizer": ["own.Words", None]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(own))
     assert torch.equal(logits_of(folder), logits_of(source))
+    assert read_model(str(folder)).tokenizer.kind == "world"
     assert not (tmp_path / "ran").exists()
 
 

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from rwkvtrain import export
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.models.io import weights
-from tests.models.io.helpers import TOKENS, assert_close, logits_of
+from tests.models.io.helpers import ON_A_BASE, TOKENS, assert_close, logits_of
 from tests.models.live import live_model
-from tests.models.test_adapters import SIZES, base_of
+from tests.models.test_adapters import base_of
 from tests.runs import execute, json_of, train
 from tests.server import serving
 
@@ -169,8 +169,8 @@ def test_a_repository_on_the_hub(llama, tmp_path):
 )
 def test_our_own_come_back_without_flags(tmp_path, text_file, capsys, model_type, method, outputs):
     base = base_of(tmp_path, model_type, text_file)
-    options = {"load_model": base, "model_type": model_type, "lr_init": 0.05} | method | SIZES
-    final = train(tmp_path / "run", text_file, max_steps=3, **options).final
+    options = {"load_model": base, "model_type": model_type, "lr_init": 0.05} | method | ON_A_BASE
+    final = train(tmp_path / "run", text_file, **options).final
     run, expected = weights.read_model(str(final)), logits_of(final)
     assert not run.loose_adapter
     for output in (tmp_path / name for name in outputs):
@@ -187,7 +187,7 @@ def test_our_own_come_back_without_flags(tmp_path, text_file, capsys, model_type
 
 def test_a_pth_of_the_first_release_and_a_base_that_has_changed(tmp_path, text_file, capsys):
     base = base_of(tmp_path, "RWKV-7", text_file)
-    final = train(tmp_path / "run", text_file, load_model=base, lora_rank=2, **SIZES).final
+    final = train(tmp_path / "run", text_file, load_model=base, lora_rank=2, **ON_A_BASE).final
     trained = load_file(final / "adapter.safetensors")
     torch.save({k.replace(".default", ""): x for k, x in trained.items()}, tmp_path / "old.pth")
     with pytest.raises(UserError, match=r"holds only a LoRA\. Pass --base_model"):

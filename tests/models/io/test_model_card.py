@@ -10,8 +10,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from rwkvtrain import export
-from tests.models.io.helpers import with_heads
-from tests.models.test_adapters import SIZES
+from tests.models.io.helpers import ON_A_BASE, with_heads
 from tests.runs import curve, train
 
 ODD_NAME = "a `b` <img src=x> | [c](d) *e*\n# f.txt"
@@ -28,7 +27,7 @@ def run(tmp_path_factory, text_file):
     (home / "letters-to-bob").mkdir()
     (home / "letters-to-bob/1.txt").write_text("Dear Bob, " * 30)
     (home / ODD_NAME).write_text("A test. " * 30)
-    options = {"load_model": with_heads(home / "base.pth", head_size=8), "lora_rank": 2} | SIZES
+    options = {"load_model": with_heads(home / "base.pth", head_size=8), "lora_rank": 2} | ON_A_BASE
     options |= {"valid_fraction": 0.2, "test_file": home / ODD_NAME, "save_every": 2}
     options |= {"eval_every": 2, "cache_dir": home / "cache", "max_steps": 4}
     return train(home / "secret-project", home / "letters-to-bob", **options).proj_dir

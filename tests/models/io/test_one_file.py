@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from rwkvtrain import export
 from rwkvtrain.base.errors import NewerFormatError, UserError
+from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.models.io import weights
 from tests import served
 from tests.models.io.helpers import TOKENS, logits_of, with_heads
@@ -30,7 +31,8 @@ from tests.runs import json_of, train
     ids=lambda options: options["model_type"],
 )
 def test_it_comes_back_alone_and_without_flags(tmp_path, text_file, options):
-    final, tokens = train(tmp_path / "run", text_file, max_steps=2, **options).final, TOKENS % 50
+    final = train(tmp_path / "run", text_file, max_steps=2, kernel="reference", **options).final
+    tokens = TOKENS % 50
     run, expected = weights.read_model(str(final)), logits_of(final, tokens)
     export.run(load_model=final, output=tmp_path / "model.safetensors")
     shutil.rmtree(tmp_path / "run")
@@ -38,7 +40,8 @@ def test_it_comes_back_alone_and_without_flags(tmp_path, text_file, options):
         (path,) = tmp_path.iterdir()
         stored = weights.read_model(str(path := path.rename(tmp_path / name)))
         assert (stored.spec, stored.ctx_len, stored.recorded) == (run.spec, 16, True)
-        assert stored.tokenizer.fingerprint == run.tokenizer.fingerprint
+        for tokenizer in (stored.tokenizer, vocabulary.load(str(stored.tokenizer_folder))):
+            assert tokenizer.fingerprint == run.tokenizer.fingerprint
         assert torch.equal(logits_of(path, tokens), expected)
     os.umask(mask := os.umask(0))
     assert path.stat().st_mode & 0o777 == 0o666 & ~mask
