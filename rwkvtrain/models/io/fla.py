@@ -8,7 +8,7 @@ import torch
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.models.io.keys import Weights
-from rwkvtrain.models.spec import ModelSpec
+from rwkvtrain.models.spec import RWKV7, ModelSpec
 
 MODEL_TYPE = "rwkv7"
 
@@ -22,6 +22,7 @@ for _letter in "wavg":
         _INNER[f"att.{_letter}{_digit}"] = f"attn.{_letter}_lora.lora.{_part}"
 _INNER["att."] = "attn."
 
+_RANKS = [f"{name}_low_rank_dim" for name in ("decay", "a", "v", "gate")]
 _TRANSPOSED = re.compile(r"\.att\.[wavg][12]$")
 _FLAT = re.compile(r"\.(att\.([wav]0|k_k|k_a)|ffn\.x_k)$")
 # Options of fla's that change the result, with the values that make it RWKV-7.
@@ -30,7 +31,6 @@ _PLAIN["attn"] = None  # layers with softmax attention
 
 
 def config_of(spec: ModelSpec, dtype: torch.dtype, ctx_len: int, end: int) -> dict[str, Any]:
-    ranks = zip(("decay", "a", "v", "gate"), spec.ranks, strict=True)
     return {
         "model_type": MODEL_TYPE,
         "architectures": ["RWKV7ForCausalLM"],
@@ -39,7 +39,7 @@ def config_of(spec: ModelSpec, dtype: torch.dtype, ctx_len: int, end: int) -> di
         "num_hidden_layers": spec.n_layer,
         "intermediate_size": spec.n_ffn,
         "head_dim": spec.head_size,
-        **{f"{name}_low_rank_dim": rank for name, rank in ranks},
+        **dict(zip(_RANKS, spec.ranks, strict=True)),
         **_PLAIN,
         "max_position_embeddings": ctx_len,
         "tie_word_embeddings": False,
@@ -47,6 +47,26 @@ def config_of(spec: ModelSpec, dtype: torch.dtype, ctx_len: int, end: int) -> di
         "eos_token_id": end,
         "dtype": str(dtype).removeprefix("torch."),
     }
+
+
+def spec_of(name: str, config: dict[str, Any]) -> ModelSpec:
+    """For a plan, which has no weights to measure."""
+    try:
+        width = int(config["hidden_size"])
+        return ModelSpec(
+            family=RWKV7,
+            n_layer=int(config["num_hidden_layers"]),
+            n_embd=width,
+            vocab_size=int(config["vocab_size"]),
+            n_att=width,
+            n_ffn=int(config.get("intermediate_size") or width * (config.get("hidden_ratio") or 4)),
+            head_size=int(config.get("head_dim") or width // config["num_heads"]),
+            ranks=tuple(int(config[key]) for key in _RANKS),
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{name}'s config.json lacks a size ({error}). Download it again."
+        ) from None
 
 
 def read(name: str, config: dict[str, Any], weights: Weights) -> Weights:
