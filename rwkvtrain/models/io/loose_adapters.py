@@ -140,7 +140,8 @@ def _skeleton(base: StoredModel) -> Model:
 
 def _rank(found: LooseAdapter, lora: keys.Weights) -> int:
     ranks = {value.shape[0 if ".lora_A." in key else 1] for key, value in lora.items()}
-    ranks |= {found.configured_rank} if found.configured_rank else set()
+    if found.configured_rank:
+        ranks.add(found.configured_rank)
     if len(ranks) > 1:
         raise UserError(
             f"{found.name} has several ranks ({', '.join(map(str, sorted(ranks)))}), and one for "

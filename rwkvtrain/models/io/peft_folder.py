@@ -44,8 +44,8 @@ def read(name: str, folder: Path, base_is_named: bool) -> LooseAdapter:
             f"{name} is for revision {revision!r} of its base. Download that one, and pass its "
             "folder as --base_model."
         )
-    rank, alpha = config.get("r"), config.get("lora_alpha")
-    if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float) and alpha > 0):
+    rank, alpha = config.get("r", 0), config.get("lora_alpha", 0)
+    if not all(isinstance(x, int | float) and 0 < x < math.inf for x in (rank, alpha)):
         raise UserError(f"{folder / CONFIG} needs r and lora_alpha as positive numbers. Mend it.")
     path = next(folder / file for file in WEIGHTS if (folder / file).is_file())
     weights, metadata = tensor_files.read_with_metadata(path)

@@ -83,6 +83,7 @@ def test_out_and_in_with_any_head_size(tmp_path, head_size):
     assert not any(".0.attn.v_lora" in key for key in shapes)
 
 
+@pytest.mark.slow
 def test_a_lora_goes_out_under_fla_s_names_and_comes_back(tmp_path, text_file):
     _, base = folder_of(tmp_path, head_size=16)
     final = train(tmp_path / "run", text_file, load_model=base, lora_rank=2, **ON_A_BASE).final

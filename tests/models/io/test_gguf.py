@@ -181,6 +181,7 @@ def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path, capsys, model, flag
     assert [path.name for path in tmp_path.iterdir()] == ["model.pth"]
 
 
+@pytest.mark.slow
 def test_what_llama_cpp_would_drop_is_refused(tmp_path, text_file, capsys):
     base, output = with_heads(tmp_path / "base.pth", heads=1), ["--output", tmp_path / "a.gguf"]
     for number, (options, flags, message) in enumerate(

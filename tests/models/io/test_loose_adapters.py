@@ -111,13 +111,14 @@ def test_what_is_not_carried_out_is_refused_by_name(llama, tmp_path, options, me
         ({"revision": "step1000"}, "revision 'step1000'"),
         ({"r": 8}, r"several ranks \(4, 8\)"),
         ({"lora_alpha": "many"}, "positive numbers"),
+        ({"lora_alpha": float("inf")}, "positive numbers"),
         ({"base_model_name_or_path": None}, "holds only a LoRA. Pass --base_model"),
         ({"base_model_name_or_path": "/moved/away"}, "its base is missing.*--base_model"),
     ],
 )
 def test_a_config_that_cannot_be_followed(llama, tmp_path, options, message):
     expected = from_peft(llama, tmp_path)
-    configure(tmp_path, use_next_year=False, another=None)
+    configure(tmp_path, use_next_year=False, another=None, r=4.0)
     assert_close(logits_of(tmp_path), expected)
     configure(tmp_path, **options)
     with pytest.raises(UserError, match=message):
