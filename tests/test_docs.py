@@ -16,6 +16,7 @@ from rwkvtrain.config import flags, recipe_file
 from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.tools.plan import trial
 from tests import flag_reference
+from tests.models.io.helpers import with_heads
 from tests.models.live import live_model
 from tests.runs import ROOT, as_flags, command, execute, train
 
@@ -34,6 +35,8 @@ OTHER_PROGRAMS_FLAGS |= {
     "gpu",
     "index_url",
     "main_process_port",
+    "outfile",
+    "override_kv",
 }
 
 
@@ -80,6 +83,7 @@ def desk(tmp_path, text_file, monkeypatch):
     (tmp_path / "chat.jsonl").write_text("\n".join(turns))
     for name, family in (("SpikeGPT-216M", "SpikeGPT"), ("rwkv7", "RWKV-7")):
         torch.save(live_model(family).state_dict(), tmp_path / f"{name}.pth")
+    with_heads(tmp_path / "rwkv7-world.pth", heads=1)
     return tmp_path
 
 

@@ -160,7 +160,6 @@ RWKV7_FAMILY = Family(
     unused_weights=_first_block_s_values,
     defaults={"adam_eps": 1e-18},
     rate_scales={"w0": 2.0},
-    not_in_transformers="is plain RWKV-4",
     state_advice=_STATE_ADVICE,
     cost=BlockCost(fp32_vectors=4.5, narrow_vectors=12, launches=89, recurrence_flops=36),
 )

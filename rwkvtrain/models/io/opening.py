@@ -66,11 +66,11 @@ def open_stored(
     in_four_bits = (config.quant or (stored.adapter and stored.adapter.quant)) == NF4
     if in_four_bits:
         nf4.library()  # if it is missing, say so before any wait
-    spec = (
-        stored.spec
-        if stored.adapter
-        else probe.choose_reading(stored, config, runtime, device, rows)
-    )
+    spec = stored.spec
+    if not stored.adapter:
+        spec = probe.choose_reading(stored, config, runtime, device, rows)
+    elif not stored.recorded and len(spec.readings()) > 1:  # nor does its base tell the reading
+        spec = probe.choose_reading(stored.innermost, config, runtime, device, rows)
     model = _assemble(stored, spec, keep_adapter or in_four_bits)
     if in_four_bits:
         quantize(model, device)

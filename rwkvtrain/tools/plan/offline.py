@@ -18,7 +18,7 @@ from rwkvtrain.inference import model_loading
 from rwkvtrain.models import adapters, huggingface, new_rows
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.io import opening, weights
+from rwkvtrain.models.io import fla, opening, weights
 from rwkvtrain.models.spec import GPT, RWKV4, ModelSpec
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.planning import batching, cards
@@ -98,8 +98,8 @@ def _read_outline(settings: Settings) -> _Outline:
         spec = next(
             s for s in (stored.spec, *stored.spec.readings()) if s.agrees_with(settings.model)
         )
-        own = str(stored.paths[0].parent) if stored.tokenizer else None
-        return _Outline(spec, (stored.base or stored).paths[0].parent, stored.ctx_len, own)
+        own = str(stored.tokenizer_folder) if stored.tokenizer else None
+        return _Outline(spec, stored.innermost.paths[0].parent, stored.ctx_len, own)
     for start, sizes in _PUBLISHED.items():
         if name.startswith(start):
             chosen = {name: getattr(sizes, name) for name in ("model_type", "n_layer", "n_embd")}
@@ -119,6 +119,8 @@ def _read_outline(settings: Settings) -> _Outline:
 def _from_config(name: str, folder: Path) -> _Outline | None:
     if not (config := huggingface.read_config(folder / huggingface.CONFIG)):
         return None
+    if config["model_type"] == fla.MODEL_TYPE:
+        return _Outline(fla.spec_of(name, config))
     spec = huggingface.spec_of(name, folder)
     if config["model_type"] != "rwkv":
         return _Outline(spec, folder, huggingface.default_window(spec), name)

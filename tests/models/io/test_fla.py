@@ -11,7 +11,7 @@ from rwkvtrain import export
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.models.io.weights import read_model
 from tests.models.io.helpers import ON_A_BASE, TOKENS, assert_close, logits_of, with_heads
-from tests.runs import refused, train
+from tests.runs import json_of, refused, train
 
 
 def by_fla_s_names(folder, lora=None):
@@ -130,3 +130,9 @@ def test_a_tuned_state_is_not_dropped(tmp_path, text_file, capsys):
     for adapter in ("merged", "apart"):
         words = ["--load_model", final, "--output", tmp_path / "out", "--adapter", adapter]
         assert "would drop the tuned state" in refused(capsys, "export", *words)
+
+
+def test_a_plan_for_other_cards_takes_the_sizes_from_the_config(tmp_path, capsys):
+    words = ["plan", "--gpus", "4xV100-16GB", "--data_tokens", 10**6, "--load_model"]
+    first, second = (json_of(capsys, *words, model) for model in folder_of(tmp_path))
+    assert first == second
