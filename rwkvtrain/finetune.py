@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rwkvtrain.config import cli, flags
+from rwkvtrain.data import in_memory
 
 if TYPE_CHECKING:
     from rwkvtrain.training.trainer import Result
@@ -14,13 +15,20 @@ if TYPE_CHECKING:
 def run(argv: Sequence[object] = (), /, **settings: object) -> "Result":
     """Train with the command's flags, as a list, as keywords or both; keywords win.
 
-    The result has `proj_dir`, `final` (None if stopped early), `steps`, `tokens`, `valid_loss`
-    and `test_loss`. A mistake in the settings or files raises ValueError.
+    `data`, `valid_data` and `test_data` take a list of texts, a list of records or a
+    `datasets.Dataset`, in place of `data_file`, `valid_file` and `test_file`.
+
+    The result has `proj_dir`, `final` (None if stopped early), `steps`, `tokens`, `valid_loss`,
+    `test_loss` and `test_bits_per_byte`; for a loaded model also `test_loss_before` and
+    `test_bits_per_byte_before`. A mistake in the settings or data raises ValueError.
     """
     if isinstance(argv, str):
         raise TypeError("argv is a list of words, such as ['--data_file', 'text.txt']")
     started = time.monotonic()
     words = [str(word) for word in argv]
+    settings = in_memory.as_files(
+        settings, lambda keywords: flags.parse("finetune", words, keywords=keywords).data
+    )
     flags.parse("finetune", words, keywords=settings)  # --help and typos need not wait for torch
 
     from rwkvtrain.training.run import train

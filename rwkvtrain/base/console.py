@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,9 @@ LINE_SECONDS = 10
 # A terminal would obey these instead of showing them.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _said: set[str] = set()
+
+# Accelerate imports tqdm.auto, which in a notebook asks for widgets that our bars do not need.
+warnings.filterwarnings("ignore", "IProgress not found")
 
 
 def rank() -> int:

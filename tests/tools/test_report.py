@@ -1,6 +1,10 @@
+import csv
+import json
+import math
 import re
 import shutil
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import matplotlib.image
 import pytest
@@ -8,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.tools.report import charts, history
+from rwkvtrain.tools.report import charts, history, naming
 from tests.runs import command, curve, refused, train
 
 HOSTILE = "_<b onclick=x>$\\frac$ & 模型"
@@ -59,7 +63,7 @@ def test_a_png_has_each_run_s_colour(runs, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["report.html", "report.png"])
+@pytest.mark.parametrize("name", ["report.html", "a.png", "a.svg", "a.pdf", "a.csv"])
 def test_only_a_report_is_overwritten(runs, tmp_path, capsys, name):
     for _ in range(2):
         assert command(capsys, "report", runs[1], "--output", tmp_path / name)[0] == 0
@@ -85,6 +89,88 @@ def test_any_record_is_read_or_refused(tmp_path, pieces):
         assert "no step yet" in str(error)
 
 
+def recorded(folder, *lines, **settings):
+    """A run's folder, from lines of (step, further keys)."""
+    folder.mkdir()
+    records = ({"step": step, "tokens": 100 * step} | keys for step, keys in lines)
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in records))
+    (folder / "config.yaml").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    source = "valid_loss/=$a$ <b>"
+    return recorded(
+        tmp_path / "=_$\\frac$\x07",
+        (0, {"valid_loss": 3.0, "valid_bits_per_byte": 1.5, source: 4.0}),
+        (0, {"test_loss_before": 3.5, "test_bits_per_byte_before": 1.75}),
+        (1, {"loss": 2.9, "tokens_per_s": 50}),
+        (1, {"valid_loss": 1.0, "valid_bits_per_byte": 0.5, source: 1.1}),
+        (2, {"loss": 2.1, "tokens_per_s": 50}),
+        (2, {"valid_loss": 2.0, "valid_bits_per_byte": 1.0, source: 2.2}),
+        (2, {"test_loss": 2.5, "test_bits_per_byte": 1.25}),
+        load_model="@org/pythia",
+        doc_separator="-1+1",
+    )
+
+
+def test_the_page_shows_scores_before_and_after(tuned, tmp_path, capsys):
+    assert command(capsys, "report", tuned, "--output", tmp_path / "a.html")[0] == 0
+    page = Page(tmp_path / "a.html")
+    text = " ".join(page.text.split())
+    assert "Validation 3.0000 2.0000 20.09 7.39 1.5000 1.0000" in text
+    assert "Validation: =$a$ <b> 4.0000 2.2000 54.60 9.03 – –" in text
+    assert "Test 3.5000 2.5000 33.12 12.18 1.7500 1.2500" in text
+    assert (page.tags.count("svg"), page.tags.count("b")) == (7, 0)
+
+
+def test_the_table_has_numbers_and_no_formula(tuned, tmp_path, capsys):
+    other = recorded(tmp_path / 'a,"b"\n模型', (1, {"loss": 1.0}), (1, {"valid_loss": None}))
+    assert command(capsys, "report", tuned, other, "--output", tmp_path / "a.csv")[0] == 0
+    with (tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
+        first, second = csv.DictReader(file, quoting=csv.QUOTE_NONNUMERIC)
+    assert (first["run"], first["model"]) == (f"'{tuned.name}", "'@org/pythia")
+    assert (first["doc_separator"], second["run"]) == ("'-1+1", other.name)
+    assert (first["best_valid_loss"], first["best_valid_step"], first["tokens"]) == (1, 1, 200)
+    assert (first["test_ppl_before"], first["test_bits_per_byte_after"]) == (math.exp(3.5), 1.25)
+    assert (first["valid_loss_after/=$a$ <b>"], second["valid_loss_after"]) == (2.2, "")
+
+
+def test_a_figure_keeps_names_as_they_are(tuned, tmp_path, capsys):
+    hidden = recorded(tmp_path / "_a", (1, {"loss": 1.0}))
+    assert command(capsys, "report", tuned, hidden, "--output", tmp_path / "a.svg")[0] == 0
+    texts = set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    assert {"_a", "=_$\\frac$\\x07: @org/pythia", "Validation loss: =$a$ <b>"} <= texts
+    assert {"1.75", "1.25"} <= texts
+    assert "Learning rate" not in texts
+
+
+def test_a_paper_that_includes_our_figure_is_not_overwritten(tuned, tmp_path, capsys):
+    command(capsys, "report", tuned, "--output", paper := tmp_path / "a.pdf")
+    assert b"/Type3" not in paper.read_bytes()
+    paper.write_bytes(b"%PDF-1.5\n" + paper.read_bytes()[9:])
+    assert "is no report" in refused(capsys, "report", tuned, "--output", paper)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({}, "GPT 6 × 512"),
+        ({"load_model": "EleutherAI/pythia-70m"}, "EleutherAI/pythia-70m (GPTNeoX 6 × 512)"),
+        ({"load_model": "/hub/models--a--b-c/snapshots/0f"}, "a/b-c (GPTNeoX 6 × 512)"),
+        ({"load_model": "/runs/mine/final", "lora_rank": "8"}, "mine (GPTNeoX 6 × 512) + LoRA 8"),
+        ({"load_model": "/r/a/checkpoints/step-09", "model_type": "X"}, "a/step-09 (X 6 × 512)"),
+        ({"load_model": "/m/W-0.1B.pth", "model_type": "RWKV-7"}, "W-0.1B (RWKV-7 6 × 512)"),
+    ],
+)
+def test_a_model_is_named_after_its_base(tmp_path, settings, name):
+    (tmp_path / "final").mkdir()
+    (tmp_path / "final/config.json").write_text('{"architectures": ["GPTNeoXForCausalLM"]}')
+    common = {"model_type": "GPT", "n_layer": "6", "n_embd": "512", "lora_rank": "0"}
+    assert naming.model_name(common | settings, tmp_path) == name
+
+
 def test_runs_of_one_name_are_told_apart(runs, tmp_path):
     copies = [str(shutil.copytree(runs[0], tmp_path / name / "out")) for name in "ab"]
     assert [run.name for run in history.read_all(copies)] == ["a/out", "b/out"]
@@ -93,5 +179,5 @@ def test_runs_of_one_name_are_told_apart(runs, tmp_path):
 def test_mistakes(runs, tmp_path, capsys):
     assert "No run is named" in refused(capsys, "report")
     assert "no metrics.jsonl" in refused(capsys, "report", tmp_path)
-    assert ".html or .png" in refused(capsys, "report", runs[0], "--output", "a.pdf")
+    assert ".pdf or .csv" in refused(capsys, "report", runs[0], "--output", "a.doc")
     assert "unknown flag" in refused(capsys, "report", runs[0], "--outptu", "a.png")

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +14,15 @@ import numpy as np
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import recipe_file
+from rwkvtrain.tools.report import naming
 
 MOST_RUNS = 20
 _LONGEST_LINE, _LARGEST_FILE = 1 << 16, 2 << 30
-_KEYS = ("step", "loss", "valid_loss", "test_loss", "lr", "grad_norm", "tokens_per_s", "skipped")
+_KEY = re.compile(
+    r"""step | loss | lr | grad_norm | tokens_per_s | skipped
+      | valid_(loss|bits_per_byte)(/.+)? | test_(loss|bits_per_byte)(_before)?""",
+    re.VERBOSE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,20 @@ class Run:
     name: str
     series: dict[str, np.ndarray]  # by key: rows of (tokens so far, value)
     settings: dict[str, str]
+    model: str
+
+    @property
+    def steps(self) -> int:
+        return int(self.series["step"][-1, 1])
+
+    @property
+    def tokens(self) -> int:
+        return int(self.series["step"][-1, 0])
+
+    @property
+    def sources(self) -> list[str]:
+        """Those of a mixture, which are validated one by one."""
+        return [key.partition("/")[2] for key in self.series if key.startswith("valid_loss/")]
 
     def values(self, key: str) -> np.ndarray:
         return self.series[key][:, 1] if key in self.series else np.empty(0)
@@ -36,9 +56,13 @@ def read_all(names: Sequence[str]) -> list[Run]:
     places = [path.parent if path.name == "metrics.jsonl" else path for path in paths]
     root = os.path.commonpath([place.parent for place in places])
     return [
-        Run(str(place.relative_to(root)), _read_series(path), _read_settings(path.parent))
-        for place, path in zip(places, paths, strict=True)
+        _read(str(place.relative_to(root)), path) for place, path in zip(places, paths, strict=True)
     ]
+
+
+def _read(name: str, metrics: Path) -> Run:
+    series, settings = _read_series(metrics), _read_settings(metrics.parent)
+    return Run(name, series, settings, naming.model_name(settings, metrics.parent))
 
 
 def _metrics_file(path: Path) -> Path:
@@ -78,7 +102,8 @@ def _points_of(line: str) -> dict[str, tuple[float, float]]:
         return {}
     record = json.loads(line)
     tokens = float(record["tokens"])
-    found = {key: float(record[key]) for key in _KEYS if record.get(key) is not None}
+    known = [key for key in record if _KEY.fullmatch(key) and record[key] is not None]
+    found = {key: float(record[key]) for key in known}
     if "valid_loss" in record:
         is_finite = math.isfinite(found.get("valid_loss", math.nan))
         found["valid_step" if is_finite else "failed_valid_step"] = float(record["step"])

@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from html import escape
 
-import numpy as np
-
 from rwkvtrain.base import console
-from rwkvtrain.tools.report import charts
+from rwkvtrain.tools.report import charts, results
 from rwkvtrain.tools.report.history import Run
 
 _STYLE = """
@@ -30,72 +28,88 @@ def render(runs: list[Run]) -> str:
         f'<i style="background:{charts.colour(index)}"></i>{escape(run.name)}'
         for index, run in enumerate(runs)
     ]
-    results = [_results(run) for run in runs]
-    shown = [key for key in results[0] if any(result[key] for result in results)]
-    rows = [(name, [r[key] for key in shown]) for name, r in zip(names, results, strict=True)]
+    overview = [(name, _overview(run)) for name, run in zip(names, runs, strict=True)]
+    scores = [
+        (name, _scores(comparison))
+        for name, run in zip(names, runs, strict=True)
+        for comparison in results.comparisons(run)
+    ]
     figures = "".join(
-        f"<figure><figcaption>{caption}</figcaption>{charts.svg(runs, key)}</figure>"
-        for key, caption in charts.TITLES.items()
+        f"<figure><figcaption>{escape(caption)}</figcaption>{charts.svg(runs, key)}</figure>"
+        for key, caption in charts.titles(runs).items()
     )
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="generator" content="{charts.MARK}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title}</title><link rel="icon" href="data:,"><style>{_STYLE}</style>
 <h1>{title}</h1>
-{_table(["Run", *shown], rows)}
+{_by_run(overview)}
+{"<h2>Before and after training</h2>" + _by_run(scores) if scores else ""}
 <div class="charts">{figures}</div>
-<p>Curves of over {charts.MOST_POINTS} points show means of neighbouring steps. Losses compare only
-between runs with the same tokenizer and data.</p>
+<p>Curves of over {charts.MOST_POINTS} points show means of neighbouring steps. Losses and
+perplexities are per token, so they compare only between runs with the same tokenizer and data. Bits
+per byte compare across tokenizers.</p>
 {_settings(runs, names)}
 </html>
 """
 
 
-def _results(run: Run) -> dict[str, str]:
-    def figure(values: np.ndarray, form: str) -> str:
-        return format(values.mean(), form) if len(values) else ""
-
-    settings, rates = run.settings, run.series.get("tokens_per_s", np.empty((0, 2)))
-    rates = rates[rates[:, 1] > 0]
-    seconds = (np.diff(rates[:, 0], prepend=0) / rates[:, 1]).sum()
-    model = [settings.get(name) for name in ("model_type", "n_layer", "n_embd")]
-    skipped = run.values("skipped")[-1:]
+def _overview(run: Run) -> dict[str, str]:
+    rate, seconds = results.speed(run)
     return {
-        "Model": "{} {} × {}".format(*model) if all(model) else "",
-        "Steps": figure(run.values("step")[-1:], ",.0f"),
-        "Tokens": figure(run.series["step"][-1:, 0], ",.0f"),
-        "Loss, last 10": figure(run.values("loss")[-10:], ".4f"),
+        "Model": run.model,
+        "Steps": f"{run.steps:,}",
+        "Tokens": f"{run.tokens:,}",
+        "Loss, last 10": _figure(results.mean_of_last(run, "loss", 10), ".4f"),
         "Best validation": _best_validation(run),
-        "Test loss": figure(run.values("test_loss")[-1:], ".4f"),
-        "Tokens/s": f"{rates[-1, 0] / seconds:,.0f}" if seconds > 0 else "",
-        "Time in steps": console.duration(seconds) if 0 < seconds < 1e12 else "",
-        "Skipped steps": figure(skipped[skipped > 0], ",.0f"),
+        "Tokens/s": _figure(rate, ",.0f"),
+        "Time in steps": console.duration(seconds) if seconds else "",
+        "Skipped steps": _figure(results.mean_of_last(run, "skipped") or None, ",.0f"),
     }
 
 
+def _scores(comparison: results.Comparison) -> dict[str, str]:
+    cells = {"Data": comparison.label}
+    for measure, title in results.MEASURES.items():
+        for moment in results.MOMENTS:
+            value = comparison.scores.get((measure, moment))
+            cells[f"{title} {moment}"] = _figure(value, ",.2f" if measure == "ppl" else ".4f")
+    return cells
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form if abs(value) < 1e12 else ".3g")
+
+
 def _best_validation(run: Run) -> str:
-    losses, steps, failed = map(run.values, ("valid_loss", "valid_step", "failed_valid_step"))
+    best, step = results.best_validation(run)
+    losses, failed = run.values("valid_loss"), run.values("failed_valid_step")
     parts = []
-    if len(losses):
-        step = steps[losses.argmin()]
-        when = f"step {step:,.0f}" if step else "step 0, before training"
+    if best is not None:
+        when = f"step {step:,}" if step else "step 0, before training"
         if not step and len(losses) > 1:
             when += f"; after it, {losses[1:].min():.4f} at best"
-        parts.append(f"{losses.min():.4f} ({when})")
+        parts.append(f"{best:.4f} ({when})")
     if len(failed):
         parts.append(f"NaN at step {failed[-1]:,.0f}")
     return "; ".join(parts)
 
 
 def _settings(runs: list[Run], names: list[str]) -> str:
-    keys = dict.fromkeys(key for run in runs for key in run.settings)
-    rows = [(f"--{key}", [run.settings.get(key, "") for run in runs]) for key in keys]
-    differing = [row for row in rows if len(set(row[1])) > 1 and row[0] != "--proj_dir"]
-    heads = ["Setting", *names]
-    text = f"<h2>Settings that differ</h2>{_table(heads, differing)}" if differing else ""
-    if rows:
-        text += f"<details><summary>All settings</summary>{_table(heads, rows)}</details>"
+    def table(rows: dict[str, list[str]]) -> str:
+        return _table(["Setting", *names], ((f"--{name}", row) for name, row in rows.items()))
+
+    differing, every = results.settings_table(runs, differing=True), results.settings_table(runs)
+    text = f"<h2>Settings that differ</h2>{table(differing)}" if differing else ""
+    if every:
+        text += f"<details><summary>All settings</summary>{table(every)}</details>"
     return text
+
+
+def _by_run(rows: list[tuple[str, dict[str, str]]]) -> str:
+    """Without the columns that are empty."""
+    shown = [head for head in rows[0][1] if any(cells[head] for _, cells in rows)]
+    return _table(["Run", *shown], ((name, [cells[h] for h in shown]) for name, cells in rows))
 
 
 def _table(heads: list[str], rows: Iterable[tuple[str, list[str]]]) -> str:

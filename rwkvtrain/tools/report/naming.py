@@ -1,0 +1,49 @@
+"""What to call a run's model."""
+
+import re
+from pathlib import Path
+
+from rwkvtrain.base import files
+from rwkvtrain.base.errors import UserError
+
+_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
+_OF_A_RUN = re.compile(r"/(final|checkpoints)(?=/step-\d+$|$)")
+_ARCHITECTURE = re.compile(r'"architectures":\s*\[\s*"(\w+?)(ForCausalLM|LMHeadModel)"')
+
+
+def model_name(settings: dict[str, str], run: Path) -> str:
+    """As in `EleutherAI/pythia-70m (GPTNeoX 6 × 512) + LoRA 8`, or `RWKV-7 4 × 256` if new."""
+    family, base = settings.get("model_type", ""), settings.get("load_model", "")
+    if family == "GPT" and base:  # the flag's word for every model of transformers
+        family = _architecture([run / "final", *run.glob("checkpoints/step-*"), Path(base)])
+    size = [settings[name] for name in ("n_layer", "n_embd") if name in settings]
+    name = f"{family} {' × '.join(size)}".strip()
+    if base:
+        name = f"{_short(base)} ({name})" if name else _short(base)
+    if settings.get("lora_rank", "0") != "0":
+        name += f" + LoRA {settings['lora_rank']}"
+    if settings.get("tune_state") == "true":
+        name += " + state"
+    return name
+
+
+def _short(base: str) -> str:
+    """config.yaml holds a path in full, and a Hub id as it was typed."""
+    if not Path(base).is_absolute():
+        return base
+    if cached := _HUB_CACHE.search(base):
+        return "/".join(cached.groups())
+    path = Path(re.sub(r"\.(pth|safetensors)$", "", _OF_A_RUN.sub("", base)))
+    says_little = path.name in ("model", "adapter") or path.name.startswith("step-")
+    return f"{path.parent.name}/{path.name}" if says_little else path.name
+
+
+def _architecture(folders: list[Path]) -> str:
+    """Empty for an adapter whose base is on the Hub or has moved."""
+    for folder in folders:
+        try:
+            if found := _ARCHITECTURE.search(files.read_small_text(folder / "config.json")):
+                return found[1]
+        except UserError:
+            continue
+    return ""
