@@ -35,7 +35,8 @@ def test_the_example_tunes_a_model_with_one_bar_and_charts_it(tmp_path):
     assert curve(run, "test_loss")[0] < curve(run, "test_loss_before")[0] - 0.1
     assert any("Test bits per byte" in o.get("data", {}).get("image/svg+xml", "") for o in outputs)
     streams = [output for output in outputs if output.output_type == "stream"]
-    assert {stream.name for stream in streams} == {"stdout"}
+    warnings = "".join(stream.text for stream in streams if stream.name == "stderr")
+    assert not re.sub(r"warning: This run makes \S+ tokens/s.*\n", "", warnings)  # on busy cores
     assert not re.search(r"[\r\x1b]| left$", "".join(s.text for s in streams), re.MULTILINE)
     bars = [o.data["text/plain"] for o in outputs if o.output_type == "display_data"]
     assert re.findall(r"100%\|█+\| (\d+/\d+) loss", "\n".join(bars)) == ["150/150", "80/80"]

@@ -142,7 +142,7 @@ def test_a_figure_keeps_names_as_they_are(tuned, tmp_path, capsys):
     assert command(capsys, "report", tuned, hidden, "--output", tmp_path / "a.svg")[0] == 0
     texts = set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
     assert {"_a", "=_$\\frac$\\x07: @org/pythia", "Validation loss: =$a$ <b>"} <= texts
-    assert {"1.75", "1.25"} <= texts
+    assert {"1.750", "1.250"} <= texts
     assert "Learning rate" not in texts
 
 
