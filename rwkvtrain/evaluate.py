@@ -8,11 +8,14 @@ from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import cli, flags
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data import in_memory
 
 
 def run(argv: Sequence[object] = (), /, **keywords: object) -> dict[str, Any]:
     """What --json prints. The flags come as a list, as keywords or both; keywords win."""
-    return evaluate(flags.parse("evaluate", cli.words_of(argv), keywords=keywords))
+    words = cli.words_of(argv)
+    keywords = in_memory.as_files("evaluate", words, keywords)
+    return evaluate(flags.parse("evaluate", words, keywords=keywords))
 
 
 def evaluate(settings: Settings) -> dict[str, Any]:

@@ -101,9 +101,7 @@ def _contents_of(stored: "StoredModel", settings: Settings) -> "Export":
             "--adapter apart, and export it merged."
         )
     rows, dense = model_loading.builtin_probe(stored, settings), settings.with_choices(quant=DENSE)
-    model = model_loading.open_stored(
-        stored, dense, torch.device("cpu"), rows, keep_adapter=apart
-    )
+    model = model_loading.open_stored(stored, dense, torch.device("cpu"), rows, keep_adapter=apart)
     named = vocabulary.load(settings.tokenizer) if settings.tokenizer else None
     return Export(
         model=model,

@@ -22,13 +22,8 @@ def run(argv: Sequence[object] = (), /, **settings: object) -> "Result":
     `test_loss` and `test_bits_per_byte`; for a loaded model also `test_loss_before` and
     `test_bits_per_byte_before`. A mistake in the settings or data raises ValueError.
     """
-    if isinstance(argv, str):
-        raise TypeError("argv is a list of words, such as ['--data_file', 'text.txt']")
-    started = time.monotonic()
-    words = [str(word) for word in argv]
-    settings = in_memory.as_files(
-        settings, lambda keywords: flags.parse("finetune", words, keywords=keywords).data
-    )
+    words, started = cli.words_of(argv), time.monotonic()
+    settings = in_memory.as_files("finetune", words, settings)
     flags.parse("finetune", words, keywords=settings)  # --help and typos need not wait for torch
 
     from rwkvtrain.training.run import train

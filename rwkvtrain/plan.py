@@ -6,11 +6,13 @@ from typing import Any
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import cli, flags
+from rwkvtrain.data import in_memory
 
 
 def run(argv: Sequence[object] = (), /, **keywords: object) -> dict[str, Any]:
     """What --json prints. The flags come as a list, as keywords or both; keywords win."""
     words = cli.words_of(argv)
+    keywords = in_memory.as_files("plan", words, keywords)
     settings = flags.parse("plan", words, keywords=keywords)
     if settings.data_tokens and not settings.gpus:
         raise UserError("--data_tokens is for --gpus. To time steps here, pass --data_file.")

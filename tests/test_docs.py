@@ -31,12 +31,23 @@ OTHER_PROGRAMS_FLAGS = {
 }
 OTHER_PROGRAMS_FLAGS |= {
     "deepspeed_config_file",
+    "editable",
     "force_reinstall",
     "gpu",
     "index_url",
     "main_process_port",
     "outfile",
     "override_kv",
+}
+
+LOCAL_LAMBADA = {
+    "task": "lambada_openai",
+    "dataset_path": "json",
+    "dataset_kwargs": {"data_files": {"test": "chat.jsonl"}, "cache_dir": "cache"},
+    "test_split": "test",
+    "output_type": "loglikelihood",
+    "doc_to_text": "prompt",
+    "doc_to_target": "response",
 }
 
 
@@ -57,6 +68,8 @@ def our_commands(page):
 
 def scaled_down(words):
     asked = flags.parse(words[0], words[1:])
+    if asked.tasks:
+        return {"task_dir": "tasks"}
     if words[0] not in ("finetune", "plan") or asked.gpus:
         return {}
     small = {"batch_size": 2, "ctx_len": 32, "n_layer": 2, "n_embd": 16, "head_size": None}
@@ -83,6 +96,8 @@ def desk(tmp_path, text_file, monkeypatch):
     (tmp_path / "chat.jsonl").write_text("\n".join(turns))
     for name, family in (("SpikeGPT-216M", "SpikeGPT"), ("rwkv7", "RWKV-7")):
         torch.save(live_model(family).state_dict(), tmp_path / f"{name}.pth")
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks/lambada.yaml").write_text(json.dumps(LOCAL_LAMBADA))
     with_heads(tmp_path / "rwkv7-world.pth", heads=1)
     return tmp_path
 

@@ -31,7 +31,7 @@ COMMANDS = {
         "Tokenise data ahead of a run.", ("prepare", "data", "corpus", "model", "seed", "output")
     ),
     "evaluate": Command(
-        "Score a model on --test_file, else --valid_file, else --data_file.",
+        "Score a model on --test_file, else --valid_file, else --data_file; or on --tasks.",
         ("data", "model", "quant", "batch", "scoring", "device", "launch", "seed", "output"),
     ),
     "generate": Command("Continue a prompt.", ("prompt", *_SAMPLING)),

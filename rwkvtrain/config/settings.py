@@ -79,10 +79,11 @@ class Settings:
         "New tokens for a loaded model's Hugging Face tokenizer, one on each line.", per_node=True)
 
     load_model: str | None = name("model", None, "MODEL",
-        "A .pth or .safetensors file, a run, a checkpoint, a Hugging Face folder or a Hub id.",
+        "A .pth or .safetensors file, a run, a checkpoint, a Hugging Face or peft folder, or a "
+        "Hub id.",
         per_node=True)
     base_model: str | None = name("model", None, "MODEL",
-        "The model under an adapter's run or a tuned state. Default: where it was in training.",
+        "The model under an adapter or a tuned state. Default: the one that it names.",
         per_launch=True, per_node=True)
     model_type: str | None = choice("model", None, MODEL_TYPES,
         "Default, and plain RWKV: RWKV-4 from scratch; with --load_model, the file decides.")
@@ -257,7 +258,8 @@ class Settings:
     prompt: str = flag("prompt", "\n", str, "The text to continue. Default: what is piped in.",
         metavar="TEXT")
     chat: bool = switch("prompt", "Put the prompt as a user's turn, and print the answer.")
-    system: str | None = flag("conversation", None, str, "The system prompt.", metavar="TEXT")
+    system: str | None = flag("conversation", None, str,
+        "The system prompt. For generate, it implies --chat.", metavar="TEXT")
 
     max_new_tokens: int = flag("sampling", 200, integer(), "Tokens to generate at most.")
     temperature: float = flag("sampling", 1.0, number(), "0 takes the likeliest token.",
@@ -267,8 +269,9 @@ class Settings:
     top_k: int = flag("sampling", 0, integer(0), "Draw from the N likeliest tokens; 0 is all.")
     repetition_penalty: float = flag("sampling", 1.0, number(positive=True),
         "Above 1, tokens that are in the text already become less likely.", metavar="X")
-    stop: tuple[str, ...] = flag("sampling", (), values.name,
-        "End the text before any of these.", metavar="TEXT", many=True)
+    stop: tuple[str, ...] = flag("sampling", (), values.text,
+        "End the text before any of these. In bash, a line break is $'\\n'.",
+        metavar="TEXT", many=True)
 
     only: tuple[str, ...] = flag("bench", (), one_of(*BENCH_PARTS), "Measure only these parts.",
         metavar="|".join(BENCH_PARTS), many=True)

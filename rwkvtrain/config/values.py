@@ -72,6 +72,12 @@ def name(text: str) -> str:
     return text
 
 
+def text(word: str) -> str:
+    if not word:
+        raise ValueError("some text")
+    return word
+
+
 def seconds(text: str) -> float:
     """Plain seconds, a number with a unit (90m, 11.5h, 2d), or SLURM's [D-]H:MM:SS."""
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):

@@ -35,8 +35,11 @@ def load_model(
     kernel: str = "auto",
     t_max: int = 1024,
     base_model: str | os.PathLike[str] | None = None,
+    quant: str | None = None,
 ) -> Model:
-    """Open anything that --load_model takes, in fp32 and in eval mode, with any adapter merged.
+    """Open anything that --load_model takes, in fp32 and in eval mode.
+
+    An adapter is merged in, unless the base is in four bits: as it was trained, or by `quant`.
 
     `model(tokens, state=None)` takes ids shaped (batch, time) and returns `(logits, state)`.
     `model.generate(prompt)` and `model.chat(messages)` make text, through `model.tokenizer`.
@@ -45,7 +48,7 @@ def load_model(
     """
     named = {"model_type": model_type, "spike_embedding": spike_embedding, "tokenizer": tokenizer}
     named |= {"load_model": source, "kernel": kernel, "base_model": base_model}
-    settings = flags.parse("generate", keywords={**named, "t_max": t_max})
+    settings = flags.parse("generate", keywords={**named, "t_max": t_max, "quant": quant})
     stored, place = opening.read_stored(settings.model), torch.empty(0, device=device).device
     if stored.reading == FIRST_READING:
         settings = _as_first_trained(stored, settings)

@@ -40,7 +40,6 @@ def new_adapter(
         alpha=config.lora_alpha or 2.0 * config.lora_rank,
         targets=config.lora_targets,
         state=config.tune_state,
-        quant=NF4 if config.quant == NF4 else None,
         new_tokens=(min(new_ids), len(new_ids)) if new_ids else (),
     )
 

@@ -60,6 +60,7 @@ class Identity:
     asked_grad_accum: int
     reading: int = FIRST_READING  # which format 1 does not record
     grouped_rows: int = 0  # see Sampler
+    from_adapter: bool = False  # whether --load_model was this adapter, and not its base
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening, weights
-from rwkvtrain.models.io.weights import StoredModel
+from rwkvtrain.models.io.stored import StoredModel, address
 from rwkvtrain.ops.backend import Backend
 from rwkvtrain.planning import batching, cards
 from rwkvtrain.planning.costs import Costs, Setup
@@ -182,17 +182,19 @@ def _load_model(
             spec = new_spec(settings.model, vocabulary.tokenizer.vocab_size)
             return opening.new_model(spec, settings.model)
         dense = settings.with_choices(quant=DENSE)  # peft needs the layers as they came
+        has_its_adapter = resuming or bool(resolve.continued_adapter(settings, stored))
         model = model_loading.open_stored(
-            stored, dense, request.device, probe_text, keep_adapter=resuming
+            stored, dense, request.device, probe_text, keep_adapter=has_its_adapter
         )
         if vocabulary.pieces:
             new_rows.add(model, vocabulary.pieces)
-        if not resuming and adapters.wanted(settings.adapting, has_base=True):
-            base = resolve.absolute(stored.name)
+        if not has_its_adapter and adapters.wanted(settings.adapting, has_base=True):
+            base = address(stored.name)
             adapter = adapters.new_adapter(settings.adapting, base, stored.hash, vocabulary.pieces)
             adapters.attach(model, adapter, settings.seed)
-        if settings.quant == NF4:
+        if settings.quant == NF4 and model.adapter:
             opening.quantize(model, request.device)
+            model.adapter = dataclasses.replace(model.adapter, quant=NF4)
     return model
 
 
@@ -219,9 +221,10 @@ def _identity(
     request: _Request, data: TrainingData, start: Checkpoint | None, world: World
 ) -> Identity:
     if start:
-        first_weights = start.identity.first_weights
+        first_weights, from_adapter = start.identity.first_weights, start.identity.from_adapter
     else:
         first_weights = request.stored.hash if request.stored else None
+        from_adapter = bool(resolve.continued_adapter(request.settings, request.stored))
     return Identity(
         data=data.fingerprints,
         first_weights=first_weights,
@@ -229,6 +232,7 @@ def _identity(
         asked_batch_size=request.batch_size,
         asked_grad_accum=request.grad_accum,
         reading=request.settings.reading,
+        from_adapter=from_adapter,
     )
 
 
@@ -247,7 +251,9 @@ def _with_stored(
 ) -> tuple[Settings, StoredModel | None]:
     """The weights to start from, and the settings with what those decide."""
     if start:
-        stored = weights.read_model(str(start.folder), resume.base_of(settings), checked=True)
+        stored = weights.read_model(
+            str(start.folder), resume.base_of(settings, start), checked=True
+        )
         settings = resume.inherit(settings, start, stored)
         settings = resume.keep_global_batch(settings, start, world.size)
         # Only for its refusal, should the JSON fix another accumulation than the one just chosen.
@@ -256,6 +262,9 @@ def _with_stored(
     if not settings.load_model:
         return settings, None
     stored = opening.read_stored(settings.model)
+    if adapter := resolve.continued_adapter(settings, stored):
+        console.say(f"Training goes on with the adapter {stored.name}, over {adapter.base}")
+        settings = resolve.with_adapter(settings, adapter)
     if stored.reading == FIRST_READING and stored.tokenizer and stored.tokenizer.start_of_document:
         console.warn(
             f"{stored.name} was trained without BOS by an earlier release. This run adds it, as "

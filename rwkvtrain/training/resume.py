@@ -78,9 +78,10 @@ def inherit(settings: Settings, start: Checkpoint, stored: StoredModel) -> Setti
     return settings.with_choices(**inherited)
 
 
-def base_of(settings: Settings) -> str | None:
+def base_of(settings: Settings, start: Checkpoint) -> str | None:
     """Where an adapter's base is now, if the flags tell."""
-    given = None if "load_model" in settings.inherited else settings.load_model
+    names_the_base = "load_model" not in settings.inherited and not start.identity.from_adapter
+    given = settings.load_model if names_the_base else None
     for name in filter(None, (given, settings.base_model)):
         if (path := Path(name).expanduser()).exists():
             return str(path.absolute())

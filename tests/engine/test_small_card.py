@@ -69,7 +69,8 @@ def home(tmp_path_factory, text_file):
     return home
 
 
-@pytest.mark.parametrize("name", [*ON_TWO, "elastic"])
+# In lora-fp16 the loss scale overflows at the second step, which is then rightly skipped.
+@pytest.mark.parametrize("name", sorted({*ON_TWO, "elastic"} - {"lora-fp16"}))
 def test_it_follows_one_process(home, name):
     case, _, precision = ON_TWO.get(name, ON_TWO["muon-zero2"])
     allowed = 1e-4 if precision == "fp32" else 0.02
@@ -83,3 +84,9 @@ def test_it_follows_one_process(home, name):
 @pytest.mark.parametrize("name", RESUMED)
 def test_it_resumes_to_the_same_bits(home, name):
     assert_same_bits(home / name, home / f"{name}-resumed")
+
+
+def test_four_bits_in_fp16_start_as_in_fp32_and_learn(home):
+    assert curve(home / "lora-fp16")[:2] == pytest.approx(curve(home / "lora")[:2], abs=0.02)
+    before, after = curve(home / "lora-fp16", "valid_loss")
+    assert after < before

@@ -178,7 +178,7 @@ class WorldTokenizer(UnicodeTokenizer):
         return [np.array(ids, np.int32) for ids in self._encoder.encode_batch(self._valid(texts))]
 
     def to_bytes(self, ids: Sequence[int]) -> bytes:
-        return b"".join(self._table.get(index, b"") for index in ids)
+        return b"".join(self._table.get(int(index), b"") for index in ids)
 
     def lead_in(self, left: str, right: str) -> tuple[str, int] | None:
         # Matching is greedy, so a cut is safe exactly when no token can reach across it.

@@ -19,7 +19,7 @@ from rwkvtrain.models import adapters, huggingface, new_rows
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import fla, opening, weights
-from rwkvtrain.models.spec import GPT, RWKV4, ModelSpec
+from rwkvtrain.models.spec import GPT, RWKV4, Adapter, ModelSpec
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.planning import batching, cards
 from rwkvtrain.planning.costs import Costs, Setup
@@ -50,14 +50,17 @@ class _Outline:
     folder: Path | None = None  # with a GPT-style model's config
     ctx_len: int | None = None
     tokenizer: str | None = None  # where its own may be
+    adapter: Adapter | None = None  # that the run would go on training
 
 
 def forecast(settings: Settings) -> Forecast:
     processes, card = cards.parse(settings.gpus or "")
     config = EngineConfig.read(settings, on_cpu=not torch.cuda.is_available())
     settings = resolve.with_precision(config.apply(settings, processes), config, card.capability)
-    adapting = adapters.wanted(settings.adapting, has_base=bool(settings.load_model))
     outline = _read_outline(settings) if settings.load_model else None
+    if outline and outline.adapter:
+        settings = resolve.with_adapter(settings, outline.adapter)
+    adapting = adapters.wanted(settings.adapting, has_base=bool(settings.load_model))
     if outline:
         settings = settings.with_defaults(ctx_len=outline.ctx_len or settings.ctx_len)
     limits.check_combinations(settings, config.stage)
@@ -99,7 +102,8 @@ def _read_outline(settings: Settings) -> _Outline:
             s for s in (stored.spec, *stored.spec.readings()) if s.agrees_with(settings.model)
         )
         own = str(stored.tokenizer_folder) if stored.tokenizer else None
-        return _Outline(spec, stored.innermost.paths[0].parent, stored.ctx_len, own)
+        adapter = resolve.continued_adapter(settings, stored)
+        return _Outline(spec, stored.innermost.paths[0].parent, stored.ctx_len, own, adapter)
     for start, sizes in _PUBLISHED.items():
         if name.startswith(start):
             chosen = {name: getattr(sizes, name) for name in ("model_type", "n_layer", "n_embd")}

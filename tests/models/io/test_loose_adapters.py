@@ -16,7 +16,7 @@ from rwkvtrain.models.io import weights
 from tests.models.io.helpers import ON_A_BASE, TOKENS, assert_close, logits_of
 from tests.models.live import live_model
 from tests.models.test_adapters import base_of
-from tests.runs import execute, json_of, train
+from tests.runs import curve, execute, final_weights, json_of, train
 from tests.server import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -215,3 +215,26 @@ def test_a_pth_of_the_first_release_is_read_as_asked(tmp_path, text_file):
     torch.save(load_file(run.final / "adapter.safetensors"), tmp_path / "old.pth")
     found = logits_of(tmp_path / "old.pth", base_model=base, **reading)
     assert torch.equal(found, logits_of(run.final))
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "again"),
+    [
+        ("peft", {"lora_rank": 2, "lora_alpha": 3, "lora_targets": "att.key"}, {}),
+        ("state.pth", {"tune_state": True}, {"tune_state": True}),
+    ],
+)
+def test_training_goes_on_with_the_same_adapter(tmp_path, text_file, name, method, again):
+    base, held = base_of(tmp_path, "RWKV-7", text_file), ON_A_BASE | {"valid_fraction": 0.002}
+    first = train(tmp_path / "first", text_file, load_model=base, **method, **held)
+    export.run(load_model=first.final, adapter="apart", output=tmp_path / name)
+    flags = held | again | {"load_model": tmp_path / name, "base_model": base}
+    train(run := tmp_path / "second", text_file, **flags, max_steps=2)
+    assert curve(run, "valid_loss")[0] == pytest.approx(first.valid_loss, abs=1e-5)
+    second = train(run, text_file, **flags, max_steps=4, resume=True)
+    assert final_weights(run).keys() == final_weights(tmp_path / "first").keys()
+    assert weights.read_model(str(second.final)).base.paths == [base]
+    assert (logits_of(second.final) - logits_of(first.final)).abs().max() > 1e-3
+    if name == "peft":
+        with pytest.raises(UserError, match="--lora_rank asks for another"):
+            train(tmp_path / "third", text_file, **flags, lora_rank=4)
