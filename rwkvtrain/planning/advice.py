@@ -158,7 +158,8 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
 
 def _schedule(forecast: Forecast) -> Iterator[Advice]:
     schedule, settings = forecast.schedule, forecast.settings
-    if (settings.lr_final or 0) > settings.lr_init and settings.lr_schedule != "constant":
+    chosen_last = settings.lr_final if "lr_final" in settings.given else 0  # a default follows
+    if (chosen_last or 0) > settings.lr_init and settings.lr_schedule != "constant":
         problem = f"The rate will rise, from {settings.lr_init:g} to {settings.lr_final:g}."
         yield Advice(problem, {"lr_final": default_lr_final(settings.lr_init)})
     if schedule.global_batch > schedule.windows_per_pass:

@@ -10,6 +10,7 @@ import yaml
 
 from rwkvtrain import __version__
 from rwkvtrain.base import console, files, hub
+from rwkvtrain.config.sections import NF4
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.contents import Export
 from rwkvtrain.models.io.stored import StoredModel, address
@@ -175,6 +176,8 @@ def _scores(run: _Run) -> str:
         return ""
     table = "\n".join(["| | Before | After |", "|---|---|---|", *lines])
     note = "Measured on held-out data during the run, before any rounding for this export."
+    if run.settings.get("quant") == NF4:
+        note += " The base was then in four bits."
     return f"## Scores\n\n{table}\n\n{note} Losses are in nats per token."
 
 
