@@ -5,6 +5,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 launch/setup.sh dev
+unset PYTHONDONTWRITEBYTECODE # or each process that a test starts would compile the package again
 if [[ ${1:-} == --quick ]]; then set -- -m "not slow" "${@:2}"; fi
 .venv/bin/python -m pytest --numprocesses 2 "$@"
 if .venv/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from rwkvtrain.data.readers.english import english_text
 from rwkvtrain.ops.backend import Backend
 from rwkvtrain.ops.choice import build_backend
+from tests import forking
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -46,9 +48,18 @@ def pytest_configure(config):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     os.environ["OMP_NUM_THREADS"] = "1"  # test workers and their launches share the cores
     torch.set_num_threads(1)
+    paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    forking.skip_syncs()  # the processes of real launches, and those that get killed, still sync
     if "RWKVTRAIN_CACHE" not in os.environ:  # workers inherit it, and so share their builds
         folder = os.environ["RWKVTRAIN_CACHE"] = tempfile.mkdtemp(prefix="rwkvtrain-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_runtest_logstart():
+    # Each run ends with a full collection. This spares it all that earlier tests have imported.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rwkvtrain.engine import capture
 from rwkvtrain.ops.cpu import CpuBackend
@@ -14,13 +13,26 @@ from rwkvtrain.ops.cpu import CpuBackend
 WAITING = {"_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "_unique2"}
 
 
-def frozen(values):
+# These two run for every op, where torch's pytree would take longer than the ops themselves.
+def frozen(value):
     """The same memory, in the shape that it has now."""
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.data, values)
+    if isinstance(value, torch.Tensor):
+        return value.data
+    if isinstance(value, dict):
+        return {key: frozen(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(map(frozen, value))
+    return value
 
 
-def tensors_in(values):
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+def tensors_in(value):
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        return tensors_in(list(value.values()))
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
 
 
 class Replayer(TorchDispatchMode):

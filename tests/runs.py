@@ -16,6 +16,7 @@ from rwkvtrain import finetune
 from rwkvtrain.__main__ import main
 from rwkvtrain.inference.scoring import Score
 from rwkvtrain.training import trainer
+from tests import forking
 
 ROOT = Path(__file__).parents[1]
 TINY = {"n_layer": 2, "n_embd": 24, "ctx_len": 16, "batch_size": 4, "lr_init": 3e-3}
@@ -107,10 +108,9 @@ def execute(words, env=None, **options):
 
 
 def launch_many(processes, runs, folder):
-    """Several runs in one launch, since starting is the slow part. See tests/worker.py."""
+    """Several runs in one job of that many processes. See tests/worker.py."""
     plan = folder / f"plan-{processes}.json"
     plan.write_text(json.dumps(runs, default=str))
-    start = launcher(processes) if processes > 1 else [sys.executable]
-    result = execute([*start, "-m", "tests.worker", plan])
+    result = forking.run_ranks(processes, "tests.worker", plan)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
     return result

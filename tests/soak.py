@@ -8,7 +8,6 @@ fork from a server that has done the slow imports.
 """
 
 import argparse
-import multiprocessing
 import os
 import random
 import signal
@@ -20,17 +19,13 @@ from pathlib import Path
 
 from rwkvtrain import finetune
 from rwkvtrain.data.readers.english import english_text
+from tests import forking
 from tests.runs import CPU_ONLY, assert_same_bits, free_port, metrics, tiny_flags
 
 SETTINGS = {"model_type": "SpikeGPT", "dropout": 0.1, "batch_size": 2, "grad_accum": 2}
 SETTINGS |= {"max_steps": 40, "save_every": 3, "keep_last": 1, "eval_every": 10}
 SETTINGS |= {"valid_fraction": 0.1, "warmup_steps": 5, "resume": True}
 PATIENCE = 300
-
-_SLOW_IMPORTS = ["rwkvtrain.training.run", "rwkvtrain.engine.zero", "accelerate", "torch._dynamo"]
-_SLOW_IMPORTS += ["transformers.integrations", "deepspeed.runtime.zero.muon.muon_optimizer"]
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(_SLOW_IMPORTS)
 
 
 @dataclass
@@ -41,10 +36,7 @@ class Tally:
 
 
 def _work(flags, environment, log):
-    os.environ.update(environment)
-    with log.open("a") as file:
-        for descriptor in (1, 2):
-            os.dup2(file.fileno(), descriptor)
+    forking.settle(environment, log, log)
     sys.exit(finetune.main(flags))
 
 
@@ -56,7 +48,7 @@ def _start(run, processes):
     for rank in range(processes):
         place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(processes)}
         arguments = flags, shared | place, run.with_suffix(".log")
-        workers.append(_context.Process(target=_work, args=arguments, daemon=True))
+        workers.append(forking.context.Process(target=_work, args=arguments, daemon=True))
         workers[-1].start()
     return workers
 

@@ -45,20 +45,23 @@ def two_nodes(flags_of_node):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("caches", [("shared", "shared"), ("first", "second")])
-def test_two_nodes_train_and_resume(tmp_path, text_file, caches):
+@pytest.mark.parametrize(
+    ("caches", "preset", "engine"),
+    [(("shared", "shared"), "zero2", "ZeRO-2"), (("first", "second"), None, "DDP")],
+)
+def test_two_nodes_train_and_resume(tmp_path, text_file, caches, preset, engine):
     constant = {"lr_schedule": "constant"}
     train(tmp_path / "one", text_file, batch_size=8, device="cpu", **constant)
     copies = [shutil.copy(text_file, tmp_path / f"node {rank}.txt") for rank in (0, 1)]
 
     def flags(rank, steps):
-        own = {"cache_dir": tmp_path / caches[rank], "max_steps": steps, "deepspeed": "zero2"}
+        own = {"cache_dir": tmp_path / caches[rank], "max_steps": steps, "deepspeed": preset}
         return tiny_flags(tmp_path / "run", copies[rank], **own, **constant)
 
     for steps in (5, 8):
         results = two_nodes(lambda rank, steps=steps: flags(rank, steps))
         assert [result.returncode for result in results] == [0, 0], results
-    assert "ZeRO-2, fp32, 2 processes" in results[0].stdout
+    assert f"{engine}, fp32, 2 processes" in results[0].stdout
     assert "Resuming from" in results[0].stdout
     assert curve(tmp_path / "run") == pytest.approx(curve(tmp_path / "one"), abs=1e-5)
     assert len(list(tmp_path.glob("*/tokens/*"))) == len(set(caches))

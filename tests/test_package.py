@@ -4,6 +4,7 @@ import ast
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -31,19 +32,21 @@ def repository(tmp_path_factory):
     return folder
 
 
+def installed_files(site):
+    found = filter(Path.is_file, (site / "rwkvtrain").rglob("*"))
+    return {path.relative_to(site): path.read_bytes() for path in found}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_installed_elsewhere_it_builds_kernels_and_finds_presets(
-    repository, tmp_path, text_file, origin
-):
+def test_installed_elsewhere_it_builds_kernels_and_finds_presets(repository, tmp_path, text_file):
     pytest.importorskip("deepspeed")
-    pip, site = [sys.executable, "-m", "pip"], tmp_path / "site"
+    pip, site, from_git = [sys.executable, "-m", "pip"], tmp_path / "site", tmp_path / "from-git"
     alone = ["--no-deps", "--no-build-isolation", "--no-index"]
-    source = f"git+{repository.as_uri()}"
-    if origin == "wheel":
-        execute([*pip, "wheel", *alone, "--wheel-dir", tmp_path, repository], check=True)
-        (source,) = tmp_path.glob("*.whl")
-    execute([*pip, "install", *alone, "--target", site, source], check=True)
+    execute([*pip, "wheel", *alone, "--wheel-dir", tmp_path, repository], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    for target, source in {site: wheel, from_git: f"git+{repository.as_uri()}"}.items():
+        execute([*pip, "install", *alone, "--no-compile", "--target", target, source], check=True)
+    assert installed_files(from_git) == installed_files(site)  # so one run proves both
     assert (site / "rwkvtrain/cuda/wkv4.cu").is_file()
 
     # The checkout's editable install hooks the import, so PYTHONPATH alone would not win.

@@ -23,22 +23,36 @@ SANITIZERS = {
 }
 
 
-def _compile(label, main, others, flags):
+def _build(label, sources, arguments):
+    # Most twins run for less time than they take to build, and -O1 would double that.
+    command = ["g++", "-std=c++17", "-Og", "-g1", "-fPIC", *arguments]
+
     def build(folder):
-        for name, text in (others | {"main.cpp": main}).items():
+        for name, text in sources.items():
             (folder / name).write_text(text)
-        command = ["g++", "-std=c++17", "-O1", "-g1", "-shared", "-fPIC", "main.cpp", *flags]
-        result = subprocess.run([*command, "-o", "built.so"], cwd=folder, capture_output=True)
+        result = subprocess.run(command, cwd=folder, capture_output=True)
         assert result.returncode == 0, result.stderr.decode()
 
-    return cached_build(f"emulator-{label}", (main, others, flags), build) / "built.so"
+    return cached_build(f"emulator-{label}", (sources, command), build)
+
+
+def _compile(label, main, others, flags):
+    arguments = ["-shared", "main.cpp", *flags, "-o", "built.so"]
+    return _build(label, others | {"main.cpp": main}, arguments) / "built.so"
+
+
+def _standard_headers(sanitizer):
+    """Precompiled, because they take longer to parse than a kernel does."""
+    text = "".join(f"#include <{name}>\n" for name in ("algorithm", "cmath", "random"))
+    flags = [flag for flag in SANITIZERS[sanitizer] if flag.startswith("-f")]
+    return _build("headers", {"std.h": text}, [*flags, "-x", "c++-header", "std.h"]) / "std.h"
 
 
 def build_twin(name, sources, kernels, defines, sanitizer=None):
     """`sources[NAME.cu]` as a library for the CPU. `kernels` are pairs: most threads, and name."""
     main = f'#include "device.h"\n#include "{name}.cu"\n'
     main += "".join(f"EXPORT_KERNEL({kernel}, {bound})\n" for bound, kernel in kernels)
-    flags = [*defines, *SANITIZERS[sanitizer]]
+    flags = [*defines, *SANITIZERS[sanitizer], "-include", str(_standard_headers(sanitizer))]
     flags.append("-fno-gnu-unique")  # or builds of two sizes would share their shared memory
     return _compile(name, main, sources | {"device.h": (HERE / "device.h").read_text()}, flags)
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.runs import execute, launcher
+from tests.forking import run_ranks
 
 pytest.importorskip("deepspeed")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("accumulation")]
@@ -36,7 +36,7 @@ IN_16_BITS = {
 def errors(tmp_path_factory):
     cases = tmp_path_factory.mktemp("accumulation") / "cases.json"
     cases.write_text(json.dumps(IN_FP32 | IN_16_BITS))
-    result = execute([*launcher(2), "-m", "tests.engine.accumulating", cases])
+    result = run_ranks(2, "tests.engine.accumulating", cases)
     assert result.returncode == 0, result.stderr[-6000:]
     return json.loads(result.stdout.splitlines()[-1])
 

@@ -1,4 +1,4 @@
-"""Real launches on the real engines. Each fixture is one launch that holds many runs."""
+"""Real processes on the real engines. Each fixture is one job that holds many runs."""
 
 import json
 
@@ -14,10 +14,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("engines")]
 
 PRESETS = sorted(path.stem for path in (files.bundled("configs") / "deepspeed").glob("*.json"))
 ENGINES = {"ddp": None, "zero2": "zero2", "zero3": "zero3", "offload": "zero2-offload"}
-# With dropout, accumulation and mini-epochs; step 13 lies inside the second pass.
+# With dropout, accumulation and mini-epochs; step 5 lies inside the second pass.
 ROUGH = {"model_type": "SpikeGPT", "dropout": 0.1, "batch_size": 2, "grad_accum": 2}
-ROUGH |= {"n_epoch": 4, "epoch_length_fixed": 40, "weight_decay": 0.1, "max_steps": None}
-FP16 = {"precision": "fp16", "overflow_at": [4, 13, 16]}
+ROUGH |= {"n_epoch": 3, "epoch_length_fixed": 24, "weight_decay": 0.1, "max_steps": None}
+STOP = 5
+FP16 = {"precision": "fp16", "overflow_at": [3, STOP, 7]}
 EXACT = {
     **{name: {"deepspeed": preset} for name, preset in ENGINES.items()},
     "ddp-fp16": FP16,
@@ -42,6 +43,7 @@ def home(tmp_path_factory, text_file):
     folder = tmp_path_factory.mktemp("engines")
     text = text_file.read_bytes()
     (folder / "train.txt").write_bytes(text[: 80 * 16 + 5])
+    (folder / "short.txt").write_bytes(text[: 32 * 16 + 5])  # a pass is four steps
     (folder / "valid.txt").write_bytes(text[5000:5300])
     # As bytes in RWKV's chat form, an answer of n characters has n + 4 scored tokens.
     rows = [{"prompt": "Say it", "response": "x" * length} for length in (1, 46, 196, 9)]
@@ -56,6 +58,11 @@ def entry(home, name, **settings):
     common = TINY | {"n_embd": 21, "max_steps": 20, "warmup_steps": 3, "eval_every": 10}
     paths = {"data_file": home / "train.txt", "valid_file": home / "valid.txt"}
     return common | paths | {"proj_dir": home / name} | settings
+
+
+def rough(home, name, settings, **more):
+    own = {"data_file": home / "short.txt", "eval_every": 3, "eval_windows": 6}
+    return entry(home, name, **ROUGH | own | settings | more)
 
 
 def family(home, name, settings, **more):
@@ -91,9 +98,9 @@ def four_first(home):
     runs = [
         entry(home, "v100", batch_size=2, deepspeed="zero2-v100"),
         entry(home, "elastic", batch_size=2, deepspeed="zero2", signal_at=4),
-        entry(home, "ddp4-alone", **ROUGH | {"batch_size": 1}),
-        entry(home, "ddp4-resumed", **ROUGH | {"batch_size": 1}, signal_at=13),
-        entry(home, "ddp4-resumed", **ROUGH | {"batch_size": 1}, resume=True),
+        rough(home, "ddp4-alone", {"batch_size": 1}),
+        rough(home, "ddp4-resumed", {"batch_size": 1}, signal_at=STOP),
+        rough(home, "ddp4-resumed", {"batch_size": 1}, resume=True),
     ]
     return launch_many(4, runs, home)
 
@@ -113,9 +120,12 @@ def two(home, one, four_first):
         entry(home, "elastic", batch_size=2, deepspeed="zero2-offload", resume=True, signal_at=11),
     ]
     for name, settings in EXACT.items():
-        runs.append(entry(home, f"{name}-alone", **ROUGH | settings))
-        runs.append(entry(home, f"{name}-resumed", **ROUGH | settings, signal_at=13))
-        runs.append(entry(home, f"{name}-resumed", **ROUGH | settings, resume=True))
+        runs.append(rough(home, f"{name}-alone", settings))
+        runs.append(rough(home, f"{name}-resumed", settings, signal_at=STOP))
+        runs.append(rough(home, f"{name}-resumed", settings, resume=True))
+    for name in ("ddp", "zero2", "zero3"):
+        brief = {"n_epoch": None, "epoch_length_fixed": None, "max_steps": 4, "valid_file": None}
+        runs.append(entry(home, f"{name}-dropout", **ROUGH | EXACT[name] | brief))
     for preset in ("zero2", "zero3"):
         still = {"precision": "fp16", "lr_init": 0, "load_model": home / "ddp/final"}
         runs.append(entry(home, f"{preset}-masters", deepspeed=preset, max_steps=3, **still))
@@ -195,14 +205,14 @@ def test_four_processes_share_no_window_and_cover_the_schedule(one, four_first):
 @pytest.mark.parametrize("name", [*EXACT, "ddp4"])
 def test_a_resumed_run_ends_on_the_same_bits(home, two, name):
     assert_same_bits(home / f"{name}-alone", home / f"{name}-resumed")
-    assert (home / f"{name}-resumed/checkpoints/step-00000013").is_dir()
+    assert (home / f"{name}-resumed/checkpoints/step-{STOP:08}").is_dir()
     assert windows(home, f"{name}-alone", 1) == windows(home, f"{name}-resumed", 1)
 
 
 @pytest.mark.parametrize("name", ["zero2", "zero3"])
 def test_dropout_is_the_same_under_every_engine(home, two, name):
-    assert curve(home / f"{name}-alone")[:3] == pytest.approx(
-        curve(home / "ddp-alone")[:3], abs=1e-4
+    assert curve(home / f"{name}-dropout")[:3] == pytest.approx(
+        curve(home / "ddp-dropout")[:3], abs=1e-4
     )
 
 

@@ -89,7 +89,7 @@ def test_other_cpus_without_openmp_get_their_own_build(tmp_path, monkeypatch, op
 @pytest.mark.slow
 def test_processes_share_one_build_and_import_builds_nothing(tmp_path, monkeypatch):
     log, cache = tmp_path / "calls", tmp_path / "my $cache"
-    compiler(tmp_path, monkeypatch, f'echo "$*" >> "{log}"; g++ "$@"')
+    compiler(tmp_path, monkeypatch, f'echo "$*" >> "{log}"; g++ "$@" -O0')  # it never runs
     environment = os.environ | {"RWKVTRAIN_CACHE": str(cache)}
     subprocess.run(
         [sys.executable, "-c", "import rwkvtrain.training.run"], env=environment, check=True

@@ -23,8 +23,9 @@ from rwkvtrain.training.background import Background
 from rwkvtrain.training.metrics import Reporter
 from rwkvtrain.training.run_folder import RunFolder
 from rwkvtrain.training.trainer import Trainer
+from tests.forking import run_ranks
 from tests.models.live import live_model
-from tests.runs import curve, execute, launcher, tiny_flags, train, wait_for
+from tests.runs import curve, tiny_flags, train, wait_for
 from tests.tools.test_plan import costs_of
 
 PATIENCE = 60
@@ -303,7 +304,7 @@ def test_a_full_disk_ends_every_process_with_the_same_message(tmp_path, text_fil
         tiny_flags(tmp_path / name, text_file, max_steps=8, save_every=step, deepspeed="zero2")
         for name, step in runs.items()
     ]
-    result = execute([*launcher(2), "-m", __name__, tmp_path, json.dumps(plan)])
+    result = run_ranks(2, __name__, tmp_path, json.dumps(plan))
     assert result.returncode == 0, result.stderr[-4000:]
     first, second = ((tmp_path / f"rank{rank}.txt").read_text().splitlines() for rank in (0, 1))
     assert first == second

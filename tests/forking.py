@@ -1,0 +1,79 @@
+"""Jobs of several real processes, forked from a server that has done the slow imports once.
+
+tests/test_launch.py starts jobs the slow way, through the real launchers.
+"""
+
+import gc
+import multiprocessing
+import multiprocessing.connection
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch.distributed as dist
+
+PATIENCE = 900
+
+_SLOW_IMPORTS = ["rwkvtrain.training.run", "rwkvtrain.engine.zero", "accelerate", "torch._dynamo"]
+_SLOW_IMPORTS += ["transformers.integrations", "deepspeed.runtime.zero.muon.muon_optimizer"]
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(_SLOW_IMPORTS)
+
+
+def skip_syncs():
+    """No test cuts the power, so none need wait for the disk. A bad descriptor still fails."""
+    os.fsync = os.fstat
+
+
+def settle(environment, stdout, stderr):
+    """The first thing that a forked process does."""
+    gc.freeze()  # or each engine's collections would walk through all imported modules
+    os.environ.update(environment)
+    for descriptor, path in enumerate((stdout, stderr), 1):
+        with path.open("a") as file:
+            os.dup2(file.fileno(), descriptor)
+
+
+def _run_module(words, *surroundings):
+    settle(*surroundings)
+    skip_syncs()
+    sys.argv[:] = words
+    runpy.run_module(words[0], run_name="__main__")
+
+
+def run_ranks(processes, module, *arguments):
+    """As `torchrun -m MODULE ARGUMENTS` would: it keeps the store, and one failure ends all."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))
+    words, workers = [module, *map(str, arguments)], []
+    with tempfile.TemporaryDirectory() as folder:
+        logs = Path(folder, "stdout"), Path(folder, "stderr")
+        try:
+            for rank in range(processes):
+                place = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+                worker = context.Process(target=_run_module, args=(words, shared | place, *logs))
+                worker.start()
+                workers.append(worker)
+            status = _first_failure(workers)
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.join()
+        return subprocess.CompletedProcess(words, status, *(log.read_text() for log in logs))
+
+
+def _first_failure(workers):
+    running = {worker.sentinel: worker for worker in workers}
+    while running:
+        ended = multiprocessing.connection.wait(running, PATIENCE)
+        assert ended, "the job hangs"
+        worker = running.pop(ended[0])
+        worker.join()
+        if worker.exitcode:
+            return worker.exitcode
+    return 0
