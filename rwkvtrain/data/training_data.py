@@ -1,8 +1,9 @@
 """All the data of a run: what it trains on, from one source or a mixture, and what it scores."""
 
 import dataclasses
+import os
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path
 
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError
@@ -54,7 +55,7 @@ def corpora_in(config: DataConfig, flag: str) -> dict[str, Words]:
         )
     if not any(config.data_weights):
         raise UserError("--data_weights are all 0, which leaves nothing to train on. Raise one.")
-    names = [PurePath(word).name for word in words]
+    names = [Path(os.path.normpath(Path(word).absolute())).name for word in words]
     if len(set(names)) < len(names):
         names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
     return {name: (word,) for name, word in zip(names, words, strict=True)}
@@ -89,7 +90,8 @@ def load(
     )
     if not config.data_weights:
         return plain
-    # A source of weight 0 is only validated on.
+    if not all(config.data_weights) and not config.valid_fraction:
+        console.warn("A source of weight 0 is not used, unless --valid_fraction holds some out.")
     weights = dict(zip(found["data_file"], config.data_weights, strict=True))
     drawn = [name for name, weight in weights.items() if weight]
     return dataclasses.replace(

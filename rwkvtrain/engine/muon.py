@@ -15,6 +15,7 @@ MOMENTUM = 0.95
 ITERATIONS = 5
 _MOST_STACKED = 1 << 24  # elements, of matrices that share their launches
 _QUINTIC = (3.4445, -4.775, 2.0315)  # steep at 0, and leaves singular values near 1
+_LEAST_NORM = 1e-12  # momentum fades where gradients are 0, and its squares underflow first
 _ADAMW_RMS = 0.2  # of AdamW's usual update, so that its rates carry over
 
 
@@ -43,7 +44,7 @@ def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     is_tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if is_tall else matrices
     norms = torch.linalg.matrix_norm(wide, keepdim=True)
-    x = (wide / norms.clamp(min=torch.finfo(norms.dtype).tiny)).to(dtype)
+    x = (wide / norms.clamp(min=_LEAST_NORM)).to(dtype)
     linear, cubic, quintic = _QUINTIC
     for _ in range(ITERATIONS):
         gram = x @ x.mT

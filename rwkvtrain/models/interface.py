@@ -145,6 +145,9 @@ class Model(nn.Module, ABC):
         """Buffers, such as rotary frequencies, keep their type."""
         for parameter in self.parameters():
             place(parameter, device, dtype)
+        for layer in self.modules():
+            if isinstance(layer, Nf4Linear):
+                layer.dtype = dtype
         return self.to(device)
 
     def forward(self, tokens: Tensor, state: Any = None, last_only: bool = False) -> Output:

@@ -25,6 +25,7 @@ class Nf4Linear(nn.Module):
         """`weight` is (outputs, inputs). `device` does the work; the result stays beside it."""
         super().__init__()
         self.shape, self.bias = weight.shape, bias
+        self.dtype = torch.float32  # of `weight`; it follows casts as a parameter's would
         self.out_features, self.in_features = weight.shape
         self.codes = weight.new_empty(math.ceil(weight.numel() / 2), dtype=torch.uint8)
         self.scales = weight.new_empty(math.ceil(weight.numel() / BLOCK), dtype=torch.float32)
@@ -48,7 +49,7 @@ class Nf4Linear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """Made anew at each use, for the few models that multiply with it themselves."""
-        return library().functional.dequantize_4bit(self.codes, self._state(torch.float32))
+        return library().functional.dequantize_4bit(self.codes, self._state(self.dtype))
 
     def _state(self, dtype: torch.dtype) -> Any:
         return library().functional.QuantState(
@@ -58,4 +59,5 @@ class Nf4Linear(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Nf4Linear":
         self.codes = fn(self.codes)  # which moves integers, and never casts them
         self.scales = self.scales.to(self.codes.device)
+        self.dtype = fn(self.scales.new_empty(0, dtype=self.dtype)).dtype
         return super()._apply(fn, recurse)

@@ -128,7 +128,7 @@ class Costs:
     def beside_graphs(self) -> int:
         """Bytes that steps and validations allocate, for which the graphs' memory is no use."""
         work, stage = self.work, self.setup.stage
-        update = 4 * work.trained / self.setup.processes if stage else 0
+        update = self._muon_scratch() + (4 * work.trained / self.setup.processes if stage else 0)
         scoring = 2 * self._tokens_at_once * self.kept_per_token_and_block() + self._loss()
         return round(self._model_memory()["gradients"] + max(update, scoring))
 

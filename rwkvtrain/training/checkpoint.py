@@ -61,6 +61,7 @@ class Identity:
     reading: int = FIRST_READING  # which format 1 does not record
     grouped_rows: int = 0  # see Sampler
     from_adapter: bool = False  # whether --load_model was this adapter, and not its base
+    added_tokens: str | None = None  # the fingerprint of --add_tokens
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ def prepare(
     model.configure(asked.runtime)
     console.say(f"Model: {opening.describe(model)}; {tokenizer.kind} tokenizer")
 
-    identity = _identity(request, data, start, world)
+    identity = _identity(request, vocabulary, data, start, world)
     rendezvous.agree(_facts(asked, request.config, tokenizer, identity, start))
     setup = Setup.of(cards.at_hand(request.device), world.size, request.config)
     costs = Costs(asked, Workload.of(model), setup, ragged=data.chat)
@@ -218,7 +218,11 @@ def _grouped_rows(
 
 
 def _identity(
-    request: _Request, data: TrainingData, start: Checkpoint | None, world: World
+    request: _Request,
+    vocabulary: Extended,
+    data: TrainingData,
+    start: Checkpoint | None,
+    world: World,
 ) -> Identity:
     if start:
         first_weights, from_adapter = start.identity.first_weights, start.identity.from_adapter
@@ -233,6 +237,7 @@ def _identity(
         asked_grad_accum=request.grad_accum,
         reading=request.settings.reading,
         from_adapter=from_adapter,
+        added_tokens=start.identity.added_tokens if start else vocabulary.listed,
     )
 
 

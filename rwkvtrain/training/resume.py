@@ -13,7 +13,7 @@ from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.config.flag import OnResume
 from rwkvtrain.config.recipe_file import Typed
 from rwkvtrain.config.schedule import largest_divisor
-from rwkvtrain.config.sections import READING
+from rwkvtrain.config.sections import DENSE, READING
 from rwkvtrain.config.settings import AUTO_BATCH, FLAGS, Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.tokenization import added_tokens, vocabulary
@@ -64,8 +64,11 @@ def inherit(settings: Settings, start: Checkpoint, stored: StoredModel) -> Setti
     """Refuse another model or data order, and fill in what the flags leave open."""
     saved = saved_settings(start)
     for name in _FIXED:
-        if name in settings.given and getattr(settings, name) != getattr(saved, name):
-            raise _changed(f"--{name} is {getattr(settings, name)}", start, getattr(saved, name))
+        now, before = getattr(settings, name), getattr(saved, name)
+        if name == "quant":
+            now, before = now or DENSE, before or DENSE
+        if name in settings.given and now != before:
+            raise _changed(f"--{name} is {now}", start, before)
     if settings.vocab_size not in (None, stored.spec.vocab_size):
         raise _changed(f"--vocab_size is {settings.vocab_size}", start, stored.spec.vocab_size)
     wants_ffn_pre = (settings.model_type or "").endswith("ffnPre")
@@ -107,7 +110,7 @@ def tokenizer_of(settings: Settings, stored: StoredModel, start: Checkpoint) -> 
     assert own
     saved = saved_settings(start)
     if settings.add_tokens and "add_tokens" not in settings.inherited:
-        _check_added_tokens(settings.add_tokens, own, start, saved)
+        _check_added_tokens(settings.add_tokens, start)
     is_learned = vocabulary.LEARNED.get((name or "").lower()) == own.kind
     if name is None or is_learned or "tokenizer" in settings.inherited:
         return own
@@ -123,9 +126,11 @@ def tokenizer_of(settings: Settings, stored: StoredModel, start: Checkpoint) -> 
     return own
 
 
-def _check_added_tokens(name: str, own: Tokenizer, start: Checkpoint, saved: Settings) -> None:
-    is_gone = not Path(name).expanduser().exists()  # the checkpoint has the tokens, so it may be
-    if not saved.add_tokens or not (is_gone or added_tokens.are_all_in(own, name)):
+def _check_added_tokens(name: str, start: Checkpoint) -> None:
+    before = start.identity.added_tokens
+    if before and not Path(name).expanduser().exists():
+        return  # the checkpoint has the tokens, so their file may be gone
+    if added_tokens.fingerprint(added_tokens.read(name)) != before:
         raise _changed(f"--add_tokens {name} has new tokens", start, "another vocabulary")
 
 

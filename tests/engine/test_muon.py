@@ -16,7 +16,7 @@ from tests.models.live import live_model
 from tests.runs import TINY, assert_same_bits, curve, refused, tiny_flags
 
 
-@given(st.integers(2, 24), st.integers(2, 24), st.sampled_from([1e-12, 1.0, 1e9]))
+@given(st.integers(2, 24), st.integers(2, 24), st.sampled_from([1e-9, 1.0, 1e9]))
 def test_singular_values_come_near_one_and_vectors_stay(rows, columns, size):
     torch.manual_seed(rows * columns)
     left, _, right = torch.linalg.svd(torch.randn(rows, columns), full_matrices=False)
@@ -35,6 +35,11 @@ def test_fp16_is_enough_and_zero_stays_zero():
     exact, narrow = (muon.orthogonalised(stack, t).float() for t in (torch.float32, torch.float16))
     assert (narrow - exact).norm() < 0.02 * exact.norm()
     assert not narrow[2].any()
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e-25, 1e-35, 1e-42])
+def test_faded_momentum_moves_nothing(size):
+    assert muon.orthogonalised(torch.full((1, 8, 16), size), torch.float32).abs().max() < 1e-4
 
 
 def test_it_steps_as_torch_s_muon_and_adamw_do():

@@ -43,7 +43,25 @@ def test_any_text_still_decodes_to_itself(tmp_path_factory, byte_level, words):
     assert list(extended.pieces) == list(range(byte_level.vocab_size, tokenizer.vocab_size))
     for token, pieces in extended.pieces.items():
         assert tokenizer.decode([token]) == byte_level.decode(pieces)
-    assert added_tokens.are_all_in(tokenizer, str(path))
+
+
+def test_old_tokens_that_get_cut_up_are_named(tmp_path, byte_level, capsys):
+    assert len(byte_level.encode(" the")) == 1 < len(byte_level.encode(" th"))
+    (path := tmp_path / "words.txt").write_text(" th")
+    added_tokens.extend(byte_level, str(path))
+    assert "cut up: ' the'" in capsys.readouterr().err
+
+
+def test_words_are_refused_where_a_space_would_follow_them(tmp_path):
+    (words := tmp_path / "words.txt").write_text("zzz")
+    (marks := tmp_path / "marks.txt").write_text("<|tool|>")
+    for legacy in (True, False):
+        served.write_tokenizer(tmp_path / str(legacy), legacy=legacy)
+    legacy, cured = (vocabulary.load(str(tmp_path / name)) for name in ("True", "False"))
+    with pytest.raises(UserError, match="puts a space after"):
+        added_tokens.extend(legacy, str(words))
+    assert added_tokens.extend(legacy, str(marks)).pieces
+    assert added_tokens.extend(cured, str(words)).pieces
 
 
 def test_files_as_people_save_them_give_the_same_tokens(tmp_path):

@@ -1,5 +1,6 @@
 """Frozen weights in four bits: right, small, recorded, and left behind by an export."""
 
+import copy
 import json
 import sys
 
@@ -88,6 +89,14 @@ def test_logits_equal_those_of_transformers_in_nf4(tmp_path, kind):
         layer.training = isinstance(layer, bnb.nn.Linear4bit)
     torch.testing.assert_close(ours(tokens).logits, theirs(tokens).logits, atol=1e-5, rtol=0)
     assert (ours(tokens).logits - dense).abs().max() > 0.01
+
+
+def test_a_model_that_multiplies_with_its_weights_itself_runs_in_16_bits(tmp_path):
+    served.write_model(tmp_path, "mamba")
+    model, tokens = rwkvtrain.load_model(tmp_path, quant="nf4"), random_tokens(1, 5)
+    exact = model(tokens).logits
+    for narrow in (copy.deepcopy(model).cast(CPU, torch.bfloat16), model.bfloat16()):
+        assert (narrow(tokens).logits - exact).norm() < 0.1 * exact.norm()
 
 
 def resident(path):

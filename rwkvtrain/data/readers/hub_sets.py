@@ -90,22 +90,22 @@ def _as_declared(declared: list[dict[str, Any]], names: list[str]) -> dict[str, 
 def _by_file_names(names: list[str]) -> dict[str, Splits]:
     """Without a card to say so, folders that each have their own splits are the configs."""
     folders: dict[str, list[str]] = {}
-    for name in _in_best_form(names):
+    for name in filter(_has_a_form, names):
         top, separator, _ = name.partition("/")
         is_config = separator and _split_in(name) and not _split_in(top)
         folders.setdefault(top if is_config else _DEFAULT, []).append(name)
-    return {config: _splits_among(inside) for config, inside in folders.items()}
+    only_strays = len(folders) > 1 and not any(map(_split_in, folders.get(_DEFAULT, [])))
+    strays = folders.pop(_DEFAULT, []) if only_strays else []
+    return {config: _splits_among(inside + strays) for config, inside in folders.items()}
 
 
 def _splits_among(names: list[str]) -> Splits:
     """Files that name no split are all for training, unless others do name one."""
-    names, splits = _in_best_form(names), Splits()
+    names, splits = list(filter(_has_a_form, names)), Splits()
+    unnamed = "other" if any(map(_split_in, names)) else "train"
     for name in names:
-        if split := _split_in(name):
-            splits.setdefault(split, []).append(name)
-    if splits and (others := [name for name in names if not _split_in(name)]):
-        splits["other"] = others
-    return splits or {"train": names}
+        splits.setdefault(_split_in(name) or unnamed, []).append(name)
+    return {split: _in_best_form(found) for split, found in splits.items()}
 
 
 def _split_in(name: str) -> str | None:
@@ -114,8 +114,12 @@ def _split_in(name: str) -> str | None:
 
 
 def _in_best_form(names: list[str]) -> list[str]:
-    data = list(filter(_may_be_data, names))
-    return next(filter(None, (list(filter(form.fullmatch, data)) for form in _FORMS)), [])
+    best = next(form for form in _FORMS if any(map(form.fullmatch, names)))
+    return list(filter(best.fullmatch, names))
+
+
+def _has_a_form(name: str) -> bool:
+    return _may_be_data(name) and any(form.fullmatch(name) for form in _FORMS)
 
 
 def _may_be_data(name: str) -> bool:

@@ -21,6 +21,7 @@ _SHIELD = "\ufdd0\ufdd1"  # noncharacters, which Unicode keeps for a program's o
 class Extended:
     tokenizer: Tokenizer
     pieces: dict[int, list[int]] = field(default_factory=dict)  # by new id; those are consecutive
+    listed: str | None = None  # `fingerprint` of the file's tokens
 
     def rows_needed(self, embedding_size: int | None) -> int | None:
         """The size of a model's embedding, once it has grown to hold the new tokens."""
@@ -36,9 +37,10 @@ def extend(tokenizer: Tokenizer, name: str) -> Extended:
     import tokenizers
 
     encoder = tokenizer.editable_copy()
-    pieces = _new_among(read(name), tokenizer, name)
+    listed = read(name)
+    pieces = _new_among(listed, tokenizer, name)
     if not pieces:
-        return Extended(tokenizer)
+        return Extended(tokenizer, listed=fingerprint(listed))
     encoder.add_tokens(
         [
             tokenizers.AddedToken(
@@ -49,16 +51,14 @@ def extend(tokenizer: Tokenizer, name: str) -> Extended:
     )
     _shield_from_byte_decoding(encoder, list(pieces))
     by_id = {encoder.token_to_id(token): replaced for token, replaced in pieces.items()}
-    return Extended(tokenizer.redefined(encoder.to_str()), by_id)
+    extended = tokenizer.redefined(encoder.to_str())
+    _check_spacing(tokenizer, extended, list(pieces))
+    _warn_of_split_tokens(tokenizer, list(pieces))
+    return Extended(extended, by_id, fingerprint(listed))
 
 
-def are_all_in(tokenizer: Tokenizer, name: str) -> bool:
-    """Whether the file would add nothing."""
-    assert isinstance(tokenizer, HuggingFaceTokenizer)
-    return all(
-        len(tokenizer.encode(token)) <= 1 or tokenizer.id_of(token) is not None
-        for token in read(name)
-    )
+def fingerprint(tokens: list[str]) -> str:
+    return files.digest(tokens)
 
 
 def read(name: str) -> list[str]:
@@ -109,6 +109,37 @@ def _new_among(tokens: list[str], old: HuggingFaceTokenizer, name: str) -> dict[
             f"{_listed(impossible)}. They keep their old pieces."
         )
     return new
+
+
+def _check_spacing(old: Tokenizer, new: Tokenizer, tokens: list[str]) -> None:
+    """Some tokenizers start anew after an added token, with a space. A chat mark can bear that."""
+    if word := next((token for token in tokens if not _CHAT_MARK.fullmatch(token)), None):
+        text = f"a{word}."
+        before, after = (tokenizer.decode(tokenizer.encode(text)) for tokenizer in (old, new))
+        if after.count(" ") > before.count(" "):
+            raise UserError(
+                f"This tokenizer puts a space after each added token, so {text!r} would be learned "
+                f"as {after!r}. Add only marks of the form <|name|>. Or copy its files to a folder, "
+                'set "legacy" or "add_prefix_space" to false in tokenizer_config.json, and pass '
+                "that as --tokenizer."
+            )
+
+
+def _warn_of_split_tokens(old: HuggingFaceTokenizer, tokens: list[str]) -> None:
+    """An added token is matched before all others, even inside one that the model knows."""
+    added = set(tokens)
+    spans = {len(token) for token in tokens}
+    split = [
+        text
+        for text in (old.decode([index]) for index in range(old.vocab_size))
+        if old.leading_mark(text) is None
+        and any(text[i : i + n] in added for n in spans for i in range(len(text) - n + 1))
+    ]
+    if split:
+        console.warn(
+            f"New tokens lie inside {console.count(len(split), 'old one')}, which will now be cut "
+            f"up: {_listed(split)}. If the model still needs those, leave out the short tokens."
+        )
 
 
 def _listed(tokens: list[str]) -> str:

@@ -71,6 +71,8 @@ def test_configs_and_splits_follow_the_card_and_are_fetched_once(publish, capsys
         ("hf:me/set", "data/train-0.jsonl.gz", ["data/test-0.jsonl.gz", "stats.json"]),
         ("hf:me/set::validation", "dev/0.jsonl", ["train/0.jsonl"]),
         ("hf:me/set:default:test", "my_test.jsonl", ["pretrain.jsonl", "latest.jsonl"]),
+        ("hf:me/set", "data/train.jsonl", ["stats.jsonl"]),
+        ("hf:me/set::validation", "validation.json", ["train.jsonl"]),
         ("hf:me/set:b", "b/train.jsonl", ["a/train.jsonl", "b/test.jsonl"]),
     ],
 )
