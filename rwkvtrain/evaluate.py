@@ -14,7 +14,9 @@ from rwkvtrain.data import in_memory
 def run(argv: Sequence[object] = (), /, **keywords: object) -> dict[str, Any]:
     """What --json prints. The flags come as a list, as keywords or both; keywords win."""
     words = cli.words_of(argv)
-    keywords = in_memory.as_files("evaluate", words, keywords)
+    keywords = in_memory.as_files(
+        keywords, lambda given: flags.parse("evaluate", words, keywords=given).data
+    )
     return evaluate(flags.parse("evaluate", words, keywords=keywords))
 
 

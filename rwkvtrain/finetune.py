@@ -23,7 +23,9 @@ def run(argv: Sequence[object] = (), /, **settings: object) -> "Result":
     `test_bits_per_byte_before`. A mistake in the settings or data raises ValueError.
     """
     words, started = cli.words_of(argv), time.monotonic()
-    settings = in_memory.as_files("finetune", words, settings)
+    settings = in_memory.as_files(
+        settings, lambda given: flags.parse("finetune", words, keywords=given).data
+    )
     flags.parse("finetune", words, keywords=settings)  # --help and typos need not wait for torch
 
     from rwkvtrain.training.run import train

@@ -12,7 +12,9 @@ from rwkvtrain.data import in_memory
 def run(argv: Sequence[object] = (), /, **keywords: object) -> dict[str, Any]:
     """What --json prints. The flags come as a list, as keywords or both; keywords win."""
     words = cli.words_of(argv)
-    keywords = in_memory.as_files("plan", words, keywords)
+    keywords = in_memory.as_files(
+        keywords, lambda given: flags.parse("plan", words, keywords=given).data
+    )
     settings = flags.parse("plan", words, keywords=keywords)
     if settings.data_tokens and not settings.gpus:
         raise UserError("--data_tokens is for --gpus. To time steps here, pass --data_file.")

@@ -8,13 +8,12 @@ import operator
 import os
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.config import flags
 from rwkvtrain.config.sections import DataConfig
 
 KEYWORDS = {"data": "data_file", "valid_data": "valid_file", "test_data": "test_file"}
@@ -24,7 +23,7 @@ _LONGEST_FILE_NAME = 255
 Keywords = dict[str, object]
 
 
-def as_files(command: str, words: list[str], keywords: Keywords) -> Keywords:
+def as_files(keywords: Keywords, parse: Callable[[Keywords], DataConfig]) -> Keywords:
     """The keywords of a command's `run`, with a file's name in place of any data in memory."""
     rest, in_memory = dict(keywords), {}
     for keyword, flag in KEYWORDS.items():
@@ -39,7 +38,7 @@ def as_files(command: str, words: list[str], keywords: Keywords) -> Keywords:
     if not in_memory:
         return rest
     # Parsed first, so that a mistake in the other settings costs no wait.
-    config = flags.parse(command, words, keywords=rest | dict.fromkeys(in_memory, "records")).data
+    config = parse(rest | dict.fromkeys(in_memory, "records"))
     return rest | {flag: _save(*found, config) for flag, found in in_memory.items()}
 
 

@@ -22,7 +22,7 @@ CHATS = [{"prompt": f"{number}?", "response": f"{number}!"} for number in range(
 
 
 def as_files(**keywords):
-    return in_memory.as_files("finetune", [], keywords)
+    return in_memory.as_files(keywords, lambda given: flags.parse("finetune", keywords=given).data)
 
 
 def tokens(**keywords):

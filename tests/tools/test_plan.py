@@ -310,7 +310,8 @@ def test_bytes_per_weight_follow_the_type_of_zero_s_sum(
 def test_a_slow_run_is_told_once_with_its_cause(capsys, kernel, data, wait, cause):
     forecast = Forecast(costs_of(live_model()), DataSize(1000, 16))
     watcher, step = watch.SpeedWatch(forecast, kernel), {"steps": 1, "tokens": 64}
-    for _ in range(math.ceil(40 / (seconds := forecast.paces()[1].step))):
+    seconds = forecast.paces()[1].step
+    for _ in range(math.ceil(2.1 * watch.JUDGED_SECONDS / seconds)):  # few spill into the third
         watcher.note(step | {"seconds": seconds})
     assert not capsys.readouterr().err
     for _ in range(20):

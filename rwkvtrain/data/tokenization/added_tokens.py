@@ -119,9 +119,9 @@ def _check_spacing(old: Tokenizer, new: Tokenizer, tokens: list[str]) -> None:
         if after.count(" ") > before.count(" "):
             raise UserError(
                 f"This tokenizer puts a space after each added token, so {text!r} would be learned "
-                f"as {after!r}. Add only marks of the form <|name|>. Or copy its files to a folder, "
-                'set "legacy" or "add_prefix_space" to false in tokenizer_config.json, and pass '
-                "that as --tokenizer."
+                f"as {after!r}. Add only marks of the form <|name|>. Or copy its files to a "
+                'folder, set "legacy" or "add_prefix_space" to false in tokenizer_config.json, and '
+                "pass that as --tokenizer."
             )
 
 

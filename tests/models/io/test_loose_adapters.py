@@ -229,9 +229,9 @@ def test_training_goes_on_with_the_same_adapter(tmp_path, text_file, name, metho
     first = train(tmp_path / "first", text_file, load_model=base, **method, **held)
     export.run(load_model=first.final, adapter="apart", output=tmp_path / name)
     flags = held | again | {"load_model": tmp_path / name, "base_model": base}
-    train(run := tmp_path / "second", text_file, **flags, max_steps=2)
+    train(run := tmp_path / "second", text_file, **flags | {"max_steps": 2})
     assert curve(run, "valid_loss")[0] == pytest.approx(first.valid_loss, abs=1e-5)
-    second = train(run, text_file, **flags, max_steps=4, resume=True)
+    second = train(run, text_file, **flags | {"max_steps": 4}, resume=True)
     assert final_weights(run).keys() == final_weights(tmp_path / "first").keys()
     assert weights.read_model(str(second.final)).base.paths == [base]
     assert (logits_of(second.final) - logits_of(first.final)).abs().max() > 1e-3
