@@ -1,5 +1,6 @@
 """Talk to a model."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout, suppress
@@ -25,11 +26,13 @@ def chat(settings: Settings) -> None:
     typed = piped.is_terminal()
     messages: list[dict[str, str]] = []
     for line in map(str.strip, _typed_lines() if typed else piped.lines(settings.encoding)):
-        if line == "/exit":
+        if line in ("/exit", "/quit"):
             break
         if line == "/reset":
             messages.clear()
             _note("The conversation starts again.")
+        elif typed and re.fullmatch("/[a-z?]+", line):  # /help, or a slip
+            _note(_GREETING)
         elif line:
             try:
                 _take_turn(dialogue, messages, line)

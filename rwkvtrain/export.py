@@ -68,8 +68,8 @@ def _write(settings: Settings) -> dict[str, Any]:
             if writer.is_folder:
                 model_card.write(stored, contents, draft)
 
-    spec = contents.model.spec
-    what = f"the adapter of {spec.reading}" if contents.model.adapter else spec.reading
+    spec, kind = contents.model.spec, opening.kind_of(contents.model)
+    what = f"the adapter of {kind}" if contents.model.adapter else kind
     console.say(f"Wrote {what} in {settings.dtype} to {target}")
     _advise(stored, contents, settings, writer.name, target)
     written = sorted(filter(Path.is_file, target.rglob("*"))) if writer.is_folder else [target]

@@ -126,7 +126,6 @@ def without(words, *dropped):
 
 
 def test_the_python_examples_and_recipes_run(desk):
-    (desk / "my.txt").write_bytes((desk / "my.txt").read_bytes() * 2)
     (example,) = (block for page in PAGES for block in blocks(page, "python"))
     exec(example, found := {})
     assert found["logits"].shape == (1, 6, 256)

@@ -107,8 +107,9 @@ def long_form(plan: dict[str, Any]) -> str:
 def announce(forecast: Forecast) -> None:
     """The short form, before a run's first step."""
     plan, schedule = record(forecast, None), forecast.schedule
+    rows = "rows of up to" if forecast.costs.ragged else "windows x"
     console.say(
-        f"Run: {console.count(plan['steps'], 'step')} of {schedule.global_batch} windows x "
+        f"Run: {console.count(plan['steps'], 'step')} of {schedule.global_batch} {rows} "
         f"{plan['ctx_len']}; {plan['tokens']:,} tokens; {plan['passes']:.2f} passes over the data"
     )
     for source in plan["sources"]:

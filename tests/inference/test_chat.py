@@ -213,6 +213,8 @@ def test_in_a_terminal(folder_of, model_of):
         assert "/reset" in until_the_prompt()
         process.send_signal(signal.SIGINT)
         until_the_prompt()
+        os.write(ours, b"/help\n")
+        assert "/reset" in until_the_prompt()
         os.write(ours, b"ello\x01H\n")  # Ctrl-A goes to the start of the line
         answer = model_of("RWKV-7").chat(turns("Hello"), max_new_tokens=9, top_k=3)
         assert f"\n{cli.console.printable(answer)}\n" in until_the_prompt()

@@ -171,6 +171,19 @@ def test_a_model_is_named_after_its_base(tmp_path, settings, name):
     assert naming.model_name(common | settings, tmp_path) == name
 
 
+def test_an_adapter_takes_its_architecture_from_the_base_s_download(tmp_path, monkeypatch):
+    home = tmp_path / "models--me--base"
+    for name, text in {
+        "refs/main": "0f",
+        "snapshots/0f/config.json": '{"architectures": ["LlamaForCausalLM"]}',
+    }.items():
+        (home / name).parent.mkdir(parents=True)
+        (home / name).write_text(text)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    settings = {"model_type": "GPT", "load_model": "me/base", "lora_rank": "8"}
+    assert naming.model_name(settings, tmp_path / "run") == "me/base (Llama) + LoRA 8"
+
+
 def test_runs_of_one_name_are_told_apart(runs, tmp_path):
     copies = [str(shutil.copytree(runs[0], tmp_path / name / "out")) for name in "ab"]
     assert [run.name for run in history.read_all(copies)] == ["a/out", "b/out"]

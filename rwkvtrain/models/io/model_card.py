@@ -142,6 +142,8 @@ def _origin(
     if (adapter := stored.adapter) and adapter.rank:
         merged = "" if export.model.adapter else ", merged in"
         lines.append(f"LoRA: rank {adapter.rank}, alpha {adapter.alpha:g}{merged}")
+    if run and run.identity.get("from_adapter"):
+        lines.append("It began as an adapter from earlier training, which this card does not cover")
     if run:
         lines.append(f"Trained for {console.count(run.step, 'step')}")
     size = sum(weight.numel() for weight in export.weights().values())
@@ -176,6 +178,8 @@ def _scores(run: _Run) -> str:
         return ""
     table = "\n".join(["| | Before | After |", "|---|---|---|", *lines])
     note = "Measured on held-out data during the run, before any rounding for this export."
+    if run.identity.get("from_adapter"):
+        note += " Before is the earlier adapter, not the bare base."
     if run.settings.get("quant") == NF4:
         note += " The base was then in four bits."
     return f"## Scores\n\n{table}\n\n{note} Losses are in nats per token."

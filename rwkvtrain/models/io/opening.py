@@ -108,13 +108,16 @@ def new_model(spec: ModelSpec, config: ModelConfig) -> Model:
     return LanguageModel.from_scratch(spec, config.seed)
 
 
+def kind_of(model: Model) -> str:
+    return type(model.network).__name__ if model.spec.family == GPT else model.spec.reading
+
+
 def describe(model: Model) -> str:
     spec, size = model.spec, model.size
     shape = f"{spec.n_layer} x {spec.n_embd}, vocabulary {spec.vocab_size:,}"
-    name = type(model.network).__name__ if spec.family == GPT else spec.reading
     trained = sum(parameter.numel() for parameter in model.trained().values())
     share = f", of which {trained:,} are trained" if model.adapter else ""
-    return f"{name}, {shape}, {size:,} parameters{share}"
+    return f"{kind_of(model)}, {shape}, {size:,} parameters{share}"
 
 
 def english_rows(tokenizer: Tokenizer) -> Rows:

@@ -1,6 +1,7 @@
 """What to call a run's model."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from rwkvtrain.base import files
@@ -15,7 +16,7 @@ def model_name(settings: dict[str, str], run: Path) -> str:
     """As in `EleutherAI/pythia-70m (GPTNeoX 6 × 512) + LoRA 8`, or `RWKV-7 4 × 256` if new."""
     family, base = settings.get("model_type", ""), settings.get("load_model", "")
     if family == "GPT" and base:  # the flag's word for every model of transformers
-        family = _architecture([run / "final", *run.glob("checkpoints/step-*"), Path(base)])
+        family = _architecture([run / "final", *run.glob("checkpoints/step-*"), _folder(base)])
     size = [settings[name] for name in ("n_layer", "n_embd") if name in settings]
     name = f"{family} {' × '.join(size)}".strip()
     if base:
@@ -38,8 +39,18 @@ def _short(base: str) -> str:
     return f"{path.parent.name}/{path.name}" if says_little else path.name
 
 
+def _folder(base: str) -> Path:
+    """For a Hub id, its download, if this machine has it."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # it is no Hub id
+        if isinstance(config := try_to_load_from_cache(base, "config.json"), str):
+            return Path(config).parent
+    return Path(base)
+
+
 def _architecture(folders: list[Path]) -> str:
-    """Empty for an adapter whose base is on the Hub or has moved."""
+    """Empty for an adapter whose base is not at hand."""
     for folder in folders:
         try:
             if found := _ARCHITECTURE.search(files.read_small_text(folder / "config.json")):

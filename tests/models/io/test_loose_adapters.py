@@ -236,5 +236,9 @@ def test_training_goes_on_with_the_same_adapter(tmp_path, text_file, name, metho
     assert weights.read_model(str(second.final)).base.paths == [base]
     assert (logits_of(second.final) - logits_of(first.final)).abs().max() > 1e-3
     if name == "peft":
+        export.run(load_model=run, output=tmp_path / "merged")
+        assert (
+            "the earlier adapter, not the bare base" in (tmp_path / "merged/README.md").read_text()
+        )
         with pytest.raises(UserError, match="--lora_rank asks for another"):
             train(tmp_path / "third", text_file, **flags, lora_rank=4)
