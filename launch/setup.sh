@@ -83,5 +83,7 @@ if [[ ${1:-} == dev ]]; then
   .venv/bin/python -m pip show --quiet cuda-bindings 2>/dev/null || extras='[dev,cuda-check]'
 fi
 echo "Installing rwkvtrain$extras into .venv."
-install --editable ".$extras"
+install --no-compile --editable ".$extras"
+# On all cores, where pip would take one. Some packages ship files that are no valid Python.
+.venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 touch "$stamp" "$stamp${1:-}"

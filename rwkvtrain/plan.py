@@ -15,6 +15,10 @@ def run(argv: Sequence[object] = (), /, **keywords: object) -> dict[str, Any]:
     keywords = in_memory.as_files(
         keywords, lambda given: flags.parse("plan", words, keywords=given).data
     )
+    return plan(words, keywords)
+
+
+def plan(words: list[str], keywords: dict[str, object] | None = None) -> dict[str, Any]:
     settings = flags.parse("plan", words, keywords=keywords)
     if settings.data_tokens and not settings.gpus:
         raise UserError("--data_tokens is for --gpus. To time steps here, pass --data_file.")
@@ -35,7 +39,7 @@ def _describe(result: dict[str, Any]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     return cli.execute(
-        lambda words: cli.report("plan", words, lambda _: run(words), _describe), argv
+        lambda words: cli.report("plan", words, lambda _: plan(words), _describe), argv
     )
 
 

@@ -1,4 +1,4 @@
-"""What the first release stored opens whole. See tests/stored/make.py."""
+"""What the first release stored opens whole. See tests/stored/make_1.py."""
 
 import json
 import shutil

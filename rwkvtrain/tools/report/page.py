@@ -16,6 +16,7 @@ h1 { font-size: 1.5em } h2, figcaption { font-size: 1em; font-weight: 600 }
 figure { margin: 0 } svg { width: 100%; height: auto }
 .table { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3em 1.4em .3em 0; border-bottom: 1px solid #ddd; text-align: left }
+th:first-child { white-space: nowrap }
 td { overflow-wrap: break-word; max-width: 28em }
 i { display: inline-block; width: .8em; height: .8em; margin-right: .4em; border-radius: 50% }
 p { color: #555 } details { margin-top: 1.5em } summary { cursor: pointer; font-weight: 600 }

@@ -1,0 +1,47 @@
+# Written by rwkvtrain: every setting of a run. Use it with --config.
+format: 1
+data_file:
+- /srv/example/release-1/chat.jsonl
+- /srv/example/release-1/texts/a.txt
+valid_fraction: 0.2
+data_weights:
+- 2.0
+- 1.0
+model_type: RWKV-4
+n_layer: 1
+n_embd: 8
+ctx_len: 80
+lora_rank: 0
+lora_dropout: 0.0
+tune_state: false
+batch_size: 2
+device: auto
+precision: fp32
+kernel: auto
+t_max: 1024
+max_steps: 6
+optimizer: muon
+lr_init: 0.01
+lr_final: 0.001
+lr_schedule: cosine
+grad_accum: 1
+group_by_length: true
+grad_clip: 1.0
+weight_decay: 0.0
+beta1: 0.9
+beta2: 0.99
+adam_eps: 1.0e-08
+dropout: 0.0
+logit_penalty: 5.0e-05
+grad_cp: false
+cuda_graphs: auto
+compile: false
+timeout: 1800.0
+proj_dir: /srv/example/release-2/muon
+epoch_save_frequency: 1
+save_every: 0
+save_interval: 900.0
+time_limit: 0.0
+keep_last: 3
+tensorboard: false
+seed: 0
