@@ -19,6 +19,7 @@ CASES = {
     "RWKV-7 under ZeRO-2": {"model_type": "RWKV-7", "deepspeed": "zero2"},
     "RWKV-6 with grad_cp": {"model_type": "RWKV-6", "grad_cp": True},
     "GPT": {"model_type": "GPT"},
+    "Muon in fp16 under ZeRO-2": {"optimizer": "muon", "precision": "fp16", "deepspeed": "zero2"},
 }
 
 
@@ -33,6 +34,15 @@ def test_graphs_follow_ordinary_steps_and_resume_to_the_same_bits(case, tmp_path
     run("resumed", cuda_graphs="on", signal_at=4)
     run("resumed", cuda_graphs="on", resume=True)
     assert_same_bits(tmp_path / "replayed", tmp_path / "resumed")
+
+
+def test_lora_over_four_bits_in_fp16_follows_the_cpu(tmp_path, text_file):
+    pytest.importorskip("bitsandbytes")
+    base = worker.run(proj_dir=tmp_path / "base", data_file=text_file, **SMALL).final
+    tuning = SMALL | {"data_file": text_file, "load_model": base, "lora_rank": 2, "quant": "nf4"}
+    worker.run(proj_dir=tmp_path / "cpu", device="cpu", **tuning)
+    worker.run(proj_dir=tmp_path / "card", precision="fp16", **tuning)
+    assert curve(tmp_path / "card") == pytest.approx(curve(tmp_path / "cpu"), abs=0.05)
 
 
 @pytest.mark.slow
