@@ -2,9 +2,8 @@
 
     python benchmarks/muon.py enwik8-head [TOKENS]
 
-Each gets the best of three rates, and then three seeds. Time is that of the CPU, on one thread,
-so other programs disturb it little. TOKENS shortens the runs: all 13 take about half an hour
-at 800000, and three times that at the recipe's own length.
+Each gets the best of three rates, and then three seeds. Time is that of the CPU, on one thread.
+The 13 runs take over an hour; TOKENS shortens them.
 """
 
 import contextlib
