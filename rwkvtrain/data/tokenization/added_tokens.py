@@ -115,7 +115,9 @@ def _check_spacing(old: Tokenizer, new: Tokenizer, tokens: list[str]) -> None:
     """Some tokenizers start anew after an added token, with a space. A chat mark can bear that."""
     if word := next((token for token in tokens if not _CHAT_MARK.fullmatch(token)), None):
         text = f"a{word}."
-        before, after = (tokenizer.decode(tokenizer.encode(text)) for tokenizer in (old, new))
+        before, after = (
+            tokenizer.decode(tokenizer.encode(text).tolist()) for tokenizer in (old, new)
+        )
         if after.count(" ") > before.count(" "):
             raise UserError(
                 f"This tokenizer puts a space after each added token, so {text!r} would be learned "
