@@ -199,7 +199,10 @@ def test_in_a_terminal(folder_of, model_of):
     words = [sys.executable, "-m", "rwkvtrain", "chat", "--max_new_tokens=9", "--top_k=3"]
     words += ["--load_model", folder_of("RWKV-7")]
     ends = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    # A shell's background jobs ignore SIGINT, and so would their children.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = psutil.Popen(words, cwd=ROOT, env=os.environ | {"TERM": "dumb"}, **ends)
+    signal.signal(signal.SIGINT, inherited)
 
     def until_the_prompt():
         seen = b""
