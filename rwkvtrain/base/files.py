@@ -97,11 +97,14 @@ def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Restore it from a copy.") from None
     if too_new:
-        raise NewerFormatError(
-            f"{path} has format {record['format']}, and this rwkvtrain reads up to {newest}. "
-            "Upgrade rwkvtrain."
-        )
+        raise newer_format(path, record["format"], newest)
     return record
+
+
+def newer_format(path: Path, found: int, newest: int) -> NewerFormatError:
+    return NewerFormatError(
+        f"{path} has format {found}, and this rwkvtrain reads up to {newest}. Upgrade rwkvtrain."
+    )
 
 
 def write_json(path: Path, record: object) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rwkvtrain.base import files
-from rwkvtrain.base.errors import NewerFormatError, UserError
+from rwkvtrain.base.errors import UserError
 from rwkvtrain.models import huggingface
 from rwkvtrain.models.families import FAMILIES
 from rwkvtrain.models.io.tensor_files import Metadata
@@ -65,9 +65,7 @@ def read(path: Path, metadata: Metadata) -> Label | None:
             return label
     except (ValueError, KeyError, TypeError, AttributeError):
         raise _damaged(path) from None
-    raise NewerFormatError(
-        f"{path} has format {found}, and this rwkvtrain reads up to {FORMAT}. Upgrade rwkvtrain."
-    )
+    raise files.newer_format(path, found, FORMAT)
 
 
 def pack(folder: Path, paths: Iterable[Path]) -> str:

@@ -13,6 +13,7 @@ from rwkvtrain.base import checksums, console, files, hub
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.data.tokenization import vocabulary
+from rwkvtrain.data.tokenization.huggingface import CONFIG as TOKENIZER_CONFIG
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import hf_config, huggingface
 from rwkvtrain.models.interface import Model
@@ -31,7 +32,6 @@ from rwkvtrain.models.spec import GPT, Adapter, ModelSpec
 
 FORMAT = 2
 RECORD = "model.json"
-_TOKENIZER_CONFIG = "tokenizer_config.json"
 _SUFFIXES = (".pth", ".pt", ".safetensors")
 
 
@@ -270,10 +270,10 @@ def _tokenizer_in(name: str, folder: Path) -> Tokenizer | None:
     """That of a folder or of its repository. Without one, --tokenizer may have to name it."""
     is_local, tokenizer = Path(name).expanduser().exists(), None
     if not is_local:
-        hub.download_if_offered(name, [_TOKENIZER_CONFIG])
+        hub.download_if_offered(name, [TOKENIZER_CONFIG])
     with suppress(UserError):
         # On the Hub, this is the World tokenizer as remote code.
-        if hf_config.read(folder / _TOKENIZER_CONFIG).get("tokenizer_class") == "RwkvTokenizer":
+        if hf_config.read(folder / TOKENIZER_CONFIG).get("tokenizer_class") == "RwkvTokenizer":
             return vocabulary.load("world")
         tokenizer = vocabulary.load(str(folder) if is_local else name)
     if is_local or (tokenizer and tokenizer.chat_template != rwkv_text.CHAT_TEMPLATE):
