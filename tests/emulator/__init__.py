@@ -57,6 +57,24 @@ def build_twin(name, sources, kernels, defines, sanitizer=None):
     return _compile(name, main, sources | {"device.h": (HERE / "device.h").read_text()}, flags)
 
 
+def twin_of(t_max, op, dtype, layout=None, sanitizer=None, sabotage=None):
+    """The same build as the CUDA backend's, for the CPU."""
+    sources = cuda.sources(op)
+    if sabotage:
+        assert any(sabotage[0] in text for text in sources.values())
+        sources = {name: text.replace(*sabotage) for name, text in sources.items()}
+    kernels = re.findall(
+        r"__launch_bounds__\(([^,)]*).*\)\s+(\w+)\(", sources[f"{cuda.source_of(op)}.cu"]
+    )
+    if op.by_head:  # a macro defines its kernels
+        source = cuda.source_of(op)
+        names = (other.name for other in head_ops(op.size) if cuda.source_of(other) == source)
+        bound = "THREADS" if source == "per_token" else "SIZE"
+        kernels = [(bound, f"{name}_{way}") for name in names for way in ("forward", "backward")]
+    defines = cuda.defines(op, dtype, t_max, layout)
+    return build_twin(cuda.source_of(op), sources, kernels, defines, sanitizer)
+
+
 @functools.cache
 def driver():
     """Loaded under libcuda's name, so that cuda.bindings takes it for the real one."""
@@ -83,21 +101,6 @@ class EmulatedBackend(cuda.CudaBackend):
 
     def cubin(self, op, dtype, layout=None):
         image = super().cubin(op, dtype, layout)
-        sources = cuda.sources(op)
-        if self.sabotage:
-            assert any(self.sabotage[0] in text for text in sources.values())
-            sources = {name: text.replace(*self.sabotage) for name, text in sources.items()}
-        kernels = re.findall(
-            r"__launch_bounds__\(([^,)]*).*\)\s+(\w+)\(", sources[f"{cuda.source_of(op)}.cu"]
-        )
-        if op.by_head:  # a macro defines its kernels
-            source = cuda.source_of(op)
-            names = (other.name for other in head_ops(op.size) if cuda.source_of(other) == source)
-            bound = "THREADS" if source == "per_token" else "SIZE"
-            kernels = [
-                (bound, f"{name}_{way}") for name in names for way in ("forward", "backward")
-            ]
-        defines = cuda.defines(op, dtype, self.t_max, layout)
-        twin = build_twin(cuda.source_of(op), sources, kernels, defines, self.sanitizer)
+        twin = twin_of(self.t_max, op, dtype, layout, self.sanitizer, self.sabotage)
         assert driver().emulator_register(image, len(image), bytes(twin))
         return image

@@ -1,0 +1,90 @@
+"""The first steps of a real run, with what the simulated card counted in each.
+
+As a program, it takes the flags of `finetune` for a blank model, and ends with a line of JSON.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from rwkvtrain import finetune
+from rwkvtrain.engine.base import Engine, StepResult
+from rwkvtrain.engine.feed import StepData
+from rwkvtrain.models import huggingface
+from rwkvtrain.models.io.stored import StoredModel
+from rwkvtrain.training import job
+from tests import simulator
+
+
+class Step(NamedTuple):
+    data: StepData
+    counts: simulator.Counts  # of this step alone, but for the peak
+    tallies: dict[str, simulator.Tally]
+
+
+@dataclass
+class Watched:
+    batch_size: int = 0
+    # From the engine's start until a validation after the steps. The search for --batch_size auto
+    # comes before that, and fills the card on purpose.
+    peak_bytes: int = 0
+    steps: list[Step] = field(default_factory=list)
+
+
+def watch(words: Sequence[str], steps: int, finish: Callable[[Engine, Watched], None]) -> int | str:
+    """Every process calls `finish` after that many steps, and then ends the run unsaved."""
+    run, real_prepare, real_step = Watched(), job.prepare, Engine.train_step
+
+    def prepare(*arguments: Any) -> job.Job:
+        ready = real_prepare(*arguments)
+        run.batch_size = ready.settings.batch_size
+        simulator.reset_peak()
+        return ready
+
+    def train_step(engine: Engine, data: StepData, *others: Any) -> StepResult:
+        simulator.take_tallies()
+        before, result = simulator.counts(), real_step(engine, data, *others)
+        after = simulator.counts()
+        added = simulator.Counts(*(now - then for now, then in zip(after, before, strict=True)))
+        counts = added._replace(peak_bytes=after.peak_bytes)
+        run.steps.append(Step(data, counts, simulator.take_tallies()))
+        if len(run.steps) < steps:
+            return result
+        inputs, targets = data.batches[0]
+        engine.entropy((inputs.numpy(), targets.numpy()))
+        run.peak_bytes = simulator.counts().peak_bytes
+        with patch.object(Engine, "train_step", real_step):
+            finish(engine, run)
+        engine.wait_for_all()
+        raise _Seen
+
+    with (
+        patch.object(job, "prepare", prepare),
+        patch.object(Engine, "train_step", train_step),
+        # Hashing a large model takes longer than all the rest, and this run is thrown away.
+        patch.object(StoredModel, "hash", "unhashed"),
+    ):
+        try:
+            return finetune.main(words) or f"error: the run has fewer than {steps} steps."
+        except _Seen:
+            return 0
+
+
+class _Seen(Exception):
+    pass
+
+
+def _print_summary(engine: Engine, run: Watched) -> None:
+    summary = {"batch_size": run.batch_size, "peak_bytes": run.peak_bytes}
+    summary |= {"launches": run.steps[-1].counts.direct, "graphs": bool(engine.trainee.captured)}
+    if engine.world.rank == 0:
+        print(json.dumps(summary))
+
+
+if __name__ == "__main__":
+    # The test of the head is two forwards on the CPU, and every blank model passes it.
+    with patch.object(huggingface, "_has_plain_head", lambda _: True):
+        sys.exit(watch(sys.argv[1:], 2, _print_summary))
