@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Creates .venv in the checkout, with the torch build that suits this machine's GPU.
+# Creates .venv in the checkout, with the torch build that suits this machine's GPU, and the tested
+# versions of all else, which constraints.txt lists.
 #
 #   launch/setup.sh [dev]         install; `dev` adds the test tools
 #   launch/setup.sh --torch-build print the build that would be chosen
@@ -49,7 +50,7 @@ case ${1:-} in
   *) echo "usage: launch/setup.sh [dev | --torch-build]" >&2 && exit 2 ;;
 esac
 
-stamp=.venv/installed-$build-$(cksum <pyproject.toml | cut -d' ' -f1)
+stamp=.venv/installed-$build-$(cat pyproject.toml constraints.txt | cksum | cut -d' ' -f1)
 [[ -e $stamp${1:-} ]] && exit
 
 if [[ ! -x .venv/bin/pip ]]; then
@@ -83,7 +84,7 @@ if [[ ${1:-} == dev ]]; then
   .venv/bin/python -m pip show --quiet cuda-bindings 2>/dev/null || extras='[dev,cuda-check]'
 fi
 echo "Installing rwkvtrain$extras into .venv."
-install --no-compile --editable ".$extras"
+install --no-compile --constraint constraints.txt --editable ".$extras"
 # On all cores, where pip would take one. Some packages ship files that are no valid Python.
 .venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 touch "$stamp" "$stamp${1:-}"

@@ -14,13 +14,25 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import cli
 from rwkvtrain.config.settings import Settings
 
-_PACKAGES = ("torch", "accelerate", "deepspeed", "transformers", "ninja", "wandb", "cuda-bindings")
+_PACKAGES: tuple[str, ...] = (
+    "torch",
+    "accelerate",
+    "deepspeed",
+    "transformers",
+    "peft",
+    "bitsandbytes",
+)
+_PACKAGES += ("ninja", "wandb", "cuda-bindings")
+_TESTED_VERSIONS = (
+    "For the tested versions, run in rwkvtrain's folder: pip install --constraint constraints.txt ."
+)
 
 
 def diagnose(settings: Settings) -> dict[str, Any]:
     import torch
 
     from rwkvtrain.base import hardware
+    from rwkvtrain.tools.doctor import private_parts
 
     problems = []
     device, precision = torch.device("cpu"), None
@@ -40,7 +52,12 @@ def diagnose(settings: Settings) -> dict[str, Any]:
         if found["status"] == "failed"
     ]
     if sys.platform == "linux" and (failure := _deepspeed_failure()):
-        problems.append(f"DeepSpeed does not import ({failure}). Run: pip install -U deepspeed")
+        problems.append(f"DeepSpeed does not import ({failure}). {_TESTED_VERSIONS}")
+    problems += [
+        f"{part.library} {_version(part.library)} has no {part.name} where we patch or call it, "
+        f"so {part.without_it}. {_TESTED_VERSIONS}"
+        for part in private_parts.missing()
+    ]
     found = {"cache": str(files.cache_home()), "backends": backends, "problems": problems}
     return {"ok": not problems} | survey(device, precision) | found
 

@@ -1,12 +1,15 @@
 """The package as it is installed and imported."""
 
 import ast
+import itertools
 import re
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.config.settings import MODEL_TYPES
@@ -61,6 +64,16 @@ def test_installed_elsewhere_it_builds_kernels_and_finds_presets(repository, tmp
     assert result.stdout.startswith(str(site))
     assert list(tmp_path.glob("cache/kernels/cpu-*/kernels.so"))
     assert len(curve(tmp_path / "run")) == 5
+
+
+def test_each_dependency_has_a_tested_version_within_its_bounds():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (project["optional-dependencies"][name] for name in ("quant", "tasks", "tensorboard"))
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    tested = dict(line.split("==") for line in lines if line and not line.startswith("#"))
+    (tested["torch"],) = re.findall("torch==(.*)", (ROOT / "launch/setup.sh").read_text())
+    for wanted in map(Requirement, itertools.chain(project["dependencies"], *extras)):
+        assert tested[wanted.name] in wanted.specifier
 
 
 def test_help_and_the_data_layer_import_no_torch():

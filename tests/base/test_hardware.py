@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from rwkvtrain import doctor
 from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
 from tests.runs import ROOT, command, execute, json_of, refused, tiny_flags
@@ -111,3 +112,20 @@ def test_doctor_gives_the_cures(nvidia_smi, capsys, monkeypatch):
     assert status == 1
     for part in ("cannot use the Tesla V100", "update it to 525", "whl/cu126", "Install g++"):
         assert part in out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["dropped", "no longer used"])
+def test_doctor_names_a_patch_that_does_not_take(change, capsys, monkeypatch):
+    from transformers import masking_utils
+
+    if change == "dropped":
+        monkeypatch.delattr(masking_utils, "find_packed_sequence_indices")
+    else:
+        monkeypatch.setattr(masking_utils, "_preprocess_mask_arguments", lambda: None)
+    monkeypatch.setattr(doctor, "_deepspeed_failure", lambda: None)  # to save its seconds
+    monkeypatch.setattr(doctor, "_check_backend", lambda *_: {"status": "ok", "detail": ""})
+    status, out, _ = command(capsys, "doctor")
+    assert status == 1
+    (problem,) = re.findall("Problem: .*", out)
+    assert re.search("transformers .* no find_packed_sequence_indices .*constraints.txt", problem)
