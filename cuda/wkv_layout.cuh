@@ -3,6 +3,9 @@
 #include "common.cuh"
 
 // A barrier for the whole block that, unlike __syncthreads, warps may reach from different lines.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#error "Before sm_70 a barrier must be reached from one line. See runs_in_tiles in wkv_tiles.py."
+#endif
 #ifndef MEET
 #define MEET() asm volatile("barrier.sync 0;" ::: "memory")
 #endif

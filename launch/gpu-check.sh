@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks and times this checkout on one GPU, without a network, and writes one file to send us.
+# Checks and times this checkout on the GPUs here, without a network, and writes one file to send us.
 #
 #   launch/gpu-check.sh [REPORT]    REPORT is gpu-check.txt by default
 #
@@ -34,10 +34,17 @@ part() {
 }
 
 { date && git describe --always --dirty && nvidia-smi; } >"$report" 2>&1
+pytest=(-m pytest --gpu -v --tb=short)
 part "Graphs against ordinary steps, and resuming" \
-  -m pytest --gpu -v --tb=short -m "not slow" tests/engine/test_on_gpu.py
+  "${pytest[@]}" -m "not slow" tests/gpu/test_graphs.py
+if "$python" -c 'import sys, torch; sys.exit(torch.cuda.device_count() < 2)'; then
+  part "DDP and ZeRO on two cards" "${pytest[@]}" tests/gpu/test_two_cards.py
+else
+  printf '\n== DDP and ZeRO on two cards: not tried, since there is one\n' | tee -a "$report"
+fi
 part "Speed" -m rwkvtrain bench --only engines --seconds 20
-part "Kernels and models" \
-  -m pytest --gpu -q --tb=short tests/ops tests/models
+part "Kernels and models" "${pytest[@]}" -qq tests/ops tests/models
+part "Every family and architecture" "${pytest[@]}" tests/gpu \
+  --ignore tests/gpu/test_graphs.py --ignore tests/gpu/test_two_cards.py
 echo "The report is in $report. It holds this machine's paths, and none of your data."
 exit $failed

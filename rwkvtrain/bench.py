@@ -31,7 +31,7 @@ def bench(settings: Settings) -> dict[str, Any]:
     device = hardware.choose_device(settings.device)
     precision = hardware.choose_precision(settings.precision, hardware.capability(device))
     settings = settings.with_choices(precision=precision)
-    backend = model_loading.start_kernels(settings, device)
+    backend = model_loading.start_kernels(settings, device, None)
     report = doctor.survey(device, precision) | {"kernel": backend.name}
     parts = suite.Suite(settings, device, suite.Shapes())
     with cpu_runtime.tuned(backend), out_of_memory.memory_explained(settings, training=False):

@@ -12,9 +12,10 @@ from hypothesis import HealthCheck, settings
 from rwkvtrain.data.readers.english import english_text
 from rwkvtrain.ops.backend import Backend
 from rwkvtrain.ops.choice import build_backend
-from tests import forking
+from tests import forking, simulator
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+ONLY_FOR_GPUS = Path(__file__).with_name("gpu")
 
 settings.register_profile(
     "seeded",
@@ -31,19 +32,33 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only the tests for a GPU, on one")
 
 
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path == ONLY_FOR_GPUS and not config.getoption("--gpu") else None
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
-        config.hook.pytest_deselected(items=[item for item in items if not _is_for_a_gpu(item)])
-        items[:] = [item for item in items if _is_for_a_gpu(item)]
+        config.hook.pytest_deselected(items=[item for item in items if not _suits_the_card(item)])
+        items[:] = filter(_suits_the_card, items)
 
 
-def _is_for_a_gpu(item):
+def _suits_the_card(item):
     chosen = item.callspec.params if hasattr(item, "callspec") else {}
-    return item.get_closest_marker("gpu") or chosen.get("backend") == "cuda"
+    marks = {mark.name for mark in item.iter_markers()}
+    if not (item.path.parent == ONLY_FOR_GPUS or "gpu" in marks or chosen.get("backend") == "cuda"):
+        return False
+    if simulator.is_on():
+        return simulator.computes_values() != ("without_values" in marks)
+    return "simulated_only" not in marks
 
 
 def pytest_configure(config):
-    if not config.getoption("--gpu"):  # the other tests expect a CPU's precision and messages
+    if config.getoption("--gpu"):
+        # Otherwise, to ask whether there is a GPU would keep forked processes from using it.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--gpu finds none. Try launch/test.sh --simulated-gpu.")
+    else:  # the other tests expect a CPU's precision and messages
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     os.environ["OMP_NUM_THREADS"] = "1"  # test workers and their launches share the cores
@@ -60,6 +75,17 @@ def pytest_runtest_logstart():
     # Each run ends with a full collection. This spares it all that earlier tests have imported.
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def log_of_faults(tmp_path_factory):
+    os.environ["SIMULATOR_FAULTS"] = str(tmp_path_factory.mktemp("simulator") / "faults")
+
+
+@pytest.fixture(autouse=True)
+def the_simulator_sees_no_fault():
+    yield
+    assert simulator.take_faults() == []
 
 
 @pytest.fixture(scope="session")

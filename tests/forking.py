@@ -15,10 +15,14 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from tests import simulator
+
 PATIENCE = 900
 
 _SLOW_IMPORTS = ["rwkvtrain.training.run", "rwkvtrain.engine.zero", "accelerate", "torch._dynamo"]
 _SLOW_IMPORTS += ["transformers.integrations", "deepspeed.runtime.zero.muon.muon_optimizer"]
+if simulator.is_on():  # where most jobs load a model or adapt one
+    _SLOW_IMPORTS += ["peft", "transformers.models.mistral.modeling_mistral"]
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(_SLOW_IMPORTS)
 
@@ -44,10 +48,10 @@ def _run_module(words, *surroundings):
     runpy.run_module(words[0], run_name="__main__")
 
 
-def run_ranks(processes, module, *arguments):
+def run_ranks(processes, module, *arguments, environment=None):
     """As `torchrun -m MODULE ARGUMENTS` would: it keeps the store, and one failure ends all."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    shared = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    shared = {**os.environ, **(environment or {}), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
     shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))
     words, workers = [module, *map(str, arguments)], []

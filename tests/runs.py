@@ -102,15 +102,16 @@ def launcher(processes, *options):
     return [*words, "--main_process_port", "0", *map(str, options or ["--multi_gpu"])]
 
 
-def execute(words, env=None, **options):
+def execute(words, env=None, on_gpu=False, **options):
     options = {"cwd": ROOT, "timeout": 900, "capture_output": True, "text": True} | options
-    return subprocess.run(list(map(str, words)), env=os.environ | CPU_ONLY | (env or {}), **options)
+    environment = os.environ | ({} if on_gpu else CPU_ONLY) | (env or {})
+    return subprocess.run(list(map(str, words)), env=environment, **options)
 
 
-def launch_many(processes, runs, folder):
+def launch_many(processes, runs, folder, environment=None):
     """Several runs in one job of that many processes. See tests/worker.py."""
     plan = folder / f"plan-{processes}.json"
     plan.write_text(json.dumps(runs, default=str))
-    result = forking.run_ranks(processes, "tests.worker", plan)
+    result = forking.run_ranks(processes, "tests.worker", plan, environment=environment)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
     return result

@@ -6,6 +6,8 @@ Besides settings, an entry may have:
   stall_at         the last rank sleeps in the middle of this step, before backward
   slow_tokenising  seconds that building a token cache takes
   fitting          by rank, the largest batch that its memory holds
+  cannot_record    the last rank fails to record a CUDA graph
+  omits_waits      no stream waits for another
   fails_with       a part of the error that the run must end with
 Each rank records the windows that it trained on in PROJ_DIR.rankN.json.
 """
@@ -17,18 +19,21 @@ import os
 import signal
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
+
+import torch
 
 from rwkvtrain import finetune
 from rwkvtrain.base.errors import RunError
 from rwkvtrain.data import building
-from rwkvtrain.engine import capture, rendezvous
+from rwkvtrain.engine import rendezvous
 from rwkvtrain.engine.base import Engine
+from rwkvtrain.engine.cuda_recorder import CudaRecorder
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.planning.costs import Costs
 from rwkvtrain.training.trainer import Trainer
-from tests.replaying import Replayer
 
 
 def run(
@@ -38,7 +43,8 @@ def run(
     slow_tokenising=0,
     fitting=None,
     fails_with=None,
-    replays_on=None,
+    cannot_record=False,
+    omits_waits=False,
     **settings,
 ):
     rank = int(os.environ.get("RANK", 0))
@@ -74,14 +80,9 @@ def run(
     def fits(self, real=Costs.fits.fget):
         return self.settings.batch_size <= fitting[rank] if fitting else real(self)
 
-    def recorder(_):
-        replayer = Replayer()
-        if rank not in replays_on:
-            replayer.begin = None  # so that this process cannot record
-        return replayer
-
     with (
-        patch.object(capture, "recorder_for", recorder if replays_on else capture.recorder_for),
+        patch.object(CudaRecorder, "begin", None) if cannot_record and faulty else nullcontext(),
+        patch.object(torch.cuda.Stream, "wait_stream", Mock()) if omits_waits else nullcontext(),
         patch.object(Costs, "fits", property(fits)),
         patch.object(building, "build_corpus", slow_build),
         patch.object(

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -24,6 +24,7 @@ DEFAULT_INSTALL = (
     "pip install --force-reinstall torch==2.13.0 --index-url https://download.pytorch.org/whl/cu130"
 )
 CUDA_12_DRIVER, CUDA_13_DRIVER = 525, 580  # the oldest that each runs on
+_OUT_OF_MEMORY = ("allocate memory", "ALLOC_FAILED", "out of memory", "OUT_OF_MEMORY")
 
 Capability = tuple[int, int]
 
@@ -97,6 +98,29 @@ def finish(device: torch.device) -> None:
     """Wait for the work that is queued on the device."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def copy_to(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """A card converts what it is sent. torch would have the host do so, often on one thread."""
+    if device.type == "cuda" and not tensor.is_cuda:
+        return tensor.to(device).to(dtype)
+    return tensor.to(device, dtype, copy=True)
+
+
+@contextmanager
+def allocator_capped(device: torch.device, left_free: int) -> Iterator[None]:
+    """Running out of memory is then quiet: torch warns only when the driver refuses it."""
+    if device.type != "cuda":
+        yield
+        return
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = max(0, free + torch.cuda.memory_reserved(device) - left_free)
+    before = torch.cuda.get_per_process_memory_fraction()
+    torch.cuda.set_per_process_memory_fraction(min(before, allowed / total))
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before)
 
 
 def free_memory(device: torch.device) -> int:
@@ -186,5 +210,6 @@ def _number(text: str) -> float:
 
 
 def is_out_of_memory(error: Exception) -> bool:
+    """Only torch's allocator has a class for it. The driver and each library have their words."""
     exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return exhausted or any(text in str(error) for text in ("allocate memory", "ALLOC_FAILED"))
+    return exhausted or any(words in str(error) for words in _OUT_OF_MEMORY)

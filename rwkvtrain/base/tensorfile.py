@@ -11,6 +11,11 @@ from torch import Tensor
 Shapes = Mapping[str, tuple[int, ...]]
 
 
+def is_finite(tensor: Tensor) -> bool:
+    # A finite sum proves it in one pass and without scratch memory. A sum may overflow, though.
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
 def plan_shards(stem: str, shapes: Shapes, limit: float) -> dict[str, Shapes]:
     """File names with their fp32 tensors, in order. Only a lone tensor may exceed `limit` bytes."""
     shards: list[dict[str, tuple[int, ...]]] = [{}]

@@ -191,6 +191,9 @@ class Settings:
         "Replay each batch's launches without Python. auto does so where a trial shows that it "
         "works; on fails rather than goes without, and pads chat examples to --ctx_len.",
         per_launch=True)
+    deterministic: str = choice("engine", "on", ("on", "off"),
+        "On a GPU, torch adds in a fixed order, so that a resumed run keeps its bits. "
+        "off lets attention's backward use more of the card.", on_resume=REPORTED)
     compile: bool = switch("engine",
         "torch.compile each block of a GPT-style model. It needs an Ampere card or newer.",
         per_launch=True)

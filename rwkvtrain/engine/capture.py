@@ -1,5 +1,7 @@
 """Decide whether a run uses CUDA graphs, and prove one replay before it does."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +13,11 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import graphs
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.cuda_recorder import CudaRecorder
-from rwkvtrain.engine.graphs import Batch, CapturedBatch, Recorder
+from rwkvtrain.engine.graphs import Batch, CapturedBatch
 from rwkvtrain.engine.trainee import Trainee
 from rwkvtrain.models.spec import GPT, ModelSpec
 
+_NOISE = 0.02  # in place of zeros, during the check
 _COMPARED = 4096  # numbers of each gradient, evenly spread
 _TOLERANCE = 1e-2  # above what atomic sums do in 16 bits, and far below another batch or mask
 
@@ -48,19 +51,15 @@ def obstacle(settings: Settings, given: Circumstances) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
-    return CudaRecorder(device) if device.type == "cuda" else None
-
-
-def start_graphs(engine: Engine, settings: Settings, ragged: bool = False, spare: int = 0) -> str:
+def start_graphs(engine: Engine, settings: Settings, ragged: bool = False, beside: int = 0) -> str:
     """Switch them on in all processes or in none, and say which in a line.
 
-    `spare` is the bytes that a step still has to allocate beside the graphs.
+    `beside` is the bytes that the run needs outside the graphs' pool, the weights included.
     """
-    recorder, spec = recorder_for(engine.device), engine.trainee.objective.model.spec
-    reason = obstacle(settings, Circumstances(recorder is not None, engine.stage, spec, ragged))
-    if recorder and not reason:
-        reason = _try_capture(engine, settings, recorder, spare)
+    on_gpu, spec = engine.device.type == "cuda", engine.trainee.objective.model.spec
+    reason = obstacle(settings, Circumstances(on_gpu, engine.stage, spec, ragged))
+    if not reason:
+        reason = _try_capture(engine, settings, spare=beside - torch.cuda.memory_allocated())
         if engine.total(reason is not None)[0]:
             reason, engine.trainee.captured = reason or "another process could not use them", None
         engine.trainee.forget_last_forward()
@@ -72,17 +71,18 @@ def start_graphs(engine: Engine, settings: Settings, ragged: bool = False, spare
     return f"CUDA graphs: off; {reason}"
 
 
-def _try_capture(engine: Engine, settings: Settings, recorder: Recorder, spare: int) -> str | None:
+def _try_capture(engine: Engine, settings: Settings, spare: int) -> str | None:
     trainee = engine.trainee
     example, other = (_random_batch(trainee, settings, engine.device, seed) for seed in (1, 2))
     try:
-        expected = _eager_samples(trainee, other)
+        with _without_zero_weights(trainee), hardware.allocator_capped(engine.device, left_free=0):
+            expected = _eager_samples(trainee, other)
+            graphs.release_memory()
+            captured = CapturedBatch(trainee, trainee.run, example, CudaRecorder(engine.device))
+            if not _agree(expected, _replayed_samples(captured, other)):
+                return "a replay gave other gradients than an ordinary step. Please report it"
         graphs.release_memory()
-        captured = CapturedBatch(trainee, trainee.run, example, recorder)
-        if not _agree(expected, _replayed_samples(captured, other)):
-            return "a replay gave other gradients than an ordinary step. Please report it"
-        graphs.release_memory()
-        if engine.device.type == "cuda" and (free := torch.cuda.mem_get_info()[0]) < spare:
+        if (free := torch.cuda.mem_get_info()[0]) < spare:
             return f"they would need {console.size(spare - free)} more memory"
     except Exception as error:  # a model may do anything that cannot be recorded
         if hardware.is_out_of_memory(error):
@@ -90,6 +90,22 @@ def _try_capture(engine: Engine, settings: Settings, recorder: Recorder, spare: 
         return f"this model could not be recorded ({first_line(error, 120)})"
     trainee.captured = captured
     return None
+
+
+@contextmanager
+def _without_zero_weights(trainee: Trainee) -> Iterator[None]:
+    """New models and new LoRAs have matrices of zeros, behind which every gradient is zero too."""
+    weights = trainee.weights_as_read()
+    are_live = torch.stack([weight.any() for weight in weights]).tolist()
+    zeros = [weight for weight, is_live in zip(weights, are_live, strict=True) if not is_live]
+    generator = torch.Generator(weights[0].device).manual_seed(0)
+    try:
+        for weight in zeros:
+            weight.normal_(0, _NOISE, generator=generator)
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()
 
 
 def _random_batch(trainee: Trainee, settings: Settings, device: torch.device, seed: int) -> Batch:

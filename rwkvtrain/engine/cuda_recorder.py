@@ -1,13 +1,11 @@
 """Record CUDA graphs that share a pool of memory, and leave torch usable if that fails."""
 
+import ctypes
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
-
-# torch's allocator for pinned memory keeps a pointer to a graph whose recording broke.
-_BROKEN_GRAPHS: list[torch.cuda.CUDAGraph] = []
 
 
 class CudaRecorder:
@@ -17,6 +15,7 @@ class CudaRecorder:
 
     @contextmanager
     def session(self) -> Iterator[None]:
+        """Holds the rehearsal and all recordings."""
         torch.cuda.synchronize(self._device)
         # The default stream cannot record.
         with torch.cuda.stream(torch.cuda.Stream(self._device)), _waits_refused():
@@ -26,7 +25,7 @@ class CudaRecorder:
                 if self._graph:  # a stream that is left recording would refuse all work
                     with suppress(RuntimeError):
                         self.end()
-        torch.cuda.synchronize(self._device)
+                torch.cuda.synchronize(self._device)  # also if the rehearsal has failed midway
 
     def begin(self) -> None:
         graph = torch.cuda.CUDAGraph()
@@ -35,6 +34,7 @@ class CudaRecorder:
         self._graph = graph
 
     def end(self) -> Callable[[], None]:
+        """What replays the work since `begin`."""
         graph, self._graph = self._graph, None
         assert graph
         try:
@@ -49,7 +49,9 @@ class CudaRecorder:
         with suppress(RuntimeError):
             graph.pool()  # only a graph that has ended answers, and that frees its pool itself
             return
-        _BROKEN_GRAPHS.append(graph)
+        # It must never be destroyed, not even at exit. The allocator for pinned memory may still
+        # point to it, and from torch 2.14 on its destructor would release the pool a second time.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
         card = torch.cuda.current_device()
         with suppress(RuntimeError):  # newer releases of torch have done so already
             torch._C._cuda_endAllocateToPool(card, self._pool)

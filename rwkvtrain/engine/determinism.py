@@ -1,6 +1,7 @@
 """Have torch's GPU kernels add in a fixed order, so that a resumed run keeps its bits.
 
-Our own kernels always do. Attention's backward, which GPT-style models use, does only if asked.
+Our own kernels always do. The backward of torch's attention does only if asked, and so does that of
+its embedding, which otherwise adds atomically where a large batch meets a small vocabulary.
 """
 
 from collections.abc import Iterator
@@ -18,13 +19,13 @@ _TRIED_LENGTH = 8
 
 
 @contextmanager
-def fixed_order(engine: Engine) -> Iterator[None]:
+def fixed_order(engine: Engine, ctx_len: int = _TRIED_LENGTH) -> Iterator[None]:
     was_on = torch.are_deterministic_algorithms_enabled()
     was_filling = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     torch.use_deterministic_algorithms(True)
     _fill_new_tensors(False)  # that would cost a launch for each
     try:
-        if problem := _refusal(engine):
+        if problem := _refusal(engine, min(ctx_len, _TRIED_LENGTH)):
             torch.use_deterministic_algorithms(was_on)
             console.warn(f"A resumed run of this model will differ in the last bits: {problem}")
         yield
@@ -37,9 +38,9 @@ def _fill_new_tensors(fill: bool) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
 
 
-def _refusal(engine: Engine) -> str | None:
+def _refusal(engine: Engine, length: int) -> str | None:
     """torch refuses an operation that has no fixed order, and one short batch finds it."""
-    tokens = torch.zeros(1, _TRIED_LENGTH, dtype=torch.int64, device=engine.device)
+    tokens = torch.zeros(1, length, dtype=torch.int64, device=engine.device)
     try:
         with torch.compiler.set_stance("force_eager"):
             if engine.stage == 3:  # its weights exist only inside DeepSpeed's hooks

@@ -1,6 +1,7 @@
 """Many weights held as a few flat parameters, since an engine's work grows with their number."""
 
 import re
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -100,7 +101,8 @@ class Flat(nn.Module):
 class _Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, flat: Flat) -> tuple[Tensor, ...]:
-        ctx.flat = flat
+        # The layers hold this node, and the collector cannot see a cycle that passes through one.
+        ctx.flat = weakref.proxy(flat)
         ctx.set_materialize_grads(False)
         return tuple(view.detach() for view in flat.views)
 

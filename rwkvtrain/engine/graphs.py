@@ -6,14 +6,15 @@ finished gradients, so that their exchange overlaps the rest.
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from rwkvtrain.data.rows import IGNORE
+from rwkvtrain.engine.cuda_recorder import CudaRecorder
 from rwkvtrain.ops.reference import Scale
 
 _MOST_PIECES = 12  # of backward
@@ -31,16 +32,6 @@ class Batch(NamedTuple):
 Forward = Callable[[Batch], tuple[Tensor, Tensor]]  # gives the loss and the cross-entropy
 
 
-class Recorder(Protocol):
-    def session(self) -> AbstractContextManager[None]:
-        """Holds the rehearsal and all recordings."""
-
-    def begin(self) -> None: ...
-
-    def end(self) -> Callable[[], None]:
-        """What replays the work since `begin`."""
-
-
 @dataclass(frozen=True)
 class _Piece:
     replay: Callable[[], None]
@@ -49,7 +40,7 @@ class _Piece:
 
 class CapturedBatch:
     def __init__(
-        self, module: nn.Module, forward: Forward, example: Batch, recorder: Recorder
+        self, module: nn.Module, forward: Forward, example: Batch, recorder: CudaRecorder
     ) -> None:
         """`example` is of the largest shape, all on the device. Its tensors become the buffers."""
         self._buffers = example
@@ -64,7 +55,7 @@ class CapturedBatch:
             release_memory()
             self._record(module, forward, recorder)
 
-    def _record(self, module: nn.Module, forward: Forward, recorder: Recorder) -> None:
+    def _record(self, module: nn.Module, forward: Forward, recorder: CudaRecorder) -> None:
         waiting = {parameter for parameter in module.parameters() if parameter.requires_grad}
         enough = sum(parameter.numel() for parameter in waiting) / _MOST_PIECES
         finished: dict[nn.Parameter, Tensor] = {}

@@ -31,18 +31,32 @@ class PlainEngine(Engine):
         self.description = "DDP" if world.size > 1 else "plain PyTorch"
         self._clip = settings.grad_clip or math.inf
         self._scale = LossScale(FIRST_SCALE, 0) if settings.precision == "fp16" else None
+        # DDP's gradients are views of its buckets. Once dropped, they would be summed beside those.
+        self._accumulates_in_buckets = world.size > 1 and settings.grad_accum > 1
         self.optimizer = make_optimizer(groups, settings)
         self.optimizer.locate(self._piece_of, self.device)
         self._create_optimizer_state(0)
         self._wrapped = accelerator.prepare(self.trainee)
         self.trainee.refresh()
         if world.size > 1:
-            # DDP regroups its buckets after the first backward, which changes the order of its
-            # sums. Getting that over with makes a resumed run add like an unbroken one.
-            inputs, targets = map(torch.from_numpy, collate([]))
-            self._forward(inputs, targets)[0].backward()
-            self.optimizer.inner.zero_grad()
+            # Buffers, such as masks and rotary frequencies, were sent at the start and stay alike.
+            self._wrapped.broadcast_buffers = False
+            self._settle_buckets()
         self._time_compute()
+
+    def _settle_buckets(self) -> None:
+        """DDP regroups its buckets in its second forward, which changes the order of its sums.
+
+        Getting that over with makes a resumed run add like an unbroken one.
+        """
+        inputs, targets = map(torch.from_numpy, collate([]))
+        self._forward(inputs, targets)[0].backward()
+        self.optimizer.inner.zero_grad()  # or the gradients would keep the old buckets alive
+        self._forward(inputs, targets)[0].backward()
+        self._clear_gradients()
+
+    def _clear_gradients(self) -> None:
+        self.optimizer.inner.zero_grad(set_to_none=not self._accumulates_in_buckets)
 
     def _piece_of(self, name: str) -> Piece:
         slot = self.slots[name]
@@ -63,7 +77,7 @@ class PlainEngine(Engine):
         self._stopwatch.stop()
         clipping = (norm / self._clip).clamp(min=1)
         self.optimizer.update(divisor=scale * clipping, overflowed=~norm.isfinite())
-        self.optimizer.inner.zero_grad()
+        self._clear_gradients()
         return norm
 
     def _after_step(self, skipped: bool) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -21,7 +22,6 @@ from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.stalls import stalls_reported
 from rwkvtrain.engine.zero_config import EngineConfig, ModelSize
 from rwkvtrain.models.loss import Objective
-from rwkvtrain.models.spec import GPT
 
 _SETUP_SECONDS = 300.0  # at least, since processes build their optimizers at different speeds
 _GLOO_LOST_PEER = "timed out|Connection (closed|reset)|Broken pipe|Read error"
@@ -49,8 +49,8 @@ def start_engine(
                     stack.enter_context(watch)
                 if config.stage and config.offload and device.type == "cuda":
                     stack.enter_context(host_threads())
-                if device.type == "cuda" and objective.model.spec.family == GPT:
-                    stack.enter_context(fixed_order(engine))
+                if device.type == "cuda" and settings.deterministic == "on":
+                    stack.enter_context(fixed_order(engine, settings.ctx_len))
                 yield engine
                 engine.wait_for_all()  # nobody leaves while another may still be receiving
             engine.close()
@@ -91,11 +91,15 @@ def _build(
     if device.type == "cpu":
         zero.adapt_to_cpu()
     sizes = [parameter.numel() for parameter in objective.parameters()]
-    size = ModelSize(sum(sizes), max(sizes), objective.model.spec.n_embd)
+    frozen = sum(weight.numel() for weight in objective.parameters() if not weight.requires_grad)
+    size = ModelSize(sum(sizes), max(sizes), objective.model.spec.n_embd, frozen)
     plugin = DeepSpeedPlugin(config.resolve(settings, world.size, size), zero3_init_flag=False)
     precision = "no" if settings.precision == "fp32" else settings.precision
     accelerator = Accelerator(deepspeed_plugin=plugin, mixed_precision=precision, **options)
-    return zero.ZeroEngine(_checked(accelerator, world), world, objective, settings)
+    with warnings.catch_warnings():
+        # DeepSpeed names no card for its barriers, and each process has chosen its own by now.
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
+        return zero.ZeroEngine(_checked(accelerator, world), world, objective, settings)
 
 
 def _checked(accelerator: Any, world: World) -> Any:

@@ -43,6 +43,11 @@ class Trainee(nn.Module):
         model = self.objective.model
         return model.draw_dropout_seeds() if model.dropout else None
 
+    def weights_as_read(self) -> list[Tensor]:
+        """The trained weights, in the very memory that forward reads."""
+        alone = [weight.detach() for weight in self.objective.parameters() if weight.requires_grad]
+        return alone + [view for flat in self._flats for view in flat.views]
+
     def refresh(self) -> None:
         """Convert the weights for the next forwards. Call it after each update."""
         for flat in self._flats:

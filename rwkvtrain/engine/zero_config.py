@@ -36,6 +36,7 @@ _LAUNCHER_ZERO = {
     "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": "zero_optimization.offload_optimizer.device",
     "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "zero_optimization.offload_param.device",
 }
+_SMALL_BUCKET = 1 << 20  # elements
 _SECTIONS = {"fp16": ("fp16",), "bf16": ("bf16", "bfloat16")}
 
 
@@ -44,6 +45,7 @@ class ModelSize:
     parameters: int
     largest_tensor: int
     width: int
+    frozen: int = 0  # of the parameters
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,8 @@ class EngineConfig:
         zero["stage"] = self.stage
         bucket = automatic_bucket(size.parameters, size.largest_tensor)
         automatic = {
-            "reduce_bucket_size": bucket,
+            # ZeRO allocates two whole buckets, however few gradients an adapter has.
+            "reduce_bucket_size": min(bucket, max(size.parameters - size.frozen, _SMALL_BUCKET)),
             "allgather_bucket_size": 6 * bucket,
             "stage3_prefetch_bucket_size": bucket,
             # DeepSpeed's defaults would keep a billion gathered weights in every process.

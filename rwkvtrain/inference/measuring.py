@@ -21,7 +21,7 @@ def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
         text = perplexity.read_text(settings, flag, stored) if flag else None
         tokenizer = text.tokenizer if text else model_loading.tokenizer_of(stored, settings)
         tasks = _load_tasks(settings) if settings.tasks else None
-        backend = model_loading.start_kernels(settings, device, stored.spec.head_size)
+        backend = model_loading.start_kernels(settings, device, stored.spec)
         with out_of_memory.memory_explained(settings, training=False), cpu_runtime.tuned(backend):
             model = model_loading.open_stored(
                 stored,

@@ -17,6 +17,7 @@ from rwkvtrain.data.parts import Part
 from rwkvtrain.data.rows import Rows, scoring_rows
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.inference.speaker import Speaker
+from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening, probe
 from rwkvtrain.models.io.weights import StoredModel
@@ -67,7 +68,7 @@ def load_for_sampling(settings: Settings) -> Model:
         part = Part.whole(loading.load(settings.data, "data_file", tokenizer))
         return scoring_rows(part, probe.LENGTH, probe.LENGTH, "--data_file")
 
-    start_kernels(settings, device, stored.spec.head_size)
+    start_kernels(settings, device, stored.spec)
     model = open_stored(stored, settings, device, probe_text)
     model.tokenizer = tokenizer
     return model.cast(device, hardware.DTYPES[settings.precision]).eval()
@@ -97,14 +98,11 @@ def check_window(spec: ModelSpec, settings: Settings) -> None:
             )
 
 
-def kernels(settings: Settings, device: torch.device, head_size: int = 0) -> choice.Choice:
+def start_kernels(settings: Settings, device: torch.device, spec: ModelSpec | None) -> Backend:
+    """Build and check the model's kernels now, or one of each, and say which they are."""
+    in_use = family_of(spec).ops_in_use(spec) if spec else None
     dtype = hardware.DTYPES[settings.precision]
-    return choice.choose(settings.kernel, settings.t_max, device, dtype, head_size)
-
-
-def start_kernels(settings: Settings, device: torch.device, head_size: int = 0) -> Backend:
-    """Build and check the kernels now, and say which they are."""
-    chosen = kernels(settings, device, head_size)
+    chosen = choice.choose(settings.kernel, settings.t_max, device, dtype, in_use)
     tell = console.warn if chosen.fell_back else console.say
     tell(f"Kernels: {chosen.summary}")
     return chosen.backend

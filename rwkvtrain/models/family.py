@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rwkvtrain.models.spec import ModelSpec
+from rwkvtrain.ops.catalogue import OpsInUse
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -33,6 +34,9 @@ class Family:
     # The rest is for families that run on our own block stack.
     time_mix: Callable[[ModelSpec, int], Any] | None = None
     channel_mix: Callable[[ModelSpec], Any] | None = None
+    # For the self-check: the ops that those run, and each number of mixes that they ask for.
+    ops: tuple[str, ...] = ()
+    mixes: tuple[int, ...] = ()
     ffn_width: Callable[[int], int] = lambda width: 4 * width
     ranks: Callable[[int], tuple[int, ...]] = lambda width: ()  # of a new model's low-rank pairs
 
@@ -49,3 +53,8 @@ class Family:
     @property
     def has_heads(self) -> bool:
         return self.head_size_key is not None
+
+    def ops_in_use(self, spec: ModelSpec) -> OpsInUse:
+        if not self.ops:
+            return OpsInUse()
+        return OpsInUse(self.ops, self.mixes, spec.n_embd, spec.n_att, spec.n_ffn, spec.head_size)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.base import hardware
+from rwkvtrain.base.patches import replaced
 
 _FIRST_CARD_WITH_FLASH_ATTENTION = (8, 0)
 
@@ -66,9 +67,5 @@ def one_text_per_row() -> Iterator[None]:
     """
     from transformers import masking_utils
 
-    search = getattr(masking_utils, "find_packed_sequence_indices", None)  # it is not public
-    vars(masking_utils)["find_packed_sequence_indices"] = lambda *_: None
-    try:
+    with replaced(masking_utils, "find_packed_sequence_indices", lambda *_: None):
         yield
-    finally:
-        vars(masking_utils)["find_packed_sequence_indices"] = search

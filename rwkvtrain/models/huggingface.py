@@ -16,7 +16,7 @@ from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.base.mapped import MappedFiles
 from rwkvtrain.config.sections import ModelConfig, RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.models import hf_config
+from rwkvtrain.models import hf_config, hub_kernels
 from rwkvtrain.models.family import BlockCost, Family
 from rwkvtrain.models.gpt_kernels import choose_portable_kernels, one_text_per_row
 from rwkvtrain.models.hf_config import CONFIG, GENERATION_CONFIG
@@ -56,9 +56,14 @@ class HuggingFaceModel(Model):
         """In the files' own type, and mapped from them."""
         from transformers import AutoModelForCausalLM
 
-        with _explained(folder):
+        with _explained(folder), hub_kernels.downloads_refused():
             inner, found = AutoModelForCausalLM.from_pretrained(
-                folder, dtype="auto", trust_remote_code=False, output_loading_info=True
+                folder,
+                config=_config_in(folder),
+                dtype="auto",
+                trust_remote_code=False,
+                use_kernels=False,
+                output_loading_info=True,
             )
         if missing := sorted(found["missing_keys"]):
             raise UserError(
@@ -70,10 +75,10 @@ class HuggingFaceModel(Model):
     @classmethod
     def from_config(cls, spec: ModelSpec, folder: Path) -> "HuggingFaceModel":
         """Without its weights; for the meta device."""
-        from transformers import AutoConfig, AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM
 
-        with _explained(folder):
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with _explained(folder), hub_kernels.downloads_refused():
+            config = _config_in(folder)
             return cls(spec, AutoModelForCausalLM.from_config(config, trust_remote_code=False))
 
     @classmethod
@@ -203,11 +208,19 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
+def _config_in(folder: Path) -> Any:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    hub_kernels.keep_to_torch(config)
+    return config
+
+
 def spec_of(name: str, folder: Path) -> ModelSpec:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     with _explained(name):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = _config_in(folder)
     masked = any("MaskedLM" in found for found in config.architectures or ())
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or masked:
         raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.base.mapped import MappedFiles
 from rwkvtrain.config.sections import RuntimeConfig
@@ -17,6 +18,7 @@ from rwkvtrain.models.nf4 import Nf4Linear
 from rwkvtrain.models.spec import Adapter, ModelSpec
 from rwkvtrain.ops import choice
 from rwkvtrain.ops.backend import Backend
+from rwkvtrain.ops.catalogue import OpsInUse
 
 Same = TypeVar("Same", bound="Model")
 Messages = Sequence[Mapping[str, Any]]
@@ -24,7 +26,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 def place(parameter: Tensor, device: torch.device, dtype: torch.dtype) -> None:
     """Always a copy, so that nothing stays mapped from a file or shared with another weight."""
-    parameter.data = parameter.data.to(device, dtype, copy=True).contiguous()
+    parameter.data = hardware.copy_to(parameter.data, device, dtype).contiguous()
 
 
 def is_transposed(layer: nn.Module) -> bool:
@@ -67,6 +69,7 @@ class Model(nn.Module, ABC):
     # Whether the logits are exactly `head(hidden)`, so that the loss may take them in slices.
     plain_head = True
     end_tokens: frozenset[int] = frozenset()  # those at which its authors stop generating
+    ops_in_use = OpsInUse()
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -220,7 +223,7 @@ class Model(nn.Module, ABC):
         kind = like.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
         backend = self.backend or (
-            choice.choose(self.kernel, self.t_max, like.device, dtype, self.spec.head_size).backend
+            choice.choose(self.kernel, self.t_max, like.device, dtype, self.ops_in_use).backend
         )
         recomputed_anyway = self.grad_cp or self.segment_len
         return Compute(

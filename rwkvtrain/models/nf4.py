@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rwkvtrain.base import extras
+from rwkvtrain.base import extras, hardware
 
 BLOCK = 64  # weights that share a scale
 BYTES_PER_WEIGHT = 0.5 + 4 / BLOCK
@@ -35,7 +35,7 @@ class Nf4Linear(nn.Module):
         places = self.codes.split(_AT_ONCE // 2), self.scales.split(_AT_ONCE // BLOCK)
         for piece, codes, scales in zip(pieces, *places, strict=True):
             packed, state = library().functional.quantize_4bit(
-                piece.to(device, torch.float32), blocksize=BLOCK, quant_type="nf4"
+                hardware.copy_to(piece, device, torch.float32), blocksize=BLOCK, quant_type="nf4"
             )
             codes.copy_(packed.flatten())
             scales.copy_(state.absmax)

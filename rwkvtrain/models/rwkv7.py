@@ -152,6 +152,8 @@ RWKV7_FAMILY = Family(
     RWKV7,
     time_mix=TimeMix,
     channel_mix=ChannelMix,
+    ops=("keys7", "values7", "wkv7", "norm7", "squared_relu", "dropout"),
+    mixes=(6, 1),
     ranks=_ranks,
     marker_key="k_k",
     head_size_key="r_k",

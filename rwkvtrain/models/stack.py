@@ -61,6 +61,7 @@ class Block(nn.Module):
 class LanguageModel(Model):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
+        self.ops_in_use = family_of(spec).ops_in_use(spec)
         self.emb = nn.Embedding(spec.vocab_size, spec.n_embd)
         self.blocks = nn.ModuleList(Block(spec, layer) for layer in range(spec.n_layer))
         self.ln_out = Norm(spec.n_embd)

@@ -27,6 +27,8 @@ class Stream(NamedTuple):
 class Backend:
     name = "reference"
     description = "plain torch"
+    # Only a GPU's backend has these: its SMs, and the most time steps in one launch of a scan.
+    processors = t_max = 0
 
     def run(self, op: Op, *inputs: Tensor, state: Tensor | None = None) -> tuple[Any, Any]:
         """(output, new state). An op without a state gives None for it."""

@@ -63,6 +63,18 @@ class Op:
         return state
 
 
+@dataclass(frozen=True)
+class OpsInUse:
+    """What a model runs besides the loss, with its sizes that the kernels' builds depend on."""
+
+    names: tuple[str, ...] = ()
+    mixes: tuple[int, ...] = ()  # each count that it asks of `mix`
+    n_embd: int = 0
+    n_att: int = 0
+    n_ffn: int = 0
+    head_size: int = 0
+
+
 def _negative_decay(_: Op, inputs: dict[str, Tensor]) -> None:
     inputs["decay"] = -inputs["decay"].exp()
 

@@ -228,7 +228,7 @@ class CudaBackend(CompiledBackend):
         )
         self.arch = 10 * major + minor
         count = attributes.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-        self.processors: int = _call(driver.cuDeviceGetAttribute, count, card)
+        self.processors = _call(driver.cuDeviceGetAttribute, count, card)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, card)
         self._launches: dict[tuple[object, ...], _Launch] = {}
         self._modules: dict[tuple[object, ...], Any] = {}
@@ -300,6 +300,8 @@ class CudaBackend(CompiledBackend):
 
 def _call(function: Any, *arguments: object) -> Any:
     status, *results = function(*arguments)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError(f"{function.__name__} gave {status.name}")
     if status != driver.CUresult.CUDA_SUCCESS:
         raise BackendError(
             f"{function.__name__} gave {status.name}. Check that the NVIDIA driver is new enough "

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from rwkvtrain.ops.catalogue import Op
 from rwkvtrain.ops.compiled import Glue
-from rwkvtrain.ops.wkv_tiles import HEAD_SIZE, PASSES, SPAN, choose_tiles
+from rwkvtrain.ops.wkv_tiles import HEAD_SIZE, PASSES, SPAN, choose_tiles, runs_in_tiles
 
 if TYPE_CHECKING:
     from rwkvtrain.ops.cuda import CudaBackend
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Tiled:
-    other_sizes: Glue
+    without_tiles: Glue
 
     def __call__(
         self, backend: "CudaBackend", op: Op, inputs: Sequence[Tensor], state: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        if op.size != HEAD_SIZE:
-            return self.other_sizes(backend, op, inputs, state)
+        if not runs_in_tiles(op.size, backend.arch):
+            return self.without_tiles(backend, op, inputs, state)
         return _Tiled.apply(backend, op, torch.is_grad_enabled(), state, *inputs)
 
 

@@ -46,8 +46,17 @@ TILES = (BY_VALUE, BY_VALUE_FEW_HEADS, BY_VALUE_VOLTA, BY_KEY, BY_KEY_VOLTA)
 def choose_tiles(heads: int, processors: int, arch: int) -> tuple[Tile, Tile]:
     """For the passes by value and by key. `heads` counts those of the whole batch."""
     by_value, by_key = (BY_VALUE_VOLTA, BY_KEY_VOLTA) if arch < 80 else (BY_VALUE, BY_KEY)
-    # Four blocks for a head each stage all its keys, which pays only if most SMs would be idle.
-    return BY_VALUE_FEW_HEADS if 3 * heads <= processors else by_value, by_key
+    return BY_VALUE_FEW_HEADS if heads < fewest_heads_that_fill(processors) else by_value, by_key
+
+
+def fewest_heads_that_fill(processors: int) -> int:
+    """Four blocks for a head each stage all its keys, which pays only if most SMs would be idle."""
+    return processors // 3 + 1
+
+
+def runs_in_tiles(head_size: int, arch: int) -> bool:
+    """Before sm_70, a block's warps may not wait at a barrier from different lines."""
+    return head_size == HEAD_SIZE and arch >= 70
 
 
 @dataclass(frozen=True)

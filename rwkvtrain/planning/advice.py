@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from rwkvtrain.config.rates import default_lr_final, tuning_rates
 from rwkvtrain.config.schedule import largest_divisor
 from rwkvtrain.config.sections import NF4
 from rwkvtrain.config.settings import ALTERNATIVES
-from rwkvtrain.planning.costs import GOOD, POOR
+from rwkvtrain.planning.costs import GOOD, POOR, Costs
 from rwkvtrain.planning.forecast import Forecast
 
 MANY_PASSES, SOUND_PASSES = 10, 3
@@ -106,9 +106,9 @@ def _precision(forecast: Forecast) -> Iterator[Advice]:
 
 def _memory(forecast: Forecast) -> Iterator[Advice]:
     costs, settings = forecast.costs, forecast.settings
-    if costs.fits:
+    if not costs.overflows:
         return
-    if settings.cuda_graphs == "auto" and costs.changed(cuda_graphs="off").fits:
+    if settings.cuda_graphs == "auto" and not costs.changed(cuda_graphs="off").overflows:
         problem = f"--batch_size {settings.batch_size} may leave no room for CUDA graphs."
         yield Advice(f"{problem} Without them the run is slower; a smaller batch keeps them.")
         return
@@ -124,11 +124,28 @@ def _memory(forecast: Forecast) -> Iterator[Advice]:
             split = {"batch_size": size, "grad_accum": share // size}
             yield Advice(problem, (split if size < settings.batch_size else {}) | more)
             return
-    cures = ["--lora_rank 16"] if settings.load_model and not settings.lora_rank else []
-    if settings.load_model and settings.quant != NF4:
-        cures.append("--quant nf4" if costs.work.is_adapted else "--lora_rank 16 --quant nf4")
-    cures += ["--deepspeed zero3 on more cards", "--deepspeed zero2-offload", "a shorter --ctx_len"]
-    yield Advice(f"{problem} Nor will one window with --grad_cp. Try {', or '.join(cures)}.")
+    cures = ", or ".join(_leaner_setups(costs.changed(batch_size=1, grad_cp=True)))
+    yield Advice(f"{problem} Nor will one window with --grad_cp. Try {cures}.")
+
+
+def _leaner_setups(costs: Costs) -> Iterator[str]:
+    """Only those that the run could take, and that would save a twentieth of its memory."""
+    settings, setup = costs.settings, costs.setup
+    if settings.load_model and not costs.work.is_adapted:
+        yield "--lora_rank 16"
+    if settings.load_model and settings.quant != NF4 and setup.stage < 3:
+        yield "--quant nf4" if costs.work.is_adapted else "--lora_rank 16 --quant nf4"
+    others = {}
+    if settings.quant != NF4 and settings.optimizer != "muon":
+        more = max(8, 2 * setup.processes)
+        others["--deepspeed zero3 on more cards"] = replace(setup, stage=3, processes=more)
+    others["--deepspeed zero2-offload"] = replace(setup, stage=2, offload=True)
+    need = sum(costs.memory().values())
+    for flags, other in others.items():
+        if sum(replace(costs, setup=other).memory().values()) < 0.95 * need:
+            yield flags
+    half = costs.changed(ctx_len=max(1, settings.ctx_len // 2))
+    yield "a shorter --ctx_len" if sum(half.memory().values()) < 0.95 * need else "a smaller model"
 
 
 def _waiting(forecast: Forecast) -> Iterator[Advice]:
@@ -151,6 +168,8 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
         cure = {"batch_size": size}
         if settings.grad_accum > 1:
             cure["grad_accum"] = max(1, round(settings.batch_size * settings.grad_accum / size))
+        if "global_batch" in settings.given:  # which would otherwise contradict the new batch
+            cure["global_batch"] = size * cure.get("grad_accum", 1) * costs.setup.processes
         yield Advice(problem, cure)
     elif costs.setup.stage == 3:
         yield Advice(f"{problem} If the weights fit each card, --deepspeed zero2 sends far less.")

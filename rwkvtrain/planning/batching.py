@@ -1,5 +1,6 @@
 """`--batch_size auto`: the largest batch that fits."""
 
+import bisect
 import copy
 import dataclasses
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from rwkvtrain.planning.advice import MOST_WINDOWS
 from rwkvtrain.planning.costs import Costs, Setup
 from rwkvtrain.planning.workload import Workload
 
+_NCCL_BYTES = 256 << 20
 _FRAGMENTATION = 0.05  # the share of a card that the allocator holds but cannot hand out
 
 
@@ -59,15 +61,23 @@ def largest_for_scoring(model: Model, settings: Settings, device: torch.device) 
 
 
 def largest_by_trial(model: Model, costs: Costs, device: torch.device, limit: int) -> int:
-    def fits(size: int) -> bool:
-        succeeded = _succeeds(lambda: try_batch(model, costs.changed(batch_size=size), device))
-        graphs.release_memory()  # a twin's flats and layers refer to each other
-        return succeeded
+    def fails(size: int) -> bool:
+        graphs.release_memory()  # an earlier twin's flats and layers refer to each other
+        return not _succeeds(lambda: try_batch(model, costs.changed(batch_size=size), device))
 
-    found = _largest(fits, limit)
-    if not found and costs.with_graphs and costs.settings.cuda_graphs == "auto":
+    per_process = (costs.settings.global_batch or 0) // costs.setup.processes
+    sizes = [size for size in range(1, limit + 1) if per_process % size == 0]
+    with hardware.allocator_capped(device, left_free=_headroom(costs)):
+        fitting = bisect.bisect_left(sizes, True, key=fails)
+    graphs.release_memory()
+    if not fitting and costs.with_graphs and costs.settings.cuda_graphs == "auto":
         return largest_by_trial(model, costs.changed(cuda_graphs="off"), device, limit)
-    return found
+    return sizes[fitting - 1] if fitting else 0
+
+
+def _headroom(costs: Costs) -> int:
+    """For what a run takes beyond its trial: NCCL's buffers, and blocks that fit no tensor."""
+    return _NCCL_BYTES + round(_FRAGMENTATION * costs.setup.card.memory)
 
 
 def try_batch(model: Model, costs: Costs, device: torch.device) -> None:
@@ -76,8 +86,9 @@ def try_batch(model: Model, costs: Costs, device: torch.device) -> None:
     The copy has the types that the engine will give it. ZeRO casts every weight, while plain
     training uses autocast, under which a transformer keeps more of its activations in fp32.
     """
-    settings = costs.settings
-    ballast = torch.empty(_ballast_bytes(costs, device), dtype=torch.uint8, device=device)
+    settings, parts = costs.settings, costs.memory()
+    to_come = parts["gradients"] + parts["optimizer"] + parts.get("graphs", 0)
+    ballast = torch.empty(to_come, dtype=torch.uint8, device=device)
     placed = placement.under_zero if costs.setup.stage else placement.under_autocast
     trainee, _ = placed(Objective(_twin_of(model)), settings, device)
     trainee.refresh()
@@ -98,14 +109,6 @@ def _twin_of(model: Model) -> Model:
     return copy.deepcopy(model, shared)
 
 
-def _ballast_bytes(costs: Costs, device: torch.device) -> int:
-    parts = costs.memory()
-    size = parts["gradients"] + parts["optimizer"] + parts.get("graphs", 0)
-    if device.type == "cuda":
-        size += parts["runtime"] + round(_FRAGMENTATION * costs.setup.card.memory)
-    return size
-
-
 def _succeeds(work: Callable[[], None]) -> bool:
     try:
         work()
@@ -114,11 +117,3 @@ def _succeeds(work: Callable[[], None]) -> bool:
             raise
         return False
     return True
-
-
-def _largest(fits: Callable[[int], bool], limit: int) -> int:
-    good, bad = 0, limit + 1
-    while bad - good > 1:
-        size = (good + bad) // 2
-        good, bad = (size, bad) if fits(size) else (good, size)
-    return good

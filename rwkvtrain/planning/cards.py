@@ -1,10 +1,10 @@
-"""What a device can do: from data sheets for --gpus, or measured on the device at hand."""
+"""What a device can do: from its data sheet, or else as measured on the device at hand."""
 
 import functools
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
@@ -13,6 +13,7 @@ from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
 
 GIB = 2**30
+RUNTIME_BYTES = 700 << 20  # assumed: what the CUDA context, cuBLAS and NCCL take of a card
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ _DATA_SHEETS = {
     "L4": _Sheet(121, 30, memory=300, link=20, sm=(8, 9), gib=(24,)),
     "H100": _Sheet(989, 67, memory=3350, link=350, sm=(9, 0), gib=(80,)),
     "GTX1080Ti": _Sheet(0, 11.3, memory=484, link=10, sm=(6, 1), gib=(11,)),
+    "RTX2060": _Sheet(26, 6.5, memory=336, link=10, sm=(7, 5), gib=(6, 12)),
     "RTX2080Ti": _Sheet(54, 13.4, memory=616, link=10, sm=(7, 5), gib=(11,)),
     "RTX3060": _Sheet(25, 12.7, memory=360, link=10, sm=(8, 6), gib=(12, 8)),
     "RTX3070": _Sheet(41, 20.3, memory=448, link=10, sm=(8, 6), gib=(8,)),
@@ -46,6 +48,8 @@ _DATA_SHEETS = {
     "RTX5090": _Sheet(209, 105, memory=1792, link=20, sm=(12, 0), gib=(32,)),
     "RTXA6000": _Sheet(155, 38.7, memory=768, link=40, sm=(8, 6), gib=(48,)),
 }
+_SPEND_MEMORY_ON_ECC = ("T4", "A10", "L4")
+_FORM_AND_SIZE = re.compile(r"[ -](SXM\d?|PCIe|\d+GB|HBM\d)\b", re.IGNORECASE)
 _BRANDS = r"nvidia|geforce|tesla|[rg]tx|[\s_]"
 _BEST_SHARE_OF_PEAK = 0.75  # what a lone, large operation reaches, and so what measuring finds
 
@@ -68,42 +72,56 @@ def parse(text: str) -> tuple[int, Card]:
     """`4xV100-16GB`; the count and the size may be left out."""
     plain = re.sub(r"^(\d+)\s*[x×*]", r"\1*", text.strip().lower())
     found = re.fullmatch(r"(?:(\d{1,5})\*)?(.+?)(?:[-:\s](\d{1,4})\s*g(?:i?b)?)?", plain)
-    known = {re.sub(_BRANDS, "", name.lower()): name for name in _DATA_SHEETS}
-    name = known.get(re.sub(f"{_BRANDS}|-", "", found[2])) if found else None
+    name = _sheet_name(found[2]) if found else None
     if not (found and name and (count := int(found[1] or 1))):
         raise UserError(
             f"--gpus {text} is not understood. Write it like 4xV100-16GB, with one of "
             f"{', '.join(_DATA_SHEETS)}. For another card, run `plan` on it without --gpus."
         )
+    return count, _from_sheet(name, int(found[3] or _DATA_SHEETS[name].gib[0]))
+
+
+def _sheet_name(card: str) -> str | None:
+    known = {re.sub(_BRANDS, "", name.lower()): name for name in _DATA_SHEETS}
+    return known.get(re.sub(f"{_BRANDS}|-", "", card.lower()))
+
+
+def _from_sheet(name: str, gib: int) -> Card:
     sheet = _DATA_SHEETS[name]
-    size = int(found[3] or sheet.gib[0])
-    return count, Card(
-        name=f"{name}-{size}GB",
+    return Card(
+        name=f"{name}-{gib}GB",
         tensor_flops=sheet.tensor_tflops * 1e12,
         flops=sheet.fp32_tflops * 1e12,
         bandwidth=sheet.memory * 1e9,
         link=sheet.link * 1e9,
         capability=sheet.sm,
-        memory=size * GIB,
-        overhead=GIB,
+        memory=round(gib * GIB * (15 / 16 if name in _SPEND_MEMORY_ON_ECC else 1)),
+        overhead=RUNTIME_BYTES,
     )
 
 
 def at_hand(device: torch.device) -> Card:
+    """A card that has a data sheet goes by that, so that it gets the plan that --gpus gives."""
+    if device.type == "cpu":
+        own = psutil.Process().memory_info().rss
+        return _measured(device, memory=hardware.free_memory(device) + own, overhead=own)
+    free, total = torch.cuda.mem_get_info(device)
+    # What other programs hold cannot be told from our own context, which is taken as assumed.
+    memory = min(total, free + torch.cuda.memory_reserved(device) + RUNTIME_BYTES)
+    if name := _sheet_name(_FORM_AND_SIZE.sub("", torch.cuda.get_device_name(device))):
+        return replace(_from_sheet(name, 0), name=hardware.describe(device), memory=memory)
+    return _measured(device, memory, overhead=RUNTIME_BYTES)
+
+
+def _measured(device: torch.device, memory: int, overhead: int) -> Card:
     capability = hardware.capability(device)
-    cores = capability is not None and capability >= (7, 0)
-    tensor = _product_rate(device, torch.float16) if cores else 0.0
-    flops, bandwidth = _product_rate(device, torch.float32), _copy_rate(device)
-    # A GPU's context is already missing from its free memory; NCCL's buffers are still to come.
-    overhead = GIB // 2 if capability else psutil.Process().memory_info().rss
-    memory = hardware.free_memory(device) + (0 if capability else overhead)
-    link = 20e9 if capability else 2e9
+    has_tensor_cores = capability is not None and capability >= (7, 0)
     return Card(
         name=hardware.describe(device),
-        tensor_flops=tensor,
-        flops=flops,
-        bandwidth=bandwidth,
-        link=link,
+        tensor_flops=_product_rate(device, torch.float16) if has_tensor_cores else 0.0,
+        flops=_product_rate(device, torch.float32),
+        bandwidth=_copy_rate(device),
+        link=20e9 if capability else 2e9,
         capability=capability,
         memory=memory,
         overhead=overhead,

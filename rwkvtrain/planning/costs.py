@@ -47,7 +47,6 @@ _HOST_LINK, _HOST_UPDATES = 10e9, 1e9  # under offload: bytes and parameters per
 _RECURRENCE_STEP_SECONDS, _TILED_STEP_SECONDS = 3.7e-6, 0.3e-6
 _LAUNCHES_OF_ZERO = 300  # for each step, outside any graph
 _TRAFFIC_PER_KEPT_BYTE = 6
-_GRAPHS_HOLD_BACK = 0.25  # of a batch's memory again, since their pool serves nothing else
 _REPLAYED_LAUNCH_SECONDS = 2e-6
 
 
@@ -71,8 +70,13 @@ class Setup:
 
     @property
     def usable_memory(self) -> float:
-        """Allocators hold some that they cannot hand out."""
+        """With a margin for the estimate's error, and on a CPU for other programs."""
         return self.card.memory * (0.92 if self.card.capability else 0.8)
+
+    @property
+    def reachable_memory(self) -> float:
+        """A driver keeps a little of each card for itself."""
+        return self.card.memory * 0.98 if self.card.capability else self.usable_memory
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,11 @@ class Costs:
     def fits(self) -> bool:
         return sum(self.memory().values()) <= self.setup.usable_memory
 
+    @property
+    def overflows(self) -> bool:
+        """Between `fits` and this, a batch is not chosen for the user, nor warned of."""
+        return sum(self.memory().values()) > self.setup.reachable_memory
+
     def largest_batch(self, limit: int) -> int:
         """0 if even one window does not fit."""
         largest = next((n for n in range(limit, 0, -1) if self.changed(batch_size=n).fits), 0)
@@ -114,8 +123,7 @@ class Costs:
         """Bytes on each device, by part."""
         parts = self._model_memory() | {"activations": self._activations(), "loss": self._loss()}
         if self.with_graphs:
-            buffers = self.work.trained * (self._element if self.setup.stage else 4)
-            parts["graphs"] = buffers + _GRAPHS_HOLD_BACK * (parts["activations"] + parts["loss"])
+            parts["graphs"] = self._gradient_buffers + self._scratch_beside_graphs()
         parts["runtime"] = self.setup.card.overhead
         return {name: round(size) for name, size in parts.items()}
 
@@ -126,11 +134,21 @@ class Costs:
         return obstacle(self.settings, given) is None
 
     def beside_graphs(self) -> int:
-        """Bytes that steps and validations allocate, for which the graphs' memory is no use."""
-        work, stage = self.work, self.setup.stage
-        update = self._muon_scratch() + (4 * work.trained / self.setup.processes if stage else 0)
-        scoring = 2 * self._tokens_at_once * self.kept_per_token_and_block() + self._loss()
-        return round(self._model_memory()["gradients"] + max(update, scoring))
+        """Those of `memory`'s bytes that lie outside the graphs' own pool."""
+        return round(sum(self._model_memory().values()) + self._scratch_beside_graphs())
+
+    @property
+    def _gradient_buffers(self) -> int:
+        return self.work.trained * (self._element if self.setup.stage else 4)
+
+    def _scratch_beside_graphs(self) -> float:
+        """Without graphs, updates and validations work in what backward has freed."""
+        scoring = max(self._tokens_at_once * self.kept_per_token_and_block(), self._loss())
+        if not self.setup.stage or self._optimizer_on_host:
+            return scoring
+        # ZeRO joins its share of the gradient and widens it. One such copy may be counted already.
+        copies = 2 if self._has_fp32_gradients else 1
+        return max(scoring, 4 * copies * self.work.trained / self.setup.processes)
 
     def _model_memory(self) -> dict[str, float]:
         work, setup, element = self.work, self.setup, self._element
@@ -146,19 +164,25 @@ class Costs:
         held: float = work.parameters - work.quantized
         bucket = automatic_bucket(work.parameters, work.largest_tensor)
         if setup.stage == 3:
-            # Gathered weights exist twice: as they arrive, and in their own shapes.
-            held = held / setup.processes + 2 * min(held, bucket + work.largest_tensor)
+            # Gathered weights exist as they arrive and in their own shapes, and the allocator
+            # keeps both for each of two streams.
+            held = held / setup.processes + 4 * min(held, bucket + work.largest_tensor)
         share = work.trained / setup.processes
         gradients = self._zero_gradients(share, buckets=2 * min(work.trained, bucket))
-        # Masters, moments, and the gradient's fp32 copy during the update. Stages 1 and 2
-        # need no copy if they have widened 16-bit gradients to add them up.
-        widened = setup.stage < 3 and self._accumulated_element > element
-        optimizer = (4 if widened else 8) * share + self.moment_bytes / setup.processes
+        # Masters, moments, and the gradient's fp32 copy during the update.
+        optimizer = (
+            4 if self._has_fp32_gradients else 8
+        ) * share + self.moment_bytes / setup.processes
         return {
             "weights": held * element + quantized,
             "gradients": gradients,
             "optimizer": (0 if self._optimizer_on_host else optimizer) + self._muon_scratch(),
         }
+
+    @property
+    def _has_fp32_gradients(self) -> bool:
+        """ZeRO-1 and 2 need no copy for the update if they have widened them to add them up."""
+        return self.setup.stage < 3 and self._accumulated_element > self._element
 
     @property
     def _muon_matrices(self) -> tuple[torch.Size, ...]:
@@ -212,9 +236,17 @@ class Costs:
         settings = self.settings
         return settings.batch_size * min(settings.ctx_len, settings.segment_len or settings.ctx_len)
 
+    @property
+    def _stream_element(self) -> int:
+        """Our own models keep the residual stream in fp32. A transformer's is as its embedding."""
+        is_narrow = self.work.attention_heads and (self.setup.stage or self.work.is_adapted)
+        return self._element if is_narrow else 4
+
     def _activations(self) -> float:
         spec, block, settings = self.work.spec, self.kept_per_token_and_block(), self.settings
-        kept = 4 * spec.n_embd * spec.n_layer + block if settings.grad_cp else block * spec.n_layer
+        kept = block * spec.n_layer
+        if settings.grad_cp:  # each block's input, and all of the one that is being recomputed
+            kept = self._stream_element * spec.n_embd * spec.n_layer + block
         segments = settings.batch_size * settings.ctx_len / self._tokens_at_once
         states = 4 * spec.n_layer * spec.n_embd * (5 + spec.head_size) * settings.batch_size
         # Backward needs about another block's worth to work in.

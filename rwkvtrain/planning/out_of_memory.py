@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.schedule import largest_divisor
+from rwkvtrain.config.sections import NF4
 from rwkvtrain.config.settings import Settings
 
 
@@ -32,6 +33,9 @@ def _memory_advice(settings: Settings, training: bool) -> Iterator[str]:
         yield "--grad_cp, which recomputes activations"
     if training and settings.device == "cuda" and settings.cuda_graphs != "off":
         yield "--cuda_graphs off, if they are on"
-    if training and size == 1:
-        yield "--deepspeed zero2-offload or zero3, which take optimizer and weights off the card"
+    if training and size <= 1 and settings.quant != NF4:
+        if settings.lora_rank or settings.tune_state:  # whose optimizer is too small to matter
+            yield "--quant nf4, which holds the frozen weights in four bits"
+        else:
+            yield "--deepspeed zero2-offload or zero3, which move optimizer and weights away"
     yield f"--ctx_len {max(1, settings.ctx_len // 2)}"

@@ -134,7 +134,7 @@ class Writer:
     def gather_weights(self) -> Iterator[Tensor]:
         """Each may be a view of live memory."""
         for name in self.engine.shapes:
-            if not _is_finite(tensor := self.engine.gather(name)):
+            if not tensorfile.is_finite(tensor := self.engine.gather(name)):
                 raise RunError(
                     f"Training has diverged: {name} is no longer finite, so nothing was saved over "
                     "the good weights. Run again with --resume and a lower --lr_init."
@@ -228,11 +228,6 @@ class Writer:
                 f"Cannot write {target}: {error.strerror}. Earlier checkpoints are intact. "
                 "Make room, or lower --keep_last, then run again with --resume."
             ) from None
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    # A finite sum proves it in one pass and without scratch memory. A sum may overflow, though.
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
 def _same_weights(first: Path, second: Path) -> bool:

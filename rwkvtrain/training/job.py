@@ -164,7 +164,7 @@ def _start_kernels(request: _Request, world: World, training: bool) -> Backend:
     if not stored:
         trains_on_host = training and request.device.type == "cpu"
         limits.check_new_model(outline, world.size if trains_on_host else None)
-    return model_loading.start_kernels(settings, request.device, outline.head_size)
+    return model_loading.start_kernels(settings, request.device, outline)
 
 
 def _load_model(

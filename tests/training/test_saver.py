@@ -18,7 +18,7 @@ from rwkvtrain.base import checksums, hardware, tensorfile
 from rwkvtrain.base.errors import RunError
 from rwkvtrain.models.loss import Objective
 from rwkvtrain.planning.forecast import DataSize, Forecast, Pace
-from rwkvtrain.training import checkpoint, saver
+from rwkvtrain.training import saver
 from rwkvtrain.training.background import Background
 from rwkvtrain.training.metrics import Reporter
 from rwkvtrain.training.run_folder import RunFolder
@@ -208,7 +208,7 @@ def test_weights_that_are_not_finite_are_not_saved(run, text_file, value):
 
 
 def test_large_weights_are_finite_although_their_sum_is_not():
-    assert checkpoint._is_finite(torch.full((4,), 3e38))
+    assert tensorfile.is_finite(torch.full((4,), 3e38))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import re
 import torch
 from torch import Tensor
 
+from rwkvtrain.base import tensorfile
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.base.mapped import MappedFiles
 from rwkvtrain.models.families import FAMILIES, family_of
@@ -112,7 +113,7 @@ def matching(name: str, weights: Weights, expected: Weights) -> Weights:
                 f"{name}: {key} is {found.dtype} {tuple(found.shape)}, where floats of the shape "
                 f"{tuple(wanted.shape)} belong. Use the original file, not a converted one."
             )
-        if not found.isfinite().all():
+        if not tensorfile.is_finite(found):
             raise UserError(f"{name}: {key} holds NaN or infinity. Use an earlier checkpoint.")
         mapped.release(found)
     return {key: weights[key].detach().reshape(wanted.shape) for key, wanted in expected.items()}

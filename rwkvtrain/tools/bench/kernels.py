@@ -37,7 +37,7 @@ def measure(
         source, target = torch.ones(2, moved // 8, device=device)
         rivals = {"ours": _both_ways(backend, op, inputs), "floor": _copy(source, target)}
         rivals["reference"] = _both_ways(Backend(), op, inputs)
-        if op is WKV4 and backend.name == "cuda" and time <= getattr(backend, "t_max", 0):
+        if op is WKV4 and backend.name == "cuda" and time <= backend.t_max:
             assert isinstance(backend, CompiledBackend)
             rivals["classic"] = _classic(backend, inputs)
         times = race(rivals, device, seconds / len(ops))

@@ -15,6 +15,7 @@ from rwkvtrain.engine.optimizers import make_optimizer, parameter_groups
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.models import hub_kernels
 from rwkvtrain.models.families import family_of, new_spec
 from rwkvtrain.models.interface import is_low_rank
 from rwkvtrain.models.loss import Objective
@@ -105,7 +106,8 @@ def transformers_step(settings: Settings, device: torch.device) -> Work:
 
     sizes = {"hidden_size": settings.n_embd, "num_hidden_layers": settings.n_layer}
     config = RwkvConfig(vocab_size=256, context_length=settings.ctx_len, use_cache=False, **sizes)
-    model = RwkvForCausalLM(config).to(device).train()
+    with hub_kernels.downloads_refused():
+        model = RwkvForCausalLM(config).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
     tokens, dtype = random_batch(settings)[0].to(device), hardware.DTYPES[settings.precision]
 

@@ -10,7 +10,7 @@ import torch
 from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import graphs
-from rwkvtrain.inference import model_loading
+from rwkvtrain.ops import checking, choice
 from rwkvtrain.tools.bench import kernels, launches, memory, steps
 from rwkvtrain.tools.bench.timing import race
 
@@ -41,8 +41,10 @@ class Suite:
     shapes: Shapes
 
     def kernels(self) -> Iterator[Row]:
-        backend = model_loading.kernels(self.settings, self.device, self.shapes.head_size).backend
         dtype = hardware.DTYPES[self.settings.precision]
+        in_use = checking.every_op_in_use(self.shapes.reference[1], self.shapes.head_size)
+        kernel, t_max = self.settings.kernel, self.settings.t_max
+        backend = choice.choose(kernel, t_max, self.device, dtype, in_use).backend
         shape = 3, self.shapes.ctx_len, self.shapes.reference[1]
         return kernels.measure(
             backend, self.device, dtype, shape, self.shapes.head_size, 0.15 * self.settings.seconds
@@ -134,7 +136,7 @@ class Suite:
     def _step(self, settings: Settings, share: float, rival: bool = False) -> Row:
         with steps.our_step(settings, self.device) as ours:
             rivals = {"ours": ours, "ceiling": steps.ceiling_step(settings, self.device)}
-            if rival:
+            if rival and self.device.type == "cpu":  # its GPU kernel is code from the Hub
                 rivals["transformers"] = steps.transformers_step(settings, self.device)
             times = race(rivals, self.device, share * settings.seconds)
         tokens = settings.batch_size * settings.ctx_len

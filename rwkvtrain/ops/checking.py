@@ -1,0 +1,124 @@
+"""The self-check: compare the builds that a model will run with float64, on small inputs."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from rwkvtrain.ops import catalogue, wkv_tiles
+from rwkvtrain.ops.backend import Backend, BackendError, Stream, outputs_of
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, SQUARED_RELU, Op, OpsInUse
+
+Shape = tuple[int, int, int]  # batch, time and channels
+
+# Past the first tile of WKV-4 and the first span of the tiled WKVs, and no multiple of either.
+_TIME = wkv_tiles.SPAN + 11
+_LONGEST_CROSSED_SPAN = 2048  # beyond it, the float64 reference would hold the start up
+# A width that allows wide loads and one that does not, since each has its own build.
+_WIDTHS = _WIDE_LOADS, _SINGLE_LOADS = 24, 19
+# For one warp, for several, and for more columns than a whole block reads at once.
+_VOCABULARIES = (24, 19, 1000, 20_032, 20_011)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def self_check(
+    backend: Backend,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int = 0,
+    in_use: OpsInUse | None = None,
+) -> float:
+    """Return the worst relative error. Without `in_use`, it takes one of each op."""
+    tolerance, worst = max(1e-4, 2 * torch.finfo(dtype).eps), 0.0
+    usages = [in_use] if in_use else [every_op_in_use(width, head_size) for width in _WIDTHS]
+    all_cases = (case for usage in usages for case in cases(backend, dtype, usage))
+    for op, shape in dict.fromkeys(all_cases):
+        inputs = inputs_for(op, shape, dtype)
+        found = _results(backend, op, [x.to(device, copy=True) for x in inputs])
+        expected = _results(Backend(), op, [x.double() for x in inputs])
+        for ours, truth in zip(found, expected, strict=True):
+            error = float((ours.cpu() - truth).abs().max() / truth.abs().max())
+            if not error <= tolerance:
+                raise BackendError(
+                    f"{op.name} is off by {error:.1e} in its self-check. Try another compiler or "
+                    "driver, and report this with the output of `rwkvtrain doctor`"
+                )
+            worst = max(worst, error)
+    return worst
+
+
+def every_op_in_use(width: int, head_size: int) -> OpsInUse:
+    ops = *catalogue.every_op(torch.float32), *(catalogue.head_ops(head_size) if head_size else ())
+    names = tuple(op.name for op in (*ops, DROPOUT))
+    return OpsInUse(names, (1, 3, 6), width, width, width, head_size)
+
+
+def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tuple[Op, Shape]]:
+    for op in (*catalogue.every_op(dtype), DROPOUT):
+        if op.name == "mix":  # which is built for the very width
+            for count in in_use.mixes:
+                yield catalogue.mix(count, dtype), (2, 37, in_use.n_embd)
+        elif op.name in in_use.names:
+            widths = {catalogue.WKV4: in_use.n_att, SQUARED_RELU: in_use.n_ffn}
+            width = _SINGLE_LOADS if widths.get(op, in_use.n_embd) % 8 else _WIDE_LOADS
+            yield op, (2, _time_of_scans(backend) if op.state_rows else _TIME, width)
+    for op in catalogue.head_ops(in_use.head_size) if in_use.head_size else ():
+        if op.name in in_use.names:
+            yield op, (1, _TIME if op.state_rows else 19, 2 * op.size)
+            if op.state_rows and op.size == wkv_tiles.HEAD_SIZE and backend.processors:
+                heads = wkv_tiles.fewest_heads_that_fill(backend.processors)
+                yield op, (math.ceil(heads / 2), _TIME, 2 * op.size)
+    for vocab_size in _VOCABULARIES:
+        yield CROSS_ENTROPY, (1, 5, vocab_size)
+
+
+def _time_of_scans(backend: Backend) -> int:
+    """Into a second launch, where the backend needs one for a long window."""
+    crosses = 0 < backend.t_max <= _LONGEST_CROSSED_SPAN
+    return max(_TIME, backend.t_max + 11) if crosses else _TIME
+
+
+def inputs_for(op: Op, shape: Shape, dtype: torch.dtype) -> list[Tensor]:
+    """They repeat in time, so that no length brings a neuron within rounding of its threshold."""
+    batch, time, channels = shape
+    inputs = catalogue.random_inputs(op, (batch, min(time, _TIME), channels), dtype)
+    steps = torch.arange(time, device="cpu") % _TIME
+    return [x[:, steps] if x.ndim == 3 else x for x in inputs]
+
+
+def _results(backend: Backend, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+    if op is DROPOUT:
+        return [backend.dropout(inputs[0], 0.3, 7)]
+    if op is CROSS_ENTROPY:
+        logits = inputs[0][0]
+        vocab_size = logits.shape[1] - 2  # the rest is padding
+        # One row is not scored, and the others' targets reach to the last column.
+        targets = torch.linspace(-1, vocab_size - 1, len(logits), device="cpu").long()
+        losses = backend.cross_entropy(logits, targets.to(logits.device), vocab_size, 0.01, 2.0)
+        return [losses, logits]
+    leaves = [x.requires_grad_() for x in inputs]
+    if op.name == "mix":
+        table, base = inputs
+        update = (4 * base.detach()).round().to(op.output_type).requires_grad_()
+        shift = base.detach()[:, -1:].clone().requires_grad_()
+        seed = torch.tensor(7, dtype=torch.int32, device=base.device)
+        output, _ = backend.mix(op, table, Stream(base, update, 0.3, seed), shift)
+        leaves += [update, shift]
+    elif op.by_head and op.state_rows:
+        state = op.empty_state(inputs[-1].detach())
+        state = (state + _whole_numbers(state) / 8).requires_grad_()
+        output, _ = backend.run(op, *inputs, state=state)
+        leaves.append(state)
+    else:
+        output, _ = backend.run(op, *inputs)
+    outputs = outputs_of(output)
+    gradients = torch.autograd.grad(outputs, leaves, [_whole_numbers(y) for y in outputs])
+    return [*(y.detach() for y in outputs), *gradients]
+
+
+def _whole_numbers(like: Tensor) -> Tensor:
+    """Small ones, which every type holds exactly."""
+    numbers = torch.arange(like.numel(), device=like.device) % 7 - 3
+    return numbers.view_as(like).to(like.dtype)

@@ -1,0 +1,129 @@
+"""What runs of full size take of a simulated card, beside what they were planned to take."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from rwkvtrain.base import files
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.models.loss import Objective
+from rwkvtrain.ops import catalogue
+from rwkvtrain.ops.choice import build_backend
+from rwkvtrain.planning import batching, cards
+from rwkvtrain.planning.costs import Costs, Setup
+from rwkvtrain.planning.workload import Workload
+from rwkvtrain.tools.bench.steps import live_model
+from tests import forking, simulator
+from tests.runs import json_of
+from tests.simulator import cards as simulated
+from tests.simulator.recipes import RECIPES, flags_for
+
+pytestmark = [pytest.mark.without_values, pytest.mark.simulated_only]
+
+CARD = torch.device("cuda", 0)
+# What is said of weights that are all zero, and of bytes in place of the model's tokenizer.
+OF_THE_STAND_INS = re.compile("warning: (--tokenizer bytes has|That was close|No reading of)")
+
+
+def watched(flags, card="V100", processes=1):
+    """What tests/simulator/watching.py found, with all that the run wrote to stderr."""
+    environment = simulated.variables(card, processes, values=False)
+    ran = forking.run_ranks(processes, "tests.simulator.watching", *flags, environment=environment)
+    assert ran.returncode == 0, ran.stderr
+    said = [line for line in ran.stderr.splitlines() if not OF_THE_STAND_INS.match(line)]
+    return json.loads(ran.stdout.splitlines()[-1]) | {"stderr": said}
+
+
+def test_every_recipe_for_a_gpu_is_here():
+    bundled = {path.stem for path in (files.bundled("configs") / "recipes").glob("*.yaml")}
+    assert bundled - set(RECIPES) == {"enwik8-small"}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_takes_its_planned_memory_and_starts_without_a_warning(recipe, tmp_path, capsys):
+    flags, stand_ins = flags_for(recipe, tmp_path), RECIPES[recipe]
+    run = watched(flags, stand_ins.card, stand_ins.cards)
+    plan = json_of(capsys, "plan", *flags, "--gpus", stand_ins.gpus)
+    assert (run["stderr"], plan["warnings"]) == ([], [])
+    assert run["batch_size"] == plan["batch_size"]
+    assert run["graphs"] == ("graphs" in plan["memory_parts"])
+    assert plan["memory_bytes"] == pytest.approx(run["peak_bytes"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "card", "processes", "more"),
+    [
+        ("spikegpt-216m-wikitext-2", "V100", 1, ["--grad_cp"]),
+        ("spikegpt-216m-wikitext-2", "RTX3070", 1, []),
+        ("rwkv4-169m-wikitext-2", "RTX2060", 2, []),
+        ("gpt2-wikitext-2", "RTX3070", 1, ["--dropout=0"]),
+        ("new-language", "RTX2060", 1, []),
+    ],
+    ids=str,
+)
+def test_the_largest_batch_keeps_its_graphs(recipe, card, processes, more, tmp_path):
+    flags = [*flags_for(recipe, tmp_path), "--batch_size=auto", *more, "--passes=3"]
+    # With that many divisors, the global batch leaves the search free.
+    run = watched(
+        [*flags, f"--global_batch={120 * processes}", "--warmup_steps=1"], card, processes
+    )
+    assert run["graphs"]
+    assert not [line for line in run["stderr"] if re.search("memory|fit|room", line)]
+    assert run["peak_bytes"] > 0.7 * (simulated.CARDS[card].memory_mib << 20)
+
+
+def test_ddp_holds_an_accumulated_gradient_once(tmp_path):
+    flags = flags_for("rwkv4-169m-wikitext-2", tmp_path)
+    flags += ["--batch_size=4", "--cuda_graphs=off", "--eval_windows=4"]
+    once, summed = (watched([*flags, f"--global_batch={n}"], processes=2) for n in (8, 16))
+    gradient_bytes = 4 * 169e6
+    assert summed["peak_bytes"] - once["peak_bytes"] < 0.1 * gradient_bytes
+
+
+def test_a_lora_under_zero_gets_buckets_of_its_own_size(tmp_path):
+    flags = [*flags_for("gpt2-wikitext-2", tmp_path), "--lora_rank=16", "--batch_size=1"]
+    plain, zero = watched(flags), watched([*flags, "--deepspeed=zero2"])
+    assert zero["peak_bytes"] - plain["peak_bytes"] < 50 << 20
+
+
+def costs_of_a_small_model():
+    settings = Settings(n_layer=2, n_embd=64, ctx_len=1024, precision="fp16")
+    model = live_model(settings, torch.device("cpu"))
+    return model, Costs(settings, Workload.of(model), Setup(cards.at_hand(CARD), 1, 0, False))
+
+
+def test_the_search_leaves_nothing_on_the_card():
+    model, costs = costs_of_a_small_model()
+    batching.largest_by_trial(model, costs, CARD, 1)  # cuBLAS keeps its workspace
+    before = torch.cuda.memory_allocated()
+    assert batching.largest_by_trial(model, costs, CARD, 64) == 64
+    assert torch.cuda.memory_allocated() == before
+
+
+def load_a_module_on_a_full_card():
+    x = torch.ones(1, 1, 8, device=CARD)
+    with simulator.memory_withheld(1 << 40):
+        build_backend("cuda", 1024, CARD).run(catalogue.SQUARED_RELU, x)
+
+
+def allocate_outside_the_allocator():
+    raise torch.AcceleratorError("CUDA error: out of memory")
+
+
+def allocate_too_much():
+    torch.empty(1 << 40, device=CARD)
+
+
+@pytest.mark.parametrize(
+    "fail", [load_a_module_on_a_full_card, allocate_outside_the_allocator, allocate_too_much]
+)
+def test_each_lack_of_memory_quietly_means_that_a_batch_does_not_fit(fail, monkeypatch, capfd):
+    def forward(self, tokens, *rest, real=Objective.forward):
+        return real(self, tokens, *rest) if len(tokens) <= 5 else fail()
+
+    monkeypatch.setattr(Objective, "forward", forward)
+    assert batching.largest_by_trial(*costs_of_a_small_model(), CARD, 16) == 5
+    assert capfd.readouterr().err == ""
+    assert torch.cuda.get_per_process_memory_fraction() == 1
