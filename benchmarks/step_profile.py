@@ -11,6 +11,7 @@ import json
 import statistics
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,9 @@ def main() -> int | str:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         words = [with_blank_model(word, Path(folder)) for word in sys.argv[1:]]
-        return watching.watch([*words, f"--proj_dir={folder}/run"], WARM_STEPS + STEPS, report)
+        is_blank = words != sys.argv[1:]
+        with watching.blank_weights_unread() if is_blank else nullcontext():
+            return watching.watch([*words, f"--proj_dir={folder}/run"], WARM_STEPS + STEPS, report)
 
 
 if __name__ == "__main__":

@@ -129,8 +129,8 @@ class _Replayed(torch.autograd.Function):
         if ctx.loss_gradient is not None:
             ctx.loss_gradient.copy_(gradient)
         ctx.piece.replay()
-        # Copies, since the engine keeps them while the next batch overwrites the buffers.
-        return gradient, None, None, *(buffer.clone() for buffer in ctx.piece.gradients.values())
+        # The piece still holds these, so autograd copies or adds them, and never takes one over.
+        return gradient, None, None, *ctx.piece.gradients.values()
 
 
 @contextmanager

@@ -109,8 +109,9 @@ def _memory(forecast: Forecast) -> Iterator[Advice]:
     if not costs.overflows:
         return
     if settings.cuda_graphs == "auto" and not costs.changed(cuda_graphs="off").overflows:
-        problem = f"--batch_size {settings.batch_size} may leave no room for CUDA graphs."
-        yield Advice(f"{problem} Without them the run is slower; a smaller batch keeps them.")
+        if costs.changed(batch_size=1).fits:
+            problem = f"--batch_size {settings.batch_size} may leave no room for CUDA graphs."
+            yield Advice(f"{problem} Without them the run is slower; a smaller batch keeps them.")
         return
     need, have = sum(costs.memory().values()), costs.setup.card.memory
     problem = (

@@ -19,6 +19,7 @@ from tests import forking, simulator
 from tests.runs import json_of
 from tests.simulator import cards as simulated
 from tests.simulator.recipes import RECIPES, flags_for
+from tests.simulator.watching import blank_weights_unread
 
 pytestmark = [pytest.mark.without_values, pytest.mark.simulated_only]
 
@@ -45,7 +46,8 @@ def test_every_recipe_for_a_gpu_is_here():
 def test_a_recipe_takes_its_planned_memory_and_starts_without_a_warning(recipe, tmp_path, capsys):
     flags, stand_ins = flags_for(recipe, tmp_path), RECIPES[recipe]
     run = watched(flags, stand_ins.card, stand_ins.cards)
-    plan = json_of(capsys, "plan", *flags, "--gpus", stand_ins.gpus)
+    with blank_weights_unread():
+        plan = json_of(capsys, "plan", *flags, "--gpus", stand_ins.gpus)
     assert (run["stderr"], plan["warnings"]) == ([], [])
     assert run["batch_size"] == plan["batch_size"]
     assert run["graphs"] == ("graphs" in plan["memory_parts"])
@@ -56,7 +58,7 @@ def test_a_recipe_takes_its_planned_memory_and_starts_without_a_warning(recipe, 
     ("recipe", "card", "processes", "more"),
     [
         ("spikegpt-216m-wikitext-2", "V100", 1, ["--grad_cp"]),
-        ("spikegpt-216m-wikitext-2", "RTX3070", 1, []),
+        ("rwkv4-enwik8", "T4", 1, ["--model_type=RWKV-6", "--grad_cp", "--ctx_len=4096"]),
         ("rwkv4-169m-wikitext-2", "RTX2060", 2, []),
         ("gpt2-wikitext-2", "RTX3070", 1, ["--dropout=0"]),
         ("new-language", "RTX2060", 1, []),

@@ -20,7 +20,7 @@ def test_the_reference_job_on_four_cards(shared, tmp_path):
         config="spikegpt-216m-wikitext-2",
         load_model=blank_models.write("spikegpt-216m", tmp_path),
         model_type="SpikeGPT",
-        tokenizer=shared / "20B_tokenizer.json",
+        tokenizer=shared / "data/20B_tokenizer.json",
         data_file=text / "wiki.valid.tokens",
         valid_file=text / "wiki.test.tokens",
         test_file=text / "wiki.test.raw",
@@ -38,7 +38,7 @@ def test_the_reference_job_on_four_cards(shared, tmp_path):
 def test_smollm2_trains_validates_and_generates_offline(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        weights.locate(name)
+        weights.read_model(name)  # which downloads it, with its tokenizer
     except UserError:
         pytest.skip(f"needs {name} from the Hub")
     chats = (

@@ -5,12 +5,14 @@ As a program, it takes the flags of `finetune` for a blank model, and ends with 
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from rwkvtrain import finetune
+from rwkvtrain.base import tensorfile
 from rwkvtrain.engine.base import Engine, StepResult
 from rwkvtrain.engine.feed import StepData
 from rwkvtrain.models import huggingface
@@ -84,7 +86,16 @@ def _print_summary(engine: Engine, run: Watched) -> None:
         print(json.dumps(summary))
 
 
+@contextmanager
+def blank_weights_unread() -> Iterator[None]:
+    """Each of these checks reads all the weights on the CPU, and every blank model passes them."""
+    with (
+        patch.object(huggingface, "_has_plain_head", lambda _: True),
+        patch.object(tensorfile, "is_finite", lambda _: True),
+    ):
+        yield
+
+
 if __name__ == "__main__":
-    # The test of the head is two forwards on the CPU, and every blank model passes it.
-    with patch.object(huggingface, "_has_plain_head", lambda _: True):
+    with blank_weights_unread():
         sys.exit(watch(sys.argv[1:], 2, _print_summary))

@@ -121,6 +121,46 @@ def test_warnings_name_the_flag_to_change(capsys, flags, warning):
     assert re.search(warning, found), found
 
 
+@pytest.mark.parametrize(
+    ("gpus", "flags", "cures"),
+    [
+        ("V100-4GB", ["--config=rwkv6-7b-state"], ["a shorter --ctx_len"]),
+        ("V100-4GB", ["--config=rwkv6-7b-state", "--ctx_len=64"], ["a smaller model"]),
+        (
+            "V100",
+            ["--config=rwkv6-7b-state", "--quant=none", "--ctx_len=2048"],
+            ["--quant nf4", "--deepspeed zero3 on more cards", "a shorter --ctx_len"],
+        ),
+    ],
+)
+def test_no_cure_is_refused_or_needs_more_memory(capsys, gpus, flags, cures):
+    plan = json_of(capsys, "plan", "--gpus", gpus, "--data_tokens", 1e7, *flags)
+    (warning,) = (text for text in plan["warnings"] if "not fit" in text)
+    assert warning.endswith(f"Try {', or '.join(cures)}.")
+
+
+@pytest.mark.parametrize("batch", [["--batch_size=1"], ["--batch_size=auto", "--global_batch=4"]])
+def test_the_better_flags_are_accepted_and_leave_no_warning(capsys, batch):
+    better = json_of(capsys, *V100S, *batch)["better"].split()
+    assert json_of(capsys, *V100S, *batch, *better)["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "sheet"),
+    [
+        ("Tesla V100-SXM2-16GB", "V100"),
+        ("Tesla P100-PCIE-12GB", "P100"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA GeForce RTX 2080 Ti", "RTX2080Ti"),
+        ("NVIDIA RTX A6000", "RTXA6000"),
+        ("NVIDIA GeForce RTX 4070 Ti", None),
+        ("NVIDIA GeForce RTX 3060 Laptop GPU", None),
+    ],
+)
+def test_a_card_at_hand_takes_only_its_own_data_sheet(name, sheet):
+    assert cards._sheet_name(cards._FORM_AND_SIZE.sub("", name)) == sheet
+
+
 def test_sound_settings_get_no_warning(capsys):
     plan = json_of(capsys, *V100S, "--batch_size", 12, "--deepspeed", "zero2-v100")
     assert (plan["warnings"], plan["precision"], plan["zero_stage"]) == ([], "fp16", 2)
