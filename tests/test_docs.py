@@ -30,14 +30,19 @@ OTHER_PROGRAMS_FLAGS = {
     "quick",
 }
 OTHER_PROGRAMS_FLAGS |= {
+    "card",
+    "cards",
+    "constraint",
     "deepspeed_config_file",
     "editable",
     "force_reinstall",
     "gpu",
     "index_url",
     "main_process_port",
+    "no_values",
     "outfile",
     "override_kv",
+    "simulated_gpu",
 }
 
 LOCAL_LAMBADA = {
