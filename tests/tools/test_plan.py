@@ -63,7 +63,7 @@ def costs_of(model, gpus="V100", **choices):
 def test_the_range_holds_steps_that_were_timed_on_an_h100(
     model_type, n_layer, vocab_size, batch_size, ctx_len, launches, measured_ms
 ):
-    """The first release's plain steps, with their launches, and prototypes of ZeRO-2 with graphs."""
+    """The first release's plain steps, with their launches, and prototypes with graphs."""
     shape = {"n_layer": n_layer, "n_embd": 768, "batch_size": batch_size, "ctx_len": ctx_len}
     stage, graphs = (0, "off") if launches else (2, "auto")
     settings = Settings(model_type=model_type, precision="bf16", cuda_graphs=graphs, **shape)
