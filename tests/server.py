@@ -1,6 +1,7 @@
 """A web server on loopback that stands in for the places that files are downloaded from."""
 
 import hashlib
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,11 +13,13 @@ def serving(pages, break_off=False):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            body = pages.get(self.path.partition("?")[0])
+            path = self.path.partition("?")[0]
+            named = re.search("/resolve/([0-9a-f]{40})/", path)
+            body = pages.get(path.replace(named[1], "main") if named else path)
             self.send_response(404 if body is None else 200)
             self.send_header("Content-Length", str(len(body or b"")))
             self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
-            self.send_header("X-Repo-Commit", "0" * 40)
+            self.send_header("X-Repo-Commit", named[1] if named else server.commit)
             self.end_headers()
             return body or b""
 
@@ -30,6 +33,7 @@ def serving(pages, break_off=False):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.fetched = f"http://127.0.0.1:{server.server_port}", []
+        server.commit = "0" * 40  # of the main branch; all commits have the same files
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rwkvtrain.base.errors import UserError, first_line
@@ -20,17 +20,21 @@ def split_id(name: str) -> tuple[str, str] | None:
     return repository, "/".join(parts[2:])
 
 
-def download(repository: str, filename: str, flag: str) -> Path | None:
-    """The file's place in the Hub's cache, or None if the repository has no such file."""
+def download(repository: str, filename: str, flag: str, beside: Path | None = None) -> Path | None:
+    """The file's place in the Hub's cache, or None if the repository has no such file.
+
+    It comes from the same commit as the download `beside`, since the repository may have moved on.
+    """
+    revision = beside.parent.name if beside else None
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError
 
     # Asking the cache first keeps nodes without a network from waiting for a time-out.
     with _explained(repository, flag):
-        if cached := try_to_load_from_cache(repository, filename):
+        if cached := try_to_load_from_cache(repository, filename, revision=revision):
             return Path(cached) if isinstance(cached, str) else None
         try:
-            return Path(hf_hub_download(repository, filename))
+            return Path(hf_hub_download(repository, filename, revision=revision))
         except EntryNotFoundError as error:
             # Mirrors answer a plain 404, which the client reports as a network failure.
             answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
@@ -39,16 +43,13 @@ def download(repository: str, filename: str, flag: str) -> Path | None:
             raise
 
 
-def download_if_offered(repository: str, filenames: Iterable[str]) -> None:
+def download_if_offered(
+    repository: str, filenames: Iterable[str], beside: Path | None = None
+) -> None:
     """Files that a model can do without: a node with no network goes on with those that it has."""
-    from huggingface_hub import try_to_load_from_cache
-
-    for filename in filenames:
-        if try_to_load_from_cache(repository, filename) is None:
-            try:
-                download(repository, filename, "")
-            except UserError:
-                return
+    with suppress(UserError):
+        for filename in filenames:
+            download(repository, filename, "", beside)
 
 
 def download_data(repository: str, filename: str, folder: Path) -> Path:

@@ -10,9 +10,8 @@ from rwkvtrain.models.io import weights
 from tests.runs import as_flags, curve, execute, launcher
 from tests.simulator import blank_models
 
-pytestmark = pytest.mark.without_values
 
-
+@pytest.mark.without_values
 @pytest.mark.simulated_only
 def test_the_reference_job_on_four_cards(shared, tmp_path):
     text = shared / "data/wikitext-2"
@@ -39,7 +38,9 @@ def test_smollm2_trains_validates_and_generates_offline(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         weights.read_model(name)  # which downloads it, with its tokenizer
-    except UserError:
+    except UserError as error:
+        if "the Hub did not supply it" not in str(error):
+            raise
         pytest.skip(f"needs {name} from the Hub")
     chats = (
         json.dumps({"prompt": f"What follows {n}?", "response": f"{n + 1}"}) for n in range(20)

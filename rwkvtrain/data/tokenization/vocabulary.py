@@ -83,10 +83,11 @@ def saved_in(folder: Path) -> Tokenizer | None:
 
 
 def _from_hub(repository: str) -> Tokenizer:
-    found = [hub.download(repository, name, "--tokenizer") for name in _FILES[:2]]
-    if not (known := found[0] or found[1]):
+    definition = hub.download(repository, DEFINITION, "--tokenizer")
+    config = hub.download(repository, CONFIG, "--tokenizer", beside=definition)
+    if not (known := definition or config):
         return _converted(repository, {})
-    hub.download_if_offered(repository, _FILES[2:])
+    hub.download_if_offered(repository, _FILES[2:], beside=known)
     return _from_folder(known.parent)
 
 
