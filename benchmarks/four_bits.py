@@ -60,7 +60,7 @@ def main() -> None:
     words += ["--data_file", __file__, "--ctx_len=64", "--grad_cp", *more]
     idle = psutil.Process().memory_info().rss
     with Rendezvous(World(), 60) as rendezvous:
-        ready = job.prepare(lambda _: flags.parse("finetune", words), None, rendezvous)
+        ready = job.prepare(flags.read("finetune", words), None, rendezvous)
     loaded, found = host_peak(), {}
 
     def start_and_step() -> None:

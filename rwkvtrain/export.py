@@ -1,7 +1,11 @@
 """Write a model as a .pth, .safetensors or .gguf file, or as a folder for the Hub."""
 
+import errno
+import glob
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +22,10 @@ if TYPE_CHECKING:
     from rwkvtrain.models.io.stored import StoredModel
 
 _READING = ("model_type", "spike_embedding")
+# Any other ending is part of a folder's name, as in rwkv-0.4b.
+_OTHER_FORMATS = {".pt", ".bin", ".onnx", ".ckpt", ".h5", ".keras", ".pb", ".tflite", ".mlmodel"}
+_OTHER_FORMATS |= {".mlpackage", ".engine", ".ggml", ".npz", ".npy", ".pkl", ".msgpack", ".st"}
+_OTHER_FORMATS |= {".safetensor", ".zip", ".tar", ".gz", ".tgz", ".json", ".txt"}
 
 
 def run(argv: Sequence[object] = (), /, **settings: object) -> dict[str, Any]:
@@ -40,7 +48,8 @@ def _target_of(settings: Settings) -> Path:
     target = Path(settings.output).expanduser().absolute()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} exists already. Delete it, or choose another --output.")
-    if target.suffix.lower() in (".pt", ".bin"):
+    is_folder = target.is_dir() or settings.output.endswith("/")
+    if target.suffix.lower() in _OTHER_FORMATS and not is_folder:
         raise UserError(f"--output is {kinds}; {target.suffix} is not written.")
     if settings.dtype == "q8_0" and target.suffix.lower() != ".gguf":
         raise UserError("--dtype q8_0 is for a .gguf file. Choose fp32, fp16 or bf16.")
@@ -50,20 +59,18 @@ def _target_of(settings: Settings) -> Path:
 def _write(settings: Settings) -> dict[str, Any]:
     target = _target_of(settings)
 
-    import torch
-
+    from rwkvtrain.base import caller
+    from rwkvtrain.engine.zero_json import deepspeed_on_cpu
     from rwkvtrain.models.io import model_card, opening, writers
 
-    if not torch.cuda.is_available():  # transformers imports DeepSpeed, which would warn of that
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    stored, writer = opening.read_stored(settings.model), writers.writer_for(target)
-    contents = _contents_of(stored, settings)
-    writer.check(contents)
     place = Path(os.path.realpath(target))  # a rename would replace a link, not follow it
-    publish = files.publish_folder if writer.is_folder else files.publish_file
-    with _failures_explained(target):
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with publish(place) as draft:
+    with caller.isolated(), deepspeed_on_cpu():  # transformers imports it, and it would warn
+        stored, writer = opening.read_stored(settings.model), writers.writer_for(target)
+        contents = _contents_of(stored, settings)
+        writer.check(contents)
+        publish = files.publish_folder if writer.is_folder else files.publish_new_file
+        files.remove_drafts(place.parent, glob.escape(place.name))  # of an export that was killed
+        with _failures_explained(target), publish(place) as draft:
             writer.write(contents, draft)
             if writer.is_folder:
                 model_card.write(stored, contents, draft)
@@ -88,21 +95,24 @@ def _contents_of(stored: "StoredModel", settings: Settings) -> "Export":
     import torch
 
     from rwkvtrain.base import hardware
-    from rwkvtrain.data.tokenization import vocabulary
     from rwkvtrain.inference import model_loading
+    from rwkvtrain.models.io import stacking
     from rwkvtrain.models.io.contents import Export
 
     apart, q8_0 = settings.adapter == "apart", settings.dtype == "q8_0"
     if apart and not stored.adapter:
         raise UserError(f"{stored.name} has no adapter. Leave out --adapter apart.")
-    if apart and stored.adapter and stored.adapter.new_ids:
+    if apart and any(adapter.new_ids for adapter, _ in stacking.stages(stored)):
         raise UserError(
             f"{stored.name} has added tokens, which its base has no rows for. Leave out "
             "--adapter apart, and export it merged."
         )
+    if apart and len(stages := stacking.stages(stored)) > 1:
+        stored = stacking.flattened(stored)
+        console.say(f"Its {len(stages)} stages leave as one adapter, over {stored.innermost.name}")
+    named = model_loading.tokenizer_of(stored, settings) if settings.tokenizer else None
     rows, dense = model_loading.builtin_probe(stored, settings), settings.with_choices(quant=DENSE)
     model = model_loading.open_stored(stored, dense, torch.device("cpu"), rows, keep_adapter=apart)
-    named = vocabulary.load(settings.tokenizer) if settings.tokenizer else None
     return Export(
         model=model,
         dtype=hardware.DTYPES["fp16" if q8_0 else settings.dtype],
@@ -148,6 +158,11 @@ def _failures_explained(target: Path) -> Iterator[None]:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         if isinstance(cause, RuntimeError) and "inline_container" not in str(cause):
             raise
+        if getattr(cause, "errno", None) in (errno.EEXIST, errno.ENOTEMPTY) and target.exists():
+            raise UserError(
+                f"{target} appeared while the export ran, and is left as it is. Choose another "
+                "--output."
+            ) from None
         reason = getattr(cause, "strerror", None) or first_line(cause).rpartition("error: ")[2]
         raise UserError(
             f"Cannot write {target}: {reason}. Nothing was left there. Make room, or choose "
@@ -155,10 +170,24 @@ def _failures_explained(target: Path) -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def _sigterm_as_exit() -> Iterator[None]:
+    """Python's default is to die at once, which would leave the draft behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@_sigterm_as_exit()
 def _export(argv: list[str]) -> None:
     settings = flags.parse("export", argv)
     if settings.json:
-        cli.report("export", argv, _write, str)
+        cli.print_result(settings, lambda: _write(settings), str)
     else:  # its messages stay on stdout
         _write(settings)
 

@@ -26,11 +26,11 @@ def run(argv: Sequence[object] = (), /, **settings: object) -> "Result":
     settings = in_memory.as_files(
         settings, lambda given: flags.parse("finetune", words, keywords=given).data
     )
-    flags.parse("finetune", words, keywords=settings)  # --help and typos need not wait for torch
+    arguments = flags.read("finetune", words, settings)  # --help and typos need not wait for torch
 
     from rwkvtrain.training.run import train
 
-    return train(lambda base: flags.parse("finetune", words, base, settings), started)
+    return train(arguments, started)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,20 +15,24 @@ def run(argv: Sequence[object] = (), /, **keywords: object) -> dict[str, Any]:
     keywords = in_memory.as_files(
         keywords, lambda given: flags.parse("plan", words, keywords=given).data
     )
-    return plan(words, keywords)
+    return _plan(flags.read("plan", words, keywords))
 
 
-def plan(words: list[str], keywords: dict[str, object] | None = None) -> dict[str, Any]:
-    settings = flags.parse("plan", words, keywords=keywords)
+def _plan(arguments: flags.Arguments) -> dict[str, Any]:
+    settings = arguments.settings
     if settings.data_tokens and not settings.gpus:
         raise UserError("--data_tokens is for --gpus. To time steps here, pass --data_file.")
 
+    from rwkvtrain.base import caller
     from rwkvtrain.planning import summary
     from rwkvtrain.tools.plan import offline, trial
+    from rwkvtrain.training.run_folder import RunFolder
 
-    if settings.gpus:
-        return summary.record(offline.forecast(settings), None)
-    return summary.record(*trial.forecast(lambda base: flags.parse("plan", words, base, keywords)))
+    start = RunFolder.named_by(settings).find_start(settings) if settings.resume else None
+    with caller.isolated():
+        if settings.gpus:
+            return summary.record(offline.forecast(arguments, start), None)
+        return summary.record(*trial.forecast(arguments, start))
 
 
 def _describe(result: dict[str, Any]) -> str:
@@ -37,10 +41,13 @@ def _describe(result: dict[str, Any]) -> str:
     return summary.long_form(result)
 
 
+def _print_plan(argv: list[str]) -> int:
+    arguments = flags.read("plan", argv)
+    return cli.print_result(arguments.settings, lambda: _plan(arguments), _describe)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.execute(
-        lambda words: cli.report("plan", words, lambda _: plan(words), _describe), argv
-    )
+    return cli.execute(_print_plan, argv)
 
 
 if __name__ == "__main__":

@@ -79,8 +79,13 @@ def final_weights(proj_dir):
 
 def assert_same_bits(first, second):
     torch.testing.assert_close(final_weights(first), final_weights(second), rtol=0, atol=0)
-    assert curve(first, "step") == curve(second, "step")
+    assert _steps_of_lines(first) == _steps_of_lines(second)
     assert curve(first) == curve(second)
+
+
+def _steps_of_lines(proj_dir):
+    """Without the test at an earlier end, which a run that was extended keeps."""
+    return [line["step"] for line in metrics(proj_dir, "step") if "old_test_loss" not in line]
 
 
 def free_port():

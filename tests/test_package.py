@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.config.settings import MODEL_TYPES
 from rwkvtrain.models.families import FAMILIES
-from tests.runs import ROOT, curve, execute, tiny_flags
+from tests.runs import ROOT, command, curve, execute, tiny_flags
 
 PACKAGE = ROOT / "rwkvtrain"
 LAYERS = ("base", "config", "data", "ops", "models")
@@ -74,6 +74,10 @@ def test_each_dependency_has_a_tested_version_within_its_bounds():
     (tested["torch"],) = re.findall("torch==(.*)", (ROOT / "launch/setup.sh").read_text())
     for wanted in map(Requirement, itertools.chain(project["dependencies"], *extras)):
         assert tested[wanted.name] in wanted.specifier
+
+
+def test_this_release_has_a_version_of_its_own(capsys):
+    assert command(capsys, "--version")[1] == "rwkvtrain 0.3.0\n"
 
 
 def test_help_and_the_data_layer_import_no_torch():

@@ -40,6 +40,12 @@ def say_once(message: str) -> None:
         say(message)
 
 
+def warn_once(message: str) -> None:
+    if message not in _said:
+        _said.add(message)
+        warn(message)
+
+
 def forget_said() -> None:
     _said.clear()
 

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and the folders that ship with the package."""
 
 import codecs
+import errno
 import glob
 import hashlib
 import itertools
@@ -22,6 +23,7 @@ from rwkvtrain.base.errors import NewerFormatError, UserError
 # All holders of a lock must agree on this, whatever their version.
 LEASE_SECONDS = 20
 BUILD_SECONDS: list[float] = []  # of each build by this process; a later one will not need them
+_DRAFT_DIGITS = 12
 
 # Longest first: UTF-32's little-endian mark begins like UTF-16's.
 _BYTE_ORDER_MARKS = (
@@ -129,29 +131,42 @@ def publish_file(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def publish_folder(target: Path, *, replace: bool = False) -> Iterator[Path]:
+def publish_new_file(target: Path) -> Iterator[Path]:
+    """As `publish_file`, but it replaces nothing. The draft has a folder of its own for scratch."""
+    with draft_folder(target) as scratch:
+        yield (draft := scratch / target.name)
+        if target.exists():
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target))
+        publish_draft(draft, target)
+
+
+@contextmanager
+def publish_folder(target: Path) -> Iterator[Path]:
     """Yield a private folder, and rename it to `target` when the block ends without error.
 
-    Without `replace`, it fails if `target` exists and is more than an empty folder.
+    It fails if `target` exists by then, and is more than an empty folder.
     """
-    draft, old = _draft_name(target), _draft_name(target)
+    with draft_folder(target) as draft:
+        yield draft
+        publish_draft(draft, target)
+
+
+@contextmanager
+def draft_folder(target: Path) -> Iterator[Path]:
+    """A private folder beside `target`. What is left of it at the end is deleted."""
+    draft = _draft_name(target)
     draft.mkdir(parents=True)
     try:
         yield draft
-        for path in (*draft.rglob("*"), draft):
-            _sync(path)
-        if replace and target.exists():
-            target.rename(old)
-        try:
-            draft.rename(target)
-        except OSError:
-            if old.exists():
-                old.rename(target)
-            raise
-        _sync(target.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
+
+
+def publish_draft(draft: Path, target: Path) -> None:
+    for path in (*draft.rglob("*"), draft):
+        _sync(path)
+    draft.rename(target)
+    _sync(target.parent)
 
 
 def lease(path: Path) -> SoftFileLease:
@@ -192,11 +207,11 @@ def build_once(target: Path, build: Callable[[Path], None]) -> bool:
 
 def remove_drafts(folder: Path, pattern: str = "*") -> None:
     """Delete what killed writers left. The caller must be the only writer of those names."""
-    for draft in folder.glob(f".{pattern}.*.draft"):
+    for draft in folder.glob(f".{pattern}.{'[0-9a-f]' * _DRAFT_DIGITS}.draft"):
         if draft.is_dir():
             # Renamed first, so that a writer that is only suspended cannot publish half of it.
             with suppress(OSError):
-                shutil.rmtree(draft.rename(f"{draft}.draft"))
+                shutil.rmtree(draft.rename(_draft_name(draft)))
         else:
             draft.unlink(missing_ok=True)
 
@@ -209,7 +224,7 @@ def remove_folder(folder: Path) -> None:
 def spare_name(path: Path) -> Path:
     """Where to keep a file or folder of the user's that is in the way."""
     names = (path.with_name(f"old{number or ''}-{path.name}") for number in itertools.count())
-    return next(name for name in names if not name.exists())
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def set_aside(path: Path) -> Path:
@@ -217,7 +232,7 @@ def set_aside(path: Path) -> Path:
 
 
 def _draft_name(target: Path) -> Path:
-    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:12]}.draft")
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:_DRAFT_DIGITS]}.draft")
 
 
 def _sync(path: Path) -> None:

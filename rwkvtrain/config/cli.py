@@ -52,10 +52,19 @@ def report(
     compute: Callable[[Settings], dict[str, Any]],
     describe: Callable[[dict[str, Any]], str],
 ) -> int:
-    """Run a command that has --json. Its result goes to stdout, and all else to stderr."""
+    """Run a command that has --json."""
     settings = flags.parse(command, argv)
+    return print_result(settings, lambda: compute(settings), describe)
+
+
+def print_result(
+    settings: Settings,
+    compute: Callable[[], dict[str, Any]],
+    describe: Callable[[dict[str, Any]], str],
+) -> int:
+    """The result goes to stdout, and all else to stderr."""
     with redirect_stdout(sys.stderr):
-        result = compute(settings)
+        result = compute()
     if console.rank() == 0:
         print(json.dumps(result, allow_nan=False) if settings.json else describe(result))
     return 0 if result.get("ok", True) else 1

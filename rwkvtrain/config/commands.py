@@ -18,9 +18,10 @@ class Command:
 
 
 _TRAINING = (
-    *("data", "corpus", "model", "adapter", "quant", "batch", "length", "optimizer"),
+    *("data", "mixture", "corpus", "model", "adapter", "quant", "batch", "length", "optimizer"),
     *("device", "engine", "launch", "run", "seed"),
 )
+_MACHINE = ("device", "launch")
 _SAMPLING = ("conversation", "sampling", "seed", "model", "quant", "data", "device")
 COMMANDS = {
     "finetune": Command("Train a model, from scratch or from --load_model.", _TRAINING),
@@ -28,11 +29,12 @@ COMMANDS = {
         "Say what finetune would cost with these flags.", ("plan", *_TRAINING, "output")
     ),
     "prepare": Command(
-        "Tokenise data ahead of a run.", ("prepare", "data", "corpus", "model", "seed", "output")
+        "Tokenise data ahead of a run.",
+        ("prepare", "data", "mixture", "corpus", "model", "seed", "output"),
     ),
     "evaluate": Command(
         "Score a model on --test_file, else --valid_file, else --data_file; or on --tasks.",
-        ("data", "model", "quant", "batch", "scoring", "device", "launch", "seed", "output"),
+        ("data", "mixture", "model", "quant", "batch", "scoring", *_MACHINE, "seed", "output"),
     ),
     "generate": Command("Continue a prompt.", ("prompt", *_SAMPLING)),
     "chat": Command("Talk to a model.", _SAMPLING),

@@ -2,19 +2,22 @@
 
 import argparse
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 from rwkvtrain.base.errors import UserError, did_you_mean
-from rwkvtrain.config import foreign_flags, recipe_file
+from rwkvtrain.config import foreign_flags, keyword_values, recipe_file
 from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.config.rates import default_lr_final
 from rwkvtrain.config.recipe_file import Typed
 from rwkvtrain.config.settings import ALTERNATIVES, FLAGS, LATEST, Settings
 
 CONFIG_HELP = "A bundled recipe, or your own YAML file. Flags win over it."
-_SCORED_SOURCES = ("data_file", "valid_file", "test_file", "valid_fraction")
+_SCORED_SOURCES = {"data_file", "valid_file", "test_file", "valid_fraction"}
+_TWO_DASHES = "\0--"  # argparse drops a value of `--`, even after an equals sign
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,32 +27,61 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message.removeprefix('argument ')}. See `{self.prog} --help`.")
 
 
-def parse(
-    command: str,
-    argv: Sequence[str] = (),
-    base: Typed | None = None,
-    keywords: Mapping[str, object] | None = None,
-) -> Settings:
-    """Keywords win over flags, flags over the recipe wherever they stand, and that over `base`."""
-    layers = [_read_flags(command, words) for words in (argv, _as_flags(keywords or {}))]
-    named = [layer.pop("config")[0][0] for layer in layers if "config" in layer]
-    names = layers[0].pop("names", ([], ""))[0]
+@dataclass(frozen=True)
+class Arguments:
+    """What a command was given, parsed: its recipe, its flags and its keywords, in that order."""
+
+    command: str
+    layers: tuple[Typed, ...]  # a setting without words is switched off
+    names: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return self.over({})
+
+    def over(self, base: Typed) -> Settings:
+        """Each layer wins over those before it, and all of them over `base`."""
+        merged: Typed = {}
+        for layer in (base, *self.layers):
+            chosen = {name: typed for name, typed in layer.items() if typed[0]}
+            _refuse_two_alternatives(chosen)
+            displaced = {*layer, *self._displaced_by(chosen), *_outdated_by(chosen, merged)}
+            merged = {name: merged[name] for name in merged if name not in displaced} | chosen
+        accepted = COMMANDS[self.command].flags
+        values = {name: convert(name, *merged[name]) for name in merged if name in accepted}
+        # The word itself means the newest checkpoint, unless it can only be meant as a folder.
+        spelled_out = "resume" in values and merged["resume"][0] == [LATEST]
+        if spelled_out and "proj_dir" not in values and Path(LATEST).is_dir():
+            values["resume"] = f"./{LATEST}"
+        return Settings().with_choices(**values, names=self.names)
+
+    def _displaced_by(self, layer: Typed) -> set[str]:
+        displaced = {name for group in ALTERNATIVES if set(group) & set(layer) for name in group}
+        # What a flag names for scoring displaces all the sources in a run's config.yaml.
+        if self.command == "evaluate" and _SCORED_SOURCES & set(layer):
+            displaced |= {*_SCORED_SOURCES, "data_weights"}
+        return displaced
+
+
+def read(
+    command: str, argv: Sequence[str] = (), keywords: Mapping[str, object] | None = None
+) -> Arguments:
+    """Keywords win over flags, and flags over the recipe wherever they stand."""
+    as_words, switched_off = keyword_values.as_flags(keywords or {})
+    typed, passed = (_read_flags(command, words) for words in (argv, as_words))
+    passed |= {name: ([], f"{name}=") for name in switched_off}
+    named = [layer.pop("config")[0][0] for layer in (typed, passed) if "config" in layer]
+    names = typed.pop("names", ([], ""))[0]
     recipe = recipe_file.read(recipe_file.find(named[-1])) if named else {}
-    # What a flag names for scoring displaces all the sources in a run's config.yaml.
-    rivals = (*ALTERNATIVES, _SCORED_SOURCES) if command == "evaluate" else ALTERNATIVES
-    merged: Typed = {}
-    for layer in (base or {}, recipe, *layers):
-        _refuse_two_alternatives(layer)
-        displaced = {name for group in rivals if set(group) & set(layer) for name in group}
-        displaced |= _outdated_by(layer, merged)
-        merged = {name: typed for name, typed in merged.items() if name not in displaced} | layer
-    accepted = COMMANDS[command].flags
-    values = {name: convert(name, *merged[name]) for name in merged if name in accepted}
-    # The word itself means the newest checkpoint, unless it can only be meant as a folder.
-    spelled_out = "resume" in values and merged["resume"][0] == [LATEST]
-    if spelled_out and "proj_dir" not in values and Path(LATEST).is_dir():
-        values["resume"] = f"./{LATEST}"
-    return Settings().with_choices(**values, names=tuple(names))
+    arguments = Arguments(command, (recipe, typed, passed), tuple(names))
+    _ = arguments.settings  # so that a wrong value is refused here
+    return arguments
+
+
+def parse(
+    command: str, argv: Sequence[str] = (), keywords: Mapping[str, object] | None = None
+) -> Settings:
+    return read(command, argv, keywords).settings
 
 
 def _outdated_by(layer: Typed, earlier: Typed) -> set[str]:
@@ -64,26 +96,20 @@ def _outdated_by(layer: Typed, earlier: Typed) -> set[str]:
 
 
 def _read_flags(command: str, argv: Sequence[str]) -> Typed:
+    if not argv:  # building a parser takes milliseconds
+        return {}
     parser = _parser(command)
-    namespace, unknown = parser.parse_known_args([_with_underscores(word) for word in argv])
+    namespace, unknown = parser.parse_known_args([_for_argparse(word) for word in argv])
     if COMMANDS[command].names:
         namespace.names = [word for word in unknown if not word.startswith("-")]
         unknown = [word for word in unknown if word.startswith("-")]
     if unknown:
         parser.error(_explain_unknown(command, unknown[0]))
-    return {
-        name: (words if isinstance(words, list) else [words], f"--{name}")
-        for name, words in vars(namespace).items()
-    }
-
-
-def _as_flags(settings: Mapping[str, object]) -> list[str]:
-    argv = []
-    for name, value in settings.items():
-        if value is not None:
-            items = value if isinstance(value, list | tuple) else [value]
-            argv += [f"--{name}={item}" for item in items]
-    return argv
+    typed: Typed = {}
+    for name, found in vars(namespace).items():
+        words = found if isinstance(found, list) else [found]
+        typed[name] = ["--" if word == _TWO_DASHES else word for word in words], f"--{name}"
+    return typed
 
 
 def convert(name: str, words: list[str], where: str) -> Any:
@@ -127,12 +153,12 @@ def _parser(command: str) -> _Parser:
     return parser
 
 
-def _with_underscores(word: str) -> str:
+def _for_argparse(word: str) -> str:
     flag, equals, value = word.partition("=")
     name = flag[2:].replace("-", "_")
-    return (
-        f"--{name}{equals}{value}" if word[:2] == "--" and name in recipe_file.SPELLINGS else word
-    )
+    if not word.startswith("--") or name not in recipe_file.SPELLINGS:
+        return word
+    return f"--{name}{equals}{_TWO_DASHES if value == '--' else value}"
 
 
 def _explain_unknown(command: str, word: str) -> str:

@@ -1,11 +1,14 @@
 """Settings as YAML: recipes for --config, and the config.yaml that a run leaves."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from rwkvtrain.base import files
 from rwkvtrain.base.errors import NewerFormatError, UserError, did_you_mean
+from rwkvtrain.base.provenance import Change
 from rwkvtrain.config import foreign_flags
 from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.config.settings import FLAGS, Settings
@@ -61,12 +64,19 @@ def find(name: str) -> Path:
     return files.find_config("--config", name, "recipes", ".yaml")
 
 
-def dump(settings: Settings) -> str:
-    record: dict[str, object] = {"format": FORMAT}
+def as_record(settings: Settings) -> dict[str, Any]:
+    """Those of a run that have a value, in the types of YAML and JSON."""
+    record = {}
     for name in COMMANDS["finetune"].flags:
         value = getattr(settings, name)
         if name != "resume" and value not in (None, ()):
             record[name] = list(value) if isinstance(value, tuple) else value
+    return record
+
+
+def dump(record: dict[str, Any], changes: Sequence[Change] = ()) -> str:
+    notes = "".join(f"# Changed on resume, after step {x.step}: {x}\n" for x in changes)
     # Written as it is, U+0085 would be read back as a line break.
     readable = "\\x85" not in ascii(record)
-    return HEADER + yaml.safe_dump(record, sort_keys=False, allow_unicode=readable)
+    versioned = {"format": FORMAT} | record
+    return HEADER + notes + yaml.safe_dump(versioned, sort_keys=False, allow_unicode=readable)

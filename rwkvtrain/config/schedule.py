@@ -3,10 +3,32 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 from rwkvtrain.config.settings import Settings
 
 WSD_DECAY_SHARE = 0.2
+
+
+class CurvePoint(NamedTuple):
+    """How far along its curve the learning rate was, after so many windows."""
+
+    windows: int = 0
+    warmed: float = 0.0  # the share of the warm-up that is done
+    decayed: float = 0.0  # and of the decay
+
+
+class Start(NamedTuple):
+    """Where a resumed run stands."""
+
+    step: int = 0
+    windows: int = 0  # the position in the data order
+    # Where the global batch last changed. The rest of the curve is laid out from there.
+    anchor: CurvePoint = CurvePoint()
+    is_finished: bool = False  # under its earlier global batch
+
+
+NEW_RUN = Start()
 
 
 @dataclass(frozen=True)
@@ -20,8 +42,7 @@ class Schedule:
     windows_per_pass: int
     tokens_per_window: float
     global_batch: int
-    start_step: int = 0
-    start_windows: int = 0
+    start: Start = NEW_RUN
 
     @classmethod
     def of(
@@ -30,20 +51,13 @@ class Schedule:
         processes: int,
         windows_per_pass: int,
         tokens_per_window: float,
-        resumed_at: tuple[int, int] = (0, 0),
+        start: Start = NEW_RUN,
     ) -> "Schedule":
-        """`resumed_at` is a step, and the position in the data after it."""
-        return cls(
-            settings=settings,
-            windows_per_pass=windows_per_pass,
-            tokens_per_window=tokens_per_window,
-            global_batch=settings.batch_size * settings.grad_accum * processes,
-            start_step=resumed_at[0],
-            start_windows=resumed_at[1],
-        )
+        global_batch = settings.windows_per_step(processes)
+        return cls(settings, windows_per_pass, tokens_per_window, global_batch, start)
 
     def windows_after(self, step: int) -> int:
-        return self.start_windows + (step - self.start_step) * self.global_batch
+        return self.start.windows + (step - self.start.step) * self.global_batch
 
     @property
     def epoch_windows(self) -> int:
@@ -53,15 +67,17 @@ class Schedule:
     @property
     def steps(self) -> int:
         settings = self.settings
+        if self.start.is_finished:
+            return self.start.step
         if settings.max_steps:
-            return max(settings.max_steps, self.start_step)
+            return max(settings.max_steps, self.start.step)
         if settings.max_tokens:
             windows = math.ceil(settings.max_tokens / self.tokens_per_window)
         elif settings.passes:
             windows = math.ceil(Fraction(str(settings.passes)) * self.windows_per_pass)
         else:
             windows = (settings.n_epoch or 1) * self.epoch_windows
-        return self.start_step + max(0, _steps_for(windows - self.start_windows, self.global_batch))
+        return self.start.step + max(0, _steps_for(windows - self.start.windows, self.global_batch))
 
     @property
     def tokens(self) -> int:
@@ -83,13 +99,25 @@ class Schedule:
     def ends_epoch(self, step: int, every: int = 1) -> bool:
         return every > 0 and self.epochs_done(step) // every > self.epochs_done(step - 1) // every
 
+    def curve_point(self, step: int) -> CurvePoint:
+        seen, anchor = self.windows_after(step), self.start.anchor
+        if seen == anchor.windows:
+            return anchor
+        origin: float = anchor.windows  # of the part of the curve that `seen` is in
+        if anchor.warmed < 1:
+            peak = max(self.warmup_windows, self.global_batch, origin)
+            if seen <= peak:
+                share = (seen - origin) / (peak - origin)
+                return CurvePoint(seen, anchor.warmed + (1 - anchor.warmed) * share)
+            origin = peak
+        share = (seen - origin) / (self.windows_after(self.steps) - origin)
+        return CurvePoint(seen, 1.0, anchor.decayed + (1 - anchor.decayed) * share)
+
     def lr(self, step: int) -> float:
         first, last = self.settings.lr_init, self.settings.lr_final or 0.0
-        seen = self.windows_after(step)
-        peak = max(self.warmup_windows, self.global_batch)
-        if seen <= peak:
-            return first * (seen / peak)
-        done = (seen - peak) / (self.windows_after(self.steps) - peak)
+        _, warmed, done = self.curve_point(step)
+        if not done:
+            return first * warmed
         match self.settings.lr_schedule:
             case "constant":
                 return first

@@ -54,6 +54,14 @@ class AdapterConfig:
     tune_state: bool
     quant: str | None
 
+    @property
+    def wanted(self) -> bool:
+        return bool(self.lora_rank or self.tune_state)
+
+    @property
+    def alpha(self) -> float:
+        return self.lora_alpha or 2.0 * self.lora_rank
+
 
 @dataclass(frozen=True)
 class RuntimeConfig:

@@ -72,7 +72,7 @@ class Settings:
         "Where token caches and named sets live. Default: ~/.cache/rwkvtrain.", per_launch=True,
         per_node=True)
 
-    data_weights: tuple[float, ...] = flag("corpus", (), number(most=1e12),
+    data_weights: tuple[float, ...] = flag("mixture", (), number(most=1e12),
         "One for each word of --data_file, in its order: that source's share of the rows.",
         metavar="W", many=True, on_resume=FIXED)
     add_tokens: str | None = name("corpus", None, "FILE",
@@ -225,7 +225,8 @@ class Settings:
         "Validate on at most N evenly spaced windows. Default: all.")
     log_every: int | None = flag("run", None, integer(),
         "Record and print every N steps. Default: record each step, print every 10 seconds.")
-    wandb: str | None = name("run", None, "PROJECT", "Also log to this Weights & Biases project.",
+    wandb: str | None = name("run", None, "PROJECT",
+        "Also log to this Weights & Biases project. Alone: to rwkvtrain.", bare="rwkvtrain",
         per_node=True)
     tensorboard: bool = switch("run", "Also log for TensorBoard, to tensorboard/ in --proj_dir.",
         per_node=True)
@@ -305,6 +306,10 @@ class Settings:
         return dataclasses.replace(
             self, **defaults, given=self.given - names, inherited=self.inherited - names
         )
+
+    def windows_per_step(self, processes: int) -> int:
+        """The global batch, once --batch_size and --grad_accum are final."""
+        return self.batch_size * self.grad_accum * processes
 
     @property
     def cache(self) -> Path:

@@ -64,14 +64,18 @@ def choose_tokenizer(
 def with_added_tokens(
     config: DataConfig, tokenizer: Tokenizer, has_model: bool
 ) -> added_tokens.Extended:
+    check_added_tokens(config, has_model)
     if not config.add_tokens:
         return added_tokens.Extended(tokenizer)
-    if not has_model:
+    return added_tokens.extend(tokenizer, config.add_tokens)
+
+
+def check_added_tokens(config: DataConfig, has_model: bool) -> None:
+    if config.add_tokens and not has_model:
         raise UserError(
             "--add_tokens extends a trained model. Pass --load_model; or for a new model, learn a "
             "tokenizer with --tokenizer bpe."
         )
-    return added_tokens.extend(tokenizer, config.add_tokens)
 
 
 def is_learned_as(name: str, tokenizer: Tokenizer) -> bool:

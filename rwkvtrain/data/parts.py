@@ -1,6 +1,7 @@
 """Parts of a corpus: all of it, or what is trained on and what is held out."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -63,6 +64,27 @@ class Part:
         span = bisect.bisect_right(self._starts, index) - 1
         return self.spans[span][index - self._starts[span]]
 
+    def size_within(self, place: range) -> int:
+        """How much of that stretch of the corpus is in this part."""
+        return self._size_before(place.stop) - self._size_before(place.start)
+
+    def without(self, places: Sequence[range]) -> "Part":
+        """`places` are stretches of the corpus, in its order."""
+        removed, kept = [place for place in places if place], []
+        for span in self.spans:
+            start = span.start
+            index = bisect.bisect_right(removed, start, key=lambda place: place.stop)
+            while index < len(removed) and removed[index].start < span.stop:
+                kept.append(range(start, removed[index].start))
+                start, index = removed[index].stop, index + 1
+            kept.append(range(start, span.stop))
+        return dataclasses.replace(self, spans=_merged(kept))
+
+    def _size_before(self, position: int) -> int:
+        index = bisect.bisect_right(self.spans, position, key=lambda span: span.stop)
+        inside = max(0, position - self.spans[index].start) if index < len(self.spans) else 0
+        return self._starts[index] + inside
+
     @functools.cached_property
     def _starts(self) -> list[int]:
         return [0, *itertools.accumulate(map(len, self.spans))]
@@ -83,9 +105,14 @@ class Part:
         return f"{self.corpus.facts.fingerprint}[{place}]"
 
 
+def smallest_part(corpus: Corpus) -> int:
+    """That can be scored: one chat, or a token and the one after it."""
+    return 1 if corpus.facts.chat else 2
+
+
 def hold_out(corpus: Corpus, fraction: float) -> tuple[Part, Part]:
     """(training, validation). The end of each file is held out."""
-    total, smallest = Part.whole(corpus).size, 1 if corpus.facts.chat else 2
+    total, smallest = Part.whole(corpus).size, smallest_part(corpus)
     borders = dict.fromkeys([0, *corpus.facts.source_ends, total])
     sources = [range(start, stop) for start, stop in itertools.pairwise(borders)]
     trained, held = [], []

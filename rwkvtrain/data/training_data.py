@@ -8,7 +8,8 @@ from pathlib import Path
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import DataConfig
-from rwkvtrain.data import cache, loading, parts, rows
+from rwkvtrain.data import cache, held_out, loading, rows
+from rwkvtrain.data.corpus import Corpus
 from rwkvtrain.data.loading import SPLITS
 from rwkvtrain.data.mixture import JoinedRows, Mixture
 from rwkvtrain.data.parts import Part
@@ -84,7 +85,7 @@ def load(
         test=found["test_file"].get(""),
         valid_part=chosen["valid_file"].get(""),
         test_part=chosen["test_file"].get(""),
-        fingerprints={flag: _fingerprint(named) for flag, named in chosen.items() if named},
+        fingerprints={flag: fingerprint(named) for flag, named in chosen.items() if named},
         source_names=[],
         valid_by_source={},
     )
@@ -121,13 +122,26 @@ def _parts(config: DataConfig, tokenizer: Tokenizer) -> dict[str, dict[str, Part
     }
     _warn_of_leaks(listed)
     if config.valid_fraction:
-        for name, whole in chosen["data_file"].items():
-            halves = parts.hold_out(whole.corpus, config.valid_fraction)
-            chosen["data_file"][name], chosen["valid_file"][name] = halves
+        corpora = {name: whole.corpus for name, whole in chosen["data_file"].items()}
+        chosen["data_file"], chosen["valid_file"] = _split(config, corpora, listed["data_file"])
     return chosen
 
 
-def _fingerprint(named: dict[str, Part]) -> str:
+def held_out_parts(config: DataConfig, tokenizer: Tokenizer) -> dict[str, Part]:
+    """By source, what a run with --valid_fraction and these flags validates on."""
+    config = dataclasses.replace(config, valid_file=(), test_file=())
+    return _parts(config, tokenizer)["valid_file"]
+
+
+def _split(
+    config: DataConfig, corpora: dict[str, Corpus], listed: dict[str, list[sources.Source]]
+) -> tuple[dict[str, Part], dict[str, Part]]:
+    weights = config.data_weights or [1.0]
+    drawn = [name for name, weight in zip(corpora, weights, strict=True) if weight]
+    return held_out.split(corpora, listed, config.valid_fraction or 0, drawn)
+
+
+def fingerprint(named: dict[str, Part]) -> str:
     each = [part.fingerprint for part in named.values()]
     return each[0] if len(each) == 1 else files.digest(each)
 
@@ -138,8 +152,8 @@ def _warn_of_leaks(listed: dict[str, dict[str, list[sources.Source]]]) -> None:
         for flag, named in listed.items()
     }
     trained_on = paths.pop("data_file")
-    for flag, held_out in paths.items():
-        if both := [path for file, path in held_out.items() if file in trained_on]:
+    for flag, scored in paths.items():
+        if both := [path for file, path in scored.items() if file in trained_on]:
             console.warn(
                 f"{min(both)} is in both --data_file and --{flag}, so its score will look too "
                 "good. Keep it out of --data_file."

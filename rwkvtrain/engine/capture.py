@@ -66,9 +66,13 @@ def start_graphs(engine: Engine, settings: Settings, ragged: bool = False, besid
         graphs.release_memory()
     if not reason:
         return "CUDA graphs: on; a replay gave the gradients of an ordinary step"
-    if settings.cuda_graphs == "on":
-        raise UserError(f"--cuda_graphs on is not possible: {reason}. Use --cuda_graphs auto.")
+    refuse_if_required(settings, reason)
     return f"CUDA graphs: off; {reason}"
+
+
+def refuse_if_required(settings: Settings, why_not: str | None) -> None:
+    if why_not and settings.cuda_graphs == "on":
+        raise UserError(f"--cuda_graphs on is not possible: {why_not}. Use --cuda_graphs auto.")
 
 
 def _try_capture(engine: Engine, settings: Settings, spare: int) -> str | None:

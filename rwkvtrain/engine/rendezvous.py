@@ -97,9 +97,9 @@ class Rendezvous:
                     raise RunError(f"Rank {rank} stopped before it was ready. See its log.")
             time.sleep(0.02)
 
-    def agree(self, facts: dict[str, str]) -> None:
+    def agree(self, facts: dict[str, str], topic: str = "ready") -> None:
         """Wait until all are ready, and stop unless they all hold the same `facts`."""
-        first, *others = self.exchange("ready", facts)
+        first, *others = self.exchange(topic, facts)
         for rank, theirs in enumerate(others, 1):
             for name in first | theirs:
                 if first.get(name) != theirs.get(name):

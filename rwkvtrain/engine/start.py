@@ -44,6 +44,7 @@ def start_engine(
             engine = _build(objective, settings, config, world, device)
             _set_timeouts(engine, settings.timeout)
             with ExitStack() as stack:
+                stack.enter_context(objective.model.kernels_chosen())
                 if world.size > 1:
                     watch = stalls_reported(lambda: engine.calls_finished, settings.timeout)
                     stack.enter_context(watch)

@@ -138,7 +138,7 @@ class EngineConfig:
         config |= {
             "train_micro_batch_size_per_gpu": settings.batch_size,
             "gradient_accumulation_steps": settings.grad_accum,
-            "train_batch_size": settings.batch_size * settings.grad_accum * processes,
+            "train_batch_size": settings.windows_per_step(processes),
             "gradient_clipping": settings.grad_clip,
         }
         # torch's fused AdamW needs no build, unlike DeepSpeed's CPU optimizer.
@@ -209,7 +209,7 @@ class EngineConfig:
         if "grad_accum" not in settings.given:
             turns = max(1, total // (processes * settings.batch_size))
             settings = settings.with_choices(grad_accum=turns)
-        if (made := settings.batch_size * settings.grad_accum * processes) == total:
+        if (made := settings.windows_per_step(processes)) == total:
             return settings
         ours = f"--batch_size {settings.batch_size} x --grad_accum {settings.grad_accum}"
         ours += f" x {console.count(processes, 'process', 'processes')} makes {made}"

@@ -2,13 +2,15 @@
 
 import importlib.util
 import logging
-import os
 import warnings
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from rwkvtrain.base import console, files
+import torch
+
+from rwkvtrain.base import caller, console, files
 from rwkvtrain.base.errors import UserError, did_you_mean
 
 Json = dict[str, Any]
@@ -69,13 +71,19 @@ _UNSUPPORTED_VALUES = {
 def import_deepspeed(on_cpu: bool) -> None:
     if importlib.util.find_spec("deepspeed") is None:
         raise UserError("DeepSpeed is not installed. Run `pip install deepspeed` on Linux.")
-    if on_cpu:
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     # DeepSpeed calls functions that torch has renamed; users can do nothing about that.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    import deepspeed
+    with deepspeed_on_cpu(on_cpu):
+        import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.WARNING)
+
+
+def deepspeed_on_cpu(even_beside_a_gpu: bool = False) -> AbstractContextManager[None]:
+    """DeepSpeed chooses its device once, as it is imported, and warns if it has to guess a CPU."""
+    if torch.cuda.is_available() and not even_beside_a_gpu:
+        return nullcontext()
+    return caller.environment_default("DS_ACCELERATOR", "cpu")
 
 
 def lookup(config: Json, key: str) -> Any:

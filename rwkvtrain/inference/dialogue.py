@@ -2,18 +2,18 @@
 
 import bisect
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.readers.findings import Findings
-from rwkvtrain.data.readers.messages import Conversation, Message, Transcript
+from rwkvtrain.data.readers.messages import Message, Transcript
 from rwkvtrain.data.tokenization import chat
 from rwkvtrain.inference import generation, sampling
+from rwkvtrain.inference.chat_tokens import WHERE, ChatTokens, system_of
 from rwkvtrain.inference.reading import Reader
 from rwkvtrain.models.interface import Messages, Model
-
-_WHERE = "The chat"
 
 
 class Dialogue:
@@ -21,6 +21,9 @@ class Dialogue:
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings, self._reader = model, settings, Reader(model)
+        self._tokens = ChatTokens(model.tokenizer)
+        self._given: list[Any] = []  # the last call's messages, which the transcript holds
+        self._transcript = Transcript(WHERE, Findings())
         self._warned: set[str] = set()
         self.was_cut = False  # whether --max_new_tokens ended the last answer
 
@@ -42,9 +45,7 @@ class Dialogue:
         self.was_cut = True
 
     def _with_system(self, messages: Messages) -> list[Message]:
-        transcript = Transcript(_WHERE, Findings())
-        transcript.add_turns(messages)
-        found, system = transcript.messages, self._settings.system
+        found, system = self._transcribed(messages), self._settings.system
         if not found:
             raise UserError('There is no message. Pass [{"role": "user", "content": "..."}].')
         if system is None:
@@ -53,20 +54,33 @@ class Dialogue:
             raise UserError("The messages have a system prompt already. Leave out `system`.")
         return [{"role": "system", "content": system}, *found]
 
+    def _transcribed(self, messages: Messages) -> list[Message]:
+        given, self._given = self._given, []  # an error would leave the transcript half filled
+        if given and isinstance(messages, list) and messages[: len(given)] == given:
+            self._transcript.add_turns(messages[len(given) :])
+        else:
+            self._transcript = Transcript(WHERE, Findings())
+            self._transcript.add_turns(messages)
+        self._given = list(messages)
+        return list(self._transcript.messages)
+
     def _prompt(self, messages: list[Message]) -> list[int]:
         """Where positions run out, the oldest exchanges go, and the system prompt stays."""
-        system = messages[:1] if messages[0]["role"] == "system" else []
+        system = system_of(messages)
         if system and self._is_left_out(system[0]):
             self._warn_once("The chat template leaves out the system prompt.")
-        prompt, limit = self._tokens(messages), self._model.spec.positions
+        prompt, limit = self._tokens.of(messages), self._model.spec.positions
         room = limit - min(self._settings.max_new_tokens, limit // 2)
-        questions = [at for at, message in enumerate(messages) if message["role"] == "user"]
-        if not limit or len(prompt) <= room or len(questions) < 2:
+        if not limit or len(prompt) <= room:
+            return prompt
+        latest = range(max(0, len(messages) - room), len(messages))  # each takes a token or more
+        questions = [at for at in latest if messages[at]["role"] == "user"]
+        if not questions or questions[-1] == len(system):
             return prompt
         self._warn_once(f"The model has {limit:,} positions, so it forgets the oldest turns.")
 
         def starting_at(question: int) -> list[int]:
-            return self._tokens(system + messages[question:])
+            return self._tokens.render(system + messages[question:])
 
         # The last question stays even if it does not fit.
         first = bisect.bisect(questions[:-1], False, key=lambda at: len(starting_at(at)) <= room)
@@ -75,11 +89,7 @@ class Dialogue:
     def _is_left_out(self, system: Message) -> bool:
         question = {"role": "user", "content": "?"}
         longer = system | {"content": f"{system['content']} and more"}
-        return self._tokens([system, question]) == self._tokens([longer, question])
-
-    def _tokens(self, messages: list[Message]) -> list[int]:
-        self._model.tokenizer.unseen.clear()
-        return chat.ask(Conversation(messages, _WHERE), self._model.tokenizer)
+        return self._tokens.render([system, question]) == self._tokens.render([longer, question])
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

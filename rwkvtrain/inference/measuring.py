@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from rwkvtrain.base import extras, hardware
+from rwkvtrain.base import caller, extras, hardware
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.inference import model_loading, perplexity
@@ -14,6 +14,9 @@ from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import batching, out_of_memory
 
 
+@caller.isolated()
+# lm-eval would fetch a metric that it lacks from the Hub, as a script, and run it.
+@caller.environment_default("HF_EVALUATE_OFFLINE", "1")
 def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
     """`flag` names the text's sources, if there is a text."""
     with Rendezvous(World.from_environment(), settings.timeout) as rendezvous:

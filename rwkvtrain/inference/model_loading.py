@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from rwkvtrain.base import console, hardware
-from rwkvtrain.base.errors import UserError
+from rwkvtrain.base import caller, console, hardware
+from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config import flags
 from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.config.settings import Settings
@@ -50,11 +50,25 @@ def load_model(
     named = {"model_type": model_type, "spike_embedding": spike_embedding, "tokenizer": tokenizer}
     named |= {"load_model": source, "kernel": kernel, "base_model": base_model}
     settings = flags.parse("generate", keywords={**named, "t_max": t_max, "quant": quant})
-    stored, place = opening.read_stored(settings.model), torch.empty(0, device=device).device
-    if stored.reading == FIRST_READING:
-        settings = _as_first_trained(stored, settings)
-    model = open_stored(stored, settings, place, builtin_probe(stored, settings))
-    return model.cast(place, torch.float32).eval()
+    place = _device_named(device)
+    with caller.isolated():
+        stored = opening.read_stored(settings.model)
+        if stored.reading == FIRST_READING:
+            settings = _as_first_trained(stored, settings)
+        model = open_stored(stored, settings, place, builtin_probe(stored, settings))
+        return model.cast(place, torch.float32).eval()
+
+
+def _device_named(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise UserError(
+            f"device={device!r} cannot be used: {first_line(error, 120)}. Pass auto, cpu, or a GPU "
+            "such as cuda:0."
+        ) from None
 
 
 def load_for_sampling(settings: Settings) -> Model:

@@ -2,15 +2,18 @@
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from rwkvtrain.base import console
+from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import RunError, UserError
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data import loading, parts, rows
+from rwkvtrain.data import loading, rows, training_data
+from rwkvtrain.data.mixture import JoinedRows
+from rwkvtrain.data.parts import Part
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.inference import scoring
@@ -25,7 +28,7 @@ from rwkvtrain.models.loss import Objective
 @dataclasses.dataclass(frozen=True)
 class Text:
     tokenizer: Tokenizer
-    part: parts.Part
+    parts: list[Part]  # one for each source of a mixture
     windows: rows.Rows
     protocol: dict[str, Any]
 
@@ -35,21 +38,49 @@ def read_text(settings: Settings, flag: str, stored: StoredModel) -> Text:
     held_out = settings.valid_fraction if flag == "data_file" else None
     split = "train" if held_out else "valid" if flag == "valid_file" else "test"
     tokenizer = loading.choose_tokenizer(settings.data, opening.vocabulary_of(stored), flag, split)
-    corpus = loading.load(settings.data, flag, tokenizer, split)
     name = " ".join(getattr(settings, flag)[:3])
-    loading.check_ids(corpus, tokenizer, stored.spec.vocab_size, name)
-    if settings.carry_state or corpus.facts.chat:  # no window starts in the middle of a text
-        corpus = dataclasses.replace(corpus, window_start=None)
-    part = parts.hold_out(corpus, held_out)[1] if held_out else parts.Part.whole(corpus)
+    if held_out:
+        by_source = training_data.held_out_parts(settings.data, tokenizer)
+        _compare_with_training(training_data.fingerprint(by_source), settings, stored)
+        chosen = list(by_source.values())
+    else:
+        chosen = [Part.whole(loading.load(settings.data, flag, tokenizer, split))]
+    for part in chosen:
+        loading.check_ids(part.corpus, tokenizer, stored.spec.vocab_size, name)
+    chosen = [_as_scored(part, settings) for part in chosen]
+    hashes = [part.corpus.facts.fingerprint for part in chosen]
     protocol = {
-        "data_hash": corpus.facts.fingerprint,
+        "data_hash": hashes[0] if len(hashes) == 1 else files.digest(hashes),
         "valid_fraction": held_out,
         "ctx_len": settings.ctx_len,
         "stride": settings.stride or settings.ctx_len,
         "carry_state": settings.carry_state,
-        "window_start": "text" if corpus.window_start is None else "bos",
+        "window_start": "text" if all(x.corpus.window_start is None for x in chosen) else "bos",
     }
-    return Text(tokenizer, part, _windows(part, settings, name), protocol)
+    each = [_windows(part, settings, name) for part in chosen]
+    return Text(tokenizer, chosen, each[0] if len(each) == 1 else JoinedRows(each), protocol)
+
+
+def _as_scored(part: Part, settings: Settings) -> Part:
+    if settings.carry_state or part.corpus.facts.chat:  # no window starts in the middle of a text
+        return dataclasses.replace(part, corpus=dataclasses.replace(part.corpus, window_start=None))
+    return part
+
+
+def _compare_with_training(fingerprint: str, settings: Settings, stored: StoredModel) -> None:
+    """Other flags cut the same files in other places, and so score text that was trained on."""
+    if not (run := stored.provenance) or run.data.get("valid_file") == fingerprint:
+        return
+    ours, theirs = (
+        [Path(word).expanduser().absolute() for word in words]
+        for words in (settings.data_file, run.settings.get("data_file", ()))
+    )
+    if any(a.is_relative_to(b) or b.is_relative_to(a) for a in ours for b in theirs):
+        console.warn(
+            f"{stored.name} was trained on these files, and this is not the text that its run held "
+            "out, so the score may look too good. Pass the run's config.yaml as --config, in place "
+            "of the flags for the data."
+        )
 
 
 def measure(
@@ -59,7 +90,7 @@ def measure(
     score, spikes = _score(model, text.windows, settings, batch_size, rendezvous)
     if not math.isfinite(score.loss):
         raise RunError("The loss is not finite: the model overflows. Try --precision fp32.")
-    result = scoring.figures(score, text.part, text.tokenizer)
+    result = scoring.figures(score, text.parts, text.tokenizer)
     if model.spec.spiking:
         rates = spikes.reshape(-1, 2) / (score.tokens * model.spec.n_embd)
         layers = [{"att": att, "ffn": ffn} for att, ffn in rates.tolist()]
@@ -67,7 +98,7 @@ def measure(
     return result
 
 
-def _windows(part: parts.Part, settings: Settings, name: str) -> rows.Rows:
+def _windows(part: Part, settings: Settings, name: str) -> rows.Rows:
     stride = settings.stride or settings.ctx_len
     if settings.carry_state and (stride != settings.ctx_len or part.corpus.facts.chat):
         raise UserError(

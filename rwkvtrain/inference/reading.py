@@ -1,5 +1,6 @@
 """Feed a model tokens, and keep its recurrent state or key-value cache for those that follow."""
 
+import bisect
 import copy
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class Reader:
 
     def read(self, tokens: list[int]) -> Tensor:
         """The logits that follow these tokens, as if they were the first that the model saw."""
-        shared = _shared_length(self._tokens, tokens[:-1])
+        shared = shared_length(self._tokens, tokens[:-1])
         if self._kept.length > shared:
             self._kept = _Place()
         if not self._kept.length <= self._latest.length <= shared:
@@ -65,6 +66,10 @@ class Reader:
         return logits[0, -1]
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+def shared_length(first: list[int], second: list[int]) -> int:
+    """Of their common start. Slices compare far faster than a loop, and most texts only grow."""
+    shorter = min(len(first), len(second))
+    near_the_end = max(0, shorter - _SPAN)
+    start = near_the_end if first[:near_the_end] == second[:near_the_end] else 0
+    stops = range(start + 1, shorter + 1)
+    return start + bisect.bisect(stops, False, key=lambda n: first[start:n] != second[start:n])

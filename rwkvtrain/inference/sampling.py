@@ -20,7 +20,8 @@ class Sampler:
     def __init__(self, prompt: list[int], vocab_size: int, settings: Settings) -> None:
         self._settings, self._generator = settings, torch.Generator().manual_seed(settings.seed)
         self._seen = torch.zeros(vocab_size, dtype=torch.bool)
-        self._seen[prompt] = True
+        if settings.repetition_penalty != 1:
+            self._seen[list(set(prompt))] = True
 
     def draw(self, logits: Tensor) -> int:
         logits = logits[: len(self._seen)].double().cpu()

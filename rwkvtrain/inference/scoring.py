@@ -75,9 +75,10 @@ def log_probabilities(model: Model, rows: Sequence[Row], batch_size: int) -> lis
     return [found[index] for index in range(len(rows))]
 
 
-def figures(score: Score, part: Part, tokenizer: Tokenizer) -> dict[str, Any]:
-    """The score of the whole of `part`: per token, per byte and per word."""
-    size, words = loading.scored_text_size(part, tokenizer)
+def figures(score: Score, parts: Sequence[Part], tokenizer: Tokenizer) -> dict[str, Any]:
+    """The score of the whole of these parts: per token, per byte and per word."""
+    sizes = [loading.scored_text_size(part, tokenizer) for part in parts]
+    size, words = (None if None in each else sum(each) for each in zip(*sizes, strict=True))
     return {
         "loss": score.loss,
         "ppl": perplexity(score.loss),

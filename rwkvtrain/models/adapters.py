@@ -1,46 +1,36 @@
 """LoRA and state tuning: train a few added weights, and leave the model's own alone."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.sections import NF4, AdapterConfig
-from rwkvtrain.models import new_rows
+from rwkvtrain.config.sections import AdapterConfig
+from rwkvtrain.models import hub_kernels, new_rows
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model, is_transposed
 from rwkvtrain.models.io import keys
 from rwkvtrain.models.layers import HeadMixer
-from rwkvtrain.models.spec import Adapter
-
-
-def wanted(config: AdapterConfig, has_base: bool) -> bool:
-    if not config.lora_rank and (config.lora_alpha or config.lora_targets or config.lora_dropout):
-        raise UserError(
-            "--lora_alpha, --lora_targets and --lora_dropout need --lora_rank. Add it or drop them."
-        )
-    asked = bool(config.lora_rank or config.tune_state)
-    if asked and not has_base:
-        raise UserError("LoRA and state tuning adapt a trained model. Pass --load_model.")
-    if config.quant == NF4 and not asked:
-        raise UserError("Weights in four bits cannot be trained. Add --lora_rank or --tune_state.")
-    return asked
+from rwkvtrain.models.spec import Adapter, Base
 
 
 def new_adapter(
-    config: AdapterConfig, base: str, base_hash: str, new_ids: Collection[int] = ()
+    config: AdapterConfig, lineage: Sequence[Base], new_ids: Collection[int] = ()
 ) -> Adapter:
+    """`lineage` is the model that it will lie on, and any under that."""
+    (base, base_hash), *deeper_bases = lineage
     return Adapter(
         base=base,
         base_hash=base_hash,
         rank=config.lora_rank,
-        alpha=config.lora_alpha or 2.0 * config.lora_rank,
+        alpha=config.alpha,
         targets=config.lora_targets,
         state=config.tune_state,
         new_tokens=(min(new_ids), len(new_ids)) if new_ids else (),
+        deeper_bases=deeper_bases,
     )
 
 
@@ -48,10 +38,12 @@ def attach(model: Model, adapter: Adapter, seed: int = 0) -> None:
     """Freeze the model, and add weights that change nothing yet."""
     model.requires_grad_(False)
     if adapter.rank:
+        hub_kernels.preload_bitsandbytes()
         from peft import inject_adapter_in_model
 
-        torch.manual_seed(seed)
-        inject_adapter_in_model(lora_config(model, adapter), model.network)
+        with torch.random.fork_rng(devices=()):
+            torch.default_generator.manual_seed(seed)
+            inject_adapter_in_model(lora_config(model, adapter), model.network)
     if adapter.state:
         if not family_of(model.spec).has_heads:
             raise UserError(

@@ -1,11 +1,11 @@
 """Steer transformers and torch away from GPU kernels that are slow or missing on old cards.
 
-None of this touches a model or its config.
+None of this touches a model or its config, and none of it outlasts the call.
 """
 
-import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,16 +14,26 @@ from rwkvtrain.base import hardware
 from rwkvtrain.base.patches import replaced
 
 _FIRST_CARD_WITH_FLASH_ATTENTION = (8, 0)
+_is_on = False
 
 
-@functools.cache
-def choose_portable_kernels() -> None:
-    """For the whole process."""
-    _keep_grouped_attention_fused()
-    _avoid_triton()
+@contextmanager
+def portable_kernels() -> Iterator[None]:
+    """Around a forward; or around a whole run, where backward may recompute one."""
+    global _is_on
+    if _is_on:
+        yield
+        return
+    _is_on = True
+    try:
+        with _grouped_attention_fused(), _without_triton(), _one_text_per_row():
+            yield
+    finally:
+        _is_on = False
 
 
-def _keep_grouped_attention_fused() -> None:
+@contextmanager
+def _grouped_attention_fused() -> Iterator[None]:
     """Have transformers expand keys and values where flash attention cannot run.
 
     The memory-efficient kernel needs a key head for each query head. Given fewer, torch falls back
@@ -31,14 +41,13 @@ def _keep_grouped_attention_fused() -> None:
     """
     from transformers.integrations import sdpa_attention
 
-    stays_grouped = getattr(sdpa_attention, "use_gqa_in_sdpa", None)
-    if stays_grouped is None:  # it is not public, and models must load without it
-        return
+    stays_grouped: Any = getattr(sdpa_attention, "use_gqa_in_sdpa", None)
 
     def stays_grouped_if_fused(mask: Tensor | None, key: Tensor, *others: Tensor) -> bool:
         return _has_grouped_kernel(key) and stays_grouped(mask, key, *others)
 
-    sdpa_attention.use_gqa_in_sdpa = stays_grouped_if_fused
+    with replaced(sdpa_attention, "use_gqa_in_sdpa", stays_grouped_if_fused):
+        yield
 
 
 def _has_grouped_kernel(key: Tensor) -> bool:
@@ -49,18 +58,17 @@ def _has_grouped_kernel(key: Tensor) -> bool:
     return card >= _FIRST_CARD_WITH_FLASH_ATTENTION and in_16_bits
 
 
-def _avoid_triton() -> None:
+def _without_triton() -> AbstractContextManager[None]:
     """torch hands batched outer products to Triton, and rotary embeddings may be written as one.
 
     Triton needs a recent card, a C compiler and Python's headers; torch's own kernel needs none.
     """
     overrides = getattr(torch.backends, "python_native", None)  # older releases have no overrides
-    if overrides is not None:
-        overrides.triton.disable()
+    return nullcontext() if overrides is None else overrides.triton.disabled()
 
 
 @contextmanager
-def one_text_per_row() -> Iterator[None]:
+def _one_text_per_row() -> Iterator[None]:
     """Spare transformers its search for texts packed into one row, since we pass no positions.
 
     The search waits for the device, and inside a CUDA graph it rules out flash attention.

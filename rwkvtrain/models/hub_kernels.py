@@ -1,7 +1,10 @@
-"""Keep transformers from downloading kernels from the Hub, which are code that it then runs."""
+"""Keep libraries from downloading kernels from the Hub, which are code that they then run."""
 
+import importlib
+import logging
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from rwkvtrain.base.patches import replaced
@@ -41,3 +44,19 @@ def downloads_refused() -> Iterator[None]:
 
     with replaced(hub_kernels, "get_kernel_hub", refuse):
         yield
+
+
+def preload_bitsandbytes() -> None:
+    """Call this before peft can import it: on some CPUs, that import fetches a kernel."""
+    if "bitsandbytes" in sys.modules:
+        return
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    try:
+        with replaced(complaints, "disabled", True), suppress(ModuleNotFoundError):
+            importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels

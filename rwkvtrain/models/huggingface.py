@@ -4,7 +4,7 @@ import copy
 import inspect
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.base.mapped import MappedFiles
+from rwkvtrain.base.patches import replaced
 from rwkvtrain.config.sections import ModelConfig, RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import hf_config, hub_kernels
 from rwkvtrain.models.family import BlockCost, Family
-from rwkvtrain.models.gpt_kernels import choose_portable_kernels, one_text_per_row
+from rwkvtrain.models.gpt_kernels import portable_kernels
 from rwkvtrain.models.hf_config import CONFIG, GENERATION_CONFIG
 from rwkvtrain.models.interface import Model, Output
 from rwkvtrain.models.spec import GPT, ModelSpec, new_head_size
@@ -38,7 +39,6 @@ GPT_FAMILY = Family(
 class HuggingFaceModel(Model):
     def __init__(self, spec: ModelSpec, inner: Any, folder: Path | None = None) -> None:
         super().__init__(spec)
-        choose_portable_kernels()
         self.inner = inner
         # It reads the tokens back from the device, to warn of padding that we never score.
         inner.base_model.warn_if_padding_and_no_attention_mask = _say_nothing
@@ -136,6 +136,9 @@ class HuggingFaceModel(Model):
             with _explained("--grad_cp"):
                 (enable or self.inner.gradient_checkpointing_enable)(options)
 
+    def kernels_chosen(self) -> AbstractContextManager[None]:
+        return portable_kernels()
+
     def compile_blocks(self) -> None:
         """They share one compiled program, which is far quicker to build than the whole model."""
         stacks = [module for module in self.inner.modules() if isinstance(module, nn.ModuleList)]
@@ -150,12 +153,12 @@ class HuggingFaceModel(Model):
         return super()._is_only_multiplied(name) and not {"gate", "router"} & {*name.split(".")}
 
     def hidden(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, None]:
-        with one_text_per_row():
+        with portable_kernels():
             hidden = self.inner.base_model(input_ids=tokens, use_cache=False)[0]
         return hidden.to(self.compute(hidden).dtype), None
 
     def logits(self, tokens: Tensor) -> Tensor:
-        with one_text_per_row():
+        with portable_kernels():
             return self.inner(input_ids=tokens, use_cache=False).logits
 
     def _predict(self, tokens: Tensor, state: Any, last_only: bool) -> Output:
@@ -164,7 +167,8 @@ class HuggingFaceModel(Model):
                 state = _copied(state)
         known = inspect.signature(self.inner.forward).parameters
         name = next((name for name in _CACHE_NAMES if name in known), _CACHE_NAMES[-1])
-        output = self.inner(input_ids=tokens, use_cache=True, **{name: state})
+        with portable_kernels():
+            output = self.inner(input_ids=tokens, use_cache=True, **{name: state})
         return Output(output.logits[:, -1:] if last_only else output.logits, output.get(name))
 
     def write_configs(self, folder: Path, dtype: torch.dtype, tokenizer: Tokenizer | None) -> None:
@@ -286,12 +290,18 @@ def _copied(cache: Any) -> Any:
 
 
 @contextmanager
-def _explained(name: object) -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     from transformers.utils import logging
 
-    logging.disable_progress_bar()
-    try:
+    with replaced(logging, "_tqdm_active", False):  # its own switch also changes the Hub's bars
         yield
+
+
+@contextmanager
+def _explained(name: object) -> Iterator[None]:
+    try:
+        with without_progress_bars():
+            yield
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # transformers raises all kinds

@@ -3,6 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -92,6 +93,10 @@ class Model(nn.Module, ABC):
         for name, layer in list(self.network.named_modules()):
             if name.endswith(".lora_dropout"):
                 layer.add_module("default", nn.Dropout(rate) if rate else nn.Identity())
+
+    def kernels_chosen(self) -> AbstractContextManager[None]:
+        """A forward does this by itself. Enter it around a backward, or to save time on many."""
+        return nullcontext()
 
     def set_spec(self, spec: ModelSpec) -> None:
         """After a change to the model itself."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rwkvtrain.base import extras, hardware
+from rwkvtrain.models import hub_kernels
 
 BLOCK = 64  # weights that share a scale
 BYTES_PER_WEIGHT = 0.5 + 4 / BLOCK
@@ -15,6 +16,7 @@ _AT_ONCE = BLOCK << 15  # quantising takes several fp32 copies of what it is giv
 
 
 def library() -> Any:
+    hub_kernels.preload_bitsandbytes()
     return extras.require("bitsandbytes", "quant", "--quant nf4")
 
 

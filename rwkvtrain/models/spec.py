@@ -11,6 +11,8 @@ RWKV4, RWKV5, RWKV6, RWKV7 = "RWKV-4", "RWKV-5", "RWKV-6", "RWKV-7"
 SPIKEGPT, GPT = "SpikeGPT", "GPT"
 HEAD_SIZES = range(8, 129)
 
+Base = tuple[str, str]  # a model's name, as --load_model takes it, and the hash of its weights
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -75,6 +77,16 @@ class Adapter:
     state: bool
     quant: str | None = None  # of the base, while it was trained
     new_tokens: Sequence[int] = ()  # the first id and the count of those whose rows it holds
+    deeper_bases: Sequence[Base] = ()  # if its base is an adapter too: that one's, and so on
+
+    @property
+    def bases(self) -> list[Base]:
+        """From the one that it lies on down to the whole model."""
+        return [(self.base, self.base_hash), *((name, hash) for name, hash in self.deeper_bases)]
+
+    def on(self, bases: Sequence[Base]) -> "Adapter":
+        (base, base_hash), *deeper = bases
+        return dataclasses.replace(self, base=base, base_hash=base_hash, deeper_bases=deeper)
 
     @property
     def new_ids(self) -> range:
@@ -82,8 +94,12 @@ class Adapter:
         return range(first, first + count)
 
 
+def default_head_size(n_embd: int) -> int:
+    return min(64, n_embd)
+
+
 def new_head_size(config: ModelConfig) -> int:
-    size = config.head_size or min(64, config.n_embd)
+    size = config.head_size or default_head_size(config.n_embd)
     if config.n_embd % size or size not in HEAD_SIZES:
         raise UserError(
             f"--n_embd {config.n_embd} cannot be split into heads of {size}. Pass a --head_size "

@@ -40,13 +40,21 @@ def choose(
     return Choice(backend, f"{backend.name} ({backend.description}; {why})")
 
 
+def check_name(name: str, device_type: str) -> None:
+    if name == "cuda" and device_type != "cuda":
+        raise UserError(
+            "--kernel cuda cannot be used: the model is not on a GPU. Use --kernel auto."
+        )
+    if name == "cpu" and device_type != "cpu":
+        raise UserError(
+            "--kernel cpu cannot be used: the model is on a GPU. Use --kernel auto or --device cpu."
+        )
+
+
 def build_backend(name: str, t_max: int, device: torch.device) -> Backend:
     if name == "reference":
         return Backend()
-    if name != device.type:
-        if name == "cuda":
-            raise BackendError("the model is not on a GPU. Use --kernel auto")
-        raise BackendError("the model is on a GPU. Use --kernel auto, or --device cpu")
+    check_name(name, device.type)
     return CpuBackend() if name == "cpu" else _open_cuda(device, t_max)
 
 

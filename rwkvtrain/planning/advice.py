@@ -51,7 +51,7 @@ def review(forecast: Forecast) -> tuple[list[Advice], Forecast]:
 def disk_advice(forecast: Forecast) -> Iterator[Advice]:
     folder = Path(forecast.settings.proj_dir).expanduser().absolute()
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-    if forecast.disk_bytes > free and not forecast.resumed_at[0]:
+    if forecast.disk_bytes > free and not forecast.start.step:
         yield Advice(
             f"Checkpoints may take {console.size(forecast.disk_bytes)}, and {console.size(free)} "
             "are free. Lower --keep_last, or choose another --proj_dir."
@@ -76,7 +76,7 @@ def _sources(forecast: Forecast) -> Iterator[Advice]:
 
 def _padding(forecast: Forecast) -> Iterator[Advice]:
     settings = forecast.settings
-    if settings.group_by_length or settings.cuda_graphs == "on" or forecast.resumed_at[0]:
+    if settings.group_by_length or settings.cuda_graphs == "on" or forecast.start.step:
         return
     if (padding := forecast.padding) > MUCH_PADDING:
         yield Advice(f"{padding:.0%} of the work goes to padding.", {"group_by_length": True})
@@ -118,7 +118,7 @@ def _memory(forecast: Forecast) -> Iterator[Advice]:
         f"--batch_size {settings.batch_size} will likely not fit: it needs about "
         f"{console.size(need)} of {console.size(have)}, and some has to stay free."
     )
-    share = settings.batch_size * settings.grad_accum
+    share = settings.windows_per_step(processes=1)
     for more in ({}, {"grad_cp": True}):
         if size := costs.changed(**more).largest_batch(min(settings.batch_size, MOST_WINDOWS)):
             size = largest_divisor(share, size)

@@ -67,7 +67,7 @@ def largest_by_trial(model: Model, costs: Costs, device: torch.device, limit: in
 
     per_process = (costs.settings.global_batch or 0) // costs.setup.processes
     sizes = [size for size in range(1, limit + 1) if per_process % size == 0]
-    with hardware.allocator_capped(device, left_free=_headroom(costs)):
+    with hardware.allocator_capped(device, left_free=_headroom(costs)), model.kernels_chosen():
         fitting = bisect.bisect_left(sizes, True, key=fails)
     graphs.release_memory()
     if not fitting and costs.with_graphs and costs.settings.cuda_graphs == "auto":

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from rwkvtrain.base import hardware
-from rwkvtrain.config.schedule import Schedule
+from rwkvtrain.config.schedule import NEW_RUN, Schedule, Start
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.mixture import Mixture
 from rwkvtrain.data.order import Shuffled, pool_size
@@ -77,7 +77,7 @@ class Trial:
 class Forecast:
     costs: Costs
     data: DataSize
-    resumed_at: tuple[int, int] = (0, 0)  # step, and position in the data
+    start: Start = NEW_RUN
 
     @property
     def settings(self) -> Settings:
@@ -91,7 +91,7 @@ class Forecast:
         """The one that a run with these settings would follow."""
         processes, data = self.costs.setup.processes, self.data
         return Schedule.of(
-            self.settings, processes, data.windows, data.tokens_per_window, self.resumed_at
+            self.settings, processes, data.windows, data.tokens_per_window, self.start
         )
 
     @property
@@ -126,7 +126,7 @@ class Forecast:
         settings, data = self.settings, self.data
         at_once = settings.batch_size * self.costs.setup.processes
         valid = min(data.valid_windows, settings.eval_windows or data.valid_windows)
-        is_new_run = self.resumed_at[0] == 0  # and so validates before its first step
+        is_new_run = self.start.step == 0  # and so validates before its first step
         rounds = self._validations + 1 if is_new_run else self._validations
         tests = 2 if is_new_run and settings.load_model else 1
         batches = rounds * math.ceil(valid / at_once)
@@ -169,7 +169,7 @@ class Forecast:
 
     @property
     def _steps_left(self) -> int:
-        return self.schedule.steps - self.resumed_at[0]
+        return self.schedule.steps - self.start.step
 
     @property
     def _epochs_left(self) -> float:

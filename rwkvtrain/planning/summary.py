@@ -16,7 +16,7 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
     step = math.sqrt(math.prod(pace.step for pace in forecast.paces()))
     if trial:
         span, step = (forecast.seconds(trial.pace),) * 2, trial.pace.step
-        memory = _scaled_to(memory, trial.peak_bytes)
+        memory = _within(memory, trial.peak_bytes)
     pieces, better = advice.review(forecast)
     cures = {name: value for piece in pieces for name, value in piece.cure.items()}
     pieces += [] if settings.gpus else advice.disk_advice(forecast)
@@ -37,14 +37,14 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
         "memory_bytes": sum(memory.values()),
         "estimate": trial is None,
         "timed_steps": trial.steps if trial else 0,
-        "steps_done": forecast.resumed_at[0],
+        "steps_done": forecast.start.step,
         "seconds_range": list(span),
         "tokens_per_s": schedule.global_batch * schedule.tokens_per_window / step,
         "memory_parts": memory,
         "memory_available_bytes": setup.card.memory,
         "checkpoint_bytes": forecast.checkpoint_bytes,
         "disk_bytes": forecast.disk_bytes,
-        "lr_curve": [[at, schedule.lr(at)] for at in sorted(steps) if at > forecast.resumed_at[0]],
+        "lr_curve": [[at, schedule.lr(at)] for at in sorted(steps) if at > forecast.start.step],
         "hardware": setup.card.name,
         "processes": setup.processes,
         "zero_stage": setup.stage,
@@ -58,12 +58,17 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
     }
 
 
-def _scaled_to(parts: dict[str, int], peak: int) -> dict[str, int]:
-    """The parts stay as computed if they can; the runtime gets what is left of the real peak."""
-    tensors = {name: size for name, size in parts.items() if name != "runtime"}
-    factor = min(1.0, max(0, peak - parts["runtime"]) / sum(tensors.values()))
-    tensors = {name: round(size * factor) for name, size in tensors.items()}
-    return tensors | {"runtime": peak - sum(tensors.values())}
+def _within(parts: dict[str, int], peak: int) -> dict[str, int]:
+    """The runtime gets what the tensors leave of the measured peak.
+
+    The model's own parts are exact. Only those that are estimated can have been too large.
+    """
+    exact = {name: parts[name] for name in ("weights", "gradients", "optimizer")}
+    estimated = {name: parts[name] for name in parts if name not in (*exact, "runtime")}
+    left = max(0, peak - sum(exact.values()))
+    factor = min(1.0, left / sum(estimated.values()))
+    estimated = {name: int(size * factor) for name, size in estimated.items()}
+    return exact | estimated | {"runtime": left - sum(estimated.values())}
 
 
 def long_form(plan: dict[str, Any]) -> str:

@@ -3,7 +3,10 @@
 import copy
 import dataclasses
 import filecmp
+import functools
 import math
+import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,8 +17,13 @@ from filelock import SoftFileLease
 from safetensors import safe_open
 from torch import Tensor
 
-from rwkvtrain.base import checksums, console, files, tensorfile
+from rwkvtrain.base import checksums, console, files, provenance, tensorfile
 from rwkvtrain.base.errors import RunError
+from rwkvtrain.base.provenance import Provenance
+from rwkvtrain.base.run_record import CONFIG, MODEL, PROVENANCE, STATE
+from rwkvtrain.config import flags, recipe_file
+from rwkvtrain.config.recipe_file import Typed
+from rwkvtrain.config.schedule import CurvePoint
 from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
@@ -23,8 +31,7 @@ from rwkvtrain.engine.base import Engine, LossScale
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import weights
 
-FORMAT = 3
-STATE, CONFIG = "state.json", "config.yaml"
+FORMAT = 4
 SHARD_BYTES = 2 << 30
 
 
@@ -42,6 +49,10 @@ class Progress:
     wandb_id: str | None = None
     first_valid_loss: float | None = None  # before any training
     earlier_best_steps: list[int] = field(default_factory=list)  # by other validation data
+    rate_anchor: CurvePoint = field(default_factory=CurvePoint)  # see `schedule.Start`
+
+    def __post_init__(self) -> None:
+        self.rate_anchor = CurvePoint(*self.rate_anchor)  # JSON gives a list
 
     @property
     def updates(self) -> int:
@@ -71,14 +82,29 @@ class Checkpoint:
     identity: Identity
     loss_scale: LossScale | None
     optimizer_files: list[str]
-    format: int
+    provenance: Provenance
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
         state = files.read_versioned_json(folder / STATE, FORMAT)
         scale = state["loss_scale"] and LossScale(**state["loss_scale"])
         progress, identity = Progress(**state["progress"]), Identity(**state["identity"])
-        return cls(folder, progress, identity, scale, state["optimizer"], state["format"])
+        origin = provenance.of_model(folder)
+        if state["format"] == 1:
+            progress.first_valid_loss = origin.before.get("valid_loss")
+        return cls(folder, progress, identity, scale, state["optimizer"], origin)
+
+    @functools.cached_property
+    def recipe(self) -> Typed:
+        return recipe_file.read(self.folder / CONFIG)
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return flags.Arguments("finetune", (self.recipe,)).settings
+
+    @property
+    def global_batch(self) -> int:
+        return self.settings.windows_per_step(self.identity.processes)
 
     def restore(self, engine: Engine) -> None:
         """Give its optimizer state to an engine that was started on its weights."""
@@ -109,6 +135,7 @@ class State:
 
     progress: Progress
     loss_scale: LossScale | None
+    provenance: Provenance
 
 
 @dataclass(frozen=True)
@@ -120,7 +147,7 @@ class Writer:
     model: Model
     tokenizer: Tokenizer
     identity: Identity
-    recipe: str  # the text of config.yaml
+    provenance: Provenance  # the trainer keeps its step and scores up to date
     lock: SoftFileLease | None  # rank 0's hold on the run's folder
 
     @property
@@ -129,7 +156,8 @@ class Writer:
         return 4 * sum(map(math.prod, shapes))
 
     def state_now(self, progress: Progress) -> State:
-        return State(copy.deepcopy(progress), self.engine.loss_scale())
+        scale = self.engine.loss_scale()
+        return State(copy.deepcopy(progress), scale, copy.deepcopy(self.provenance))
 
     def gather_weights(self) -> Iterator[Tensor]:
         """Each may be a view of live memory."""
@@ -151,9 +179,7 @@ class Writer:
         with self._publishing(target) as draft:
             self._write_model(draft, tensors, math.inf, step)
             checksums.write(draft, draft.glob("*.safetensors"))
-            # The end of a run that was then extended may be published, or an adapter's base.
-            if target.exists() and not _same_weights(draft, target):
-                console.say(f"The earlier {target} is kept as {files.set_aside(target).name}")
+            self.provenance.write(draft)
 
     def write_checkpoint(
         self,
@@ -211,23 +237,38 @@ class Writer:
             "optimizer": optimizer_files,
         }
         files.write_json(draft / STATE, record)
-        files.write_atomically(draft / CONFIG, self.recipe)
+        origin = state.provenance
+        origin.write(draft)
+        files.write_atomically(draft / CONFIG, recipe_file.dump(origin.settings, origin.changes))
 
     @contextmanager
     def _publishing(self, target: Path) -> Iterator[Path]:
         try:
-            with files.publish_folder(target, replace=True) as draft:
+            with files.draft_folder(target) as draft:
                 yield draft
                 if self.lock and self.lock.compromise:
                     raise WriteError(
                         f"This run lost its lock on {self.settings.proj_dir} while it was "
                         "suspended, and another may be writing there. If none is, use --resume."
                     )
+                _publish(draft, target)
         except OSError as error:
             raise WriteError(
                 f"Cannot write {target}: {error.strerror}. Earlier checkpoints are intact. "
                 "Make room, or lower --keep_last, then run again with --resume."
             ) from None
+
+
+def _publish(draft: Path, target: Path) -> None:
+    """A folder that is there already may hold a user's files, or be an adapter's base."""
+    if target.exists() and _same_weights(draft, target):  # a finished command was repeated
+        for path in list(draft.iterdir()):
+            if path.name in (MODEL, PROVENANCE) or not (target / path.name).exists():
+                shutil.move(path, target / path.name)
+        return
+    if os.path.lexists(target):
+        console.say(f"The earlier {target} is kept as {files.set_aside(target).name}")
+    files.publish_draft(draft, target)
 
 
 def _same_weights(first: Path, second: Path) -> bool:

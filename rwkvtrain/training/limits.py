@@ -4,13 +4,26 @@ from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import FIRST_READING, NF4
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data import loading, training_data
+from rwkvtrain.engine import capture
+from rwkvtrain.engine.capture import Circumstances, obstacle
 from rwkvtrain.models.spec import GPT, ModelSpec
-from rwkvtrain.planning.costs import Costs
+from rwkvtrain.ops import choice
 from rwkvtrain.planning.forecast import Forecast
 
 MOST_WINDOWS_IN_A_STEP = 1 << 16  # for one process
 _FIRST_CARD_TO_COMPILE_FOR = (8, 0)  # Triton supports no older one
 _HOPELESS = 3  # times the memory at hand; the estimate is far better than that
+
+
+def check_data_flags(settings: Settings) -> None:
+    if settings.data_file:
+        training_data.corpora_in(settings.data, "data_file")  # for its check of --data_weights
+    elif settings.gpus and not settings.data_tokens:
+        raise UserError("No data. Pass --data_file, or its size as --data_tokens.")
+    elif not settings.gpus:
+        raise UserError("No training data. Pass --data_file with a text file, or wikitext-2.")
+    loading.check_added_tokens(settings.data, has_model=bool(settings.load_model))
 
 
 def check_step(settings: Settings, processes: int) -> None:
@@ -36,8 +49,18 @@ def check_rates(settings: Settings) -> None:
 
 
 def check_combinations(settings: Settings, stage: int) -> None:
-    in_four_bits = settings.quant == NF4
+    in_four_bits, is_adapted = settings.quant == NF4, settings.adapting.wanted
+    has_lora_options = settings.lora_alpha or settings.lora_targets or settings.lora_dropout
     refusals = {
+        "--lora_alpha, --lora_targets and --lora_dropout need --lora_rank. Add it or drop them.": (
+            has_lora_options and not settings.lora_rank
+        ),
+        "LoRA and state tuning adapt a trained model. Pass --load_model.": (
+            is_adapted and not settings.load_model
+        ),
+        "Weights in four bits cannot be trained. Add --lora_rank or --tune_state.": (
+            in_four_bits and not is_adapted
+        ),
         "ZeRO-3 cannot share out weights in four bits. Use --deepspeed zero2, or drop --quant.": (
             in_four_bits and stage == 3
         ),
@@ -91,15 +114,20 @@ def check_batch(forecast: Forecast) -> None:
         )
 
 
-def check_compile(costs: Costs) -> None:
-    setup = costs.setup
-    if not costs.settings.compile:
+def check_speed_flags(
+    settings: Settings, spec: ModelSpec, capability: hardware.Capability | None, stage: int
+) -> None:
+    """--kernel, --cuda_graphs on and --compile fail rather than fall back."""
+    on_gpu = capability is not None
+    choice.check_name(settings.kernel, "cuda" if on_gpu else "cpu")
+    capture.refuse_if_required(settings, obstacle(settings, Circumstances(on_gpu, stage, spec)))
+    if not settings.compile:
         return
-    if costs.work.spec.family != GPT:
+    if spec.family != GPT:
         problem = "is for GPT-style models; RWKV and SpikeGPT have fused kernels already"
-    elif setup.card.capability and setup.card.capability < _FIRST_CARD_TO_COMPILE_FOR:
-        problem = f"needs an Ampere card or newer, which a {setup.card.name} is not"
-    elif setup.stage == 3:
+    elif capability and capability < _FIRST_CARD_TO_COMPILE_FOR:
+        problem = "needs an Ampere card or newer, and this one is sm_{}{}".format(*capability)
+    elif stage == 3:
         problem = "does not work under ZeRO-3, which gathers weights inside the blocks"
     else:
         return

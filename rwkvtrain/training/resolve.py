@@ -1,43 +1,162 @@
-"""Fill in the settings that the flags left open. `job.prepare` applies these in this order."""
+"""Decide a run's settings. `resolve` is the whole of it, from the top, with every check.
+
+It writes nothing and opens no weights. What it cannot know by itself, it asks of a `Site`: this
+machine for `finetune` and `plan`, or other hardware on paper for `plan --gpus`.
+"""
 
 import dataclasses
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.flags import Arguments
 from rwkvtrain.config.rates import default_lr_final, tuning_rates
-from rwkvtrain.config.settings import Settings
+from rwkvtrain.config.schedule import NEW_RUN
+from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.readers import hub_sets, named
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.engine.zero_config import EngineConfig
-from rwkvtrain.models.families import family_of
-from rwkvtrain.models.io.stored import StoredModel, address
+from rwkvtrain.inference import model_loading
+from rwkvtrain.models.families import family_of, new_spec
+from rwkvtrain.models.io import opening
+from rwkvtrain.models.io.stored import address
 from rwkvtrain.models.spec import Adapter, ModelSpec
+from rwkvtrain.planning import batching
+from rwkvtrain.planning.cards import Card
+from rwkvtrain.planning.costs import Costs, Setup
+from rwkvtrain.planning.forecast import DataSize, Forecast
+from rwkvtrain.planning.workload import Workload
+from rwkvtrain.training import limits, resume
+from rwkvtrain.training.checkpoint import Checkpoint
+from rwkvtrain.training.run_folder import RunFolder
 
 
-def with_precision(
-    settings: Settings, config: EngineConfig, card: hardware.Capability | None
+@dataclass(frozen=True)
+class Outline:
+    """What is known of a stored model before it is built."""
+
+    spec: ModelSpec
+    ctx_len: int | None = None
+    loose_adapter: Adapter | None = None  # one that came without its run
+
+
+@dataclass(frozen=True)
+class Sizes:
+    data: DataSize
+    work: Workload
+    card: Card
+
+
+class Site(Protocol):
+    """Where a run would take place. `resolve` asks each question once, in this order."""
+
+    processes: int
+
+    def capability(self, settings: Settings) -> hardware.Capability | None:
+        """Of the GPU, or None for a CPU."""
+
+    def outline(self, settings: Settings, start: Checkpoint | None) -> Outline | None:
+        """Of the checkpoint, or else of --load_model; None for a new model."""
+
+    def sizes(self, settings: Settings, spec: ModelSpec, start: Checkpoint | None) -> Sizes:
+        """The slow part. `spec` lacks the vocabulary of a new model, which the data decides."""
+
+    def largest_batch(self, costs: Costs, limit: int) -> int:
+        """Only for --batch_size auto."""
+
+
+@dataclass(frozen=True)
+class Resolved:
+    forecast: Forecast  # which holds the final settings, and the schedule that follows from them
+    engine: EngineConfig
+    asked: Settings  # before a resume adjusted the batch, which the next one compares with
+
+
+def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resolved:
+    """`start` is the checkpoint to resume. Only --device and --kernel may still be `auto`."""
+    # The flags, laid over the saved run's settings.
+    settings = resume.over_saved(arguments, start) if start else arguments.settings
+    settings = settings.with_choices(proj_dir=str(RunFolder.named_by(arguments.settings).path))
+    limits.check_data_flags(settings)
+
+    # The hardware, the DeepSpeed JSON and the launcher.
+    processes, capability = site.processes, site.capability(settings)
+    engine = EngineConfig.read(settings, on_cpu=capability is None)
+    limits.check_step(settings, processes)
+    settings = asked = engine.apply(settings, processes)
+    limits.check_step(settings, processes)  # the JSON may have set the batch
+    limits.check_rates(settings)
+    settings = _with_precision(settings, engine, capability)
+
+    # The model's outline.
+    outline = site.outline(settings, start)
+    if start and outline:
+        settings = resume.inherit(settings, start, outline.spec)
+        settings = resume.keep_global_batch(settings, start, processes)
+        # The JSON may fix another accumulation than the one that was just chosen.
+        engine.apply(settings.with_choices(grad_accum=settings.grad_accum), processes)
+    elif outline:
+        settings = _with_stored_model(settings, outline)
+    spec = outline.spec if outline else new_spec(settings.model, tokenizer_size=1)
+    limits.check_combinations(settings, engine.stage)
+    limits.check_speed_flags(settings, spec, capability, engine.stage)
+    model_loading.check_window(spec, settings)
+
+    # The sizes of the data and the model. All that needs neither has been checked by now.
+    sizes = site.sizes(settings, spec, start)
+    settings = _with_model_defaults(settings, sizes.work.spec)
+    settings = _with_absolute_paths(settings, engine)
+    setup = Setup.of(sizes.card, processes, engine)
+    costs = Costs(settings, sizes.work, setup, ragged=bool(sizes.data.lengths))
+
+    # The split of the batch.
+    if settings.batch_size == AUTO_BATCH:
+        limit = batching.most_useful(settings, processes, sizes.data.windows)
+        if start and start.identity.processes == processes:  # the same split gives the same bits
+            limit = min(limit, start.settings.batch_size)
+        settings = batching.with_batch(settings, site.largest_batch(costs, limit), processes)
+    # --batch_size and --grad_accum now give the global batch. If it were recorded as well, a resume
+    # on another number of processes would find the three in conflict.
+    settings = dataclasses.replace(settings, global_batch=None)
+
+    # The schedule.
+    resumed_at = NEW_RUN
+    if start:
+        resumed_at = resume.start_of_schedule(settings, start, processes, sizes.data)
+    forecast = Forecast(dataclasses.replace(costs, settings=settings), sizes.data, resumed_at)
+    if start:
+        resume.review_changes(forecast.schedule, start, processes)
+    limits.check_batch(forecast)
+    return Resolved(forecast, engine, asked)
+
+
+def continued_adapter(settings: Settings, loose: Adapter | None) -> Adapter | None:
+    """A LoRA that came without its run is trained on as it is; a lone state, by --tune_state."""
+    tunes_only_a_state = settings.tune_state and not settings.lora_rank
+    return loose if loose and (loose.rank or tunes_only_a_state) else None
+
+
+def _with_precision(
+    settings: Settings, engine: EngineConfig, capability: hardware.Capability | None
 ) -> Settings:
-    precision = hardware.choose_precision(settings.precision, card)
+    precision = hardware.choose_precision(settings.precision, capability)
     if settings.precision == "auto":
-        precision = config.allowed_precision(precision)
-    if config.json and not config.stage:
-        console.say(f"{config.label} has no ZeRO stage, so its settings run without DeepSpeed")
+        precision = engine.allowed_precision(precision)
+    if engine.json and not engine.stage:
+        console.say(f"{engine.label} has no ZeRO stage, so its settings run without DeepSpeed")
     return settings.with_choices(precision=precision)
 
 
-def continued_adapter(settings: Settings, stored: StoredModel | None) -> Adapter | None:
-    """A LoRA that came without its run is trained on as it is; a lone state, by --tune_state."""
-    if not (stored and stored.loose_adapter and stored.adapter):
-        return None
-    tunes_only_a_state = settings.tune_state and not settings.lora_rank
-    return stored.adapter if stored.adapter.rank or tunes_only_a_state else None
-
-
-def with_adapter(settings: Settings, adapter: Adapter) -> Settings:
-    """With the shape of the adapter that the run goes on training."""
+def _with_stored_model(settings: Settings, outline: Outline) -> Settings:
+    """With its window, and with the shape of an adapter that the run goes on training."""
+    opening.check_flags(settings.model, outline.spec)
+    settings = settings.with_defaults(ctx_len=outline.ctx_len or settings.ctx_len)
+    if not (adapter := continued_adapter(settings, outline.loose_adapter)):
+        return settings
+    console.say(f"Training goes on with the adapter {settings.load_model}, over {adapter.base}")
     own: dict[str, Any] = {"lora_rank": adapter.rank, "tune_state": adapter.state}
     own |= {"lora_alpha": adapter.alpha or None, "lora_targets": tuple(adapter.targets)}
     for name, value in (own | {"add_tokens": None}).items():
@@ -50,7 +169,7 @@ def with_adapter(settings: Settings, adapter: Adapter) -> Settings:
     return settings.with_choices(**own)
 
 
-def with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
+def _with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
     defaults: dict[str, float] = dict(family_of(spec).defaults)
     if settings.load_model:
         defaults["lr_init"] = tuning_rates(settings).default
@@ -66,12 +185,12 @@ def with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
     )
 
 
-def with_absolute_paths(settings: Settings, config: EngineConfig) -> Settings:
+def _with_absolute_paths(settings: Settings, engine: EngineConfig) -> Settings:
     """So that config.yaml works from any folder."""
     names = ["load_model", "base_model", "cache_dir", "add_tokens"]
     if (settings.tokenizer or "").lower() not in vocabulary.NAMES:
         names.append("tokenizer")
-    paths: dict[str, Any] = {"deepspeed": address(config.name) if config.name else None}
+    paths: dict[str, Any] = {"deepspeed": address(engine.name) if engine.name else None}
     paths |= {name: address(value) for name in names if (value := getattr(settings, name))}
     paths |= {
         flag: tuple(map(_absolute_source, getattr(settings, flag))) for flag in loading.SPLITS

@@ -2,50 +2,66 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from rwkvtrain.base import console
+from rwkvtrain.base import console, provenance
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config import flags, recipe_file
-from rwkvtrain.config.commands import COMMANDS
+from rwkvtrain.base.provenance import Change, Provenance
+from rwkvtrain.base.run_record import RunRecord
+from rwkvtrain.config import recipe_file
 from rwkvtrain.config.flag import OnResume
+from rwkvtrain.config.flags import Arguments
 from rwkvtrain.config.recipe_file import Typed
-from rwkvtrain.config.schedule import largest_divisor
+from rwkvtrain.config.schedule import CurvePoint, Schedule, Start, largest_divisor
 from rwkvtrain.config.sections import DENSE, READING
 from rwkvtrain.config.settings import AUTO_BATCH, FLAGS, Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.tokenization import added_tokens, vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.io import weights
-from rwkvtrain.models.io.weights import StoredModel
-from rwkvtrain.training import checkpoint, metrics
-from rwkvtrain.training.checkpoint import Checkpoint
-from rwkvtrain.training.run_folder import RunFolder, run_of
+from rwkvtrain.models.io.stored import StoredModel
+from rwkvtrain.models.spec import ModelSpec, default_head_size
+from rwkvtrain.planning.forecast import DataSize
+from rwkvtrain.training.checkpoint import Checkpoint, Progress
 
 _FIXED = [name for name, flag in FLAGS.items() if flag.on_resume is OnResume.FIXED]
+_REPORTED = [name for name, flag in FLAGS.items() if flag.on_resume is OnResume.REPORTED]
+# The groups of flags that say how the steps are taken, and not what is scored or kept.
+_OF_THE_UPDATE = ("optimizer", "adapter")
+_OF_THE_STEPS = (*_OF_THE_UPDATE, "length", "batch", "device", "engine")
+_OF_THE_RATE = ("lr_init", "lr_final", "lr_schedule", "warmup_steps", "warmup_tokens")
+_OF_THE_SCORES = ("valid_file", "test_file", "eval_windows")
+_NOTABLE_LIFT = 1.5  # of the learning rate, from one step to the next
 
 
-def saved_settings(start: Checkpoint) -> Settings:
-    return flags.parse("finetune", [f"--config={start.folder / checkpoint.CONFIG}"])
-
-
-def over_saved(asked: Settings, parse: Callable[[Typed], Settings], start: Checkpoint) -> Settings:
+def over_saved(arguments: Arguments, start: Checkpoint) -> Settings:
     """The run's own settings wherever none is given.
 
     A command that names the data is a whole one, so it describes its machine afresh.
     """
-    saved = recipe_file.read(start.folder / checkpoint.CONFIG)
-    of_the_run = {name for name in saved if not FLAGS[name].per_launch}
-    settings = parse({name: saved[name] for name in of_the_run} if asked.data_file else saved)
+    asked, saved = arguments.settings, start.recipe | _scored_since(start)
+    of_the_run = {name: typed for name, typed in saved.items() if not FLAGS[name].per_launch}
+    settings = arguments.over(of_the_run if asked.data_file else saved)
     if start.identity.reading != READING:
         console.say(
             "This run began under an earlier release, and goes on reading its data as it did then. "
             "Newer runs read differently: they add BOS, and use more fields of a chat."
         )
-    inherited = (settings.given - asked.given) & of_the_run
+    inherited = (settings.given - asked.given) & {*of_the_run, "base_model"}
     return dataclasses.replace(settings, inherited=inherited, reading=start.identity.reading)
+
+
+def _scored_since(start: Checkpoint) -> Typed:
+    """A resume that took no step may have chosen other data to score, and wrote no checkpoint."""
+    run = RunRecord.holding(start.folder)
+    latest = provenance.read(run.path)
+    if not (latest and latest.step == start.progress.step and run.config.is_file()):
+        return {}
+    chosen = recipe_file.read(run.config)
+    return {name: chosen[name] for name in _OF_THE_SCORES if name in chosen}
 
 
 @contextmanager
@@ -60,60 +76,64 @@ def inheritance_explained(settings: Settings) -> Iterator[None]:
         raise
 
 
-def inherit(settings: Settings, start: Checkpoint, stored: StoredModel) -> Settings:
+def read_weights(settings: Settings, start: Checkpoint) -> StoredModel:
+    """An adapter's base may have moved to where --load_model or --base_model says."""
+    base = None if "base_model" in settings.inherited else settings.base_model
+    places = filter(None, (settings.load_model, settings.base_model))
+    hints = [name for name in places if Path(name).expanduser().exists()]
+    return weights.read_model(str(start.folder), base, hints, checked=True)
+
+
+def inherit(settings: Settings, start: Checkpoint, spec: ModelSpec) -> Settings:
     """Refuse another model or data order, and fill in what the flags leave open."""
-    saved = saved_settings(start)
+    saved = start.settings
     for name in _FIXED:
-        now, before = getattr(settings, name), getattr(saved, name)
-        if name == "quant":
-            now, before = now or DENSE, before or DENSE
+        now, before = (_in_effect(name, found, spec) for found in (settings, saved))
         if name in settings.given and now != before:
             raise _changed(f"--{name} is {now}", start, before)
-    if settings.vocab_size not in (None, stored.spec.vocab_size):
-        raise _changed(f"--vocab_size is {settings.vocab_size}", start, stored.spec.vocab_size)
+    if settings.vocab_size not in (None, spec.vocab_size):
+        raise _changed(f"--vocab_size is {settings.vocab_size}", start, spec.vocab_size)
     wants_ffn_pre = (settings.model_type or "").endswith("ffnPre")
-    if not stored.spec.agrees_with(settings.model) or (wants_ffn_pre and not stored.spec.ffn_pre):
+    if not spec.agrees_with(settings.model) or (wants_ffn_pre and not spec.ffn_pre):
         asked = f"{settings.model_type or 'RWKV'} {settings.spike_embedding or ''}".strip()
-        raise _changed(f"--model_type is {asked}", start, stored.spec.reading)
+        raise _changed(f"--model_type is {asked}", start, spec.reading)
     if settings.load_model and "load_model" not in settings.inherited:
-        _check_first_weights(settings.load_model, start, saved)
+        _check_first_weights(settings.load_model, start)
     inherited = {name: getattr(saved, name) for name in (*_FIXED, "load_model")}
     return settings.with_choices(**inherited)
 
 
-def base_of(settings: Settings, start: Checkpoint) -> str | None:
-    """Where an adapter's base is now, if the flags tell."""
-    names_the_base = "load_model" not in settings.inherited and not start.identity.from_adapter
-    given = settings.load_model if names_the_base else None
-    for name in filter(None, (given, settings.base_model)):
-        if (path := Path(name).expanduser()).exists():
-            return str(path.absolute())
-    return settings.base_model
+def _in_effect(name: str, settings: Settings, spec: ModelSpec) -> Any:
+    """To spell out a default is no change."""
+    defaults = {
+        "quant": DENSE,
+        "lora_alpha": settings.adapting.alpha or None,
+        "head_size": spec.head_size or default_head_size(spec.n_embd),
+    }
+    return getattr(settings, name) or defaults.get(name, getattr(settings, name))
 
 
-def _check_first_weights(name: str, start: Checkpoint, saved: Settings) -> None:
+def _check_first_weights(name: str, start: Checkpoint) -> None:
+    saved = start.settings
     try:
         same = weights.read_version(name, start.identity.first_weights) is not None
     except UserError:  # the file is no longer needed, so it may be gone
         same = saved.load_model is not None
     path = Path(name).expanduser().absolute()
-    is_a_run = RunFolder(path.parent if path.name == "final" else path).steps()
-    if not same and is_a_run and str(path) == saved.load_model:
+    if not same and RunRecord.holding(path).steps() and str(path) == saved.load_model:
         console.say(f"{name} has been trained further since. This run has its own weights by now.")
     elif not same:
         raise _changed(f"--load_model is {name}", start, saved.load_model or "a new model")
 
 
-def tokenizer_of(settings: Settings, stored: StoredModel, start: Checkpoint) -> Tokenizer:
-    """The checkpoint's own, after refusing a --tokenizer that is another."""
-    own, name = stored.tokenizer, settings.tokenizer
-    assert own
-    saved = saved_settings(start)
+def check_tokenizer(settings: Settings, own: Tokenizer, start: Checkpoint) -> None:
+    """Refuse flags that ask for another than the checkpoint's `own`."""
+    name, saved = settings.tokenizer, start.settings
     if settings.add_tokens and "add_tokens" not in settings.inherited:
         _check_added_tokens(settings.add_tokens, start)
     is_learned = vocabulary.LEARNED.get((name or "").lower()) == own.kind
     if name is None or is_learned or "tokenizer" in settings.inherited:
-        return own
+        return
     try:
         named = vocabulary.load(name)
         if added := settings.add_tokens or saved.add_tokens:
@@ -123,7 +143,6 @@ def tokenizer_of(settings: Settings, stored: StoredModel, start: Checkpoint) -> 
         same = Path(name).name == Path(saved.tokenizer or "").name
     if not same:
         raise _changed(f"--tokenizer is {name}", start, f"another, of the {own.kind} kind")
-    return own
 
 
 def _check_added_tokens(name: str, start: Checkpoint) -> None:
@@ -134,62 +153,154 @@ def _check_added_tokens(name: str, start: Checkpoint) -> None:
         raise _changed(f"--add_tokens {name} has new tokens", start, "another vocabulary")
 
 
-def check_data(fingerprints: dict[str, str], settings: Settings, start: Checkpoint) -> None:
-    before = start.identity.data
-    if fingerprints["data_file"] != before["data_file"]:
-        saved = saved_settings(start)
+def check_data(fingerprints: dict[str, str], start: Checkpoint) -> None:
+    if fingerprints["data_file"] != start.identity.data["data_file"]:
+        saved = start.settings
         held = f" less --valid_fraction {saved.valid_fraction}" if saved.valid_fraction else ""
         had = f"other tokens, from {' '.join(saved.data_file[:3])}{held}"
         raise _changed("The training data (--data_file) has changed", start, had)
-    progress = start.progress
-    other_windows = settings.eval_windows != saved_settings(start).eval_windows
-    if other_windows or fingerprints.get("valid_file") != before.get("valid_file"):
-        console.say("Changed on resume: the validation data, so the best score starts afresh")
-        if progress.best_step:
-            progress.earlier_best_steps.append(progress.best_step)
-        progress.best_valid_loss = progress.best_step = None
-        progress.valid_loss = progress.first_valid_loss = None
-    elif start.format == 1:
-        progress.first_valid_loss = metrics.first_valid_loss(
-            RunFolder(run_of(start.folder)).metrics
-        )
 
 
 def keep_global_batch(settings: Settings, start: Checkpoint, processes: int) -> Settings:
     """Adjust accumulation to a new process count or batch size, unless the user changed it."""
-    saved, identity = saved_settings(start), start.identity
-    before = saved.batch_size * saved.grad_accum * identity.processes
+    before, identity = start.global_batch, start.identity
     deliberate = "grad_accum" in settings.given and settings.grad_accum != identity.asked_grad_accum
     if settings.batch_size == AUTO_BATCH:
         kept = None if deliberate else math.ceil(before / processes) * processes
-        if (wanted := settings.global_batch or kept) != before:
-            console.warn(f"The global batch of {before} changes. The data order carries on.")
-        return dataclasses.replace(settings, global_batch=wanted)
-    deliberate = deliberate or bool(settings.global_batch)
-    share, size = before // processes, settings.batch_size
-    if not deliberate and before % processes == 0:
-        is_new_size = "batch_size" in settings.given and size != identity.asked_batch_size
-        if share % size and (processes != identity.processes or not is_new_size):
-            size = largest_divisor(share, size)
-        if share % size == 0:
-            if (size, share // size) != (settings.batch_size, settings.grad_accum):
-                console.say(
-                    f"Keeping the global batch of {before} with --batch_size {size} and "
-                    f"--grad_accum {share // size}"
-                )
-            return dataclasses.replace(settings, batch_size=size, grad_accum=share // size)
-    if (now := size * settings.grad_accum * processes) != before:
-        console.warn(f"The global batch changes from {before} to {now}. The data order carries on.")
-    return settings
+        return dataclasses.replace(settings, global_batch=settings.global_batch or kept)
+    if deliberate or settings.global_batch or before % processes:
+        return settings
+    per_process, size = before // processes, settings.batch_size
+    is_new_size = "batch_size" in settings.given and size != identity.asked_batch_size
+    if per_process % size and (processes != identity.processes or not is_new_size):
+        size = largest_divisor(per_process, size)
+    if per_process % size:
+        return settings
+    grad_accum = per_process // size
+    if (size, grad_accum) != (settings.batch_size, settings.grad_accum):
+        console.say(
+            f"Keeping the global batch of {before} with --batch_size {size} and "
+            f"--grad_accum {grad_accum}"
+        )
+    return dataclasses.replace(settings, batch_size=size, grad_accum=grad_accum)
 
 
-def report_changes(settings: Settings, start: Checkpoint) -> None:
-    saved = saved_settings(start)
-    for name, flag in COMMANDS["finetune"].flags.items():
-        before, now = getattr(saved, name), getattr(settings, name)
-        if flag.on_resume is OnResume.REPORTED and before != now:
-            shown = ["unset" if value is None else value for value in (before, now)]
-            console.say(f"Changed on resume: --{name} {shown[0]} -> {shown[1]}")
+def start_of_schedule(
+    settings: Settings, start: Checkpoint, processes: int, data: DataSize
+) -> Start:
+    """With another global batch, the learning rate goes on from the point that it had reached."""
+    progress, saved = start.progress, start.settings
+    warm_ups = {(found.warmup_steps, found.warmup_tokens) for found in (settings, saved)}
+    anchor = progress.rate_anchor if len(warm_ups) == 1 else CurvePoint()
+    resumed_at = Start(progress.step, progress.windows, anchor)
+    if settings.windows_per_step(processes) == start.global_batch:
+        return resumed_at
+    so_far = Schedule(
+        settings, data.windows, data.tokens_per_window, start.global_batch, resumed_at
+    )
+    # Mini-epochs are rounded up to whole steps, so a larger batch could add one to a finished run.
+    is_finished = so_far.steps == progress.step
+    return Start(progress.step, progress.windows, so_far.curve_point(progress.step), is_finished)
+
+
+def review_changes(schedule: Schedule, start: Checkpoint, processes: int) -> None:
+    """Say what differs from the checkpoint. A finished run's result keeps its own settings."""
+    changes = _changes(schedule, start)
+    if schedule.steps == start.progress.step:
+        _refuse_relabelling(changes, start, processes)
+        return
+    for change in changes:
+        if change.name == "global_batch":
+            console.warn(
+                f"The global batch changes from {change.before} to {change.after}. The data order "
+                "and the learning rate's curve carry on."
+            )
+        else:
+            console.say(f"Changed on resume: {change}")
+    if any(x.name in _OF_THE_RATE or FLAGS[x.name].group == "length" for x in changes):
+        _announce_rate(schedule, start)
+
+
+def _changes(schedule: Schedule, start: Checkpoint) -> list[Change]:
+    pairs = {x: (getattr(start.settings, x), getattr(schedule.settings, x)) for x in _REPORTED}
+    pairs["global_batch"] = start.global_batch, schedule.global_batch
+    step = start.progress.step
+    return [Change(step, name, old, new) for name, (old, new) in pairs.items() if old != new]
+
+
+def _refuse_relabelling(changes: list[Change], start: Checkpoint, processes: int) -> None:
+    step, on_other_hardware = start.progress.step, processes != start.identity.processes
+    for change in changes:
+        follows_from_hardware = change.name == "global_batch" and on_other_hardware
+        if FLAGS[change.name].group in _OF_THE_UPDATE and not follows_from_hardware:
+            what = "The global batch" if change.name == "global_batch" else f"--{change.name}"
+            before, after = ("unset" if x is None else x for x in (change.before, change.after))
+            raise UserError(
+                f"{what} is {after}, but {start.folder} was trained with {before}, and no step is "
+                "left to take. For a new run with these flags, choose another --proj_dir. To train "
+                f"this one on, also ask for more than its {console.count(step, 'step')}."
+            )
+    if any(FLAGS[change.name].group == "length" for change in changes):
+        console.warn(
+            f"The run has taken {console.count(step, 'step')}, which is the length that you ask "
+            "for or more. Nothing is trained, and config.yaml keeps the length that it ran under."
+        )
+
+
+def _announce_rate(schedule: Schedule, start: Checkpoint) -> None:
+    progress, step = start.progress, start.progress.step
+    earlier = dataclasses.replace(
+        schedule,
+        settings=start.settings,
+        global_batch=start.global_batch,
+        start=Start(step, progress.windows, progress.rate_anchor),
+    )
+    last, first = earlier.lr(step), schedule.lr(step + 1)
+    course = (
+        f"was {last:.2e} at step {step:,}, is {first:.2e} at the next, and ends at "
+        f"{schedule.lr(schedule.steps):.2e} at step {schedule.steps:,}"
+    )
+    is_asked_for = any(
+        getattr(start.settings, x) != getattr(schedule.settings, x) for x in _OF_THE_RATE
+    )
+    is_warming_up = schedule.curve_point(step).warmed < 1
+    if first > _NOTABLE_LIFT * last and not (is_asked_for or is_warming_up):
+        console.warn(
+            f"The learning rate jumps, as the schedule is laid out anew for the longer run: it "
+            f"{course}. To go on without a jump, add --lr_schedule constant --lr_init {last:.3g}."
+        )
+    else:
+        console.say(f"The learning rate {course}")
+
+
+def carried_over(
+    start: Checkpoint, now: Provenance, schedule: Schedule
+) -> tuple[Progress, Provenance]:
+    """The checkpoint's counters and scores, as far as they hold for the run `now`."""
+    earlier, step = start.provenance, start.progress.step
+    progress = dataclasses.replace(start.progress, rate_anchor=schedule.start.anchor)
+    now = dataclasses.replace(now, step=step, changes=list(earlier.changes))
+    if schedule.steps > step:
+        changes = _changes(schedule, start)
+        now.changes += [change for change in changes if FLAGS[change.name].group in _OF_THE_STEPS]
+    else:
+        now.settings = _as_trained(now.settings, recipe_file.as_record(start.settings))
+    now.keep_comparable_scores(earlier)
+    if now.scored_on("valid") != earlier.scored_on("valid"):
+        console.say("Changed on resume: the validation data, so the best score starts afresh")
+        if progress.best_step:
+            progress.earlier_best_steps = [*progress.earlier_best_steps, progress.best_step]
+        progress.best_valid_loss = progress.best_step = None
+        progress.valid_loss = progress.first_valid_loss = None
+    if "test_loss" in earlier.before and "test_loss" not in now.before:
+        console.say("Changed on resume: the test data, so the score before training is dropped")
+    return progress, now
+
+
+def _as_trained(now: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """A launch that takes no step decides only what is scored, and where things are."""
+    chosen = {name: saved if flag.group in _OF_THE_STEPS else now for name, flag in FLAGS.items()}
+    return {name: record[name] for name, record in chosen.items() if name in record}
 
 
 def _changed(what: str, start: Checkpoint, had: object) -> UserError:

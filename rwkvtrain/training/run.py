@@ -3,8 +3,10 @@
 import math
 import textwrap
 from contextlib import ExitStack
+from pathlib import Path
 
-from rwkvtrain.base import console, hardware
+from rwkvtrain.base import caller, console, hardware
+from rwkvtrain.config.flags import Arguments
 from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.data import loading, preview
 from rwkvtrain.engine.base import Engine
@@ -17,20 +19,21 @@ from rwkvtrain.models.loss import Objective
 from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import out_of_memory, summary
 from rwkvtrain.planning.watch import SpeedWatch
-from rwkvtrain.training import job, limits, metrics, signals, tensorboard_log, verdict
-from rwkvtrain.training.checkpoint import Checkpoint, Progress, Writer
+from rwkvtrain.training import job, signals, tensorboard_log, verdict
+from rwkvtrain.training.checkpoint import Checkpoint, Writer
 from rwkvtrain.training.metrics import Reporter
-from rwkvtrain.training.run_folder import RunFolder, run_of
+from rwkvtrain.training.run_folder import RunFolder, keep_for_adapter
 from rwkvtrain.training.saver import Saver
 from rwkvtrain.training.trainer import Result, Trainer
 
 _SHOWN_CHARACTERS = 240  # of each part of the example
 
 
-def train(parse: job.Parse, started: float) -> Result:
+@caller.isolated()
+def train(arguments: Arguments, started: float) -> Result:
     console.forget_said()
-    settings, world = parse(None), World.from_environment()
-    folder = job.folder_of(settings)
+    settings, world = arguments.settings, World.from_environment()
+    folder = RunFolder.named_by(settings)
     if settings.tensorboard:
         tensorboard_log.require()  # before the wait for the data
     with ExitStack() as stack:
@@ -38,14 +41,11 @@ def train(parse: job.Parse, started: float) -> Result:
         lock = stack.enter_context(folder.claimed()) if world.rank == 0 else None
         with Rendezvous(world, settings.timeout) as rendezvous:
             start = folder.find_start(settings)
-            ready = job.prepare(parse, start, rendezvous)
-        settings, schedule = ready.settings, ready.schedule
-        progress = start.progress if start else Progress()
-        limits.check_batch(ready.forecast)
+            ready = job.prepare(arguments, start, rendezvous)
+        settings, schedule, progress = ready.settings, ready.schedule, ready.progress
         _show_an_example(ready)
         summary.announce(ready.forecast)
         text_bytes = _text_bytes(ready)
-        test_before = _test_before(start, ready) if start else None
 
         stack.enter_context(out_of_memory.memory_explained(settings))
         objective = Objective(ready.model, settings.logit_penalty)
@@ -57,22 +57,22 @@ def train(parse: job.Parse, started: float) -> Result:
         _announce(engine, schedule, start)
         costs = ready.forecast.costs
         console.say(start_graphs(engine, settings, costs.ragged, costs.beside_graphs()))
-        if world.rank == 0:
-            folder.begin(ready.recipe, progress.step)
+        if world.rank == 0 and ready.model.adapter:
+            keep_for_adapter(Path(ready.model.adapter.base), folder.path)
         writer = Writer(
             engine=engine,
             settings=settings,
             model=ready.model,
             tokenizer=ready.tokenizer,
             identity=ready.identity,
-            recipe=ready.recipe,
+            provenance=ready.provenance,
             lock=lock,
         )
         saver = stack.enter_context(Saver(writer, ready.forecast))
         stop = stack.enter_context(signals.signals_deferred())
         watch = SpeedWatch(ready.forecast, ready.backend.name)
         with (
-            Reporter(folder.metrics, schedule, progress, watch.note, test_before) as reporter,
+            Reporter(schedule, progress, watch.note) as reporter,
             Feed(ready.sampler, ready.device) as feed,
             cpu_runtime.tuned(ready.backend),
         ):
@@ -83,6 +83,8 @@ def train(parse: job.Parse, started: float) -> Result:
                 feed=feed,
                 engine=engine,
                 progress=progress,
+                provenance=ready.provenance,
+                start=start,
                 folder=folder,
                 saver=saver,
                 reporter=reporter,
@@ -94,7 +96,7 @@ def train(parse: job.Parse, started: float) -> Result:
         done = f"{console.count(result.steps, 'step')}, {result.tokens:,} tokens"
         console.say(f"Done: {done}{reporter.summary()}. The model is in {result.final}.")
         if trainer.test_score and ready.data.test_part:
-            figures = scoring.figures(trainer.test_score, ready.data.test_part, ready.tokenizer)
+            figures = scoring.figures(trainer.test_score, [ready.data.test_part], ready.tokenizer)
             shown = (f"{name} {value}" for name, value in scoring.labelled(figures).items())
             console.say(f"Test: {'; '.join(shown)}")
         verdict.announce(result, progress, ready.forecast, folder)
@@ -112,15 +114,6 @@ def _text_bytes(ready: job.Job) -> dict[str, int | None]:
         for split, part in scored.items()
         if part
     }
-
-
-def _test_before(start: Checkpoint, ready: job.Job) -> metrics.Record | None:
-    """The score from before training, which cannot be taken again, if it is still comparable."""
-    found = metrics.line_of_step_0(RunFolder(run_of(start.folder)).metrics, "test_loss_before")
-    if found and start.identity.data.get("test_file") != ready.identity.data.get("test_file"):
-        console.say("Changed on resume: the test data, so the score before training is dropped")
-        return None
-    return found
 
 
 def _show_an_example(ready: job.Job) -> None:

@@ -1,62 +1,43 @@
-"""A run's folder: who may write to it, which checkpoint to resume, and which to keep."""
+"""Write to a run's folder: its lock, where a resume starts, its record, and pruning.
 
-import re
+We delete only files that we wrote. Whatever else is in the way is set aside under another name.
+"""
+
+import dataclasses
 import shutil
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import SoftFileLease, Timeout
 
-from rwkvtrain.base import checksums, console, files
+from rwkvtrain.base import checksums, console, files, provenance, run_record
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.provenance import Provenance
+from rwkvtrain.base.run_record import MODEL, PROVENANCE, STATE, Line, RunRecord
 from rwkvtrain.config import recipe_file
 from rwkvtrain.config.settings import LATEST, Settings
-from rwkvtrain.training import checkpoint
 from rwkvtrain.training.checkpoint import Checkpoint
 
 _HEARTBEATS_OF_A_LIVE_RUN = 4
 
 
-@dataclass(frozen=True)
-class RunFolder:
-    path: Path
-
-    @property
-    def config(self) -> Path:
-        return self.path / checkpoint.CONFIG
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def final(self) -> Path:
-        return self.path / "final"
-
-    @property
-    def stopped(self) -> Path:
-        """Exists after a clean stop short of the end; job scripts requeue on it."""
-        return self.path / "stopped"
-
-    @property
-    def stop_request(self) -> Path:
-        """Whoever creates it asks the run to save and stop."""
-        return self.path / "stop"
-
-    def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step:08}"
-
-    def steps(self) -> list[int]:
-        names = (path.name for path in self.path.glob("checkpoints/step-*"))
-        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name))
+class RunFolder(RunRecord):
+    @classmethod
+    def named_by(cls, settings: Settings) -> "RunFolder":
+        """Where the run is written: --proj_dir, or else the run that --resume names."""
+        if settings.resume and settings.resume != LATEST and "proj_dir" not in settings.given:
+            folder = cls.holding(Path(settings.resume).expanduser())
+            if folder.steps():
+                return folder
+        return cls(Path(settings.proj_dir).expanduser().absolute())
 
     @contextmanager
     def claimed(self) -> Iterator[SoftFileLease]:
         """Keep other runs out. Rank 0 does this before anyone looks inside."""
-        if self.path.exists() and not self.path.is_dir():
+        existed = self.path.exists()
+        if existed and not self.path.is_dir():
             raise UserError(f"--proj_dir {self.path} is a file. Name a folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         lock = self._acquire(self.path / ".lock")
@@ -66,8 +47,9 @@ class RunFolder:
             yield lock
         finally:
             lock.release()
-            with suppress(OSError):
-                self.path.rmdir()  # only if the run failed before it wrote anything
+            if not existed:
+                with suppress(OSError):
+                    self.path.rmdir()  # only if the run failed before it wrote anything
 
     def _acquire(self, path: Path) -> SoftFileLease:
         lock = files.lease(path)
@@ -86,18 +68,18 @@ class RunFolder:
 
     def find_start(self, settings: Settings) -> Checkpoint | None:
         """The checkpoint to go on from. Refuses to overwrite a run unasked."""
+        source: RunRecord = self
         if settings.resume in (None, LATEST):
-            source = self
             if settings.resume is None or not self.steps():
                 self._refuse_existing(settings)
                 return None
         else:
             folder = Path(settings.resume or "").expanduser()
-            source = RunFolder(run_of(folder))
+            source = RunRecord.holding(folder)
+            _refuse_final_model(folder, source)
             if source.path.resolve() != self.path.resolve():
                 self._refuse_existing(settings)
-            is_checkpoint = (folder / checkpoint.STATE).exists() or folder.name.startswith("step-")
-            if is_checkpoint or not source.steps():
+            if run_record.is_checkpoint(folder) or not source.steps():
                 return _named_checkpoint(folder)
         for step in reversed(source.steps()):
             if not (damage := checksums.find_damage(folder := source.checkpoint(step))):
@@ -109,7 +91,7 @@ class RunFolder:
         )
 
     def _refuse_existing(self, settings: Settings) -> None:
-        logged = self._is_ours and self.metrics.is_file() and b'"loss"' in self.metrics.read_bytes()
+        logged = self._has_our_config and any("loss" in line for line in self.lines())
         if self.steps() or self.final.exists() or (logged and settings.resume is None):
             cure = "Add --resume to continue it, or choose another --proj_dir"
             if settings.resume == LATEST:
@@ -120,42 +102,131 @@ class RunFolder:
             raise UserError(f"{self.path} already holds a run. {cure}.")
 
     @property
-    def _is_ours(self) -> bool:
+    def _has_our_config(self) -> bool:
         header = recipe_file.HEADER.encode()
         return self.config.is_file() and self.config.read_bytes().startswith(header)
 
-    def begin(self, recipe: str, step: int) -> None:
-        """Make the folder that of a run at `step`. Nothing of the user's is deleted."""
-        for folder in (self.path, self.path / "checkpoints"):
+    def begin(self, now: Provenance, start: Checkpoint | None, takes_steps: bool) -> list[Line]:
+        """Make this the folder of a run that stands at `start`, and return its metrics so far.
+
+        It is called once there is something to record, so a launch that fails changes nothing.
+        """
+        for folder in (self.path, self.checkpoints):
             files.remove_drafts(folder)
+        if (self.final / MODEL).is_file() and not (self.final / PROVENANCE).exists():
+            # An earlier release's. Its figures are in the files that are about to change.
+            provenance.of_model(self.final).write(self.final)
+        lines = _history(now, start, takes_steps) if start else []
+        self._set_aside_what_is_in_the_way(start.progress.step if start else 0)
+        if start and not self.steps():
+            self._fork(start, takes_steps)
+        run_record.write_metrics(self.metrics, lines)
+        dataclasses.replace(now, before={}, after={}).write(self.path)
+        files.write_atomically(self.config, recipe_file.dump(now.settings, now.changes))
+        return lines
+
+    def _set_aside_what_is_in_the_way(self, step: int) -> None:
+        foreign = [] if provenance.read(self.path) else [self.path / PROVENANCE]
+        if not self._has_our_config:
+            foreign += [self.config] if self.steps() else [self.config, self.metrics]
+        for path in filter(Path.is_file, foreign):
+            console.say(f"Your {path} is kept as {files.set_aside(path).name}")
         abandoned = [self.checkpoint(found) for found in self.steps() if found > step]
-        if abandoned and self.metrics.is_file():
-            shutil.copy(self.metrics, files.spare_name(self.metrics))
+        if self.metrics.is_file():
+            has_foreign_lines = None in run_record.read_metrics(self.metrics)
+            if abandoned or has_foreign_lines:
+                copy = files.spare_name(self.metrics)
+                shutil.copy(self.metrics, copy)
+                why = "lines that are not this run's" if has_foreign_lines else "later steps"
+                console.say(f"{self.metrics} has {why}, and is kept as {copy.name}")
         for later in abandoned:
             console.say(f"Setting {later} aside as {files.set_aside(later).name}")
-        if not self._is_ours:
-            in_the_way = (self.config,) if self.steps() else (self.config, self.metrics)
-            for path in filter(Path.is_file, in_the_way):
-                console.say(f"Your {path} is kept as {files.set_aside(path).name}")
-        files.write_atomically(self.config, recipe)
+
+    def _fork(self, start: Checkpoint, takes_steps: bool) -> None:
+        """The new run may never beat the best score that it inherits, so it needs those weights."""
+        progress, source = start.progress, RunRecord.holding(start.folder)
+        needed = {} if takes_steps else {progress.step: start.folder}
+        if best := progress.best_step:
+            needed[best] = start.folder if best == progress.step else source.checkpoint(best)
+        for step, folder in needed.items():
+            if checksums.find_damage(folder):
+                console.say(f"The best checkpoint so far, of step {step}, is not in {source.path}")
+                continue
+            with files.publish_folder(self.checkpoint(step)) as draft:
+                for name in (*checksums.read(folder), checksums.NAME):
+                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(folder / name, draft / name)
 
     def prune(self, keep_last: int, spared: Collection[int | None]) -> None:
         outdated = self.steps()[:-keep_last] if keep_last else []
-        for step in outdated:
-            if step not in spared:
-                files.remove_folder(self.checkpoint(step))
+        for folder in (self.checkpoint(step) for step in outdated if step not in spared):
+            if reason := _why_not_ours_to_delete(folder):
+                console.say_once(f"{folder} is kept beyond --keep_last: {reason}")
+            else:
+                files.remove_folder(folder)
 
 
-def run_of(folder: Path) -> Path:
-    """The run that a path given to --resume belongs to."""
-    folder = folder.absolute()
-    if folder.parent.name == "checkpoints" and folder.name.startswith("step-"):
-        return folder.parent.parent
-    return folder.parent if folder.name == "checkpoints" and any(folder.glob("step-*")) else folder
+def keep_for_adapter(base: Path, adapter_run: Path) -> None:
+    """Have a checkpoint's run spare it, since an adapter cannot be opened without its base."""
+    if not (base / STATE).is_file() or RunRecord.holding(base).path == base.absolute():
+        return
+    note = base / "needed-by-adapters.txt"
+    try:
+        if not note.exists() or f"{adapter_run}\n" not in note.read_text(errors="replace"):
+            with note.open("a", errors="replace") as file:
+                file.write(f"{adapter_run}\n")
+    except OSError:
+        console.warn(f"The adapter needs {base}, which its own run may prune. Keep a copy of it.")
+
+
+def _why_not_ours_to_delete(checkpoint: Path) -> str | None:
+    if checkpoint.is_symlink():
+        return "it is a link"
+    try:
+        ours = {*checksums.read(checkpoint), checksums.NAME}
+    except (UserError, OSError, KeyError):
+        return f"its {checksums.NAME} no longer tells which files the run wrote"
+    folders = {str(parent) for name in ours for parent in Path(name).parents}
+    for path in sorted(checkpoint.rglob("*")):
+        name = str(path.relative_to(checkpoint))
+        if path.is_symlink() or name not in ours | folders:
+            return f"the run did not write its {name}"
+    return None
+
+
+def _history(now: Provenance, start: Checkpoint, takes_steps: bool) -> list[Line]:
+    """The lines that led to `start`, of its own run or of the one that it is forked from."""
+    step, source = start.progress.step, RunRecord.holding(start.folder)
+    lines = [line for line in source.lines() if line["step"] <= step]
+    recorded = provenance.read(source.path) or start.provenance
+    for split in provenance.SPLITS:
+        if recorded.scored_on(split) != now.scored_on(split):
+            lines = [run_record.superseded(line, split) for line in lines]
+    if takes_steps:  # the test at an earlier end is not the run's result any more
+        lines = [run_record.superseded(x, "test") if "test_loss" in x else x for x in lines]
+    else:  # the last scores are taken again, or come back from the checkpoint
+        last = ("valid_loss", "test_loss")
+        lines = [x for x in lines if x["step"] < step or x.keys().isdisjoint(last)]
+
+    # The checkpoint knows these even if it was copied out of its run.
+    known = [(0, "valid", now.before), (0, "test", now.before), (step, "valid", now.after)]
+    for at, split, of_both_splits in known:
+        scores = run_record.scores_in(of_both_splits, split)
+        if scores and not any(x["step"] == at and run_record.scores_in(x, split) for x in lines):
+            lines.append(run_record.score_line(at, start.progress.tokens if at else 0, scores))
+    return sorted(lines, key=lambda line: line["step"])
+
+
+def _refuse_final_model(folder: Path, run: RunRecord) -> None:
+    if (folder / MODEL).is_file() and not run_record.is_checkpoint(folder):
+        cure = f"To start a new run from its weights, use --load_model {console.quoted(folder)}"
+        if run.steps():
+            cure = f"To continue its run, pass --resume {console.quoted(run.path)}. {cure}"
+        raise UserError(f"--resume {folder} is a final model, without optimizer state. {cure}.")
 
 
 def _named_checkpoint(folder: Path) -> Checkpoint:
-    if not (folder / checkpoint.STATE).exists() and not (folder / checksums.NAME).exists():
+    if not (folder / STATE).exists() and not (folder / checksums.NAME).exists():
         raise UserError(
             f"--resume {folder} is no checkpoint, nor a run that has one. To start a new run from "
             "a model's weights, use --load_model."

@@ -9,6 +9,7 @@ import torch
 
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import RunError
+from rwkvtrain.base.provenance import Provenance
 from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import Rows
@@ -17,7 +18,7 @@ from rwkvtrain.engine.base import Engine, StepResult
 from rwkvtrain.engine.feed import Feed
 from rwkvtrain.inference import scoring
 from rwkvtrain.inference.scoring import Score, score_share
-from rwkvtrain.training.checkpoint import Progress
+from rwkvtrain.training.checkpoint import Checkpoint, Progress
 from rwkvtrain.training.metrics import Reporter
 from rwkvtrain.training.run_folder import RunFolder
 from rwkvtrain.training.saver import Saver
@@ -51,6 +52,8 @@ class Trainer:
     feed: Feed
     engine: Engine
     progress: Progress
+    provenance: Provenance
+    start: Checkpoint | None
     folder: RunFolder
     saver: Saver
     reporter: Reporter
@@ -59,7 +62,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
-        self._pruning_due = True
+        self._pruning_due, self._has_begun = True, False
         self._validated_step: int | None = None
         self.test_score: Score | None = None
 
@@ -87,11 +90,15 @@ class Trainer:
                 return self._stop(reasons[0])
             if not last:
                 self.saver.warm_up()
-        if valid and progress.valid_loss is None:
+        if valid and self.provenance.after.get("valid_loss") is None:
             self._require_finite_validation(valid)
+        self._begin_record()
         self._prune()
         self.saver.save_final(self.folder.final, progress.step)
-        self.test_score = self._score("test", self.data.test) if self.data.test else None
+        if self.data.test:
+            self.test_score = self._score("test", self.data.test)
+            if self.engine.world.rank == 0:
+                self.provenance.write(self.folder.final)
         test_loss = self.test_score.loss if self.test_score else None
         if test_loss is not None and not math.isfinite(test_loss):
             raise RunError(
@@ -114,15 +121,25 @@ class Trainer:
             # The first step is repeated until the loss scale fits, so the search costs no data.
             if not (step == 1 and result.skipped and curable):
                 break
+        seconds = time.monotonic() - began
+        self._begin_record()
         progress.step, progress.windows = step, self.schedule.windows_after(step)
+        self.provenance.step, self.provenance.after = step, {}
         progress.tokens += result.tokens
         if result.skipped:
             progress.skipped += 1
         else:
             progress.last_update = step
         progress.stuck = progress.stuck + 1 if result.skipped and not curable else 0
-        self.reporter.step(result, lr, time.monotonic() - began, data_seconds, scale)
+        self.reporter.step(result, lr, seconds, data_seconds, scale)
         return result
+
+    def _begin_record(self) -> None:
+        if not self._has_begun and self.engine.world.rank == 0:
+            takes_steps = self.progress.step < self.schedule.steps
+            earlier = self.folder.begin(self.provenance, self.start, takes_steps)
+            self.reporter.open_files(self.folder, earlier)
+        self._has_begun = True
 
     def _stop_if_diverged(self, result: StepResult) -> None:
         progress, finite = self.progress, math.isfinite(result.loss)
@@ -155,8 +172,8 @@ class Trainer:
         if progress.valid_loss is not None:
             return
         intact = f"The last weights are in {self.folder.checkpoint(progress.step)}"
-        if progress.best_step:
-            intact = f"The best checkpoint is {self.folder.checkpoint(progress.best_step)}"
+        if progress.best_step in self.folder.steps():
+            intact = f"The best checkpoint is {self.folder.checkpoint(progress.best_step or 0)}"
         wider = ", or with --precision bf16 or fp32" if self.settings.precision == "fp16" else ""
         raise RunError(
             "The last validation loss is NaN or infinite, so no final model was written. "
@@ -208,7 +225,9 @@ class Trainer:
         most_each = most_rows and max(1, most_rows // max(1, len(sources)))
         each = {name: self._score_rows(name, own, most_each) for name, own in sources.items()}
         score = scoring.total(each.values()) if each else self._score_rows(split, rows, most_rows)
-        self.reporter.score(split, score, self.text_bytes.get(split), each)
+        self._begin_record()
+        scores = self.reporter.score(split, score, self.text_bytes.get(split), each)
+        (self.provenance.after if self.progress.step else self.provenance.before).update(scores)
         return score
 
     def _score_rows(self, label: str, rows: Rows, most_rows: int | None) -> Score:
@@ -248,7 +267,7 @@ class Trainer:
     def _result(
         self, final: Path | None, test_loss: float | None = None, signal: int = 0
     ) -> Result:
-        before, after = self.reporter.test_before, self.reporter.test_after
+        before, after = self.provenance.before, self.provenance.after
         return Result(
             proj_dir=self.folder.path,
             final=final,
@@ -257,7 +276,7 @@ class Trainer:
             valid_loss=self.progress.valid_loss,
             test_loss=test_loss,
             signal=signal,
-            test_loss_before=before.get("test_loss_before"),
+            test_loss_before=before.get("test_loss"),
             test_bits_per_byte=after.get("test_bits_per_byte"),
-            test_bits_per_byte_before=before.get("test_bits_per_byte_before"),
+            test_bits_per_byte_before=before.get("test_bits_per_byte"),
         )

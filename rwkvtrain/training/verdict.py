@@ -37,8 +37,10 @@ def _compare_tests(result: Result, forecast: Forecast, may_warn: bool) -> None:
 def _compare_validations(progress: Progress, forecast: Forecast, folder: RunFolder) -> None:
     first, last, best = progress.first_valid_loss, progress.valid_loss, progress.best_valid_loss
     has_improved = best is not None and (first is None or best < first)
-    if has_improved and progress.best_step not in (None, progress.step):
-        console.say(f"Best validation: {best:.4f}, in {folder.checkpoint(progress.best_step or 0)}")
+    if has_improved and (step := progress.best_step) and step != progress.step:
+        is_kept = step in folder.steps()
+        place = f"in {folder.checkpoint(step)}" if is_kept else f"at step {step}, which is not kept"
+        console.say(f"Best validation: {best:.4f}, {place}")
     if first is None or last is None:
         return
     if last <= first:

@@ -41,7 +41,8 @@ def test_flags_win_over_a_recipe_wherever_they_stand(tmp_path, encoding):
 )
 def test_dumped_settings_read_back_the_same(tmp_path, name, separator, rate):
     settings = Settings(data_file=(name,), doc_separator=separator, lr_init=rate, grad_cp=True)
-    found = parse("--config", written(tmp_path, "config.yaml", recipe_file.dump(settings)))
+    dumped = recipe_file.dump(recipe_file.as_record(settings))
+    found = parse("--config", written(tmp_path, "config.yaml", dumped))
     assert dataclasses.replace(found, given=frozenset()) == settings
 
 
@@ -104,3 +105,7 @@ def test_a_flag_outdates_only_what_followed_from_its_old_value(tmp_path):
     assert parse("--config", chosen, "--lr_init", 1e-5).lr_final == 1e-6
     assert parse("--config", derived, "--model_type", "RWKV-7").spike_embedding is None
     assert "n_layer" not in parse("--config", derived, "--load_model", "a.pth").given
+
+
+def test_two_dashes_can_be_a_value():
+    assert flags.parse("finetune", ["--doc_separator=--"]).doc_separator == "--"

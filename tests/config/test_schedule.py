@@ -1,10 +1,11 @@
+import dataclasses
 import itertools
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rwkvtrain.config.schedule import Schedule
+from rwkvtrain.config.schedule import Schedule, Start
 from rwkvtrain.config.settings import SCHEDULES, Settings
 
 
@@ -49,3 +50,22 @@ def test_the_shapes_halfway():
 def test_the_warm_up_counts_global_tokens():
     for batch, step in ((12, 5), (3, 20)):
         assert schedule(batch, warmup_tokens=120 * 1024).lr(step) == pytest.approx(0.5)
+
+
+@given(
+    st.sampled_from(SCHEDULES),
+    st.sampled_from([{"warmup_steps": 40}, {"warmup_tokens": 200 * 1024}, {}]),
+    st.sampled_from([{"passes": 1}, {"max_steps": 150}, {}]),
+    st.integers(1, 60),
+    st.sampled_from([3, 4, 24]),
+)
+def test_the_curve_goes_on_from_its_anchor(kind, warmup, length, step, batch):
+    first = schedule(lr_schedule=kind, **warmup, **length)
+    start = Start(step, first.windows_after(step), first.curve_point(step))
+    then = dataclasses.replace(first, global_batch=batch, start=start)
+    assert then.lr(step) == first.lr(step)
+    points = [then.curve_point(at) for at in range(step, then.steps + 1)]
+    for earlier, later in itertools.pairwise(points):
+        assert earlier.warmed <= later.warmed <= 1 + 1e-12
+        assert earlier.decayed <= later.decayed <= earlier.decayed + 0.02
+    assert points[-1].decayed == pytest.approx(1)

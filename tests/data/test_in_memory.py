@@ -43,6 +43,7 @@ def test_a_run_on_lists_equals_one_on_a_file_and_resumes(tmp_path):
     for steps in (2, 4):
         finetune.run(**lists | common | {"max_steps": steps}, proj_dir=tmp_path / "a", resume=True)
     assert_same_bits(tmp_path / "file", tmp_path / "a")
+    assert len(metrics(tmp_path / "a", "old_test_loss")) == 1
     assert finetune.run(resume=tmp_path / "a").test_loss  # from config.yaml alone
     assert len(metrics(tmp_path / "a", "valid_loss")) == 3
 

@@ -90,7 +90,7 @@ def test_it_learns_skips_an_overflow_and_resumes_to_the_same_bits(tmp_path, text
     assert len(stepped) == (8 if model_type == "GPT" else 12)
     assert all(state[f"{name}.momentum"].shape == weights[name].shape for name in stepped)
     assert len(state) == 2 * len(weights) - len(stepped)
-    assert json.loads((last / "state.json").read_text())["format"] == 3
+    assert json.loads((last / "state.json").read_text())["format"] >= 3
 
 
 def test_the_gradient_is_clipped_and_the_update_is_not(tmp_path, text_file):

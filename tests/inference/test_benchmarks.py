@@ -88,10 +88,10 @@ def near(figures):
     }
 
 
-def hf_back_end(source):
+def hf_back_end(source, dtype="float32"):
     from lm_eval.models.huggingface import HFLM
 
-    return HFLM(str(source), device="cpu", dtype="float32")
+    return HFLM(str(source), device="cpu", dtype=dtype)
 
 
 def assert_same_answers(ours, theirs, pairs, texts):
@@ -129,8 +129,9 @@ def test_pythia_on_lambada_is_as_by_the_hf_back_end(shared):
     lines = (shared / "data/lambada-200.jsonl").read_text(encoding="utf-8").splitlines()
     texts = [json.loads(line)["text"].rpartition(" ") for line in lines[:6]]
     pairs = [(context, f" {word}") for context, _, word in texts]
-    # Both go row by row: this model's logits are so large that padding changes their rounding.
-    found = assert_same_answers(answerer(model, 1), hf_back_end(name), pairs, TEXTS[:1])
+    # This model's logits are near 1,000, so in fp32 the order of a sum would show in the result.
+    ours, theirs = answerer(model.double(), 1), hf_back_end(name, "float64")
+    found = assert_same_answers(ours, theirs, pairs, TEXTS[:1])
     assert {greedy for _, greedy in found} == {True, False}
 
 

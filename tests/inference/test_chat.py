@@ -2,6 +2,7 @@ import functools
 import io
 import os
 import pty
+import random
 import select
 import signal
 import sys
@@ -16,6 +17,8 @@ from hypothesis import strategies as st
 import rwkvtrain
 from rwkvtrain.config import cli
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.tokenization import chat, vocabulary
+from rwkvtrain.inference.chat_tokens import ChatTokens
 from rwkvtrain.inference.dialogue import Dialogue
 from rwkvtrain.inference.reading import Reader
 from tests import served
@@ -228,3 +231,30 @@ def test_in_a_terminal(folder_of, model_of):
             process.kill()
         os.close(ours)
         os.close(theirs)
+
+
+ROUNDS = "{% for m in messages %}[{{ loop.index }}] {{ m.content }}\n{% endfor %}"
+COUNTED = "{{ messages | length }}{% for m in messages %}<|open|>{{ m.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize("template", [None, *served.TEMPLATES, ROUNDS, COUNTED])
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_spliced_tokens_are_those_of_the_whole_conversation(tmp_path, template, system):
+    served.write_tokenizer(tmp_path, template)
+    growing, said = ChatTokens(vocabulary.load(str(tmp_path))), []
+    texts = random.Random(0).choices(["the", " é\n", "<think>a</think>b", "of it "], k=41)
+    for count in range(1, len(texts) + 1, 2):
+        said = system + turns(*texts[:count])
+        assert growing.of(said) == growing.render(said)
+
+
+@pytest.mark.parametrize("kind", ["RWKV-7", "thinking", "short"])
+def test_a_long_chat_is_not_tokenized_again_at_every_turn(model_of, kind):
+    model, said, rendered = model_of(kind), [], []
+    dialogue = Dialogue(model, Settings(max_new_tokens=1))
+    for _ in range(240):
+        with patch.object(chat, "ask", wraps=chat.ask) as ask:
+            dialogue.answer(turns(*said, "the"))
+        said += ["the", "value"]
+        rendered.append(sum(len(call.args[0].messages) for call in ask.call_args_list))
+    assert sum(rendered[180:]) <= 1.5 * sum(rendered[60:120])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rwkvtrain
+from rwkvtrain import evaluate
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.models.io import opening, weights
@@ -128,5 +129,5 @@ def test_lora_dropout_is_for_training_alone_and_survives_recomputing(
     worker.run(**run, signal_at=2)
     worker.run(**run, resume=True)
     assert_same_bits(tmp_path / "dropped", tmp_path / "recomputed")
-    without = worker.run(**run | {"lora_dropout": 0, "eval_windows": 99}, resume=True)
-    assert without.valid_loss == dropped.valid_loss
+    without = evaluate.run(load_model=dropped.final, data_file=text_file, valid_fraction=0.001)
+    assert without["loss"] == pytest.approx(dropped.valid_loss, abs=1e-5)

@@ -81,7 +81,10 @@ def test_expanding_changes_neither_results_nor_exports(folder, tmp_path, monkeyp
         assert json.loads((tmp_path / name / "config.json").read_text()) == original
 
 
-def test_torch_hands_no_op_to_triton_once_a_model_is_loaded(folder):
+def test_torch_hands_no_op_to_triton_while_a_model_runs(folder):
     overrides = pytest.importorskip("torch.backends.python_native")
-    rwkvtrain.load_model(folder)
-    assert not overrides.triton.enabled
+    model, before, inside = rwkvtrain.load_model(folder), overrides.triton.enabled, []
+    model.inner.register_forward_hook(lambda *_: inside.append(overrides.triton.enabled))
+    model(torch.tensor([[1, 2]]))
+    assert inside == [False]
+    assert overrides.triton.enabled == before

@@ -155,3 +155,9 @@ def test_an_rwkv_with_such_a_tokenizer_grows_too(tmp_path, flags, byte_level, ca
         train(tmp_path / "run", **flags | {"tokenizer": "bytes"})
     with pytest.raises(UserError, match="extends a trained model"):
         train(tmp_path / "run", **flags | {"load_model": None, "lora_rank": None})
+
+
+def test_indents_in_a_list_of_lines_are_not_dropped_unsaid(tmp_path, capsys):
+    (path := tmp_path / "tokens.txt").write_text("word\n    \n\t\n\n")
+    assert added_tokens.read(str(path)) == ["word"]
+    assert "name a .json file" in capsys.readouterr().err

@@ -16,7 +16,7 @@ from rwkvtrain.models import nf4
 from tests import served, worker
 from tests.models.live import random_tokens
 from tests.models.test_adapters import SIZES, base_of
-from tests.runs import TINY, assert_same_bits, command, curve, json_of, refused, tiny_flags
+from tests.runs import TINY, assert_same_bits, command, curve, execute, json_of, refused, tiny_flags
 
 bnb = pytest.importorskip("bitsandbytes")
 CPU = torch.device("cpu")
@@ -128,3 +128,19 @@ def test_what_cannot_work_is_refused(tmp_path, text_file, capsys, monkeypatch):
         assert "ZeRO-3 cannot" in refused(capsys, "finetune", *flags, "--deepspeed=zero3")
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     assert "'.[quant]'" in refused(capsys, "finetune", *flags)
+
+
+FETCHES = """
+import sys, types
+asked = []
+sys.modules["kernels"] = types.SimpleNamespace(get_kernel=lambda *a, **k: asked.append(a))
+from rwkvtrain.models import nf4
+nf4.library()
+print(asked, hasattr(sys.modules["kernels"], "get_kernel"))
+"""
+
+
+def test_importing_bitsandbytes_fetches_no_kernel():
+    """Only on a CPU with AVX512-bf16 would it try."""
+    result = execute([sys.executable, "-c", FETCHES])
+    assert (result.stdout, result.stderr) == ("[] True\n", "")

@@ -302,7 +302,7 @@ def test_the_trial_needs_the_memory_of_a_real_step_under_autocast(lora_rank):
     config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
     model = HuggingFaceModel(new_spec(settings.model, 256), LlamaForCausalLM(config))
     if lora_rank:
-        adapters.attach(model, adapters.new_adapter(settings.adapting, "", ""))
+        adapters.attach(model, adapters.new_adapter(settings.adapting, [("", "")]))
     model.compute(torch.zeros(1, dtype=torch.bfloat16))  # the kernels' self-check
     # The costs are a V100's, and the real step here has no graphs.
     costs = dataclasses.replace(costs_of(model), settings=settings).changed(cuda_graphs="off")

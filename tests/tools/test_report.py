@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.run_record import RunRecord
 from rwkvtrain.tools.report import charts, history, naming
 from tests.runs import command, curve, refused, train
 
@@ -160,7 +161,10 @@ def test_a_paper_that_includes_our_figure_is_not_overwritten(tuned, tmp_path, ca
         ({"load_model": "EleutherAI/pythia-70m"}, "EleutherAI/pythia-70m (GPTNeoX 6 × 512)"),
         ({"load_model": "/hub/models--a--b-c/snapshots/0f"}, "a/b-c (GPTNeoX 6 × 512)"),
         ({"load_model": "/runs/mine/final", "lora_rank": "8"}, "mine (GPTNeoX 6 × 512) + LoRA 8"),
-        ({"load_model": "/r/a/checkpoints/step-09", "model_type": "X"}, "a/step-09 (X 6 × 512)"),
+        (
+            {"load_model": "/r/a/checkpoints/step-00000009", "model_type": "X"},
+            "a/step-00000009 (X 6 × 512)",
+        ),
         ({"load_model": "/m/W-0.1B.pth", "model_type": "RWKV-7"}, "W-0.1B (RWKV-7 6 × 512)"),
     ],
 )
@@ -168,7 +172,7 @@ def test_a_model_is_named_after_its_base(tmp_path, settings, name):
     (tmp_path / "final").mkdir()
     (tmp_path / "final/config.json").write_text('{"architectures": ["GPTNeoXForCausalLM"]}')
     common = {"model_type": "GPT", "n_layer": "6", "n_embd": "512", "lora_rank": "0"}
-    assert naming.model_name(common | settings, tmp_path) == name
+    assert naming.model_name(common | settings, RunRecord(tmp_path)) == name
 
 
 def test_an_adapter_takes_its_architecture_from_the_base_s_download(tmp_path, monkeypatch):
@@ -181,7 +185,7 @@ def test_an_adapter_takes_its_architecture_from_the_base_s_download(tmp_path, mo
         (home / name).write_text(text)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     settings = {"model_type": "GPT", "load_model": "me/base", "lora_rank": "8"}
-    assert naming.model_name(settings, tmp_path / "run") == "me/base (Llama) + LoRA 8"
+    assert naming.model_name(settings, RunRecord(tmp_path / "run")) == "me/base (Llama) + LoRA 8"
 
 
 def test_runs_of_one_name_are_told_apart(runs, tmp_path):
@@ -194,3 +198,10 @@ def test_mistakes(runs, tmp_path, capsys):
     assert "no metrics.jsonl" in refused(capsys, "report", tmp_path)
     assert ".pdf or .csv" in refused(capsys, "report", runs[0], "--output", "a.doc")
     assert "unknown flag" in refused(capsys, "report", runs[0], "--outptu", "a.png")
+
+
+@pytest.mark.parametrize("kind", ["html", "png", "csv"])
+def test_the_largest_floats_are_no_traceback(tmp_path, capsys, kind):
+    lines = [{"step": n, "tokens": n, "loss": 1e308, "lr": (-1) ** n * 1e308} for n in (1, 2, 3)]
+    (tmp_path / "metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    assert command(capsys, "report", tmp_path, "--output", tmp_path / f"a.{kind}")[0] == 0

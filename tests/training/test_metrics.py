@@ -1,3 +1,4 @@
+import errno
 import io
 import json
 import os
@@ -120,10 +121,17 @@ def test_tensorboard_has_every_step_once(tmp_path, text_file, tuning):
 
 def test_without_tensorboard_the_error_names_its_extra(tmp_path, text_file, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    monkeypatch.delitem(sys.modules, "torch.utils.tensorboard", raising=False)
     flags = tiny_flags(tmp_path / "run", text_file, tensorboard=True)
     assert "'.[tensorboard]'" in refused(capsys, "finetune", *flags)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_full_disk_under_tensorboard_costs_only_its_log(tmp_path, text_file, capsys):
+    records = pytest.importorskip("tensorboard.summary.writer.record_writer")
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with patch.object(records.RecordWriter, "flush", side_effect=[None] * 3 + [full] * 99):
+        assert train(tmp_path, text_file, tensorboard=True).final
+    assert capsys.readouterr().err.count("No space left") == 1
 
 
 def logged_steps(path):

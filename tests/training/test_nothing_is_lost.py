@@ -61,7 +61,7 @@ def test_what_belongs_to_the_machine_comes_along_only_without_the_data(tmp_path,
 def test_a_deepspeed_json_counts_as_given(tmp_path, text_file):
     train(tmp_path / "run", text_file, max_steps=1)
     own = written(tmp_path, "own.json", '{"gradient_clipping": 0.25}')
-    finetune.run(data_file=text_file, proj_dir=tmp_path / "run", resume=True, deepspeed=own)
+    finetune.run(data_file=text_file, resume=tmp_path / "run", max_steps=2, deepspeed=own)
     assert "grad_clip: 0.25" in (tmp_path / "run/config.yaml").read_text()
 
 

@@ -1,4 +1,4 @@
-"""Records from CSV and TSV files. Where a file can be read in two ways, it is refused."""
+"""Records from CSV and TSV files. Whatever `csv.writer` writes is read back."""
 
 import csv
 import itertools
@@ -149,12 +149,6 @@ def _checked_cells(row: Row, width: int, delimiter: str) -> list[str]:
             f"{row.where} has {len(row.cells)} fields, and the header {width}. "
             f"Put double quotes around any text that holds {delimiter!r}."
         )
-    if width > 1 and _swallows_rows(row, delimiter):
-        raise UserError(
-            f"{row.where}: a double quote joins {len(row.lines)} lines that each look like a row. "
-            'If it is stray, put that field in quotes and write the quote inside as "". If the '
-            "text really has those lines, save the table as JSONL or Parquet."
-        )
     return row.cells
 
 
@@ -164,24 +158,6 @@ def _may_swallow_rows(row: Row, delimiter: str) -> bool:
     if len(spanning) != 1 or '"' in spanning[0]:  # a writer has escaped that quote
         return False
     return all(line.count(delimiter) >= len(row.cells) - 1 for line in row.lines if line.strip())
-
-
-def _swallows_rows(row: Row, delimiter: str) -> bool:
-    """Whether those lines also look like this row, and not like prose with commas or indents."""
-    if not _may_swallow_rows(row, delimiter):
-        return False
-    column = next(index for index, cell in enumerate(row.cells) if "\n" in cell)
-
-    def kinds(cells: list[str]) -> list[tuple[bool, bool]]:
-        others = [*cells[:column], *cells[len(cells) - len(row.cells) + column + 1 :]]
-        return [(bool(cell), cell.isdecimal()) for cell in others]
-
-    for line in filter(str.strip, row.lines):
-        cells = line.removesuffix("\n").split(delimiter)
-        border = cells[column or -1]  # the first cell after the delimiter that would end a field
-        if (delimiter != "\t" and border.startswith(" ")) or kinds(cells) != kinds(row.cells):
-            return False
-    return True
 
 
 def _distinct(names: list[str]) -> list[str]:

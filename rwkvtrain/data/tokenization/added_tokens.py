@@ -68,7 +68,13 @@ def read(name: str) -> list[str]:
     if path.suffix.lower() == ".json":
         tokens = _json_list(text, path)
     else:
-        tokens = [line.rstrip() for line in re.split(r"\r\n?|\n", text)]
+        lines = re.split(r"\r\n?|\n", text)
+        tokens = [line.rstrip() for line in lines]
+        if indents := [line for line in lines if line.isspace()]:
+            console.warn_once(
+                f"{path}: lines of white space alone are left out: {_listed(indents)}. To add "
+                'indents, name a .json file with a list of strings, such as ["    ", "\\t"].'
+            )
     if not (tokens := list(dict.fromkeys(filter(None, tokens)))):
         raise UserError(f"{path} holds no tokens. Write one on each line.")
     for token in tokens:

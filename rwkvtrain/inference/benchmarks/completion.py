@@ -11,6 +11,7 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.inference import generation
 from rwkvtrain.inference.reading import Reader
 from rwkvtrain.inference.sampling import Sampler
+from rwkvtrain.models.gpt_kernels import portable_kernels
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.interface import Model
 
@@ -96,7 +97,8 @@ def _with_transformers(
     if not options["do_sample"]:
         options = {name: value for name, value in options.items() if name != "temperature"}
     torch.manual_seed(drafts[0].seed)
-    model.inner.generate(
+    generate = portable_kernels()(model.inner.generate)
+    generate(
         input_ids=tokens.to(device),
         attention_mask=mask.to(device),
         max_new_tokens=most_tokens,

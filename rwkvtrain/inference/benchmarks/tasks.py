@@ -1,6 +1,5 @@
 """From the names in --tasks to lm-eval's tasks, with their data."""
 
-import os
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,8 +16,6 @@ from rwkvtrain.base.errors import UserError, did_you_mean, first_line
 
 def load(words: Sequence[str], task_dir: str | None) -> dict[str, Any]:
     """What `lm_eval.evaluate` takes, seeded as lm-eval's own command does it."""
-    # lm-eval would fetch a metric that it lacks from the Hub, as a script, and run it.
-    os.environ.setdefault("HF_EVALUATE_OFFLINE", "1")
     names = list(dict.fromkeys(name for word in words for name in word.replace(",", " ").split()))
     if not names:
         raise UserError("--tasks names no task. Pass one, such as lambada_openai.")

@@ -68,6 +68,7 @@ def on_base(found: LooseAdapter, base: StoredModel) -> StoredModel:
         alpha=_alpha(found, rank),
         targets=targets,
         state=bool(state),
+        deeper_bases=base.lineage[1:],
     )
     spec, label = base.spec, found.label
     if state:

@@ -1,18 +1,16 @@
 """The README.md of an exported folder. It is meant to be published, so it names no local folder."""
 
-import json
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from rwkvtrain import __version__
 from rwkvtrain.base import console, files, hub
+from rwkvtrain.base.provenance import Provenance
 from rwkvtrain.config.sections import NF4
-from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.contents import Export
+from rwkvtrain.models.io.stacking import stages
 from rwkvtrain.models.io.stored import StoredModel, address
 from rwkvtrain.models.spec import GPT, RWKV7
 
@@ -32,29 +30,16 @@ _SCORES = {
 }
 _MOST_SOURCES = 10
 
-Record = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _Run:
-    """What is left of the run that a model comes from. Any of it may have been deleted."""
-
-    step: int
-    settings: Record = field(default_factory=dict)
-    identity: Record = field(default_factory=dict)
-    metrics: list[Record] = field(default_factory=list)
-
 
 def write(stored: StoredModel, export: Export, folder: Path) -> None:
     from huggingface_hub import ModelCardData
 
-    run, spec, is_apart = _run_of(stored), export.model.spec, bool(export.model.adapter)
+    run, spec, is_apart = stored.provenance, export.model.spec, bool(export.model.adapter)
     base, base_hash = _base_of(stored, run)
-    repository = _repository(base)
     data = ModelCardData(
         library_name="peft" if is_apart else "transformers",
         pipeline_tag="text-generation",
-        base_model=repository,
+        base_model=_repository(base),
         tags=["rwkvtrain", *(["rwkv"] * (spec.family != GPT)), *(["lora"] * is_apart)],
     )
     kind = type(export.model.network).__name__ if spec.family == GPT else spec.model_type
@@ -66,58 +51,16 @@ def write(stored: StoredModel, export: Export, folder: Path) -> None:
         _use(export),
     ]
     if run:
-        sections += [_scores(run), _data(run), _settings(run)]
+        sections += [_scores(run, is_stacked=len(stages(stored)) > 1), _data(run), _settings(run)]
     files.write_atomically(folder / NAME, "\n\n".join(filter(None, sections)) + "\n")
 
 
-def _run_of(stored: StoredModel) -> _Run | None:
-    folder = stored.paths[0].parent.resolve()
-    if stored.loose_adapter or not (folder / weights.RECORD).is_file():
-        return None
-    step = _read(folder / weights.RECORD).get("step", 0)
-    if folder.parent.name == "checkpoints":
-        run = folder.parent.parent
-    elif re.fullmatch(r"(old\d*-)?final", folder.name):
-        run = folder.parent
-    else:  # copied out of its run
-        run = folder
-    # A resume may change settings and held-out data, so the records of this very step come first.
-    same_step, newest = run / f"checkpoints/step-{step:08}", sorted(run.glob("checkpoints/step-*"))
-    places = [folder, same_step, run, *newest[-1:]]
-
-    def first(name: str) -> Record:
-        return next(filter(None, (_read(place / name) for place in places)), {})
-
-    log = run / "metrics.jsonl"
-    lines = log.read_text("utf-8", errors="replace").splitlines() if log.is_file() else []
-    metrics = [_as_record(line) for line in lines if '"valid_' in line or '"test_' in line]
-    return _Run(step, first("config.yaml"), first("state.json").get("identity", {}), metrics)
-
-
-def _read(path: Path) -> Record:
-    try:
-        record = yaml.safe_load(files.read_small_text(path, 64 << 20)) if path.is_file() else {}
-    except (yaml.YAMLError, ValueError):
-        record = None
-    if not isinstance(record, dict):
-        console.warn(f"{path} is damaged, so the model card goes without it.")
-        return {}
-    return record
-
-
-def _as_record(line: str) -> Record:
-    try:
-        return dict(json.loads(line))
-    except (ValueError, TypeError):  # torn by a kill
-        return {}
-
-
-def _base_of(stored: StoredModel, run: _Run | None) -> tuple[str | None, str | None]:
-    """Its name and hash."""
+def _base_of(stored: StoredModel, run: Provenance | None) -> tuple[str | None, str | None]:
+    """The name and hash of the whole model that it began from."""
     if stored.adapter:
-        return stored.adapter.base, stored.adapter.base_hash
+        return stored.adapter.bases[-1]
     if run:
-        return run.settings.get("load_model"), run.identity.get("first_weights")
+        return run.settings.get("load_model"), run.first_weights
     return address(stored.name), None
 
 
@@ -129,7 +72,11 @@ def _repository(name: str | None) -> str | None:
 
 
 def _origin(
-    stored: StoredModel, export: Export, run: _Run | None, base: str | None, base_hash: str | None
+    stored: StoredModel,
+    export: Export,
+    run: Provenance | None,
+    base: str | None,
+    base_hash: str | None,
 ) -> str:
     lines = []
     if base:
@@ -139,19 +86,33 @@ def _origin(
         lines.append(f"Base: {name}" + (f", with hash {_code(base_hash)}" if base_hash else ""))
     elif run and run.settings:
         lines.append("Base: none; trained from scratch")
-    if (adapter := stored.adapter) and adapter.rank:
-        merged = "" if export.model.adapter else ", merged in"
-        lines.append(f"LoRA: rank {adapter.rank}, alpha {adapter.alpha:g}{merged}")
-    if run and run.identity.get("from_adapter"):
+    lines += _adapters(stored, export)
+    if run and run.from_adapter:
         lines.append("It began as an adapter from earlier training, which this card does not cover")
     if run:
         lines.append(f"Trained for {console.count(run.step, 'step')}")
+        lines += [f"Changed after step {x.step:,}: {_code(x)}" for x in run.changes]
     size = sum(weight.numel() for weight in export.weights().values())
     lines.append(f"{size:,} parameters in {str(export.dtype).removeprefix('torch.')}")
     if export.tokenizer:
         lines.append(f"Tokenizer: {export.tokenizer.kind}, {export.tokenizer.vocab_size:,} tokens")
     lines.append(f"Written by rwkvtrain {__version__}")
     return "\n".join(f"- {line}" for line in lines)
+
+
+def _adapters(stored: StoredModel, export: Export) -> list[str]:
+    lines, adapters = [], [adapter for adapter, _ in stages(stored)]
+    for number, adapter in enumerate(adapters, 1):
+        parts = [f"LoRA: rank {adapter.rank}, alpha {adapter.alpha:g}"] if adapter.rank else []
+        parts += ["tuned state"] if adapter.state else []
+        parts += [] if export.model.adapter else ["merged in"]
+        stage = f"Stage {number} of {len(adapters)}, " if len(adapters) > 1 else ""
+        lines.append(stage + ", ".join(parts))
+    if len(adapters) > 1:
+        if whole := export.model.adapter:
+            lines.append(f"The stages are joined here, as one LoRA of rank {whole.rank}")
+        lines.append("The steps, scores, data and settings on this card are the last stage's")
+    return lines
 
 
 def _use(export: Export) -> str:
@@ -164,28 +125,27 @@ def _use(export: Export) -> str:
     return f"{text}."
 
 
-def _scores(run: _Run) -> str:
-    def at(step: int, *names: str) -> str:
-        values = [r.get(name) for r in run.metrics if r.get("step") == step for name in names]
-        numbers = [value for value in values if isinstance(value, int | float)]
-        return f"{numbers[-1]:,.4f}" if numbers else ""
+def _scores(run: Provenance, is_stacked: bool) -> str:
+    def figure(value: float | None) -> str:
+        return "" if value is None else f"{value:,.4f}"
 
-    rows = [
-        (title, at(0, key, f"{key}_before"), at(run.step, key)) for key, title in _SCORES.items()
+    lines = [
+        f"| {title} | {figure(run.before.get(key))} | {figure(run.after[key])} |"
+        for key, title in _SCORES.items()
+        if run.after.get(key) is not None
     ]
-    lines = [f"| {' | '.join(row)} |" for row in rows if row[2]]
     if not lines:
         return ""
     table = "\n".join(["| | Before | After |", "|---|---|---|", *lines])
     note = "Measured on held-out data during the run, before any rounding for this export."
-    if run.identity.get("from_adapter"):
+    if run.from_adapter or is_stacked:
         note += " Before is the earlier adapter, not the bare base."
     if run.settings.get("quant") == NF4:
         note += " The base was then in four bits."
     return f"## Scores\n\n{table}\n\n{note} Losses are in nats per token."
 
 
-def _data(run: _Run) -> str:
+def _data(run: Provenance) -> str:
     lines = []
     for flag, title in _SOURCES.items():
         sources = run.settings.get(flag) or []
@@ -195,14 +155,14 @@ def _data(run: _Run) -> str:
             parts.append(f"{len(sources) - _MOST_SOURCES:,} more")
         if flag == "valid_file" and not sources and run.settings.get("valid_fraction"):
             parts.append("held out from the training data")
-        if fingerprint := run.identity.get("data", {}).get(flag):
+        if fingerprint := run.data.get(flag):
             parts.append(f"fingerprint {_code(fingerprint)}")
         if parts:
             lines.append(f"- {title}: {', '.join(parts)}")
     return "\n".join(["## Data", "", *lines]) if lines else ""
 
 
-def _settings(run: _Run) -> str:
+def _settings(run: Provenance) -> str:
     public = {
         name: value
         for name, value in run.settings.items()

@@ -26,25 +26,30 @@ def read_stored(config: ModelConfig) -> StoredModel:
     if not config.load_model:
         raise UserError("No model is named. Pass --load_model with a .pth file or a run's folder.")
     stored = weights.read_model(config.load_model, config.base_model)
+    check_flags(config, stored.spec)
+    return stored
+
+
+def check_flags(config: ModelConfig, spec: ModelSpec) -> None:
+    """`spec` is that of --load_model."""
     for name in ("n_layer", "n_embd", "vocab_size", "head_size"):
-        asked, found = getattr(config, name), getattr(stored.spec, name)
+        asked, found = getattr(config, name), getattr(spec, name)
         if name in config.given and found and asked != found:
             raise UserError(
-                f"--{name} is {asked}, but {stored.name} has {found}. "
+                f"--{name} is {asked}, but {config.load_model} has {found}. "
                 "Leave the flag out: sizes are read from the file."
             )
-    if not any(spec.agrees_with(config) for spec in stored.spec.readings()):
+    if not any(reading.agrees_with(config) for reading in spec.readings()):
         asked = " ".join(filter(None, (config.model_type, config.spike_embedding)))
         raise UserError(
-            f"{stored.name} is {stored.spec.model_type}, and cannot be read as {asked}. "
+            f"{config.load_model} is {spec.model_type}, and cannot be read as {asked}. "
             "Leave out --model_type and --spike_embedding."
         )
-    if (config.model_type or "").endswith("ffnPre") and not stored.spec.ffn_pre:
+    if (config.model_type or "").endswith("ffnPre") and not spec.ffn_pre:
         raise UserError(
-            f"--model_type is {config.model_type}, but {stored.name} has no ffnPre block. "
+            f"--model_type is {config.model_type}, but {config.load_model} has no ffnPre block. "
             "Leave the flag out: the variant is read from the file."
         )
-    return stored
 
 
 def vocabulary_of(stored: StoredModel) -> loading.ModelVocabulary:

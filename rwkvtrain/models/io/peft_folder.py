@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import re
 from pathlib import Path
 from typing import Any
 
-from rwkvtrain.base.errors import UserError
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.models import adapters, hf_config
 from rwkvtrain.models.io import fla, keys, labels, tensor_files
 from rwkvtrain.models.io.contents import Export
@@ -19,7 +21,8 @@ FILES = (CONFIG, *WEIGHTS)
 # Any other option has to be off.
 _FREE = {"r", "lora_alpha", "use_rslora", "base_model_name_or_path", "fan_in_fan_out"}
 # These choose layers, which the weights' names tell as well.
-_FREE |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+_CHOOSING_LAYERS = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
+_FREE |= {*_CHOOSING_LAYERS}
 # These say only how it was made.
 _FREE |= {"peft_version", "auto_mapping", "inference_mode", "lora_dropout", "eva_config"}
 _FREE |= {"runtime_config", "qalora_group_size", "megatron_core"}
@@ -51,6 +54,7 @@ def read(name: str, folder: Path, base_is_named: bool) -> LooseAdapter:
     weights, metadata = tensor_files.read_with_metadata(path)
     if not weights:
         raise UserError(f"{path} holds no weights. Save the adapter again.")
+    _compare_targets(name, config, weights)
     return LooseAdapter(
         name,
         path,
@@ -78,6 +82,38 @@ def write(export: Export, folder: Path) -> None:
     # Only the config names the base, so that there is one place to change it.
     label = dataclasses.replace(export.label(), base="")
     tensor_files.write_safetensors(folder / WEIGHTS[0], named, label.as_metadata())
+
+
+def _compare_targets(name: str, config: dict[str, Any], weights: keys.Weights) -> None:
+    """peft adapts the layers that the config names, and we those that have weights."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    targets = config.get("target_modules")
+    if not targets or targets == "all-linear":
+        return
+    layers = {
+        key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in weights if ".lora_" in key
+    }
+    try:
+        chooser = LoraConfig(**{key: config.get(key) for key in _CHOOSING_LAYERS})
+        unnamed = sorted(x for x in layers if not check_target_module_exists(chooser, x))
+        listed = [] if isinstance(targets, str) else targets
+        empty = [t for t in listed if not any(f".{x}".endswith(f".{t}") for x in layers)]
+    except (ValueError, TypeError, AttributeError, re.error) as error:
+        console.warn_once(f"{name}: peft would not take its target_modules ({first_line(error)}).")
+        return
+    if unnamed:
+        console.warn_once(
+            f"{name} has weights for {console.count(len(unnamed), 'layer')} that its "
+            f"target_modules leave out, such as {unnamed[0]}. They are used here, and peft would "
+            f"drop them. Mend {CONFIG} if that is not meant."
+        )
+    if empty:
+        console.warn_once(
+            f"{name} has no weights for {', '.join(map(str, empty[:4]))}, which its target_modules "
+            "name. Those layers stay as the base has them."
+        )
 
 
 def _refuse_other_options(name: str, config: dict[str, Any]) -> None:

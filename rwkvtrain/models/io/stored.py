@@ -1,15 +1,18 @@
 """A model as it was found on disk, before anything is built from it."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
 
 from rwkvtrain.base import files
+from rwkvtrain.base.provenance import Provenance, of_model
+from rwkvtrain.base.run_record import MODEL
 from rwkvtrain.config.sections import READING
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.io import keys
-from rwkvtrain.models.spec import Adapter, ModelSpec
+from rwkvtrain.models.spec import Adapter, Base, ModelSpec
 
 
 def address(name: str) -> str:
@@ -39,6 +42,17 @@ class StoredModel:
         return self.base.innermost if self.base else self
 
     @property
+    def lineage(self) -> list[Base]:
+        """What an adapter over this model records: itself, and any bases of its own."""
+        return [(address(self.name), self.hash), *(self.adapter.bases if self.adapter else ())]
+
+    @property
+    def provenance(self) -> Provenance | None:
+        """None unless it is a run's checkpoint or final model."""
+        folder = self.paths[0].parent.resolve()
+        return None if self.loose_adapter or not (folder / MODEL).is_file() else of_model(folder)
+
+    @property
     def tokenizer_folder(self) -> Path:
         """What --tokenizer would have to name."""
         if self.base and self.tokenizer is self.base.tokenizer:
@@ -54,6 +68,13 @@ class StoredModel:
         same = (own.fingerprint, own.chat_template) == (bases.fingerprint, bases.chat_template)
         return bases if same else own
 
-    @functools.cached_property
+    @property
     def hash(self) -> str:
-        return files.digest(self.sha256 or [files.file_sha256(path) for path in self.paths])
+        return files.digest(self._file_hashes)
+
+    def called(self, name: str) -> "StoredModel":
+        return dataclasses.replace(self, name=name, sha256=self._file_hashes)
+
+    @functools.cached_property
+    def _file_hashes(self) -> list[str]:
+        return self.sha256 or [files.file_sha256(path) for path in self.paths]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from rwkvtrain.base import checksums, console, files, hub
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.run_record import MODEL, RunRecord
 from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.huggingface import CONFIG as TOKENIZER_CONFIG
@@ -28,29 +29,57 @@ from rwkvtrain.models.io import (
 )
 from rwkvtrain.models.io.loose_adapters import LooseAdapter
 from rwkvtrain.models.io.stored import StoredModel, address
-from rwkvtrain.models.spec import GPT, Adapter, ModelSpec
+from rwkvtrain.models.spec import GPT, Adapter, Base, ModelSpec
 
-FORMAT = 2
-RECORD = "model.json"
+FORMAT = 3
 _SUFFIXES = (".pth", ".pt", ".safetensors")
+_NAME_THE_BASE = "Pass --base_model with the model that it was trained on"
 
 
-def read_model(name: str, base: str | None = None, checked: bool = False) -> StoredModel:
-    """`base` says where an adapter's base model is, if not where it was trained.
+class _MissingBaseError(UserError):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class _BaseSearch:
+    """Where to look for the models under an adapter, besides the places that it records."""
+
+    named: str | None = None  # by --base_model; it may be at any depth
+    hints: tuple[str, ...] = ()
+    recorded_above: tuple[Base, ...] = ()  # by the adapter over this one, which saw them last
+
+    def without(self, place: str) -> "_BaseSearch":
+        """For reading that place, which cannot be its own base."""
+        hints = tuple(hint for hint in self.hints if hint != place)
+        return _BaseSearch(None if self.named == place else self.named, hints, self.recorded_above)
+
+
+def read_model(
+    name: str, base: str | None = None, hints: Sequence[str] = (), checked: bool = False
+) -> StoredModel:
+    """`base` says where a model under an adapter is now, and `hints` where one may be.
 
     Our own folders are held to their checksums, unless the caller has `checked` them.
     """
+    stored = _read(name, _BaseSearch(base, tuple(hints)), checked)
+    if base and stored.adapter and address(base) not in dict(stored.adapter.bases):
+        raise UserError(f"{name} is an adapter for other weights than {base}. {_NAME_THE_BASE}.")
+    return stored
+
+
+def _read(name: str, search: _BaseSearch, checked: bool = False) -> StoredModel:
     path = locate(name)
-    if (path / RECORD).is_file():
-        return _read_ours(name, path, base, checked)
+    if (path / MODEL).is_file():
+        return _read_ours(name, path, search, checked)
     if _is_hugging_face(path):
         return _read_hugging_face(name, path)
     if path.is_dir():
-        found = peft_folder.read(name, path, base_is_named=bool(base))
-        return _on_its_base(dataclasses.replace(found, tokenizer=_tokenizer_in(name, path)), base)
+        is_named = bool(search.named or search.recorded_above)
+        found = peft_folder.read(name, path, base_is_named=is_named)
+        return _on_its_base(dataclasses.replace(found, tokenizer=_tokenizer_in(name, path)), search)
     if (path.parent / checksums.NAME).is_file():
         _refuse_damage(path.parent, [path])
-    return _read_lone_file(name, path, base)
+    return _read_lone_file(name, path, search)
 
 
 def write_record(
@@ -71,7 +100,7 @@ def write_record(
     elif isinstance(model, huggingface.HuggingFaceModel):
         model.write_configs(folder, torch.float32, tokenizer)
         model.write_index(folder, shards)
-    files.write_json(folder / RECORD, record)
+    files.write_json(folder / MODEL, record)
     vocabulary.save(tokenizer, folder)
 
 
@@ -79,28 +108,29 @@ def locate(name: str) -> Path:
     """A weights file, one of our folders, a Hugging Face folder or a peft folder."""
     path = Path(name).expanduser()
     if path.is_file():
-        whole = (path.parent / RECORD).is_file() or _is_hugging_face(path.parent)
+        whole = (path.parent / MODEL).is_file() or _is_hugging_face(path.parent)
         named = path.name in (*huggingface.WEIGHTS, "adapter.safetensors", huggingface.CONFIG)
         of_peft = path.name in peft_folder.FILES and peft_folder.holds_adapter(path.parent)
         return path.parent if (whole and named) or of_peft else path
-    saved = sorted(path.glob("checkpoints/step-*"))
-    if saved and (path / "final" / RECORD).is_file():
-        step = files.read_versioned_json(path / "final" / RECORD, FORMAT).get("step")
-        if str(step) != saved[-1].name.removeprefix("step-").lstrip("0"):
-            console.warn(
+    run = RunRecord(path)
+    newest = max(run.steps(), default=None)
+    if newest is not None and (run.final / MODEL).is_file():
+        step = files.read_versioned_json(run.final / MODEL, FORMAT).get("step")
+        if step != newest:
+            console.warn_once(
                 f"{name} ended at step {step}, and those weights are used. It was resumed since: "
-                f"for the latest, name {console.quoted(saved[-1])}."
+                f"for the latest, name {console.quoted(run.checkpoint(newest))}."
             )
-    for folder in (path, path / "final"):
+    for folder in (path, run.final):
         if (
-            (folder / RECORD).is_file()
+            (folder / MODEL).is_file()
             or _is_hugging_face(folder)
             or peft_folder.holds_adapter(folder)
         ):
             return folder
-    if saved:
-        newest = console.quoted(saved[-1])
-        raise UserError(f"{name} is an unfinished run. Name a checkpoint, such as {newest}.")
+    if newest is not None:
+        latest = console.quoted(run.checkpoint(newest))
+        raise UserError(f"{name} is an unfinished run. Name a checkpoint, such as {latest}.")
     if path.is_dir():
         return path / _only_weights(name, [child.name for child in path.iterdir()])
     if not (place := hub.split_id(name)):
@@ -123,22 +153,23 @@ def _is_hugging_face(folder: Path) -> bool:
 
 
 def _download_hugging_face(repository: str) -> Path | None:
-    fetch = functools.partial(hub.download, repository, flag="--load_model")
-    if not ((config := fetch(huggingface.CONFIG)) and huggingface.read_config(config)):
+    config = hub.download(repository, huggingface.CONFIG, "--load_model")
+    if not (config and huggingface.read_config(config)):
         return None
+    fetch = functools.partial(hub.download, repository, flag="--load_model", beside=config)
     if not huggingface.weight_files(config.parent):
         for name in huggingface.WEIGHTS:
             if fetch(name) or fetch(f"{name}.index.json"):
                 break
     for path in (paths := huggingface.weight_files(config.parent)):
         fetch(path.name)
-    hub.download_if_offered(repository, [hf_config.GENERATION_CONFIG])
+    hub.download_if_offered(repository, [hf_config.GENERATION_CONFIG], beside=config)
     return config.parent if paths else None
 
 
 def _download_peft(repository: str) -> Path | None:
-    fetch = functools.partial(hub.download, repository, flag="--load_model")
-    config = fetch(peft_folder.CONFIG)
+    config = hub.download(repository, peft_folder.CONFIG, "--load_model")
+    fetch = functools.partial(hub.download, repository, flag="--load_model", beside=config)
     if config and (
         peft_folder.holds_adapter(config.parent) or any(map(fetch, peft_folder.WEIGHTS))
     ):
@@ -158,17 +189,17 @@ def _only_weights(name: str, filenames: list[str]) -> str:
     )
 
 
-def _read_ours(name: str, folder: Path, base: str | None, checked: bool) -> StoredModel:
-    record = files.read_versioned_json(folder / RECORD, FORMAT)
+def _read_ours(name: str, folder: Path, search: _BaseSearch, checked: bool) -> StoredModel:
+    record = files.read_versioned_json(folder / MODEL, FORMAT)
     try:
         spec, ctx_len = ModelSpec(**record["spec"]), int(record["ctx_len"])
         paths = [folder / filename for filename in record["weights"]]
         adapter = Adapter(**record["adapter"]) if "adapter" in record else None
     except (KeyError, TypeError, ValueError):
-        raise UserError(f"{folder / RECORD} is damaged. Restore it from a copy.") from None
+        raise UserError(f"{folder / MODEL} is damaged. Restore it from a copy.") from None
     sums = None
     if (folder / checksums.NAME).is_file() and not checked:
-        _refuse_damage(folder, [*paths, folder / RECORD])
+        _refuse_damage(folder, [*paths, folder / MODEL])
         recorded = checksums.read(folder)
         sums = [recorded.get(path.name) or files.file_sha256(path) for path in paths]
     tokenizer = vocabulary.saved_in(folder)
@@ -184,11 +215,9 @@ def _read_ours(name: str, folder: Path, base: str | None, checked: bool) -> Stor
         sha256=sums,
     )
     if adapter:
-        adapter = dataclasses.replace(adapter, base=address(base) if base else adapter.base)
-        under = _read_base(name, adapter)
-        return dataclasses.replace(
-            found, adapter=adapter, weights=tensor_files.read_all(paths), base=under
-        )
+        base = _find_base(name, adapter.bases, search)
+        own = tensor_files.read_all(paths)
+        return dataclasses.replace(found, adapter=adapter.on(base.lineage), weights=own, base=base)
     if spec.family == GPT:
         return found
     return dataclasses.replace(
@@ -205,28 +234,51 @@ def _refuse_damage(folder: Path, paths: list[Path]) -> None:
 
 
 def read_version(name: str, wanted_hash: str | None) -> StoredModel | None:
-    """The model as it was when it had that hash. Extending a run sets its earlier end aside."""
-    model = read_model(name)
-    earlier = (read_model(str(path)) for path in model.paths[0].parent.parent.glob("old*-final"))
-    return next((m for m in itertools.chain([model], earlier) if m.hash == wanted_hash), None)
+    """The model as it was when it had that hash."""
+    return _read_version(name, wanted_hash, _BaseSearch())
 
 
-def _read_base(name: str, adapter: Adapter) -> StoredModel:
-    cure = "Pass --base_model with the model that it was trained on"
-    try:
-        base = read_version(adapter.base, adapter.base_hash)
-    except UserError as error:
-        raise UserError(f"{name} is an adapter, and its base is missing: {error} {cure}.") from None
-    if not base:
-        raise UserError(f"{name} is an adapter for other weights than {adapter.base}. {cure}.")
-    return base
+def _read_version(name: str, wanted_hash: str | None, search: _BaseSearch) -> StoredModel | None:
+    """Extending or rewinding a run sets its earlier models aside, and those are searched too."""
+    failure = None
+    earlier = RunRecord.holding(Path(name).expanduser()).earlier_models()
+    for place in (name, *map(str, earlier)):
+        try:
+            if (found := _read(place, search)).hash == wanted_hash:
+                return found
+        except UserError as error:
+            failure = error if place == name else failure
+    if failure:
+        raise failure
+    return None
 
 
-def _read_lone_file(name: str, path: Path, base: str | None) -> StoredModel:
+def _find_base(name: str, bases: Sequence[Base], search: _BaseSearch) -> StoredModel:
+    """The first of `bases`, by its hash, under the name of the place where it was found."""
+    (recorded, wanted_hash), *deeper = search.recorded_above or bases
+    own = [place for place, _ in bases[:1]]
+    problem = None
+    for place in dict.fromkeys(filter(None, (search.named, *search.hints, recorded, *own))):
+        below = dataclasses.replace(search.without(place), recorded_above=tuple(deeper))
+        try:
+            if found := _read_version(place, wanted_hash, below):
+                return found.called(place)
+            reason = f"{name} is an adapter for other weights than {place}. {_NAME_THE_BASE}."
+        except _MissingBaseError as error:  # it is an adapter too, and the message has the cure
+            reason = str(error)
+        except UserError as error:
+            reason = f"{name} is an adapter, and its base is missing: {error} {_NAME_THE_BASE}."
+        # What --base_model names for a stack of adapters is more likely meant for a lower level.
+        if place == (search.named if search.named and not deeper else recorded):
+            problem = reason
+    raise _MissingBaseError(problem)
+
+
+def _read_lone_file(name: str, path: Path, search: _BaseSearch) -> StoredModel:
     weights, metadata = tensor_files.read_with_metadata(path)
     label = labels.read(path, metadata)
     if loose_adapters.is_adapter(weights):
-        return _on_its_base(LooseAdapter(name, path, weights, label), base)
+        return _on_its_base(LooseAdapter(name, path, weights, label), search)
     if not label:
         weights = keys.unwrapped(weights)
         spec = keys.spec_of(name, weights)
@@ -244,26 +296,28 @@ def _read_lone_file(name: str, path: Path, base: str | None) -> StoredModel:
     )
 
 
-def _on_its_base(found: LooseAdapter, named: str | None) -> StoredModel:
+def _on_its_base(found: LooseAdapter, search: _BaseSearch) -> StoredModel:
     """Other weights than those of the training are allowed: they may be a converted copy."""
-    cure = "Pass --base_model with the model that it was trained on"
-    if not (base := named or found.base):
-        raise UserError(f"{found.name} holds only {found.what}. {cure}.")
+    if search.recorded_above:
+        return loose_adapters.on_base(found, _find_base(found.name, (), search))
+    if not (base := search.named or found.base):
+        raise UserError(f"{found.name} holds only {found.what}. {_NAME_THE_BASE}.")
+    below = search.without(base)
     try:
         if locate(base).resolve() in (found.path.resolve(), found.path.parent.resolve()):
             raise UserError(f"{base} is the adapter itself.")
-        as_trained = read_version(base, found.base_hash) if found.base_hash else None
-        under = as_trained or read_model(base)
+        as_trained = _read_version(base, found.base_hash, below) if found.base_hash else None
+        under = as_trained or _read(base, below)
     except UserError as error:
-        raise UserError(
-            f"{found.name} is an adapter, and its base is missing: {error} {cure}."
+        raise _MissingBaseError(
+            f"{found.name} is an adapter, and its base is missing: {error} {_NAME_THE_BASE}."
         ) from None
     if found.base_hash and not as_trained:
         console.warn(
             f"{found.name} was trained on another file than {base}. Unless that is the same model "
             "in another format, its results will be wrong."
         )
-    return loose_adapters.on_base(found, under)
+    return loose_adapters.on_base(found, under.called(base))
 
 
 def _tokenizer_in(name: str, folder: Path) -> Tokenizer | None:

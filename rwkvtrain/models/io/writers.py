@@ -124,7 +124,8 @@ def _write_transformers(model: HuggingFaceModel, export: Export, folder: Path) -
     # record, saving goes back to the published names, which older versions need.
     if not getattr(model.inner, "_weight_conversions", None):
         model.inner._weight_conversions = None
-    model.inner.save_pretrained(folder)
+    with huggingface.without_progress_bars():
+        model.inner.save_pretrained(folder)
     model.write_configs(folder, export.dtype, export.tokenizer)
 
 

@@ -53,6 +53,9 @@ def _of_transformers() -> Iterator[PrivatePart]:
         used_in=f"{attention}:sdpa_attention_forward",
     )
     yield PrivatePart(
+        "transformers.utils.logging:_tqdm_active", "loading a model shows transformers' own bars"
+    )
+    yield PrivatePart(
         "transformers.masking_utils:find_packed_sequence_indices",
         "GPT-style models are slower, and may lose their CUDA graphs",
         used_in="transformers.masking_utils:_preprocess_mask_arguments",

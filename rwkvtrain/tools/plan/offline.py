@@ -1,31 +1,32 @@
 """The forecast for hardware that is not here. No weight is loaded."""
 
-import dataclasses
 from pathlib import Path
 
 import torch
 
-from rwkvtrain.base import console, hub
+from rwkvtrain.base import console, hardware, hub
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.run_record import MODEL
+from rwkvtrain.config.flags import Arguments
 from rwkvtrain.config.sections import NF4
-from rwkvtrain.config.settings import AUTO_BATCH, Settings
-from rwkvtrain.data import loading, training_data
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.loading import ModelVocabulary
 from rwkvtrain.data.tokenization import added_tokens, vocabulary
-from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.data.tokenization.train_bpe import DEFAULT_BPE_SIZE
-from rwkvtrain.engine.zero_config import EngineConfig
-from rwkvtrain.inference import model_loading
 from rwkvtrain.models import adapters, huggingface, new_rows
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.io import fla, opening, weights
-from rwkvtrain.models.spec import GPT, RWKV4, Adapter, ModelSpec
+from rwkvtrain.models.io import fla, opening
+from rwkvtrain.models.io.stored import StoredModel
+from rwkvtrain.models.spec import GPT, RWKV4, ModelSpec
 from rwkvtrain.models.stack import LanguageModel
-from rwkvtrain.planning import batching, cards
-from rwkvtrain.planning.costs import Costs, Setup
+from rwkvtrain.planning import cards
+from rwkvtrain.planning.costs import Costs
 from rwkvtrain.planning.forecast import DataSize, Forecast
 from rwkvtrain.planning.workload import Workload
-from rwkvtrain.training import limits, resolve
+from rwkvtrain.training import inputs, resolve
+from rwkvtrain.training.checkpoint import Checkpoint
+from rwkvtrain.training.resolve import Outline, Sizes
 
 # The .pth files that recipes name, by the start of their name: they have no config to ask.
 _PUBLISHED = {
@@ -44,92 +45,120 @@ _PUBLISHED = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Outline:
-    spec: ModelSpec
-    folder: Path | None = None  # with a GPT-style model's config
-    ctx_len: int | None = None
-    tokenizer: str | None = None  # where its own may be
-    adapter: Adapter | None = None  # that the run would go on training
+def forecast(arguments: Arguments, start: Checkpoint | None) -> Forecast:
+    return resolve.resolve(arguments, start, OnPaper(arguments.settings.gpus or "")).forecast
 
 
-def forecast(settings: Settings) -> Forecast:
-    processes, card = cards.parse(settings.gpus or "")
-    config = EngineConfig.read(settings, on_cpu=not torch.cuda.is_available())
-    settings = resolve.with_precision(config.apply(settings, processes), config, card.capability)
-    outline = _read_outline(settings) if settings.load_model else None
-    if outline and outline.adapter:
-        settings = resolve.with_adapter(settings, outline.adapter)
-    adapting = adapters.wanted(settings.adapting, has_base=bool(settings.load_model))
-    if outline:
-        settings = settings.with_defaults(ctx_len=outline.ctx_len or settings.ctx_len)
-    limits.check_combinations(settings, config.stage)
-    data, vocab_size, new_ids = _measure_data(settings, outline)
-    outline = outline or _Outline(new_spec(settings.model, vocab_size))
-    model_loading.check_window(outline.spec, settings)
-    with torch.device("meta"):
-        model = _skeleton(outline, settings)
-        if new_ids:
-            new_rows.grow(model, max(new_ids) + 1)
-        if adapting:
-            adapters.attach(model, adapters.new_adapter(settings.adapting, "", "", new_ids))
-        if settings.quant == NF4:
-            opening.quantize(model, torch.device("meta"))
-    console.say(f"Model: {opening.describe(model)}")
-    settings = resolve.with_model_defaults(settings, model.spec)
-    costs = Costs(
-        settings,
-        Workload.of(model),
-        Setup.of(card, processes, config),
-        ragged=bool(data.lengths),
-    )
-    if settings.batch_size == AUTO_BATCH:
-        largest = costs.largest_batch(batching.most_useful(settings, processes, data.windows))
-        costs = dataclasses.replace(
-            costs, settings=batching.with_batch(settings, largest, processes)
+class OnPaper:
+    """The resolver's `Site` for --gpus: cards from their data sheets, and a model's skeleton."""
+
+    def __init__(self, gpus: str) -> None:
+        self.processes, self._card = cards.parse(gpus)
+        self._stored: StoredModel | None = None
+        self._config_folder: Path | None = None  # of a GPT-style model
+        self._tokenizer_place: str | None = None  # of a model whose weights are not read
+
+    def capability(self, settings: Settings) -> hardware.Capability | None:
+        return self._card.capability
+
+    def outline(self, settings: Settings, start: Checkpoint | None) -> Outline | None:
+        if not (start or settings.load_model):
+            return None
+        name = settings.load_model or ""
+        path = Path(name).expanduser()
+        is_ours = start or (path / MODEL).is_file()
+        if not is_ours and (found := self._from_config(name, path)):
+            return found
+        if (is_ours or path.exists()) and (stored := inputs.read_stored(settings, start)):
+            self._stored, self._config_folder = stored, stored.innermost.paths[0].parent
+            return inputs.outline_of(stored)
+        return self._not_at_hand(name, settings)
+
+    def sizes(self, settings: Settings, spec: ModelSpec, start: Checkpoint | None) -> Sizes:
+        is_new = not (start or settings.load_model)
+        if settings.data_tokens:
+            vocab_size = _vocabulary_size(settings) if is_new else spec.vocab_size
+            is_extended = settings.add_tokens and not start
+            added = added_tokens.read(settings.add_tokens or "") if is_extended else []
+            data, new_ids = _assumed_data(settings), range(vocab_size, vocab_size + len(added))
+        else:
+            known = None if is_new else self._vocabulary(settings, spec)
+            extended, loaded = inputs.load_data(settings, known, start)
+            vocab_size, data = extended.tokenizer.vocab_size, DataSize.of(loaded)
+            new_ids = range(min(extended.pieces, default=0), max(extended.pieces, default=-1) + 1)
+        if is_new:
+            spec = new_spec(settings.model, vocab_size)
+        model = self._skeleton(settings, spec, new_ids)
+        console.say(f"Model: {opening.describe(model)}")
+        return Sizes(data, Workload.of(model), self._card)
+
+    def largest_batch(self, costs: Costs, limit: int) -> int:
+        return costs.largest_batch(limit)
+
+    def _not_at_hand(self, name: str, settings: Settings) -> Outline:
+        for start, sizes in _PUBLISHED.items():
+            if name.startswith(start):
+                return Outline(new_spec(sizes.model, sizes.vocab_size or 0))
+        if {"n_layer", "n_embd"} <= settings.given:
+            return Outline(new_spec(settings.model, _vocabulary_size(settings)))
+        repository, filename = hub.split_id(name) or ("", "")
+        if repository and not filename:
+            config = hub.download(repository, huggingface.CONFIG, "--load_model")
+            if config and (found := self._from_config(name, config.parent)):
+                return found
+        raise UserError(
+            f"--load_model {name} is not here, so its sizes are unknown. For the plan, add "
+            "--model_type, --n_layer, --n_embd and --tokenizer."
         )
-    return Forecast(costs, data)
 
+    def _from_config(self, name: str, folder: Path) -> Outline | None:
+        if not (config := huggingface.read_config(folder / huggingface.CONFIG)):
+            return None
+        if config["model_type"] == fla.MODEL_TYPE:
+            return Outline(fla.spec_of(name, config))
+        spec, self._tokenizer_place = huggingface.spec_of(name, folder), name
+        if config["model_type"] != "rwkv":
+            self._config_folder = folder
+            return Outline(spec, huggingface.default_window(spec))
+        sizes = Settings(model_type=RWKV4, n_layer=spec.n_layer, n_embd=spec.n_embd)
+        return Outline(new_spec(sizes.model, spec.vocab_size))
 
-def _read_outline(settings: Settings) -> _Outline:
-    name = settings.load_model or ""
-    path = Path(name).expanduser()
-    if not (path / weights.RECORD).is_file() and (found := _from_config(name, path)):
-        return found
-    if path.exists():
-        stored = opening.read_stored(settings.model)
+    def _vocabulary(self, settings: Settings, spec: ModelSpec) -> ModelVocabulary:
+        if self._stored:
+            return opening.vocabulary_of(self._stored)
+        place, is_named = self._tokenizer_place, bool(settings.tokenizer)
+        needs_its_own = not is_named or (settings.tokenizer or "").lower() in vocabulary.LEARNED
+        own = vocabulary.load(place) if place and needs_its_own else None
+        return ModelVocabulary(spec.vocab_size, own)
+
+    def _skeleton(self, settings: Settings, spec: ModelSpec, new_ids: range) -> Model:
+        """On the meta device."""
         spec = next(
-            s for s in (stored.spec, *stored.spec.readings()) if s.agrees_with(settings.model)
+            found for found in (spec, *spec.readings()) if found.agrees_with(settings.model)
         )
-        own = str(stored.tokenizer_folder) if stored.tokenizer else None
-        adapter = resolve.continued_adapter(settings, stored)
-        return _Outline(spec, stored.innermost.paths[0].parent, stored.ctx_len, own, adapter)
-    for start, sizes in _PUBLISHED.items():
-        if name.startswith(start):
-            chosen = {name: getattr(sizes, name) for name in ("model_type", "n_layer", "n_embd")}
-            return _Outline(new_spec(settings.with_choices(**chosen).model, sizes.vocab_size or 0))
-    if {"n_layer", "n_embd"} <= settings.given:
-        return _Outline(new_spec(settings.model, _vocabulary_size(settings)))
-    place = hub.split_id(name)
-    config = place and not place[1] and hub.download(place[0], huggingface.CONFIG, "--load_model")
-    if config and (found := _from_config(name, config.parent)):
-        return found
-    raise UserError(
-        f"--load_model {name} is not here, so its sizes are unknown. For the plan, add "
-        "--model_type, --n_layer, --n_embd and --tokenizer."
-    )
+        with torch.device("meta"):
+            model: Model
+            if spec.family != GPT:
+                model = LanguageModel(spec)
+            elif self._config_folder:
+                model = huggingface.HuggingFaceModel.from_config(spec, self._config_folder)
+            else:
+                model = huggingface.HuggingFaceModel.from_scratch(spec, settings.model)
+            new_rows.grow(model, new_ids.stop if new_ids else 0)
+            if settings.adapting.wanted:
+                no_base = [("", "")]
+                adapters.attach(model, adapters.new_adapter(settings.adapting, no_base, new_ids))
+            if settings.quant == NF4:
+                opening.quantize(model, torch.device("meta"))
+        return model
 
 
-def _from_config(name: str, folder: Path) -> _Outline | None:
-    if not (config := huggingface.read_config(folder / huggingface.CONFIG)):
-        return None
-    if config["model_type"] == fla.MODEL_TYPE:
-        return _Outline(fla.spec_of(name, config))
-    spec = huggingface.spec_of(name, folder)
-    if config["model_type"] != "rwkv":
-        return _Outline(spec, folder, huggingface.default_window(spec), name)
-    sizes = Settings(model_type=RWKV4, n_layer=spec.n_layer, n_embd=spec.n_embd)
-    return _Outline(new_spec(sizes.model, spec.vocab_size), tokenizer=name)
+def _assumed_data(settings: Settings) -> DataSize:
+    windows = ((settings.data_tokens or 0) - 1) // settings.ctx_len
+    held = round(windows * (settings.valid_fraction or 0))
+    if windows <= held:
+        raise UserError("--data_tokens is less than one window. Raise it, or lower --ctx_len.")
+    return DataSize(windows - held, settings.ctx_len, held)
 
 
 def _vocabulary_size(settings: Settings) -> int:
@@ -139,40 +168,3 @@ def _vocabulary_size(settings: Settings) -> int:
     if size := settings.vocab_size or assumed.get(name):
         return size
     return vocabulary.load(settings.tokenizer or name).vocab_size
-
-
-def _measure_data(settings: Settings, outline: _Outline | None) -> tuple[DataSize, int, list[int]]:
-    """With the size of its vocabulary, and the ids of added tokens."""
-    if settings.data_tokens:
-        windows = (settings.data_tokens - 1) // settings.ctx_len
-        held = round(windows * (settings.valid_fraction or 0))
-        if windows <= held:
-            raise UserError("--data_tokens is less than one window. Raise it, or lower --ctx_len.")
-        size = outline.spec.vocab_size if outline else _vocabulary_size(settings)
-        added = added_tokens.read(settings.add_tokens) if settings.add_tokens else []
-        new_ids = list(range(size, size + len(added)))
-        return DataSize(windows - held, settings.ctx_len, held), size, new_ids
-    if not settings.data_file:
-        raise UserError("No data. Pass --data_file, or its size as --data_tokens.")
-    tokenizer = _tokenizer(settings, outline)
-    extended = loading.with_added_tokens(settings.data, tokenizer, has_model=bool(outline))
-    data = training_data.load(settings.data, extended.tokenizer)
-    return DataSize.of(data), tokenizer.vocab_size, list(extended.pieces)
-
-
-def _tokenizer(settings: Settings, outline: _Outline | None) -> Tokenizer:
-    if not outline:
-        return loading.choose_tokenizer(settings.data, None)
-    wanted = outline.tokenizer and (settings.tokenizer or "char").lower() in vocabulary.LEARNED
-    own = vocabulary.load(outline.tokenizer or "") if wanted else None
-    return loading.choose_tokenizer(
-        settings.data, loading.ModelVocabulary(outline.spec.vocab_size, own)
-    )
-
-
-def _skeleton(outline: _Outline, settings: Settings) -> Model:
-    if outline.spec.family != GPT:
-        return LanguageModel(outline.spec)
-    if outline.folder:
-        return huggingface.HuggingFaceModel.from_config(outline.spec, outline.folder)
-    return huggingface.HuggingFaceModel.from_scratch(outline.spec, settings.model)

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from rwkvtrain.base import console, files, hardware
+from rwkvtrain.config.flags import Arguments
 from rwkvtrain.data.rows import collate
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.capture import start_graphs
@@ -20,17 +21,17 @@ from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import out_of_memory
 from rwkvtrain.planning.forecast import Forecast, Pace, Trial
 from rwkvtrain.training import job
+from rwkvtrain.training.checkpoint import Checkpoint
 
 TIMED_SECONDS = 8.0
 _EXIT_SECONDS = 1.0
 
 
-def forecast(parse: job.Parse) -> tuple[Forecast, Trial | None]:
+def forecast(arguments: Arguments, start: Checkpoint | None) -> tuple[Forecast, Trial | None]:
     """There is no trial of a run that would get a CPU process killed for memory."""
-    settings, world = parse(None), World.from_environment()
+    settings, world = arguments.settings, World.from_environment()
     with Rendezvous(world, settings.timeout) as rendezvous:
-        start = job.folder_of(settings).find_start(settings) if settings.resume else None
-        ready = job.prepare(parse, start, rendezvous, training=False)
+        ready = job.prepare(arguments, start, rendezvous, training=False)
         safe = ready.forecast.costs.fits or ready.device.type == "cuda"
         if not all(rendezvous.exchange("trial", safe)):
             return ready.forecast, None

@@ -31,6 +31,7 @@ TITLES = {
 }
 MOST_POINTS = 300
 MOST_SOURCES = 12
+_LARGEST_DRAWN = 1e100  # matplotlib's sums overflow near the largest float
 _TEST = "test"  # the key of the one chart that is no curve
 _METADATA: dict[str, dict[str, str | None]] = {  # no dates, so the same runs give the same file
     "png": {"Software": MARK},
@@ -117,7 +118,11 @@ def _draw_test_scores(axes: Axes, runs: list[Run]) -> None:
     measure, names = _test_measure(runs), list[str]()
     for index, run in enumerate(runs):
         scores, row, ink = results.test_scores(run).scores, len(names), colour(index)
-        found = {when: value for (name, when), value in scores.items() if name == measure}
+        found = {
+            when: min(value, _LARGEST_DRAWN)
+            for (name, when), value in scores.items()
+            if name == measure
+        }
         if not found:
             continue
         names.append(_label(run.name, 16))
@@ -142,7 +147,7 @@ def _draw_curves(axes: Axes, runs: list[Run], key: str) -> None:
         return
     for index, run in enumerate(runs):
         if key in run.series:
-            rows = run.series[key]
+            rows = run.series[key].clip(-_LARGEST_DRAWN, _LARGEST_DRAWN)
             x, y = np.array(
                 [part.mean(0) for part in np.array_split(rows, min(len(rows), MOST_POINTS))]
             ).T
@@ -158,7 +163,9 @@ def _draw_curves(axes: Axes, runs: list[Run], key: str) -> None:
             axes.yaxis.set_minor_locator(LogLocator(subs=(2, 5)))
         axes.yaxis.set_minor_formatter("{x:g}" if high < 300 * low else "")
     elif "loss" in key:  # a run that diverged would flatten all others
-        highest = 2 * max(run.values(key)[0] for run in runs if key in run.series)
+        highest = 2 * max(
+            min(run.values(key)[0], _LARGEST_DRAWN) for run in runs if key in run.series
+        )
         if axes.dataLim.ymax > highest > 0:
             axes.set_ylim(0, highest)
     elif key in ("lr", "tokens_per_s"):

@@ -1,6 +1,5 @@
 """What runs have recorded, read from their folders. They may still be running."""
 
-import json
 import math
 import os
 import re
@@ -11,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rwkvtrain.base import console
+from rwkvtrain.base import console, provenance, run_record
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.run_record import METRICS, Line, RunRecord
 from rwkvtrain.config import recipe_file
 from rwkvtrain.tools.report import naming
 
@@ -31,6 +31,7 @@ class Run:
     series: dict[str, np.ndarray]  # by key: rows of (tokens so far, value)
     settings: dict[str, str]
     model: str
+    changes: str = ""  # `settings` are the latest, and these are what resumes changed
 
     @property
     def steps(self) -> int:
@@ -53,7 +54,7 @@ def read_all(names: Sequence[str]) -> list[Run]:
     paths = list(dict.fromkeys(_metrics_file(Path(name).expanduser()) for name in names))
     if len(paths) > MOST_RUNS:
         raise UserError(f"{len(paths)} runs cannot be told apart. Name at most {MOST_RUNS}.")
-    places = [path.parent if path.name == "metrics.jsonl" else path for path in paths]
+    places = [path.parent if path.name == METRICS else path for path in paths]
     root = os.path.commonpath([place.parent for place in places])
     return [
         _read(str(place.relative_to(root)), path) for place, path in zip(places, paths, strict=True)
@@ -61,13 +62,18 @@ def read_all(names: Sequence[str]) -> list[Run]:
 
 
 def _read(name: str, metrics: Path) -> Run:
-    series, settings = _read_series(metrics), _read_settings(metrics.parent)
-    return Run(name, series, settings, naming.model_name(settings, metrics.parent))
+    run = RunRecord(metrics.parent)
+    series, settings = _read_series(metrics), _read_settings(run)
+    recorded = provenance.read(run.path) if metrics == run.metrics else None
+    changes = [f"after step {x.step}: {x}" for x in recorded.changes] if recorded else []
+    return Run(name, series, settings, naming.model_name(settings, run), "; ".join(changes))
 
 
 def _metrics_file(path: Path) -> Path:
-    inside_a_run = path.name == "final" and path.is_dir()
-    for found in (path, (path.parent if inside_a_run else path) / "metrics.jsonl"):
+    run = RunRecord(path)
+    if path.is_dir() and path.absolute() == RunRecord(path.absolute().parent).final:
+        run = RunRecord.holding(path)
+    for found in (path, run.metrics):
         if found.is_file():
             return found.resolve()
     raise UserError(f"{path} has no metrics.jsonl. Name the --proj_dir of a run.")
@@ -78,14 +84,11 @@ def _read_series(path: Path) -> dict[str, np.ndarray]:
     unreadable = 0
     if path.stat().st_size > _LARGEST_FILE:
         raise UserError(f"{path} is over 2 GiB, so it is no run's record.")
-    data = path.read_bytes()
-    for line in data.decode(json.detect_encoding(data), errors="replace").split("\n"):
-        if len(line) > _LONGEST_LINE:
-            raise UserError(f"{path} has a line of over 64 KiB, so it is no run's record.")
+    for line in run_record.read_metrics(path, _LONGEST_LINE):
         try:
-            for key, point in _points_of(line).items():
+            for key, point in _points_of(line or {}).items():
                 points[key].append(point)
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        except (ValueError, KeyError, TypeError, OverflowError):
             unreadable += 1
     arrays = {key: np.array(rows) for key, rows in points.items()}
     series = {key: rows[np.isfinite(rows).all(1)] for key, rows in arrays.items()}
@@ -96,21 +99,18 @@ def _read_series(path: Path) -> dict[str, np.ndarray]:
     return {key: rows for key, rows in series.items() if len(rows)}
 
 
-def _points_of(line: str) -> dict[str, tuple[float, float]]:
+def _points_of(line: Line) -> dict[str, tuple[float, float]]:
     """By key: (tokens so far, value)."""
-    if not line.strip():
-        return {}
-    record = json.loads(line)
-    tokens = float(record["tokens"])
-    known = [key for key in record if _KEY.fullmatch(key) and record[key] is not None]
-    found = {key: float(record[key]) for key in known}
-    if "valid_loss" in record:
+    tokens = float(line["tokens"])
+    known = [key for key in line if _KEY.fullmatch(key) and line[key] is not None]
+    found = {key: float(line[key]) for key in known}
+    if "valid_loss" in line:
         is_finite = math.isfinite(found.get("valid_loss", math.nan))
-        found["valid_step" if is_finite else "failed_valid_step"] = float(record["step"])
+        found["valid_step" if is_finite else "failed_valid_step"] = float(line["step"])
     return {key: (tokens, value) for key, value in found.items()}
 
 
-def _read_settings(folder: Path) -> dict[str, str]:
-    if not (path := folder / "config.yaml").is_file():
+def _read_settings(run: RunRecord) -> dict[str, str]:
+    if not run.config.is_file():
         return {}
-    return {name: " ".join(words) for name, (words, _) in recipe_file.read(path).items()}
+    return {name: " ".join(words) for name, (words, _) in recipe_file.read(run.config).items()}

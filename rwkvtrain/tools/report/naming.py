@@ -6,17 +6,17 @@ from pathlib import Path
 
 from rwkvtrain.base import files
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.run_record import RunRecord
 
 _HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
-_OF_A_RUN = re.compile(r"/(final|checkpoints)(?=/step-\d+$|$)")
 _ARCHITECTURE = re.compile(r'"architectures":\s*\[\s*"(\w+?)(ForCausalLM|LMHeadModel)"')
 
 
-def model_name(settings: dict[str, str], run: Path) -> str:
+def model_name(settings: dict[str, str], run: RunRecord) -> str:
     """As in `EleutherAI/pythia-70m (GPTNeoX 6 × 512) + LoRA 8`, or `RWKV-7 4 × 256` if new."""
     family, base = settings.get("model_type", ""), settings.get("load_model", "")
     if family == "GPT" and base:  # the flag's word for every model of transformers
-        family = _architecture([run / "final", *run.glob("checkpoints/step-*"), _folder(base)])
+        family = _architecture([run.final, *map(run.checkpoint, run.steps()), _folder(base)])
     size = [settings[name] for name in ("n_layer", "n_embd") if name in settings]
     name = f"{family} {' × '.join(size)}".strip()
     if base:
@@ -34,7 +34,9 @@ def _short(base: str) -> str:
         return base
     if cached := _HUB_CACHE.search(base):
         return "/".join(cached.groups())
-    path = Path(re.sub(r"\.(pth|safetensors)$", "", _OF_A_RUN.sub("", base)))
+    path = Path(re.sub(r"\.(pth|safetensors)$", "", base))
+    if (run := RunRecord.holding(path)).path != path:
+        return run.path.name if path == run.final else f"{run.path.name}/{path.name}"
     says_little = path.name in ("model", "adapter") or path.name.startswith("step-")
     return f"{path.parent.name}/{path.name}" if says_little else path.name
 

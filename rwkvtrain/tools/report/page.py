@@ -66,6 +66,7 @@ def _overview(run: Run) -> dict[str, str]:
         "Tokens/s": _figure(rate, ",.0f"),
         "Time in steps": console.duration(seconds) if seconds else "",
         "Skipped steps": _figure(results.mean_of_last(run, "skipped") or None, ",.0f"),
+        "Changed on resume": run.changes,
     }
 
 

@@ -37,6 +37,8 @@ def _row(run: Run) -> dict[str, object]:
             for moment in results.MOMENTS:
                 name = results.key_of(f"{found.split}_{measure}_{moment}", found.source)
                 row[name] = found.scores.get((measure, moment))
+    if run.changes:
+        row["changed_on_resume"] = run.changes
     return row
 
 

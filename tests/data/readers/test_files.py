@@ -9,7 +9,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rwkvtrain.base.errors import UserError
@@ -81,13 +81,9 @@ def test_old_mac_line_ends(tmp_path):
         ("a.csv", "kind,body\nimage,Door\n\ntext,Hello\n1,2\n", "fields found: 'kind', 'body'"),
         ("a.csv", "body\nhello\ntext\nmore\n", "fields found: 'body'"),
         ("a.csv", "body\nhello\n\ntext\nmore\n", "fields found: 'body'"),
-        ("a.tsv", 'prompt\tresponse\nhi\t"Hello\nhow so\tfine\n\nsize\t5"\n', "quote joins 4"),
-        ("a.csv", 'label,text\npos,"open\nvery bad,well, yes\nneg,shut"\n', "quote joins 3"),
         ("a.csv", "prompt,completion\nQ,\"[{'role': 'assistant'}]\"\n", "valid JSON"),
         ("a.csv", "Corpus,,\nid,text,n\n1,a,2\n", ["a"]),
         ("a.csv", "Corpus, first part\n\nid,text,n\n1,a,2\n", ["a"]),
-        ("a.tsv", 'id\ttext\n1\t"open\n2\tplain\n3\tshut"\n', "line 2: a double quote joins 3"),
-        ("a.csv", 'text,label\n"open,pos\nshut",neg\n', "line 2: a double quote joins 2"),
         ("a.csv", 'id,text\n1,"Dear Ann,\nWell, hello"\n', ["Dear Ann,\nWell, hello"]),
         (
             "a.csv",
@@ -105,18 +101,39 @@ def test_a_table_is_read_as_written_or_refused(tmp_path, name, content, outcome)
             corpus_of(path)
 
 
-@pytest.mark.slow
-@given(
-    st.lists(
-        st.lists(st.sampled_from(["word", ", ", "\n", '"', "; ", "é"]), min_size=1), min_size=1
-    ),
-    st.sampled_from(",;\t"),
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", 'prompt\tresponse\nhi\t"Hello\nhow so\tfine\n\nsize\t5"\n'),
+        ("a.csv", 'label,text\npos,"open\nvery bad,well, yes\nneg,shut"\n'),
+        ("a.tsv", 'id\ttext\n1\t"open\n2\tplain\n3\tshut"\n'),
+        ("a.csv", 'text,label\n"open,pos\nshut",neg\n'),
+    ],
 )
-def test_what_a_csv_writer_wrote_comes_back(tmp_path, pieces, delimiter):
-    texts = ["a" + "".join(text) for text in pieces]
-    csv.writer(table := io.StringIO(), delimiter=delimiter).writerows(
-        [("id", "text"), *enumerate(texts)]
-    )
+def test_quotes_that_may_be_stray_are_warned_of(tmp_path, capsys, name, content):
+    assert len(texts_of(written(tmp_path, name, content))) == 1
+    assert "quotes join lines that could each be a row" in capsys.readouterr().err
+
+
+CELL_PIECES = ["word", "x=f(a,b)", "7", "é", " ", "\n", '"', "'", "\\", *",;\t|"]
+
+
+@pytest.mark.slow
+@settings(max_examples=150)
+@given(
+    st.lists(st.lists(st.sampled_from(CELL_PIECES), min_size=1).map("".join), min_size=1),
+    st.sampled_from([("text",), ("id", "text"), ("text", "id"), ("id", "text", "label")]),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
+    st.sampled_from(["\r\n", "\n"]),
+)
+@example(["x=f(a,b)\ny=g(c,d)"], ("id", "text"), ",", csv.QUOTE_MINIMAL, "\r\n")
+def test_what_a_csv_writer_wrote_comes_back(tmp_path, texts, header, delimiter, quoting, end):
+    texts = [text if text.strip() else f"{text}." for text in texts]  # a blank one is no document
+    dialect = {"delimiter": delimiter, "quoting": quoting, "lineterminator": end}
+    writer = csv.DictWriter(table := io.StringIO(), header, extrasaction="ignore", **dialect)
+    writer.writeheader()
+    writer.writerows({"id": at, "text": text, "label": 1} for at, text in enumerate(texts))
     assert texts_of(written(tmp_path, "a.csv", table.getvalue())) == texts
 
 
@@ -126,7 +143,6 @@ def test_the_shared_inputs(shared, capsys):
     assert len(texts_of(inputs / "mac.txt", doc_separator="")) == 2
     for name, message in {
         "type_content.csv": "'type', 'content'",
-        "q2.tsv": "line 2",
         "lfs.txt.gz": "Git LFS pointer",
         "kto_false.jsonl": "as bad",
     }.items():

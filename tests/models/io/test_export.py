@@ -1,6 +1,7 @@
 """Exports, read back by the programs that they are for."""
 
 import shlex
+import signal
 import sys
 import textwrap
 
@@ -8,7 +9,9 @@ import pytest
 import torch
 
 import rwkvtrain
-from tests.models.live import random_tokens
+from rwkvtrain.base import files
+from tests import served
+from tests.models.live import live_model, random_tokens
 from tests.models.test_adapters import SIZES, base_of
 from tests.runs import command, json_of, refused, train
 
@@ -148,3 +151,49 @@ def test_a_pth_comes_with_the_flags_that_load_it(tmp_path, text_file, capsys):
         for how in ([tmp_path / "a.pth", *words], [run])
     )
     assert found["loss"] == pytest.approx(expected["loss"], abs=1e-6)
+
+
+@pytest.fixture
+def weights_file(tmp_path):
+    torch.save(live_model().state_dict(), path := tmp_path / "source.pth")
+    return path
+
+
+def test_a_tokenizer_that_does_not_fit_is_refused(weights_file, tmp_path, capsys):
+    served.write_tokenizer(tmp_path / "tokenizer")
+    words = ["--load_model", weights_file, "--tokenizer", tmp_path / "tokenizer"]
+    assert "and the model 256" in refused(capsys, "export", *words, "--output", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.pt", "m.ZIP"])
+def test_another_format_s_name_makes_no_folder(weights_file, tmp_path, capsys, name):
+    words = ["--load_model", weights_file, "--output", tmp_path / name]
+    assert "is not written" in refused(capsys, "export", *words)
+
+
+@pytest.mark.parametrize("name", ["out.pth", "out"])
+def test_what_appears_meanwhile_is_left_alone(weights_file, tmp_path, capsys, monkeypatch, name):
+    theirs, make = tmp_path / name / ("" if "." in name else "theirs"), files.draft_folder
+
+    def draft_folder(target):
+        theirs.parent.mkdir(exist_ok=True)
+        theirs.write_text("theirs")
+        return make(target)
+
+    monkeypatch.setattr(files, "draft_folder", draft_folder)
+    words = ["--load_model", weights_file, "--output", tmp_path / name]
+    assert "appeared while the export ran" in refused(capsys, "export", *words)
+    assert theirs.read_text() == "theirs"
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_killed_export_leaves_no_draft_for_long(weights_file, tmp_path, capsys, monkeypatch):
+    target = tmp_path / "out.pth"
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "publish_draft", lambda *_: signal.raise_signal(signal.SIGTERM))
+        with pytest.raises(SystemExit):
+            export(capsys, weights_file, target)
+    assert not list(tmp_path.glob(".*"))
+    (tmp_path / ".out.pth.0123456789ab.draft").mkdir()  # as SIGKILL leaves it
+    export(capsys, weights_file, target)
+    assert not list(tmp_path.glob(".*"))

@@ -242,3 +242,15 @@ def test_training_goes_on_with_the_same_adapter(tmp_path, text_file, name, metho
         )
         with pytest.raises(UserError, match="--lora_rank asks for another"):
             train(tmp_path / "third", text_file, **flags, lora_rank=4)
+
+
+@pytest.mark.parametrize(
+    ("listed", "warning"),
+    [(["q_proj"], "peft would drop them"), (["q_proj", "v_proj", "o_proj"], "no weights for o_")],
+)
+def test_targets_that_disagree_with_the_weights_are_said(llama, tmp_path, capsys, listed, warning):
+    expected = from_peft(llama, tmp_path, target_modules=["q_proj", "v_proj"])
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"target_modules": listed}))
+    assert_close(logits_of(tmp_path), expected)
+    assert warning in capsys.readouterr().err

@@ -63,11 +63,8 @@ def test_a_checkpoint_has_its_own_scores(run, tmp_path):
     assert "Test loss" not in text
 
 
-def test_scores_before_and_what_is_left_of_a_run(run, tmp_path):
-    copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
-    lines = [{"step": 0, "test_bits_per_byte_before": 8.25}, {"step": 4, "test_bits_per_byte": 7.5}]
-    (copy / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)) + '\n{"test_lo')
-    assert "| Test bits per byte | 8.2500 | 7.5000 |" in card_of(copy, tmp_path / "a").text
-    alone = card_of((copy / "final").rename(copy / "model"), tmp_path / "b").text
+def test_a_final_model_keeps_its_scores_without_its_run(run, tmp_path):
+    alone = card_of(shutil.copytree(run / "final", tmp_path / "model"), tmp_path / "out").text
+    (before,), (after,) = (curve(run, f"test_bits_per_byte{end}") for end in ("_before", ""))
+    assert f"| Test bits per byte | {before:.4f} | {after:.4f} |" in alone
     assert "`base.pth`" in alone
-    assert "##" not in alone

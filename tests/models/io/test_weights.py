@@ -12,6 +12,7 @@ import rwkvtrain
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.stack import LanguageModel
+from tests import served
 from tests.models.live import live_model, random_tokens
 from tests.runs import execute, refused
 from tests.server import serving
@@ -115,3 +116,17 @@ def test_a_pth_in_a_hub_repository(tmp_path):
         environment = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hub")}
         result = execute([sys.executable, "-c", code], environment)
     assert "[16, 16]" in result.stdout, result.stderr
+
+
+@pytest.mark.slow
+def test_a_repository_may_get_a_new_commit_between_a_plan_and_its_run(tmp_path):
+    served.write_model(folder := tmp_path / "model", "llama")
+    pages = {f"/a/tiny/resolve/main/{path.name}": path.read_bytes() for path in folder.iterdir()}
+    plan = "from rwkvtrain.base import hub; hub.download('a/tiny', 'config.json', '')"
+    load = "import rwkvtrain; print(rwkvtrain.load_model('a/tiny').spec.family)"
+    with serving(pages) as server:
+        environment = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hub")}
+        execute([sys.executable, "-c", plan], environment, check=True)
+        server.commit = "1" * 40
+        result = execute([sys.executable, "-c", load], environment)
+    assert result.stdout == "GPT\n", result.stderr

@@ -1,0 +1,62 @@
+"""What --valid_fraction holds out, for `finetune` and `evaluate` alike.
+
+Each source gives the ends of its files. Of those, whatever any source trains on is not scored: a
+file may belong to several sources of a mixture, which cut it in different places.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.data import parts
+from rwkvtrain.data.corpus import Corpus
+from rwkvtrain.data.parts import Part
+from rwkvtrain.data.readers.sources import Source
+
+RealFile = tuple[int, int]  # see `Source.real_file`
+
+
+def split(
+    corpora: Mapping[str, Corpus],
+    files: Mapping[str, Sequence[Source]],
+    fraction: float,
+    drawn: Collection[str],
+) -> tuple[dict[str, Part], dict[str, Part]]:
+    """(training, validation), by source. `drawn` are the sources whose weight is not 0."""
+    halves = {name: parts.hold_out(corpus, fraction) for name, corpus in corpora.items()}
+    trained = {name: first for name, (first, _) in halves.items()}
+    held = {name: second for name, (_, second) in halves.items()}
+    if len(corpora) == 1:
+        return trained, held
+
+    # Training takes the start of a file, so one length says how much of it was seen.
+    seen: dict[RealFile, int] = defaultdict(int)
+    for name in drawn:
+        for file, place in _places(corpora[name], files[name]):
+            seen[file] = max(seen[file], trained[name].size_within(place))
+    valid = {}
+    for name, part in held.items():
+        leaks = [place[: seen[file]] for file, place in _places(corpora[name], files[name])]
+        clean = part.without(leaks)
+        if clean.size < part.size:
+            console.warn(
+                f"{name} shares files with another source, which trains on "
+                f"{1 - clean.size / part.size:.0%} of what it holds out. That is not scored."
+            )
+        if clean.size >= parts.smallest_part(clean.corpus):
+            valid[name] = clean
+    if not valid:
+        raise UserError(
+            "All that --valid_fraction holds out of one source is trained on in another. Name each "
+            "file in only one word of --data_file, or pass --valid_file."
+        )
+    return trained, valid
+
+
+def _places(corpus: Corpus, files: Sequence[Source]) -> Iterator[tuple[RealFile, range]]:
+    """Where each file lies in the corpus."""
+    ends = corpus.facts.source_ends if len(files) > 1 else [Part.whole(corpus).size]
+    for source, (start, stop) in zip(files, itertools.pairwise([0, *ends]), strict=True):
+        yield source.real_file, range(start, stop)

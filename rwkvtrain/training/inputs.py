@@ -1,0 +1,51 @@
+"""Read what a run starts from: a stored model, its tokenizer and the data."""
+
+from rwkvtrain.base import console
+from rwkvtrain.config.sections import FIRST_READING
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data import loading, training_data
+from rwkvtrain.data.loading import ModelVocabulary
+from rwkvtrain.data.tokenization.added_tokens import Extended
+from rwkvtrain.data.training_data import TrainingData
+from rwkvtrain.models.io import weights
+from rwkvtrain.models.io.stored import StoredModel
+from rwkvtrain.training import resume
+from rwkvtrain.training.checkpoint import Checkpoint
+from rwkvtrain.training.resolve import Outline
+
+
+def read_stored(settings: Settings, start: Checkpoint | None) -> StoredModel | None:
+    """The checkpoint's weights, or else those of --load_model, mapped from their files."""
+    if start:
+        return resume.read_weights(settings, start)
+    if not settings.load_model:
+        return None
+    stored = weights.read_model(settings.load_model, settings.base_model)
+    if stored.reading == FIRST_READING and stored.tokenizer and stored.tokenizer.start_of_document:
+        console.warn(
+            f"{stored.name} was trained without BOS by an earlier release. This run adds it, as "
+            "the tokenizer says, so its first losses may be higher."
+        )
+    return stored
+
+
+def outline_of(stored: StoredModel) -> Outline:
+    return Outline(stored.spec, stored.ctx_len, stored.adapter if stored.loose_adapter else None)
+
+
+def load_data(
+    settings: Settings, known: ModelVocabulary | None, start: Checkpoint | None
+) -> tuple[Extended, TrainingData]:
+    """`known` is what the stored model says of its tokenizer, if there is such a model."""
+    if start and known and known.tokenizer:
+        resume.check_tokenizer(settings, known.tokenizer, start)
+        vocabulary = Extended(known.tokenizer)
+    else:
+        tokenizer = loading.choose_tokenizer(settings.data, known)
+        vocabulary = loading.with_added_tokens(settings.data, tokenizer, has_model=bool(known))
+    rows_needed = vocabulary.rows_needed(known.size if known else None)
+    with resume.inheritance_explained(settings):
+        data = training_data.load(settings.data, vocabulary.tokenizer, rows_needed)
+    if start:
+        resume.check_data(data.fingerprints, start)
+    return vocabulary, data
