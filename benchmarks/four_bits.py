@@ -15,11 +15,11 @@ import torch
 
 from rwkvtrain.config import flags
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.engine.feed import Feed
+from rwkvtrain.engine.prefetch import Prefetcher
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.models.families import new_spec
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.quantization import weight_count
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.training import job
 from tests.allocator import peak_bytes
@@ -68,17 +68,17 @@ def main() -> None:
         for layer in ready.model.modules():
             if hasattr(layer, "codes"):
                 layer.codes, layer.scales = layer.codes.clone(), layer.scales.clone()
-        objective = Objective(ready.model)
+        objective = ready.objective
         with (
             start_engine(objective, ready.settings, ready.config, World(), ready.device) as engine,
-            Feed(ready.sampler, ready.device) as feed,
+            Prefetcher(ready.sampler, objective, ready.device) as prefetcher,
         ):
-            found["loss"] = engine.train_step(feed.take(0), 1e-4).loss
+            found["loss"] = engine.train_step(prefetcher.take(0), 1e-4).loss
 
     measured, parts = peak_bytes(start_and_step), ready.forecast.costs.memory()
     planned = sum(parts.values()) - parts["runtime"]
     print({name: size // MIB for name, size in parts.items()}, found)
-    print(f"dense in 16 bits: {2 * ready.model.size // MIB:,} MiB")
+    print(f"dense in 16 bits: {2 * weight_count(ready.model) // MIB:,} MiB")
     print(f"host while loading: {(loaded - idle) // MIB:,} MiB more than before")
     print(f"allocator's peak: {measured // MIB:,} MiB")
     print(f"planned: {planned // MIB:,} MiB ({planned / measured - 1:+.1%})")

@@ -8,9 +8,10 @@ import numpy as np
 
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import training_data
-from rwkvtrain.data.rows import Rows, collate
+from rwkvtrain.data.rows import Rows
 from rwkvtrain.data.sampler import Sampler
 from rwkvtrain.data.tokenization.tokenizers import ByteTokenizer
+from rwkvtrain.models.batch import Batch
 
 CHATS, SHORTEST, LONGEST = 4000, 100, 1000
 _AROUND_AN_ANSWER = 22  # tokens
@@ -27,7 +28,7 @@ def padding(rows: Rows, batch_size: int, grouped: bool) -> float:
     sampler = Sampler(rows, 0, batch_size, grouped_rows=batch_size if grouped else 0)
     batches = [sampler.batches(position)[0] for position in range(0, len(rows), batch_size)]
     used = sum(len(inputs) for batch in batches for inputs, _ in batch)
-    return 1 - used / sum(collate(batch)[0].size for batch in batches)
+    return 1 - used / sum(Batch.collate(batch).input_ids.numel() for batch in batches)
 
 
 def main() -> None:

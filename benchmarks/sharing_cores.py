@@ -28,10 +28,10 @@ def run_in_bursts(flags: list[str]) -> None:
 
     def train(trainer: Trainer, stop: object) -> None:
         for line in sys.stdin:
-            began, tokens = time.perf_counter(), 0
+            began, before = time.perf_counter(), trainer.progress.tokens
             while (seconds := time.perf_counter() - began) < float(line):
-                tokens += trainer._step(stop).tokens
-            print(tokens / seconds, file=answers, flush=True)
+                trainer._step(stop)
+            print((trainer.progress.tokens - before) / seconds, file=answers, flush=True)
         sys.exit()
 
     Trainer.train = train

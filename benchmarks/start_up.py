@@ -2,7 +2,7 @@
 
 python benchmarks/start_up.py
 
-In turns with it runs the same with torch's own initialisation, and torch's QR for every matrix.
+In turns with it runs the same with torch's QR for every matrix.
 """
 
 import argparse
@@ -13,7 +13,6 @@ import statistics
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
 from pathlib import Path
 
 from processes import measure
@@ -26,8 +25,7 @@ def start(way: str, home: Path) -> None:
     """Print the seconds of each part, and leave before the first step."""
     seconds, began = {}, time.perf_counter()
     from rwkvtrain import finetune
-    from rwkvtrain.models import default_init, layers
-    from rwkvtrain.models.io import opening
+    from rwkvtrain.models import building, layers
     from rwkvtrain.training import job, run
 
     seconds["importing torch and rwkvtrain"] = time.perf_counter() - began
@@ -52,8 +50,8 @@ def start(way: str, home: Path) -> None:
         sys.exit()
 
     if way == "torch's":
-        default_init.skipped, layers.LARGE_MATRIX = nullcontext, math.inf
-    clock(opening, "new_model", "new weights")
+        layers.LARGE_MATRIX = math.inf
+    clock(building, "from_scratch", "new weights")
     clock(job, "prepare", "preparing")
     run.Trainer.train = leave
     with tempfile.TemporaryDirectory() as folder:

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from rwkvtrain.engine.base import Engine
-from rwkvtrain.engine.feed import StepData
 from rwkvtrain.engine.graphs import release_memory
+from rwkvtrain.engine.prefetch import StepData
 from tests import simulator
 from tests.simulator import blank_models, traffic, watching
 
@@ -28,7 +28,7 @@ SHOWN_OPERATORS = 14
 
 def traffic_of(engine: Engine, steps: list[StepData]) -> traffic.Traffic:
     """The same steps once more, without graphs, so that each operator can be seen."""
-    engine.trainee.captured = None
+    engine.train_module.captured = None
     release_memory()
     with (counted := traffic.Traffic()).counting():
         for data in steps:
@@ -37,7 +37,7 @@ def traffic_of(engine: Engine, steps: list[StepData]) -> traffic.Traffic:
 
 
 def report(engine: Engine, run: watching.Watched) -> None:
-    steps, has_graphs = run.steps[WARM_STEPS:], bool(engine.trainee.captured)
+    steps, has_graphs = run.steps[WARM_STEPS:], bool(engine.train_module.captured)
     counted = traffic_of(engine, [step.data for step in steps])
     if engine.world.rank:
         return

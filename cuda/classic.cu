@@ -28,13 +28,13 @@ extern "C" __global__ void __launch_bounds__(32)
     classic_forward(Span span, const float* __restrict__ decay, const float* __restrict__ bonus,
                     const float* __restrict__ key, const float* __restrict__ value,
                     float* __restrict__ output) {
-  const Place place(span);
-  const float w = decay[place.channel], u = bonus[place.channel];
+  const TileIndex where(span);
+  const float w = decay[where.channel], u = bonus[where.channel];
   Average sums;
-  for (int t = 0; place.has(t); ++t) {
-    const float k = key[place.at(t)], v = value[place.at(t)];
+  for (int t = 0; where.has(t); ++t) {
+    const float k = key[where.at(t)], v = value[where.at(t)];
     float unused;
-    output[place.at(t)] = sums.read(k, v, u, unused);
+    output[where.at(t)] = sums.read(k, v, u, unused);
     sums.add(w, k, v, 1.f);
   }
 }
@@ -45,16 +45,16 @@ extern "C" __global__ void __launch_bounds__(32)
                      const float* __restrict__ grad_output, float* __restrict__ grad_decay,
                      float* __restrict__ grad_bonus, float* __restrict__ grad_key,
                      float* __restrict__ grad_value) {
-  const Place place(span);
-  if (!place.live) return;
-  const float w = decay[place.channel], u = bonus[place.channel];
+  const TileIndex where(span);
+  if (!where.live) return;
+  const float w = decay[where.channel], u = bonus[where.channel];
   float outputs[T_MAX], log_totals[T_MAX], grads[T_MAX];
   float by_w_numerator = 0.f, by_w_denominator = 0.f, grad_w = 0.f, grad_u = 0.f;
   Average sums;
-  for (int t = 0; place.has(t); ++t) {
-    const float k = key[place.at(t)], v = value[place.at(t)];
+  for (int t = 0; where.has(t); ++t) {
+    const float k = key[where.at(t)], v = value[where.at(t)];
     float log_total;
-    const float g = grads[t] = grad_output[place.at(t)];
+    const float g = grads[t] = grad_output[where.at(t)];
     const float y = outputs[t] = sums.read(k, v, u, log_total);
     log_totals[t] = log_total;
     grad_w += g * __expf(sums.top - log_total) * (by_w_numerator - y * by_w_denominator);
@@ -63,15 +63,15 @@ extern "C" __global__ void __launch_bounds__(32)
     const float past = sums.add(w, k, v, 1.f);
     by_w_numerator *= past, by_w_denominator *= past;
   }
-  grad_decay[place.in_row(0, 1)] = grad_w;
-  grad_bonus[place.in_row(0, 1)] = grad_u;
+  grad_decay[where.in_row(0, 1)] = grad_w;
+  grad_bonus[where.in_row(0, 1)] = grad_u;
 
   Average later;
-  for (int t = place.length - 1; t >= 0; --t) {
-    const float k = key[place.at(t)], v = value[place.at(t)];
+  for (int t = where.length - 1; t >= 0; --t) {
+    const float k = key[where.at(t)], v = value[where.at(t)];
     const float now = grads[t] * __expf(k + u - log_totals[t]), reach = __expf(k + later.top);
-    grad_value[place.at(t)] = now + reach * later.numerator;
-    grad_key[place.at(t)] =
+    grad_value[where.at(t)] = now + reach * later.numerator;
+    grad_key[where.at(t)] =
         now * (v - outputs[t]) + reach * (v * later.numerator - later.denominator);
     later.add(w, -log_totals[t], grads[t], grads[t] * outputs[t]);
   }

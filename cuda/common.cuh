@@ -6,10 +6,10 @@
 //   CHUNKS   pieces of time that a block works on side by side (threadIdx.y)
 //   STEPS    time steps per chunk; they live in registers
 //   THREADS  threads per block in the kernels that are no recurrences
-//   MIX_ROWS time steps whose parameter gradients one block adds up
-//   ALIGNED  see packs.cuh
+//   TOKENS_PER_TASK time steps whose parameter gradients one block adds up
+//   ALIGNED  see vectors.cuh
 //   SIZE     the op's own constant, such as the number of mixes
-//   DECAYING_ANCHORS, ERASING_ANCHORS  see shared/recurrence.h
+//   WKV6_SAVE_EVERY, WKV7_SAVE_EVERY  see shared/recurrence.h
 //   ELEMENT_FLOAT32, ELEMENT_FLOAT16 or ELEMENT_BFLOAT16
 #pragma once
 #include "half.cuh"
@@ -17,43 +17,44 @@
 
 constexpr int TILE = CHUNKS * STEPS;
 
-__device__ inline float widen(float x) { return x; }
+__device__ inline float to_float(float x) { return x; }
 
 #if defined(ELEMENT_FLOAT32)
 using Element = float;
-__device__ inline Element narrow(float x) { return x; }
+__device__ inline Element to_element(float x) { return x; }
 #elif defined(ELEMENT_FLOAT16)
 using Element = unsigned short;
-__device__ inline float widen(Element x) { return half_to_float(x); }
-__device__ inline Element narrow(float x) { return float_to_half(x); }
+__device__ inline float to_float(Element x) { return half_to_float(x); }
+__device__ inline Element to_element(float x) { return float_to_half(x); }
 #elif defined(ELEMENT_BFLOAT16)
 // By bit operations, because cards before sm_80 have no bf16 instructions.
 using Element = unsigned short;
-__device__ inline float widen(Element x) { return __uint_as_float(unsigned(x) << 16); }
-__device__ inline Element narrow(float x) {
+__device__ inline float to_float(Element x) { return __uint_as_float(unsigned(x) << 16); }
+__device__ inline Element to_element(float x) {
   const unsigned bits = __float_as_uint(x);
   const unsigned nearest_even = bits + 0x7fffu + ((bits >> 16) & 1u);
   return x != x ? Element(0x7fc0) : Element(nearest_even >> 16);
 }
 #endif
 
-__device__ inline float sigmoid(float x) { return reciprocal(1.f + quick_exp(-x)); }
+__device__ inline float sigmoid(float x) { return reciprocal(1.f + fast_exp(-x)); }
 
 // The steps [start, start + length) of tensors shaped (batch, time, channels).
 struct Span {
   int batch, time, channels, start, length;
 
-  __device__ bool ends_text() const { return start + length == time; }
+  __device__ bool ends_sequence() const { return start + length == time; }
 };
 
 // The row and channel that a thread works on. Threads past the last channel stay in the block
 // for its barriers, and help to move its tiles.
-struct Place {
+struct TileIndex {
   long long batch, corner;  // `corner` is the index of the block's first channel at its first step
   int channel, channels, lanes, length;
   bool live;
 
-  __device__ explicit Place(Span span) : channels(span.channels), length(min(span.length, T_MAX)) {
+  __device__ explicit TileIndex(Span span)
+      : channels(span.channels), length(min(span.length, T_MAX)) {
     const int groups = (channels + blockDim.x - 1) / blockDim.x;
     const int first = blockIdx.x % groups * blockDim.x;
     batch = blockIdx.x / groups;
@@ -85,5 +86,5 @@ __device__ inline void load_steps(float (&values)[N], const Stored* tensor, cons
                                   int begin) {
 #pragma unroll
   for (int i = 0; i < N; ++i)
-    values[i] = widen(where.has(begin + i) ? tensor[where.at(begin + i)] : Stored(0));
+    values[i] = to_float(where.has(begin + i) ? tensor[where.at(begin + i)] : Stored(0));
 }

@@ -6,7 +6,8 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 // With 128 registers of state, the compiler must not load whole rows ahead: it would spill.
-#define EACH_LANE(i) UNROLL for (int i = 0; i < SIZE; ++i, SIZE > 64 && i % 8 == 0 ? __syncwarp() : void())
+#define EACH_LANE(i) \
+  UNROLL for (int i = 0; i < SIZE; ++i, SIZE > 64 && i % 8 == 0 ? __syncwarp() : void())
 #define sync() __syncthreads()
 
 using V = float;
@@ -25,26 +26,27 @@ DEVICE V where_below(V x, float limit, V yes, V no) { return x < limit ? yes : n
 
 template <typename Stored>
 DEVICE V load(const Stored* from) {
-  return widen(from[threadIdx.x]);
+  return to_float(from[threadIdx.x]);
 }
 
 DEVICE void store(float* to, V x) { to[threadIdx.x] = x; }
 #if !defined(ELEMENT_FLOAT32)
-DEVICE void store(Element* to, V x) { to[threadIdx.x] = narrow(x); }
+DEVICE void store(Element* to, V x) { to[threadIdx.x] = to_element(x); }
 #endif
 
 #include "task.h"
 
-#define TASK(Op) Task(blockIdx.x, span.time, span.channels, Op::RECURRENT ? span.time : MIX_ROWS)
+#define TASK(Op) \
+  Task(blockIdx.x, span.time, span.channels, Op::RECURRENT ? span.time : TOKENS_PER_TASK)
 #define DEFINE_KERNELS(name, Op)                                                                \
   extern "C" __global__ void __launch_bounds__(SIZE, 1)                                         \
-      name##_forward(Span span, const float* table, Pointers in, Pointers out) {                \
-    Op::forward(TASK(Op), table, in, out);                                                      \
+      name##_forward(Span span, const float* params, Pointers in, Pointers out) {                \
+    Op::forward(TASK(Op), params, in, out);                                                      \
   }                                                                                             \
   extern "C" __global__ void __launch_bounds__(SIZE, 1) name##_backward(                        \
-      Span span, const float* table, Pointers in, Pointers grad_out, float* grad_table,         \
+      Span span, const float* params, Pointers in, Pointers grad_out, float* grad_params,         \
       Pointers grad_in) {                                                                       \
-    Op::backward(TASK(Op), table, in, grad_out, grad_table, grad_in);                           \
+    Op::backward(TASK(Op), params, in, grad_out, grad_params, grad_in);                           \
   }
 
 EACH_OP(DEFINE_KERNELS)

@@ -3,7 +3,7 @@
 #pragma once
 
 // Unlike __expf, it spends no instructions on denormal results: they become zero.
-__device__ inline float quick_exp(float x) {
+__device__ inline float fast_exp(float x) {
 #if defined(__CUDA_ARCH__)
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
@@ -24,7 +24,7 @@ __device__ inline float reciprocal(float x) {
 #endif
 }
 
-__device__ inline float quick_root(float x) {
+__device__ inline float fast_sqrt(float x) {
 #if defined(__CUDA_ARCH__)
   float root;
   asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x));

@@ -9,17 +9,18 @@
 
 constexpr float PI = 3.14159265358979f;
 
-// The membrane's gradient before a stretch is `factor` times the one after it, plus `membrane`.
-struct alignas(8) Pull {
+// Backward's linear recurrence over a stretch of time: the membrane's gradient before it is
+// `factor` times the one after it, plus `membrane`.
+struct alignas(8) Adjoint {
   float membrane, factor;
 };
 
-__device__ inline Pull join(const Pull& after, const Pull& before) {
+__device__ inline Adjoint join(const Adjoint& after, const Adjoint& before) {
   return {before.factor * after.membrane + before.membrane, before.factor * after.factor};
 }
 
-__device__ inline Pull from_lane_before(const Pull& pull, int reach) {
-  return {from_lane_before(pull.membrane, reach), from_lane_before(pull.factor, reach)};
+__device__ inline Adjoint from_lane_before(const Adjoint& adjoint, int reach) {
+  return {from_lane_before(adjoint.membrane, reach), from_lane_before(adjoint.factor, reach)};
 }
 
 __device__ inline float charge(float membrane, float input) {
@@ -32,33 +33,36 @@ __device__ inline float fire(float charged) { return charged >= 1.f ? 1.f : 0.f;
 __device__ inline float reset(float charged) { return charged >= 1.f ? charged * 0.f : charged; }
 
 // Never fused with the subtraction that follows, so that forward and its replay agree.
-__device__ inline float gated(float value, float open) { return __fmul_rn(value, open); }
+__device__ inline float gated(float value, float sigmoid_gate) {
+  return __fmul_rn(value, sigmoid_gate);
+}
 
-// A thread's part of a tile's currents, in packs that match those of the fp32 stream.
+// A thread's part of a tile's currents, in vectors that match those of the fp32 stream.
 template <bool GATED>
 struct Currents {
-  using Wide = Rows<float>;
-  Pack<Element, Wide::PACK> values[Wide::COUNT], gates[Wide::COUNT];
+  using Fp32Rows = Rows<float>;
+  Vector<Element, Fp32Rows::VECTOR> values[Fp32Rows::COUNT], gates[Fp32Rows::COUNT];
 
-  __device__ void fetch(const Element* value, const Element* gate, const Place& place, int begin) {
-    EACH(index, Wide::COUNT) {
-      const int step = begin + Wide::step(index), left = place.left(step, Wide::lane());
-      const long long at = place.in_tile(step, Wide::lane());
-      values[index] = read_pack<Wide::PACK>(value + at, left);
-      if (GATED) gates[index] = read_pack<Wide::PACK>(gate + at, left);
+  __device__ void fetch(const Element* value, const Element* gate, const TileIndex& where,
+                        int begin) {
+    EACH(index, Fp32Rows::COUNT) {
+      const int step = begin + Fp32Rows::step(index), left = where.left(step, Fp32Rows::lane());
+      const long long at = where.in_tile(step, Fp32Rows::lane());
+      values[index] = read_vector<Fp32Rows::VECTOR>(value + at, left);
+      if (GATED) gates[index] = read_vector<Fp32Rows::VECTOR>(gate + at, left);
     }
   }
 
-  __device__ Wide rows() const {
-    Wide rows;
-    EACH(index, Wide::COUNT) {
-      float current[Wide::PACK], gate[Wide::PACK];
-      unpack(current, values[index]);
+  __device__ Fp32Rows rows() const {
+    Fp32Rows rows;
+    EACH(index, Fp32Rows::COUNT) {
+      float current[Fp32Rows::VECTOR], gate[Fp32Rows::VECTOR];
+      from_vector(current, values[index]);
       if (GATED) {
-        unpack(gate, gates[index]);
-        EACH(i, Wide::PACK) current[i] = gated(current[i], sigmoid(gate[i]));
+        from_vector(gate, gates[index]);
+        EACH(i, Fp32Rows::VECTOR) current[i] = gated(current[i], sigmoid(gate[i]));
       }
-      rows.packs[index] = packed<float>(current);
+      rows.vectors[index] = to_vector<float>(current);
     }
     return rows;
   }
@@ -86,50 +90,50 @@ __device__ inline float run_neuron(Staged<float>& tile, float membrane, int step
 
 template <bool GATED>
 __device__ inline void forward(Span span, const float* first_state, float* state,
-                               float* __restrict__ saved, const float* __restrict__ stream,
+                               float* __restrict__ saved, const float* __restrict__ residual,
                                const Element* __restrict__ value, const Element* __restrict__ gate,
                                float* __restrict__ output, Staged<float>& staged) {
-  using Wide = Rows<float>;
-  const Place place(span);
+  using Fp32Rows = Rows<float>;
+  const TileIndex where(span);
   const int chunks = ceil_div(span.length, STEPS);
-  const bool runs_neuron = threadIdx.y == 0 && place.live;
+  const bool runs_neuron = threadIdx.y == 0 && where.live;
   const float* before = span.start == 0 ? first_state : state;
-  float membrane = runs_neuron && before ? before[place.in_row(0, 1)] : 0.f;
+  float membrane = runs_neuron && before ? before[where.in_row(0, 1)] : 0.f;
   Currents<GATED> currents;
-  currents.fetch(value, gate, place, threadIdx.y * STEPS);
+  currents.fetch(value, gate, where, threadIdx.y * STEPS);
 
   for (int start = 0; start < span.length; start += TILE) {
     const int begin = start + threadIdx.y * STEPS;
-    Wide sums;
-    sums.fetch(stream, place, begin);
+    Fp32Rows sums;
+    sums.fetch(residual, where, begin);
     staged.put(currents.rows());
-    currents.fetch(value, gate, place, begin + TILE);
+    currents.fetch(value, gate, where, begin + TILE);
     __syncthreads();  // currents written
     if (runs_neuron) {
-      float* saved_here = saved + place.in_row(start / STEPS, chunks);
+      float* saved_here = saved + where.in_row(start / STEPS, chunks);
       const int steps = min(TILE, span.length - start);
       membrane = run_neuron(staged, membrane, steps, saved_here, span.channels);
     }
     __syncthreads();  // charges written
 
-    const Wide charges = staged.rows();
-    EACH(index, Wide::COUNT) {
-      float sum[Wide::PACK], charged[Wide::PACK];
-      unpack(sum, sums.packs[index]);
-      unpack(charged, charges.packs[index]);
-      EACH(i, Wide::PACK) sum[i] += fire(charged[i]);
-      sums.packs[index] = packed<float>(sum);
+    const Fp32Rows charges = staged.rows();
+    EACH(index, Fp32Rows::COUNT) {
+      float sum[Fp32Rows::VECTOR], charged[Fp32Rows::VECTOR];
+      from_vector(sum, sums.vectors[index]);
+      from_vector(charged, charges.vectors[index]);
+      EACH(i, Fp32Rows::VECTOR) sum[i] += fire(charged[i]);
+      sums.vectors[index] = to_vector<float>(sum);
     }
-    sums.write(output, place, begin);
+    sums.write(output, where, begin);
   }
-  if (runs_neuron) state[place.in_row(0, 1)] = membrane;
+  if (runs_neuron) state[where.in_row(0, 1)] = membrane;
 }
 
 // The gradients of `value` and `gate` leave through the tiles that those came by.
 struct BackwardMemory {
   Staged<Element> value, gate;
   Staged<float> grad;
-  Board<Pull> board;
+  ScanBuffer<Adjoint> buffer;
 };
 
 template <bool GATED>
@@ -139,19 +143,19 @@ __device__ inline void backward(Span span, const float* grad_last, float* grad_s
                                 const float* __restrict__ grad_output,
                                 Element* __restrict__ grad_value, Element* __restrict__ grad_gate,
                                 BackwardMemory& staged) {
-  const Place place(span);
+  const TileIndex where(span);
   const int chunks = ceil_div(span.length, STEPS);
-  const float* later = span.ends_text() ? grad_last : grad_state;
-  Pull carried = {later ? later[place.in_row(0, 1)] : 0.f, 0.f};
+  const float* later = span.ends_sequence() ? grad_last : grad_state;
+  Adjoint carried = {later ? later[where.in_row(0, 1)] : 0.f, 0.f};
 
   Rows<Element> values, gates;
   Rows<float> grads;
   float first_membrane;
   const auto fetch = [&](int begin) {
-    values.fetch(value, place, begin);
-    if (GATED) gates.fetch(gate, place, begin);
-    grads.fetch(grad_output, place, begin);
-    first_membrane = place.has(begin) ? saved[place.in_row(begin / STEPS, chunks)] : 0.f;
+    values.fetch(value, where, begin);
+    if (GATED) gates.fetch(gate, where, begin);
+    grads.fetch(grad_output, where, begin);
+    first_membrane = where.has(begin) ? saved[where.in_row(begin / STEPS, chunks)] : 0.f;
   };
   int begin = (span.length - 1) / TILE * TILE + threadIdx.y * STEPS;
   fetch(begin);
@@ -164,53 +168,56 @@ __device__ inline void backward(Span span, const float* grad_last, float* grad_s
     if (begin >= TILE) fetch(begin - TILE);
     __syncwarp();  // rows written
 
-    float current[STEPS], open[STEPS];
-    Pull pulls[STEPS], chunk_pull = {0.f, 1.f};
+    float current[STEPS], sigmoid_gate[STEPS];
+    Adjoint adjoints[STEPS], chunk_adjoint = {0.f, 1.f};
     EACH(i, STEPS) {
-      current[i] = widen(staged.value.column(i));
+      current[i] = to_float(staged.value.column(i));
       if (GATED) {
-        open[i] = sigmoid(widen(staged.gate.column(i)));
-        current[i] = gated(current[i], open[i]);
+        sigmoid_gate[i] = sigmoid(to_float(staged.gate.column(i)));
+        current[i] = gated(current[i], sigmoid_gate[i]);
       }
       const float charged = charge(membrane, current[i]);
-      const float z = PI * (charged - 1.f), slope = reciprocal(1.f + z * z);
-      const float factor = 0.5f * (1.f - fire(charged) - charged * slope);
+      const float z = PI * (charged - 1.f), surrogate = reciprocal(1.f + z * z);
+      const float factor = 0.5f * (1.f - fire(charged) - charged * surrogate);
       // A step past the end has a zero gradient, and must pass the state's gradient on.
-      pulls[i] = {0.5f * staged.grad.column(i) * slope, begin + i < span.length ? factor : 1.f};
-      chunk_pull = join(pulls[i], chunk_pull);
+      adjoints[i] = {0.5f * staged.grad.column(i) * surrogate,
+                     begin + i < span.length ? factor : 1.f};
+      chunk_adjoint = join(adjoints[i], chunk_adjoint);
       membrane = reset(charged);
     }
-    const auto pulled = scan(carried, chunk_pull, CHUNKS - 1 - threadIdx.y, staged.board);
-    carried = pulled.total;
+    const auto adjoint_scan = scan(carried, chunk_adjoint, CHUNKS - 1 - threadIdx.y, staged.buffer);
+    carried = adjoint_scan.total;
 
     // The current and the previous membrane each make half the charge: their gradients are equal.
-    Pull after = pulled.before;
+    Adjoint after = adjoint_scan.before;
 #pragma unroll
     for (int i = STEPS - 1; i >= 0; --i) {
-      after = join(after, pulls[i]);
-      staged.value.column(i) = narrow(GATED ? after.membrane * open[i] : after.membrane);
-      if (GATED) staged.gate.column(i) = narrow(after.membrane * current[i] * (1.f - open[i]));
+      after = join(after, adjoints[i]);
+      staged.value.column(i) =
+          to_element(GATED ? after.membrane * sigmoid_gate[i] : after.membrane);
+      if (GATED)
+        staged.gate.column(i) = to_element(after.membrane * current[i] * (1.f - sigmoid_gate[i]));
     }
     __syncwarp();  // columns written
-    staged.value.rows().write(grad_value, place, begin);
-    if (GATED) staged.gate.rows().write(grad_gate, place, begin);
+    staged.value.rows().write(grad_value, where, begin);
+    if (GATED) staged.gate.rows().write(grad_gate, where, begin);
   }
-  if (place.live && threadIdx.y == 0) grad_state[place.in_row(0, 1)] = carried.membrane;
+  if (where.live && threadIdx.y == 0) grad_state[where.in_row(0, 1)] = carried.membrane;
 }
 
 extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
     lif_forward(Span span, const float* first_state, float* state, float* saved,
-                const float* stream, const Element* current, float* output) {
+                const float* residual, const Element* current, float* output) {
   __shared__ Staged<float> staged;
-  forward<false>(span, first_state, state, saved, stream, current, nullptr, output, staged);
+  forward<false>(span, first_state, state, saved, residual, current, nullptr, output, staged);
 }
 
 extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
     gated_lif_forward(Span span, const float* first_state, float* state, float* saved,
-                      const float* stream, const Element* value, const Element* gate,
+                      const float* residual, const Element* value, const Element* gate,
                       float* output) {
   __shared__ Staged<float> staged;
-  forward<true>(span, first_state, state, saved, stream, value, gate, output, staged);
+  forward<true>(span, first_state, state, saved, residual, value, gate, output, staged);
 }
 
 extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)

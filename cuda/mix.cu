@@ -5,42 +5,44 @@
 // and parameter gradients in registers. A model that is too wide for that is cut into SLABS, which
 // the block takes in turn. With ALIGNED, the model is exactly WIDTH wide.
 #include "dropout.cuh"
-#include "packs.cuh"
+#include "vectors.cuh"
 
 constexpr float EPS = 1e-5f;
-constexpr int PACK = 4, WARPS = THREADS / WARP;
-constexpr int WEIGHT = 0, BIAS = 1, SHARES = 2, TABLE_ROWS = SHARES + SIZE;
+constexpr int VECTOR = 4, WARPS = THREADS / WARP;
+constexpr int WEIGHT = 0, BIAS = 1, TIME_MIX = 2, NUM_PARAMS = TIME_MIX + SIZE;
 
 // Blocks per SM. Left to choose (0), ptxas spills a few bytes at some widths to fit one more, so
 // those builds ask for a number that leaves each thread 168 registers, if it can.
-constexpr int ROOMY = THREADS > 192 ? 1 : 384 / THREADS;
-constexpr int FORWARD_BLOCKS = SIZE > 3 ? ROOMY : 0;
-constexpr int BACKWARD_BLOCKS = SIZE == 1 || (SIZE > 3 && THREADS > 192) ? ROOMY : 0;
+constexpr int BLOCKS_AT_168_REGISTERS = THREADS > 192 ? 1 : 384 / THREADS;
+constexpr int FORWARD_BLOCKS = SIZE > 3 ? BLOCKS_AT_168_REGISTERS : 0;
+constexpr int BACKWARD_BLOCKS =
+    SIZE == 1 || (SIZE > 3 && THREADS > 192) ? BLOCKS_AT_168_REGISTERS : 0;
 
 struct Mixes {
   Element* at[6];
 };
 
 // A block's tokens are its rows 1 to `count`. Row 0 is the token before.
-struct Run {
+struct TokenRun {
   long long batch, first;  // `first` is the index of row 0 among all tokens
   int count, channels;
-  bool starts_text, ends_text;
+  bool starts_sequence, ends_sequence;
 
-  __device__ Run(Span span, int length) : channels(ALIGNED ? WIDTH : span.channels) {
-    const int per_text = ceil_div(span.time, length), start = blockIdx.x % per_text * length;
-    batch = blockIdx.x / per_text;
+  __device__ TokenRun(Span span, int length) : channels(ALIGNED ? WIDTH : span.channels) {
+    const int per_sequence = ceil_div(span.time, length),
+              start = blockIdx.x % per_sequence * length;
+    batch = blockIdx.x / per_sequence;
     first = batch * span.time + start - 1;
     count = min(length, span.time - start);
-    starts_text = start == 0;
-    ends_text = start + count == span.time;
+    starts_sequence = start == 0;
+    ends_sequence = start + count == span.time;
   }
 
   // A row that does not exist is read from its neighbour, so that no load waits for a branch.
-  __device__ int nearest(int row) const { return row == 0 ? starts_text : min(row, count); }
-  __device__ int channel(int slab) const { return PACK * (slab * THREADS + threadIdx.x); }
+  __device__ int nearest(int row) const { return row == 0 ? starts_sequence : min(row, count); }
+  __device__ int channel(int slab) const { return VECTOR * (slab * THREADS + threadIdx.x); }
   __device__ int channels_left(int slab) const {
-    return ALIGNED && WIDTH == PACK * THREADS * SLABS ? PACK : channels - channel(slab);
+    return ALIGNED && WIDTH == VECTOR * THREADS * SLABS ? VECTOR : channels - channel(slab);
   }
   __device__ long long at(int row, int slab) const {
     return (first + row) * channels + channel(slab);
@@ -48,10 +50,10 @@ struct Run {
   __device__ long long in_state(int slab) const { return batch * channels + channel(slab); }
 };
 
-__device__ inline void load_table(float (&rows)[TABLE_ROWS][PACK], const float* table,
-                                  const Run& run, int slab) {
-  EACH(j, TABLE_ROWS)
-    load(rows[j], table + j * run.channels + run.channel(slab), run.channels_left(slab));
+__device__ inline void load_params(float (&rows)[NUM_PARAMS][VECTOR], const float* params,
+                                  const TokenRun& run, int slab) {
+  EACH(j, NUM_PARAMS)
+    load(rows[j], params + j * run.channels + run.channel(slab), run.channels_left(slab));
 }
 
 __device__ inline float sum_of_warps(const float (&parts)[WARPS]) {
@@ -61,216 +63,220 @@ __device__ inline float sum_of_warps(const float (&parts)[WARPS]) {
 }
 
 template <int N>
-__device__ inline void sum_over_block(float (&x)[N], float (&board)[N][WARPS]) {
+__device__ inline void sum_over_block(float (&x)[N], float (&partials)[N][WARPS]) {
   EACH(i, N) {
     x[i] = lane_sum<WARP>(x[i]);
-    if (threadIdx.x % WARP == 0) board[i][threadIdx.x / WARP] = x[i];
+    if (threadIdx.x % WARP == 0) partials[i][threadIdx.x / WARP] = x[i];
   }
   __syncthreads();  // warps' sums written
-  EACH(i, N) x[i] = sum_of_warps(board[i]);
+  EACH(i, N) x[i] = sum_of_warps(partials[i]);
 }
 
-// `shift`, `update` and `seed` may be null. `new_stream` is null if the last two both are.
+// `shift`, `delta` and `seed` may be null. `new_residual` is null if the last two both are.
 extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
-    mix_forward(Span span, const float* __restrict__ shift, const float* __restrict__ table,
-                const float* __restrict__ stream, const Element* __restrict__ update,
-                const unsigned* __restrict__ seed, unsigned drop_below, float kept_scale,
-                float* __restrict__ new_stream, Mixes mixes, float* __restrict__ last,
+    mix_forward(Span span, const float* __restrict__ shift, const float* __restrict__ params,
+                const float* __restrict__ residual, const Element* __restrict__ delta,
+                const unsigned* __restrict__ seed, unsigned drop_below, float keep_scale,
+                float* __restrict__ new_residual, Mixes mixes, float* __restrict__ last,
                 float* __restrict__ moments) {
   constexpr int ROWS = FORWARD_RUN + 1;
-  __shared__ float boards[2][ROWS][WARPS];
-  const Run run(span, FORWARD_RUN);
+  __shared__ float partials[2][ROWS][WARPS];
+  const TokenRun run(span, FORWARD_RUN);
   const float per_channel = __fdividef(1.f, run.channels);
 
-  float x[ROWS][SLABS][PACK];
+  float x[ROWS][SLABS][VECTOR];
   EACH(row, ROWS) EACH(slab, SLABS)
-    load(x[row][slab], stream + run.at(run.nearest(row), slab), run.channels_left(slab));
-  if (update) {
+    load(x[row][slab], residual + run.at(run.nearest(row), slab), run.channels_left(slab));
+  if (delta) {
     EACH(row, ROWS) EACH(slab, SLABS) {
-      float added[PACK];
-      load(added, update + run.at(run.nearest(row), slab), run.channels_left(slab));
-      EACH(i, PACK) x[row][slab][i] += added[i];
+      float added[VECTOR];
+      load(added, delta + run.at(run.nearest(row), slab), run.channels_left(slab));
+      EACH(i, VECTOR) x[row][slab][i] += added[i];
     }
   }
   if (seed) {
-    const Mask mask = {*seed, drop_below, kept_scale};
-    EACH(row, ROWS) EACH(slab, SLABS) EACH(i, PACK)
+    const DropoutMask mask = {*seed, drop_below, keep_scale};
+    EACH(row, ROWS) EACH(slab, SLABS) EACH(i, VECTOR)
       x[row][slab][i] = mask.applied(x[row][slab][i], run.at(row, slab) + i);
   }
-  if (new_stream) {
+  if (new_residual) {
     EACH(row, ROWS) EACH(slab, SLABS) {
       if (row == 0 || row > run.count) continue;
-      store(new_stream + run.at(row, slab), x[row][slab], run.channels_left(slab));
+      store(new_residual + run.at(row, slab), x[row][slab], run.channels_left(slab));
     }
   }
 
   float sums[ROWS] = {}, squares[ROWS] = {};
-  EACH(row, ROWS) EACH(slab, SLABS) EACH(i, PACK) sums[row] += x[row][slab][i];
-  sum_over_block(sums, boards[0]);
+  EACH(row, ROWS) EACH(slab, SLABS) EACH(i, VECTOR) sums[row] += x[row][slab][i];
+  sum_over_block(sums, partials[0]);
   EACH(row, ROWS) {
     const float mean = sums[row] * per_channel;
     if (threadIdx.x == 0 && row > 0 && row <= run.count) moments[2 * (run.first + row)] = mean;
-    EACH(slab, SLABS) EACH(i, PACK) {
+    EACH(slab, SLABS) EACH(i, VECTOR) {
       float& centred = x[row][slab][i];
       centred = exists(i, run.channels_left(slab)) ? centred - mean : 0.f;
       squares[row] += centred * centred;
     }
   }
-  sum_over_block(squares, boards[1]);
-  float scales[ROWS];
+  sum_over_block(squares, partials[1]);
+  float rstds[ROWS];
   EACH(row, ROWS) {
-    scales[row] = rsqrtf(squares[row] * per_channel + EPS);
+    rstds[row] = rsqrtf(squares[row] * per_channel + EPS);
     if (threadIdx.x == 0 && row > 0 && row <= run.count)
-      moments[2 * (run.first + row) + 1] = scales[row];
+      moments[2 * (run.first + row) + 1] = rstds[row];
   }
 
   EACH(slab, SLABS) {
     const int left = run.channels_left(slab);
-    float p[TABLE_ROWS][PACK], before[PACK];
-    load_table(p, table, run, slab);
-    EACH(i, PACK) before[i] = x[0][slab][i] * scales[0] * p[WEIGHT][i] + p[BIAS][i];
-    if (run.starts_text) load_optional(before, shift, run.in_state(slab), left);
+    float p[NUM_PARAMS][VECTOR], before[VECTOR];
+    load_params(p, params, run, slab);
+    EACH(i, VECTOR) before[i] = x[0][slab][i] * rstds[0] * p[WEIGHT][i] + p[BIAS][i];
+    if (run.starts_sequence) load_optional(before, shift, run.in_state(slab), left);
     EACH(row, ROWS) {
       if (row == 0 || row > run.count) continue;
-      float normed[PACK], mix[PACK];
-      EACH(i, PACK) normed[i] = x[row][slab][i] * scales[row] * p[WEIGHT][i] + p[BIAS][i];
+      float normed[VECTOR], mix[VECTOR];
+      EACH(i, VECTOR) normed[i] = x[row][slab][i] * rstds[row] * p[WEIGHT][i] + p[BIAS][i];
       EACH(j, SIZE) {
-        EACH(i, PACK) mix[i] = before[i] + (normed[i] - before[i]) * p[SHARES + j][i];
+        EACH(i, VECTOR) mix[i] = before[i] + (normed[i] - before[i]) * p[TIME_MIX + j][i];
         store(mixes.at[j] + run.at(row, slab), mix, left);
       }
-      EACH(i, PACK) before[i] = normed[i];
+      EACH(i, VECTOR) before[i] = normed[i];
     }
-    if (run.ends_text) store(last + run.in_state(slab), before, left);
+    if (run.ends_sequence) store(last + run.in_state(slab), before, left);
   }
 }
 
 // One token's channels before the norm's weight and bias, loaded a while before they are used.
 struct Token {
-  float x[PACK], mean, scale;
+  float x[VECTOR], mean, rstd;
 
-  __device__ void fetch(const float* stream, const float* moments, const Run& run, int row,
+  __device__ void fetch(const float* residual, const float* moments, const TokenRun& run, int row,
                         int slab) {
-    load(x, stream + run.at(row, slab), run.channels_left(slab));
+    load(x, residual + run.at(row, slab), run.channels_left(slab));
     mean = moments[2 * (run.first + row)];
-    scale = moments[2 * (run.first + row) + 1];
+    rstd = moments[2 * (run.first + row) + 1];
   }
 
-  __device__ float unit(int i) const { return (x[i] - mean) * scale; }
+  __device__ float x_hat(int i) const { return (x[i] - mean) * rstd; }
 };
 
-// `stream` is what forward normalised. `grad_table` gets one table per block, which the caller adds
-// up. `shift`, `seed`, `grad_shift`, `grad_update` and every incoming gradient may be null.
+// `residual` is what forward normalised. `grad_params` gets one copy per block, which the caller
+// adds up. `shift`, `seed`, `grad_shift`, `grad_delta` and every incoming gradient may be null.
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
-    mix_backward(Span span, const float* __restrict__ shift, const float* __restrict__ table,
-                 const float* __restrict__ stream, const float* __restrict__ moments,
-                 const unsigned* __restrict__ seed, unsigned drop_below, float kept_scale,
-                 const float* __restrict__ grad_stream, Mixes grads,
+    mix_backward(Span span, const float* __restrict__ shift, const float* __restrict__ params,
+                 const float* __restrict__ residual, const float* __restrict__ moments,
+                 const unsigned* __restrict__ seed, unsigned drop_below, float keep_scale,
+                 const float* __restrict__ grad_residual, Mixes grads,
                  const float* __restrict__ grad_last, float* __restrict__ grad_shift,
-                 float* __restrict__ grad_table, float* __restrict__ grad_input,
-                 Element* __restrict__ grad_update) {
-  // For each token and warp: the sum of the unit's gradient, and of that times the unit.
-  __shared__ float offsets[MIX_ROWS][WARPS], slopes[MIX_ROWS][WARPS];
-  const Run run(span, MIX_ROWS);
+                 float* __restrict__ grad_params, float* __restrict__ grad_input,
+                 Element* __restrict__ grad_delta) {
+  // For each token and warp: the sum of x_hat's gradient, and of that times x_hat.
+  __shared__ float grad_sums[TOKENS_PER_TASK][WARPS], grad_dots[TOKENS_PER_TASK][WARPS];
+  const TokenRun run(span, TOKENS_PER_TASK);
   const float per_channel = __fdividef(1.f, run.channels);
-  const Mask mask = {seed ? *seed : 0, drop_below, kept_scale};
+  const DropoutMask mask = {seed ? *seed : 0, drop_below, keep_scale};
 
   // Needs the token's sums over all warps and slabs.
-  const auto finish = [&](int row, int slab, const float (&unit)[PACK], float scale,
-                          const float (&grad_unit)[PACK], float (&grad)[PACK]) {
-    const float offset = sum_of_warps(offsets[row - 1]), slope = sum_of_warps(slopes[row - 1]);
+  const auto finish = [&](int row, int slab, const float (&x_hat)[VECTOR], float rstd,
+                          const float (&grad_x_hat)[VECTOR], float (&grad)[VECTOR]) {
+    const float grad_sum = sum_of_warps(grad_sums[row - 1]),
+                grad_dot = sum_of_warps(grad_dots[row - 1]);
     const long long at = run.at(row, slab);
-    EACH(i, PACK) grad[i] += scale * (grad_unit[i] - (offset + unit[i] * slope) * per_channel);
+    EACH(i, VECTOR)
+      grad[i] += rstd * (grad_x_hat[i] - (grad_sum + x_hat[i] * grad_dot) * per_channel);
     if (seed) {
-      EACH(i, PACK) grad[i] = mask.applied(grad[i], at + i);
+      EACH(i, VECTOR) grad[i] = mask.applied(grad[i], at + i);
     }
     store(grad_input + at, grad, run.channels_left(slab));
-    if (grad_update) store(grad_update + at, grad, run.channels_left(slab));
+    if (grad_delta) store(grad_delta + at, grad, run.channels_left(slab));
   };
 
 #pragma unroll 1
   for (int slab = 0; slab < SLABS; ++slab) {
     const int left = run.channels_left(slab);
-    float p[TABLE_ROWS][PACK], grad_p[TABLE_ROWS][PACK] = {}, from_next[PACK] = {};
-    load_table(p, table, run, slab);
-    if (run.ends_text) {
+    float p[NUM_PARAMS][VECTOR], grad_p[NUM_PARAMS][VECTOR] = {}, from_next[VECTOR] = {};
+    load_params(p, params, run, slab);
+    if (run.ends_sequence) {
       load_optional(from_next, grad_last, run.in_state(slab), left);
     } else {
       EACH(j, SIZE) {
-        float g[PACK];
+        float g[VECTOR];
         load_optional(g, grads.at[j], run.at(run.count + 1, slab), left);
-        EACH(i, PACK) from_next[i] += g[i] * (1.f - p[SHARES + j][i]);
+        EACH(i, VECTOR) from_next[i] += g[i] * (1.f - p[TIME_MIX + j][i]);
       }
     }
 
     Token before;
-    Pack<Element, PACK> grad_mixes[SIZE];
+    Vector<Element, VECTOR> grad_mixes[SIZE];
     const auto fetch = [&](int row) {
       EACH(j, SIZE)
-        grad_mixes[j] = read_pack<PACK>(grads.at[j] + run.at(row, slab), grads.at[j] ? left : 0);
-      before.fetch(stream, moments, run, max(row - 1, int(run.starts_text)), slab);
+        grad_mixes[j] =
+            read_vector<VECTOR>(grads.at[j] + run.at(row, slab), grads.at[j] ? left : 0);
+      before.fetch(residual, moments, run, max(row - 1, int(run.starts_sequence)), slab);
     };
     Token last;
-    last.fetch(stream, moments, run, run.count, slab);
+    last.fetch(residual, moments, run, run.count, slab);
     fetch(run.count);
-    float unit[PACK], scale = last.scale;
-    EACH(i, PACK) unit[i] = last.unit(i);
+    float x_hat[VECTOR], rstd = last.rstd;
+    EACH(i, VECTOR) x_hat[i] = last.x_hat(i);
 
 #pragma unroll 1
     for (int row = run.count; row > 0; --row) {
-      float passed[PACK], unit_before[PACK], change[PACK];
-      if (SLABS == 1) load_optional(passed, grad_stream, run.at(row, slab), left);
-      const float scale_before = before.scale;
-      EACH(i, PACK) {
-        unit_before[i] = before.unit(i);
-        change[i] = (unit[i] - unit_before[i]) * p[WEIGHT][i];
+      float passed[VECTOR], x_hat_before[VECTOR], shift_delta[VECTOR];
+      if (SLABS == 1) load_optional(passed, grad_residual, run.at(row, slab), left);
+      const float rstd_before = before.rstd;
+      EACH(i, VECTOR) {
+        x_hat_before[i] = before.x_hat(i);
+        shift_delta[i] = (x_hat[i] - x_hat_before[i]) * p[WEIGHT][i];
       }
-      if (row == 1 && run.starts_text) {
-        load_optional(change, shift, run.in_state(slab), left);
-        EACH(i, PACK) change[i] = unit[i] * p[WEIGHT][i] + p[BIAS][i] - change[i];
+      if (row == 1 && run.starts_sequence) {
+        load_optional(shift_delta, shift, run.in_state(slab), left);
+        EACH(i, VECTOR) shift_delta[i] = x_hat[i] * p[WEIGHT][i] + p[BIAS][i] - shift_delta[i];
       }
 
-      float own[PACK] = {}, whole[PACK] = {};
+      float own[VECTOR] = {}, whole[VECTOR] = {};
       EACH(j, SIZE) {
-        float g[PACK];
-        unpack(g, grad_mixes[j]);
-        EACH(i, PACK) {
-          grad_p[SHARES + j][i] += g[i] * change[i];
-          own[i] += g[i] * p[SHARES + j][i];
+        float g[VECTOR];
+        from_vector(g, grad_mixes[j]);
+        EACH(i, VECTOR) {
+          grad_p[TIME_MIX + j][i] += g[i] * shift_delta[i];
+          own[i] += g[i] * p[TIME_MIX + j][i];
           whole[i] += g[i];
         }
       }
-      float grad_unit[PACK], offset = 0.f, slope = 0.f;
-      EACH(i, PACK) {
+      float grad_x_hat[VECTOR], grad_sum = 0.f, grad_dot = 0.f;
+      EACH(i, VECTOR) {
         const float grad_normed = own[i] + from_next[i];
         from_next[i] = whole[i] - own[i];
-        grad_p[WEIGHT][i] += grad_normed * unit[i];
+        grad_p[WEIGHT][i] += grad_normed * x_hat[i];
         grad_p[BIAS][i] += grad_normed;
-        grad_unit[i] = grad_normed * p[WEIGHT][i];
-        offset += grad_unit[i];
-        slope += grad_unit[i] * unit[i];
+        grad_x_hat[i] = grad_normed * p[WEIGHT][i];
+        grad_sum += grad_x_hat[i];
+        grad_dot += grad_x_hat[i] * x_hat[i];
       }
       if (row > 1) fetch(row - 1);  // in flight during the sums
 
-      offset = lane_sum<WARP>(offset);
-      slope = lane_sum<WARP>(slope);
+      grad_sum = lane_sum<WARP>(grad_sum);
+      grad_dot = lane_sum<WARP>(grad_dot);
       if (threadIdx.x % WARP == 0) {
         const int warp = threadIdx.x / WARP;
-        offsets[row - 1][warp] = slab == 0 ? offset : offsets[row - 1][warp] + offset;
-        slopes[row - 1][warp] = slab == 0 ? slope : slopes[row - 1][warp] + slope;
+        grad_sums[row - 1][warp] = slab == 0 ? grad_sum : grad_sums[row - 1][warp] + grad_sum;
+        grad_dots[row - 1][warp] = slab == 0 ? grad_dot : grad_dots[row - 1][warp] + grad_dot;
       }
       if (SLABS == 1) {
         __syncthreads();  // token's sums written
-        finish(row, slab, unit, scale, grad_unit, passed);
+        finish(row, slab, x_hat, rstd, grad_x_hat, passed);
       } else {
-        store(grad_input + run.at(row, slab), grad_unit, left);  // until the sums are known
+        store(grad_input + run.at(row, slab), grad_x_hat, left);  // until the sums are known
       }
-      EACH(i, PACK) unit[i] = unit_before[i];
-      scale = scale_before;
+      EACH(i, VECTOR) x_hat[i] = x_hat_before[i];
+      rstd = rstd_before;
     }
 
-    if (run.starts_text && grad_shift) store(grad_shift + run.in_state(slab), from_next, left);
-    float* my_table = grad_table + (long long)blockIdx.x * TABLE_ROWS * run.channels;
-    EACH(j, TABLE_ROWS) store(my_table + j * run.channels + run.channel(slab), grad_p[j], left);
+    if (run.starts_sequence && grad_shift) store(grad_shift + run.in_state(slab), from_next, left);
+    float* own_grad_params = grad_params + (long long)blockIdx.x * NUM_PARAMS * run.channels;
+    EACH(j, NUM_PARAMS)
+      store(own_grad_params + j * run.channels + run.channel(slab), grad_p[j], left);
   }
   if (SLABS == 1) return;
 
@@ -280,12 +286,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
 #pragma unroll 2
     for (int row = run.count; row > 0; --row) {
       Token token;
-      float unit[PACK], grad_unit[PACK], passed[PACK];
-      token.fetch(stream, moments, run, row, slab);
-      load(grad_unit, grad_input + run.at(row, slab), run.channels_left(slab));
-      load_optional(passed, grad_stream, run.at(row, slab), run.channels_left(slab));
-      EACH(i, PACK) unit[i] = token.unit(i);
-      finish(row, slab, unit, token.scale, grad_unit, passed);
+      float x_hat[VECTOR], grad_x_hat[VECTOR], passed[VECTOR];
+      token.fetch(residual, moments, run, row, slab);
+      load(grad_x_hat, grad_input + run.at(row, slab), run.channels_left(slab));
+      load_optional(passed, grad_residual, run.at(row, slab), run.channels_left(slab));
+      EACH(i, VECTOR) x_hat[i] = token.x_hat(i);
+      finish(row, slab, x_hat, token.rstd, grad_x_hat, passed);
     }
   }
 }

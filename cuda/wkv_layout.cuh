@@ -1,4 +1,5 @@
-// What the walkers and stagers of wkv_tiled.cu agree on: tensors, shared memory and a block's route.
+// What the consumers and producers of wkv_tiled.cu agree on: tensors, shared memory and a block's
+// range.
 #pragma once
 #include "common.cuh"
 
@@ -6,56 +7,57 @@
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
 #error "Before sm_70 a barrier must be reached from one line. See runs_in_tiles in wkv_tiles.py."
 #endif
-#ifndef MEET
-#define MEET() asm volatile("barrier.sync 0;" ::: "memory")
+#ifndef BLOCK_BARRIER
+#define BLOCK_BARRIER() asm volatile("barrier.sync 0;" ::: "memory")
 #endif
 
 constexpr int HEAD = 64;
 constexpr int CHUNK = 8;               // steps between two barriers
-constexpr int GROUPS = HEAD / SUMMED;  // walkers that share one sum; they lie in one warp
-constexpr int WALKERS = GROUPS * WIDTH / OWNED;
-static_assert(SPAN % CHUNK == 0 && WALKERS % 32 == 0 && SUMMED % 4 == 0 && OWNED <= GROUPS);
+constexpr int GROUPS = HEAD / SUMMED;  // consumers that share one sum; they lie in one warp
+constexpr int CONSUMERS = GROUPS * WIDTH / OWNED;
+static_assert(SPAN % CHUNK == 0 && CONSUMERS % 32 == 0 && SUMMED % 4 == 0 && OWNED <= GROUPS);
 static_assert(!BY_KEY || WIDTH == HEAD);
 
 // A step reads the state at r and writes k times v: the main pair. RWKV-7 has a second, which reads
-// `erased` at minus the unit key and writes `erasing` times that.
-constexpr bool ERASES = VERSION == 7;
-constexpr int PAIRS = ERASES ? 2 : 1;
-constexpr int MAIN = 0, ERASE = PAIRS - 1;
+// `sa` at minus kk and writes `kk_a` times that.
+constexpr bool IS_WKV7 = VERSION == 7;
+constexpr int PAIRS = IS_WKV7 ? 2 : 1;
+constexpr int MAIN = 0, REMOVAL = PAIRS - 1;
 
-// See wkv_stager.cuh. Such a pass gives each read twice: whole, and without the latest write.
-constexpr bool WRITES_LATE = BY_KEY && !ERASES;
+// See wkv_producer.cuh. Such a pass gives each read twice: whole, and without the latest write.
+constexpr bool WRITES_LATE = BY_KEY && !IS_WKV7;
 constexpr int OLDER = 1;
 
 // A list of tensors always arrives as ten pointers.
 struct Sequences {
-  Element *r, *k, *v, *change, *unit, *erasing, *unused[4];
+  Element *r, *k, *v, *w, *kk, *kk_a, *unused[4];
 };
 
 // As `_Tensors` in rwkvtrain/ops/wkv_glue.py, which gives the shapes and says what may be null.
 struct Tensors {
-  const float* table;
+  const float* params;
   Sequences inputs, grads;
   const float* start;
   float *end, *y;
   const float* grad_y;
-  float *erased, *grad_erased, *anchors, *grad_anchors, *terms, *span_ends, *grad_table;
+  float *sa, *grad_sa, *span_states, *grad_span_states, *terms, *span_ends, *grad_params;
 };
 
-// A chunk, as the stagers leave it for the walkers.
+// A chunk, as the producers leave it for the consumers.
 struct alignas(16) Staged {
   float read_rows[PAIRS][CHUNK][HEAD];   // a read sums the matrix times such a row
   float write_rows[PAIRS][CHUNK][HEAD];  // a write adds such a row times the factors
   float factors[BY_KEY ? PAIRS : 1][CHUNK][WIDTH];
-  float decays[ERASES ? 1 : CHUNK][HEAD];  // RWKV-7 decays once, for the whole chunk
+  float decays[IS_WKV7 ? 1 : CHUNK][HEAD];  // RWKV-7 decays once, for the whole chunk
 };
 
 // The sums of a chunk's reads.
 using Results = float[WRITES_LATE ? 2 : PAIRS][CHUNK][WIDTH];
 
-// The part of the tensors that a block works on. A turn is a chunk, counted in the pass's direction.
+// The part of the tensors that a block works on. An iteration is a chunk, counted in the pass's
+// direction.
 template <bool BACKWARDS>
-struct Route {
+struct BlockRange {
   int channels, spans;
   int span;           // the first that it visits in time's order
   int steps, chunks;  // how many it visits
@@ -63,7 +65,8 @@ struct Route {
   int first_owned;    // within the head
   long long batch, origin;
 
-  __device__ explicit Route(Span all) : channels(all.channels), spans(ceil_div(all.time, SPAN)) {
+  __device__ explicit BlockRange(Span all)
+      : channels(all.channels), spans(ceil_div(all.time, SPAN)) {
     const int parts = BY_KEY ? spans : HEAD / WIDTH, heads = channels / HEAD;
     const int part = blockIdx.x % parts, head = blockIdx.x / parts;
     span = BY_KEY ? part : 0;
@@ -75,14 +78,16 @@ struct Route {
     origin = (batch * all.time + span * SPAN) * channels + head_channel;
   }
 
-  __device__ int chunk_at(int turn) const { return BACKWARDS ? chunks - 1 - turn : turn; }
-  // CHUNK or more, but for a ragged end.
-  __device__ int steps_left(int turn) const { return steps - chunk_at(turn) * CHUNK; }
+  __device__ int chunk_at(int iteration) const {
+    return BACKWARDS ? chunks - 1 - iteration : iteration;
+  }
+  // CHUNK or more, except in the last chunk.
+  __device__ int steps_left(int iteration) const { return steps - chunk_at(iteration) * CHUNK; }
   __device__ static int step_at(int count) { return BACKWARDS ? CHUNK - 1 - count : count; }
 
   // Of the head's first channel, in a tensor shaped (batch, time, channels).
-  __device__ long long index_of(int turn) const {
-    return origin + (long long)chunk_at(turn) * CHUNK * channels;
+  __device__ long long index_of(int iteration) const {
+    return origin + (long long)chunk_at(iteration) * CHUNK * channels;
   }
 
   __device__ long long in_state(int key, int value) const {
@@ -95,7 +100,7 @@ struct Route {
   }
 
   // The matrix with which a pass enters the span `number`, as [value][key].
-  __device__ float* anchor(float* anchors, int number) const {
-    return anchors + ((batch * channels + head_channel) * spans + number * HEAD) * HEAD;
+  __device__ float* span_state(float* span_states, int number) const {
+    return span_states + ((batch * channels + head_channel) * spans + number * HEAD) * HEAD;
   }
 };

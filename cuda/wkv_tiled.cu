@@ -3,52 +3,52 @@
 // Forward and backward are four passes of one shape. Each walks through time with a head's
 // 64 x 64 matrix in registers: the state S, or its gradient G.
 //
-//   pass                 matrix  sums over  gives                      a block takes
-//   by value, forwards   S       keys       y, erased, anchors of S    WIDTH values, all of time
-//   by value, backwards  G       keys       dv, d erased, anchors of G the same
-//   by key, forwards     S       values     dr, d unit, terms          a head, SPAN steps
-//   by key, backwards    G       values     dk, d erasing, d change    the same
+//   pass                 matrix  sums over  gives                        a block takes
+//   by value, forwards   S       keys       y, sa, span states of S      WIDTH values, all of time
+//   by value, backwards  G       keys       dv, d sa, span states of G   the same
+//   by key, forwards     S       values     dr, d kk, terms              a head, SPAN steps
+//   by key, backwards    G       values     dk, d kk_a, dw               the same
 //
-// An anchor is the matrix at the border of a span. The passes by key start from them, and so are
-// parallel over time.
+// A span state is the matrix at the border of a span. The passes by key start from those, and so
+// are parallel over time. As in RWKV-LM's kernel, sa = -kk S.
 //
-// A block has two kinds of thread. Stagers load a chunk of steps ahead and store the results of
-// the chunk before. Walkers hold the matrix, and in between touch only shared memory.
+// The warps are specialised. Producers load a chunk of steps ahead into shared memory, and store
+// the results of the chunk before. Consumers hold the matrix, and touch only shared memory.
 //
 // One build holds both directions of one `Passes` of rwkvtrain/ops/wkv_tiles.py, which defines:
 //   VERSION         5, 6 or 7
 //   BY_KEY          1 or 0
-//   SUMMED, OWNED   a walker's tile: its entries along the side that is summed, and the other
-//   WIDTH           a block's share of that other side
-//   WALK_UNROLL     steps in the body of the walkers' loop
-//   SPAN            steps between anchors
+//   SUMMED, OWNED   a consumer's tile: its entries along the side that is summed, and the other
+//   WIDTH           a block's part of that other side
+//   CONSUMER_UNROLL     steps in the body of the consumers' loop
+//   SPAN            steps between span states
 //   FORWARD_KERNEL, BACKWARD_KERNEL   the kernels' names
-#include "wkv_stager.cuh"
-#include "wkv_walker.cuh"
+#include "wkv_producer.cuh"
+#include "wkv_consumer.cuh"
 
 template <bool BACKWARDS>
 __device__ __forceinline__ void run_pass(Span span, const Tensors& tensors) {
   __shared__ Staged staged[2];
   __shared__ Results results[2];
-  const Route<BACKWARDS> route(span);
-  if (threadIdx.x < WALKERS) Walker<BACKWARDS>(route, tensors).run(staged, results);
-  else Stager<BACKWARDS>(route, tensors).run(staged, results);
+  const BlockRange<BACKWARDS> range(span);
+  if (threadIdx.x < CONSUMERS) Consumer<BACKWARDS>(range, tensors).run(staged, results);
+  else Producer<BACKWARDS>(range, tensors).run(staged, results);
 }
 
 #define PARAMETERS                                                                            \
-  const float *table, Sequences inputs, Sequences grads, const float *start, float *end,      \
-      float *y, const float *grad_y, float *erased, float *grad_erased, float *anchors,       \
-      float *grad_anchors, float *terms, float *span_ends, float *grad_table
+  const float *params, Sequences inputs, Sequences grads, const float *start, float *end,      \
+      float *y, const float *grad_y, float *sa, float *grad_sa, float *span_states,       \
+      float *grad_span_states, float *terms, float *span_ends, float *grad_params
 #define ARGUMENTS                                                                             \
-  table, inputs, grads, start, end, y, grad_y, erased, grad_erased, anchors, grad_anchors,    \
-      terms, span_ends, grad_table
+  params, inputs, grads, start, end, y, grad_y, sa, grad_sa, span_states, grad_span_states,    \
+      terms, span_ends, grad_params
 
-extern "C" __global__ void __launch_bounds__(WALKERS + HEAD, 2)
+extern "C" __global__ void __launch_bounds__(CONSUMERS + HEAD, 2)
     FORWARD_KERNEL(Span span, PARAMETERS) {
   run_pass<false>(span, {ARGUMENTS});
 }
 
-extern "C" __global__ void __launch_bounds__(WALKERS + HEAD, 2)
+extern "C" __global__ void __launch_bounds__(CONSUMERS + HEAD, 2)
     BACKWARD_KERNEL(Span span, PARAMETERS) {
   run_pass<true>(span, {ARGUMENTS});
 }

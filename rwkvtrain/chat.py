@@ -12,17 +12,17 @@ from rwkvtrain.config import cli, flags
 from rwkvtrain.config.settings import Settings
 
 if TYPE_CHECKING:
-    from rwkvtrain.inference.dialogue import Dialogue
+    from rwkvtrain.inference.chat_session import ChatSession
 
 _GREETING = "/reset starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
 
 def chat(settings: Settings) -> None:
     from rwkvtrain.inference import model_loading, piped
-    from rwkvtrain.inference.dialogue import Dialogue
+    from rwkvtrain.inference.chat_session import ChatSession
 
     with redirect_stdout(sys.stderr):
-        dialogue = Dialogue(model_loading.load_for_sampling(settings), settings)
+        session = ChatSession(model_loading.load_for_sampling(settings), settings)
     typed = piped.is_terminal()
     messages: list[dict[str, str]] = []
     for line in map(str.strip, _typed_lines() if typed else piped.lines(settings.encoding)):
@@ -35,8 +35,8 @@ def chat(settings: Settings) -> None:
             _note(_GREETING)
         elif line:
             try:
-                _take_turn(dialogue, messages, line)
-                if dialogue.was_cut:
+                _take_turn(session, messages, line)
+                if session.was_cut:
                     _note(f"(cut at --max_new_tokens {settings.max_new_tokens})")
             except KeyboardInterrupt:
                 if not typed:
@@ -47,10 +47,10 @@ def chat(settings: Settings) -> None:
                 console.report_error(str(error))
 
 
-def _take_turn(dialogue: "Dialogue", messages: list[dict[str, str]], line: str) -> None:
+def _take_turn(session: "ChatSession", messages: list[dict[str, str]], line: str) -> None:
     """Print the answer, and add both turns to `messages`. After Ctrl-C, as far as it was shown."""
     question, shown = {"role": "user", "content": line}, []
-    pieces, finished = dialogue.answer([*messages, question]), False
+    pieces, finished = session.answer([*messages, question]), False
     try:
         for piece in pieces:
             shown.append(piece)

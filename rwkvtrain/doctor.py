@@ -93,10 +93,12 @@ def _check_backend(name: str, settings: Settings, device: Any) -> dict[str, str]
 
     if name == "cuda" and device.type != "cuda":
         return {"status": "absent", "detail": "no GPU is in use"}
-    place = device if name == "cuda" else torch.device("cpu")
+    target_device = device if name == "cuda" else torch.device("cpu")
     try:
-        backend = choice.build_backend(name, settings.t_max, place)
-        errors = {p: choice.self_check(backend, place, t, 64) for p, t in hardware.DTYPES.items()}
+        backend = choice.build_backend(name, settings.t_max, target_device)
+        errors = {
+            p: choice.self_check(backend, target_device, t, 64) for p, t in hardware.DTYPES.items()
+        }
     except BackendError as error:
         return {"status": "failed", "detail": str(error)}
     found = ", ".join(f"{precision} {error:.0e}" for precision, error in errors.items())

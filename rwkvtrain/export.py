@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from rwkvtrain.models.io.contents import Export
     from rwkvtrain.models.io.stored import StoredModel
 
-_READING = ("model_type", "spike_embedding")
+_VARIANT_FLAGS = ("model_type", "spike_embedding")
 # Any other ending is part of a folder's name, as in rwkv-0.4b.
 _OTHER_FORMATS = {".pt", ".bin", ".onnx", ".ckpt", ".h5", ".keras", ".pb", ".tflite", ".mlmodel"}
 _OTHER_FORMATS |= {".mlpackage", ".engine", ".ggml", ".npz", ".npy", ".pkl", ".msgpack", ".st"}
@@ -61,28 +61,35 @@ def _write(settings: Settings) -> dict[str, Any]:
 
     from rwkvtrain.base import caller
     from rwkvtrain.engine.zero_json import deepspeed_on_cpu
-    from rwkvtrain.models.io import model_card, opening, writers
+    from rwkvtrain.models.io import export_formats, model_card, opening
 
-    place = Path(os.path.realpath(target))  # a rename would replace a link, not follow it
+    real_target = Path(os.path.realpath(target))  # a rename would replace a link, not follow it
     with caller.isolated(), deepspeed_on_cpu():  # transformers imports it, and it would warn
-        stored, writer = opening.read_stored(settings.model), writers.writer_for(target)
+        stored, export_format = (
+            opening.read_stored(settings.model),
+            export_formats.format_of(target),
+        )
         contents = _contents_of(stored, settings)
-        writer.check(contents)
-        publish = files.publish_folder if writer.is_folder else files.publish_new_file
-        files.remove_drafts(place.parent, glob.escape(place.name))  # of an export that was killed
-        with _failures_explained(target), publish(place) as draft:
-            writer.write(contents, draft)
-            if writer.is_folder:
+        export_format.check(contents)
+        publish = files.publish_folder if export_format.is_folder else files.publish_new_file
+        files.remove_drafts(
+            real_target.parent, glob.escape(real_target.name)
+        )  # of an export that was killed
+        with _failures_explained(target), publish(real_target) as draft:
+            export_format.write(contents, draft)
+            if export_format.is_folder:
                 model_card.write(stored, contents, draft)
 
-    spec, kind = contents.model.spec, opening.kind_of(contents.model)
+    spec, kind = contents.model.spec, contents.model.architecture
     what = f"the adapter of {kind}" if contents.model.adapter else kind
     console.say(f"Wrote {what} in {settings.dtype} to {target}")
-    _advise(stored, contents, settings, writer.name, target)
-    written = sorted(filter(Path.is_file, target.rglob("*"))) if writer.is_folder else [target]
+    _advise(stored, contents, settings, export_format.name, target)
+    written = (
+        sorted(filter(Path.is_file, target.rglob("*"))) if export_format.is_folder else [target]
+    )
     return {
         "output": str(target),
-        "format": writer.name,
+        "format": export_format.name,
         "model_type": spec.model_type,
         "dtype": settings.dtype,
         "adapter": settings.adapter if stored.adapter else None,
@@ -118,7 +125,7 @@ def _contents_of(stored: "StoredModel", settings: Settings) -> "Export":
         dtype=hardware.DTYPES["fp16" if q8_0 else settings.dtype],
         tokenizer=named or stored.tokenizer_as_it_came,
         ctx_len=stored.ctx_len or 1024,
-        reading=stored.reading,
+        data_version=stored.data_version,
         q8_0=q8_0,
     )
 
@@ -137,7 +144,7 @@ def _advise(
         )
     if kind != "pth":
         return
-    needed = {key: getattr(spec, key) for key in _READING if spec.spiking}
+    needed = {key: getattr(spec, key) for key in _VARIANT_FLAGS if spec.spiking}
     if contents.tokenizer and spec.vocab_size not in vocabulary.BY_VOCAB_SIZE:
         needed["tokenizer"] = settings.tokenizer or str(stored.tokenizer_folder)
     if needed and not adapter:

@@ -11,13 +11,13 @@ from rwkvtrain.config.settings import Settings
 
 def generate(settings: Settings) -> Iterator[str]:
     """Load the model now; the text comes as it is drawn."""
-    from rwkvtrain.inference import model_loading, piped, speaker
+    from rwkvtrain.inference import model_loading, piped, text_generator
 
     model = model_loading.load_for_sampling(settings)
     prompt = settings.prompt if "prompt" in settings.given else piped.prompt(settings.encoding)
-    if speaker.is_chat(settings):
-        return speaker.reply(model, prompt or settings.prompt, settings)
-    return itertools.chain([prompt], speaker.reply(model, prompt, settings))
+    if text_generator.is_chat(settings):
+        return text_generator.reply(model, prompt or settings.prompt, settings)
+    return itertools.chain([prompt], text_generator.reply(model, prompt, settings))
 
 
 def _print(argv: list[str]) -> None:

@@ -47,13 +47,13 @@ def _prepare(
     embedding_size: int | None,
 ) -> dict[str, Any]:
     from rwkvtrain.data import cache, loading, preview, rows
-    from rwkvtrain.data.parts import Part
-    from rwkvtrain.data.readers import sources
+    from rwkvtrain.data.readers import versions
+    from rwkvtrain.data.subsets import Subset
 
-    found = sources.expand(words, settings.data, loading.SPLITS[flag])
+    found = versions.find_sources(words, settings.data, loading.SPLITS[flag])
     corpus = cache.load_corpus(found, tokenizer, settings.data)
     loading.check_ids(corpus, tokenizer, embedding_size, f"--{flag}")
-    part = Part.whole(corpus)
+    part = Subset.whole(corpus)
     result = {
         "prefix": str(corpus.prefix.absolute()),
         "tokens": len(corpus.tokens),
@@ -61,7 +61,7 @@ def _prepare(
         "cached": corpus.cached,
         "vocab_size": tokenizer.vocab_size,
     }
-    if corpus.facts.chat:
+    if corpus.metadata.chat:
         examples = rows.Examples(part, settings.ctx_len, f"--{flag}")
         console.say(examples.summary())
         result |= {"cut": examples.cut, "dropped": examples.left_out}

@@ -10,7 +10,7 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import cli, flags
 
 _KINDS = ("html", "png", "svg", "pdf", "csv")
-_LARGEST_REPORT = 32 << 20
+_MAX_REPORT = 32 << 20
 
 
 def _report(argv: list[str]) -> None:
@@ -42,7 +42,7 @@ def _is_a_report(path: Path, kind: str) -> bool:
     from rwkvtrain.tools.report import charts, spreadsheet
 
     with path.open("rb") as file:
-        data = file.read(_LARGEST_REPORT)
+        data = file.read(_MAX_REPORT)
     if kind == "csv":
         return data.startswith(spreadsheet.START.encode("utf-8-sig"))
     if kind == "pdf":  # a paper that includes one of our figures may have its mark too

@@ -38,8 +38,8 @@ def train(proj_dir, data_file, **settings):
 
 def trainer_scores(*losses):
     """Within this, a run's validations give these losses in turn."""
-    shares = (Score(loss, 1) for loss in losses)
-    return patch.object(trainer, "score_share", lambda *_: next(shares))
+    scores = (Score(loss, 1) for loss in losses)
+    return patch.object(trainer, "score_shard", lambda *_: next(scores))
 
 
 def command(capsys, *words):

@@ -79,7 +79,7 @@ def test_processes_that_cannot_see_each_other(monkeypatch):
     place = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     for name, value in place.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(rendezvous, "SHORTEST_WAIT", 1)
+    monkeypatch.setattr(rendezvous, "MIN_WAIT", 1)
     with (
         pytest.raises(RunError, match="2 processes cannot see each other"),
         rendezvous.Rendezvous(rendezvous.World.from_environment(), 1),

@@ -1,6 +1,7 @@
 """The package as it is installed and imported."""
 
 import ast
+import graphlib
 import itertools
 import re
 import shutil
@@ -131,6 +132,24 @@ def test_the_architecture_page_lists_the_packages_in_that_order():
 def test_data_ops_and_models_never_see_the_settings():
     seeing = importers_of("rwkvtrain.config.settings.", "rwkvtrain.config.flags.")
     assert not seeing & {"base", "data", "ops", "models"}
+
+
+def test_no_two_modules_import_each_other():
+    names = {
+        f"rwkvtrain.{'.'.join(p.relative_to(PACKAGE).with_suffix('').parts)}": p
+        for p in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        name: {
+            x for full in imports_of(path) for x in (full, full.rpartition(".")[0]) if x in names
+        }
+        for name, path in names.items()
+    }
+    assert len([*graphlib.TopologicalSorter(graph).static_order()]) == len(names)
+
+
+def test_only_the_models_package_knows_gpt_by_its_name():
+    assert importers_of("rwkvtrain.models.spec.GPT.") == {"models"}
 
 
 def test_the_flag_offers_exactly_the_families():

@@ -6,7 +6,7 @@ Besides settings, an entry may have:
   stall_at         the last rank sleeps in the middle of this step, before backward
   slow_tokenising  seconds that building a token cache takes
   fitting          by rank, the largest batch that its memory holds
-  cannot_record    the last rank fails to record a CUDA graph
+  cannot_capture    the last rank fails to capture a CUDA graph
   omits_waits      no stream waits for another
   fails_with       a part of the error that the run must end with
 Each rank records the windows that it trained on in PROJ_DIR.rankN.json.
@@ -30,8 +30,8 @@ from rwkvtrain.base.errors import RunError
 from rwkvtrain.data import building
 from rwkvtrain.engine import rendezvous
 from rwkvtrain.engine.base import Engine
-from rwkvtrain.engine.cuda_recorder import CudaRecorder
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.engine.graph_pool import GraphPool
+from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.planning.costs import Costs
 from rwkvtrain.training.trainer import Trainer
 
@@ -43,7 +43,7 @@ def run(
     slow_tokenising=0,
     fitting=None,
     fails_with=None,
-    cannot_record=False,
+    cannot_capture=False,
     omits_waits=False,
     **settings,
 ):
@@ -52,7 +52,11 @@ def run(
     record = Path(f"{settings['proj_dir']}.rank{rank}.json")
     seen = json.loads(record.read_text()) if record.exists() else {}
     step = 0
-    real_step, real_train_step, real_forward = Trainer._step, Engine.train_step, Objective.forward
+    real_step, real_train_step, real_forward = (
+        Trainer._step,
+        Engine.train_step,
+        NextTokenObjective.forward,
+    )
 
     def counting_step(self, stop):
         nonlocal step
@@ -62,14 +66,15 @@ def run(
         return real_step(self, stop)
 
     def recording_step(self, data, *rest):
-        seen[str(step)] = [row for inputs, _ in data.batches for row in inputs.tolist()]
+        seen[str(step)] = [row for batch in data.batches for row in batch.input_ids.tolist()]
         return real_train_step(self, data, *rest)
 
-    def faulty_forward(self, *batch):
-        loss, entropy = real_forward(self, *batch)
+    def faulty_forward(self, batch):
+        loss = real_forward(self, batch)
         if faulty and step == stall_at:
             time.sleep(120)
-        return loss * math.inf if faulty and step in overflow_at else loss, entropy
+        overflows = faulty and step in overflow_at
+        return loss._replace(total=loss.total * math.inf) if overflows else loss
 
     def slow_build(*arguments, real=building.build_corpus):
         if slow_tokenising:
@@ -81,16 +86,16 @@ def run(
         return self.settings.batch_size <= fitting[rank] if fitting else real(self)
 
     with (
-        patch.object(CudaRecorder, "begin", None) if cannot_record and faulty else nullcontext(),
+        patch.object(GraphPool, "begin_capture", None)
+        if cannot_capture and faulty
+        else nullcontext(),
         patch.object(torch.cuda.Stream, "wait_stream", Mock()) if omits_waits else nullcontext(),
         patch.object(Costs, "fits", property(fits)),
         patch.object(building, "build_corpus", slow_build),
-        patch.object(
-            rendezvous, "SHORTEST_WAIT", 0 if slow_tokenising else rendezvous.SHORTEST_WAIT
-        ),
+        patch.object(rendezvous, "MIN_WAIT", 0 if slow_tokenising else rendezvous.MIN_WAIT),
         patch.object(Trainer, "_step", counting_step),
         patch.object(Engine, "train_step", recording_step),
-        patch.object(Objective, "forward", faulty_forward),
+        patch.object(NextTokenObjective, "forward", faulty_forward),
     ):
         try:
             result = finetune.run(**settings)

@@ -1,7 +1,8 @@
 // What the CPU kernels share: vectors of the machine's width, and the split of work over threads.
 //
 // rwkvtrain/ops/cpu.py defines SAVE_EVERY: forward saves the state once in that many steps, and
-// backward rebuilds the steps between. MIX_ROWS is the number of time steps in a task of mix.cpp.
+// backward rebuilds the steps between. TOKENS_PER_TASK is the number of time steps in a task of
+// mix.cpp.
 #pragma once
 #include <algorithm>
 #include <cmath>
@@ -31,7 +32,7 @@ inline Vec splat(float x) { return Vec{} + x; }
 inline Vec select(IntVec mask, Vec yes, Vec no) {
   return (Vec)((mask & (IntVec)yes) | (~mask & (IntVec)no));
 }
-inline Vec larger(Vec a, Vec b) { return select(a > b, a, b); }
+inline Vec maximum(Vec a, Vec b) { return select(a > b, a, b); }
 inline Vec minus_abs(Vec x) { return (Vec)((IntVec)x | INT32_MIN); }
 
 // exp(x) for x up to 88, within 2 ulp. It is zero below -87, and NaN stays NaN.
@@ -40,7 +41,8 @@ inline Vec exp(Vec x) {
   const Vec shifted = x * 1.44269504f + ROUNDER, power = shifted - ROUNDER;
   const Vec r = (x - power * 0.693145751953125f) - power * 1.42860682e-6f;  // ln 2 in two parts
   Vec series = r * (1.f / 5040) + 1.f / 720;
-  for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+  for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = series * r + term;
   const Vec scale = (Vec)((((IntVec)shifted + 127) & 0xff) << 23);
   return select(x < -87.f, Vec{}, series * scale);
 }
@@ -50,7 +52,7 @@ inline Vec sigmoid(Vec x) {
   return select(x < 0.f, small, splat(1.f)) / (1.f + small);
 }
 
-inline Vec root(Vec x) {
+inline Vec square_root(Vec x) {
 #if defined(__AVX512F__)
   return _mm512_sqrt_ps(x);
 #elif defined(__AVX2__)
@@ -144,8 +146,8 @@ void for_each_task(int64_t tasks, int threads, Work work) {
 template <typename Work>
 void for_each_slab(Shape shape, Work work) {
   int per_row = ceil_div(shape.channels, SLAB_VECTORS * WIDTH);
-  const int most_per_row = ceil_div(shape.channels, 32);
-  while (per_row < most_per_row && shape.batch * per_row % shape.threads != 0) ++per_row;
+  const int max_per_row = ceil_div(shape.channels, 32);
+  while (per_row < max_per_row && shape.batch * per_row % shape.threads != 0) ++per_row;
   const int size = ceil_div(ceil_div(shape.channels, per_row), 16) * 16;
   per_row = ceil_div(shape.channels, size);
   for_each_task(shape.batch * per_row, shape.time > 1 ? shape.threads : 1, [&](int64_t task) {

@@ -10,8 +10,8 @@ inline Vec charge(Vec membrane, Vec input) { return membrane + (input - membrane
 inline Vec fire(Vec charged) { return select(charged >= 1.f, splat(1.f), Vec{}); }
 
 template <bool GATED>
-void forward(Shape shape, const float* first_state, float* state, float* saved, const float* stream,
-             const float* value, const float* gate, float* output) {
+void forward(Shape shape, const float* first_state, float* state, float* saved,
+             const float* residual, const float* value, const float* gate, float* output) {
   const int saves = ceil_div(shape.time, SAVE_EVERY);
   for_each_slab(shape, [=](const Slab slab) {
     Vec membrane[SLAB_VECTORS];
@@ -24,7 +24,7 @@ void forward(Shape shape, const float* first_state, float* state, float* saved, 
         Vec current = slab.load(value + at, j);
         if constexpr (GATED) current *= sigmoid(slab.load(gate + at, j));
         const Vec charged = charge(membrane[j], current), spike = fire(charged);
-        slab.store(output + at, j, slab.load(stream + at, j) + spike);
+        slab.store(output + at, j, slab.load(residual + at, j) + spike);
         membrane[j] = charged * (1.f - spike);
       }
     for (int j = 0; j < slab.vectors(); ++j) slab.store(state + slab.at(0, 1, j), j, membrane[j]);
@@ -37,7 +37,7 @@ void backward(Shape shape, const float* grad_last, float* grad_state, const floa
               float* grad_gate) {
   const int saves = ceil_div(shape.time, SAVE_EVERY);
   for_each_slab(shape, [=](const Slab slab) {
-    Vec charges[SAVE_EVERY][SLAB_VECTORS], opens[SAVE_EVERY][SLAB_VECTORS];
+    Vec charges[SAVE_EVERY][SLAB_VECTORS], sigmoid_gates[SAVE_EVERY][SLAB_VECTORS];
     Vec membrane[SLAB_VECTORS], after[SLAB_VECTORS];
     for (int j = 0; j < slab.vectors(); ++j) after[j] = slab.load_optional(grad_last, j);
     for (int save = saves - 1; save >= 0; --save) {
@@ -48,7 +48,7 @@ void backward(Shape shape, const float* grad_last, float* grad_state, const floa
         for (int j = 0; j < slab.vectors(); ++j) {
           const int64_t at = slab.at(begin + i, shape.time, j);
           Vec current = slab.load(value + at, j);
-          if constexpr (GATED) current *= opens[i][j] = sigmoid(slab.load(gate + at, j));
+          if constexpr (GATED) current *= sigmoid_gates[i][j] = sigmoid(slab.load(gate + at, j));
           charges[i][j] = charge(membrane[j], current);
           membrane[j] = charges[i][j] * (1.f - fire(charges[i][j]));
         }
@@ -56,12 +56,14 @@ void backward(Shape shape, const float* grad_last, float* grad_state, const floa
       for (int i = length - 1; i >= 0; --i)
         for (int j = 0; j < slab.vectors(); ++j) {
           const int64_t at = slab.at(begin + i, shape.time, j);
-          const Vec charged = charges[i][j], z = PI * (charged - 1.f), slope = 1.f / (1.f + z * z);
-          const Vec through_reset = after[j] * (1.f - fire(charged) - charged * slope);
-          Vec grad = after[j] = 0.5f * (slab.load(grad_output + at, j) * slope + through_reset);
+          const Vec charged = charges[i][j], z = PI * (charged - 1.f),
+                    surrogate = 1.f / (1.f + z * z);
+          const Vec through_reset = after[j] * (1.f - fire(charged) - charged * surrogate);
+          Vec grad = after[j] = 0.5f * (slab.load(grad_output + at, j) * surrogate + through_reset);
           if constexpr (GATED) {
-            grad *= opens[i][j];
-            slab.store(grad_gate + at, j, grad * slab.load(value + at, j) * (1.f - opens[i][j]));
+            grad *= sigmoid_gates[i][j];
+            slab.store(grad_gate + at, j,
+                       grad * slab.load(value + at, j) * (1.f - sigmoid_gates[i][j]));
           }
           slab.store(grad_value + at, j, grad);
         }
@@ -73,14 +75,14 @@ void backward(Shape shape, const float* grad_last, float* grad_state, const floa
 }  // namespace
 
 extern "C" void lif_forward(Shape shape, const float* first_state, float* state, float* saved,
-                            const float* stream, const float* current, float* output) {
-  forward<false>(shape, first_state, state, saved, stream, current, nullptr, output);
+                            const float* residual, const float* current, float* output) {
+  forward<false>(shape, first_state, state, saved, residual, current, nullptr, output);
 }
 
 extern "C" void gated_lif_forward(Shape shape, const float* first_state, float* state, float* saved,
-                                  const float* stream, const float* value, const float* gate,
+                                  const float* residual, const float* value, const float* gate,
                                   float* output) {
-  forward<true>(shape, first_state, state, saved, stream, value, gate, output);
+  forward<true>(shape, first_state, state, saved, residual, value, gate, output);
 }
 
 extern "C" void lif_backward(Shape shape, const float* grad_last, float* grad_state,

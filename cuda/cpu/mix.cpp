@@ -1,7 +1,7 @@
 // The residual addition, dropout, layer norm, token shift and mixing for CPUs. The formulas are in
 // rwkvtrain/ops/reference.py.
 //
-// A task takes MIX_ROWS tokens, one after the other, so each is read from memory once.
+// A task takes TOKENS_PER_TASK tokens, one after the other, so each is read from memory once.
 #include <type_traits>
 #include <vector>
 
@@ -12,9 +12,9 @@ namespace {
 constexpr float EPS = 1e-5f;
 
 struct Moments {
-  float mean, scale;
+  float mean, rstd;
 
-  Vec unit(const float* x, int n) const { return (load(x, n, mean) - mean) * scale; }
+  Vec x_hat(const float* x, int n) const { return (load(x, n, mean) - mean) * rstd; }
 };
 
 Moments moments_of(const float* x, int channels) {
@@ -30,7 +30,7 @@ Moments moments_of(const float* x, int channels) {
 
 struct Tokens {
   int64_t task, batch, first, end;  // `first` and `end` count through the whole batch
-  bool starts_text, ends_text;
+  bool starts_sequence, ends_sequence;
 };
 
 // Calls `work(mixes, tokens)`, with the number of mixes as a compile-time constant.
@@ -38,27 +38,28 @@ template <int MIXES = 6, typename Work>
 void for_each_run(Shape shape, Work work) {
   if constexpr (MIXES > 1)
     if (shape.size < MIXES) return for_each_run<MIXES - 1>(shape, work);
-  const int per_row = ceil_div(shape.time, MIX_ROWS);
+  const int per_row = ceil_div(shape.time, TOKENS_PER_TASK);
   for_each_task(int64_t(shape.batch) * per_row, shape.threads, [=](int64_t task) {
     const int64_t batch = task / per_row, row = batch * shape.time;
-    const int start = task % per_row * MIX_ROWS, stop = std::min(start + MIX_ROWS, shape.time);
+    const int start = task % per_row * TOKENS_PER_TASK,
+              stop = std::min(start + TOKENS_PER_TASK, shape.time);
     const Tokens tokens = {task, batch, row + start, row + stop, start == 0, stop == shape.time};
     work(std::integral_constant<int, MIXES>{}, tokens);
   });
 }
 
-// The norm of the token before a task's own, which is `x` unless the task starts a text.
+// The norm of the token before a task's own, which is `x` unless the task starts a sequence.
 std::vector<float> norm_before(const Tokens& tokens, int channels, const float* shift,
-                               const float* table, const float* x) {
+                               const float* params, const float* x) {
   std::vector<float> normed(channels);
-  if (tokens.starts_text) {
+  if (tokens.starts_sequence) {
     if (shift) std::copy_n(shift + tokens.batch * channels, channels, normed.begin());
     return normed;
   }
   const Moments moments = moments_of(x, channels);
   for_each_vector(channels, [&](int c, int n) {
-    const Vec unit = moments.unit(x + c, n);
-    store(&normed[c], n, unit * load(table + c, n) + load(table + channels + c, n));
+    const Vec x_hat = moments.x_hat(x + c, n);
+    store(&normed[c], n, x_hat * load(params + c, n) + load(params + channels + c, n));
   });
   return normed;
 }
@@ -72,73 +73,79 @@ inline void add(float* to, int n, Vec x) { store(to, n, load(to, n) + x); }
 
 }  // namespace
 
-// `shift`, `update` and `seed` may be null. `new_stream` is null if the last two both are.
-extern "C" void mix_forward(Shape shape, const float* shift, const float* table,
-                            const float* stream, const float* update, const uint32_t* seed,
-                            int drop_below, float kept_scale, float* new_stream,
+// `shift`, `delta` and `seed` may be null. `new_residual` is null if the last two both are.
+extern "C" void mix_forward(Shape shape, const float* shift, const float* params,
+                            const float* residual, const float* delta, const uint32_t* seed,
+                            int drop_below, float keep_scale, float* new_residual,
                             float* const* mixes, float* last, Moments* moments) {
   const int channels = shape.channels;
-  const Mask mask = {seed ? *seed : 0, drop_below, kept_scale};
-  // The token as the norm takes it, written to `room` if it differs from the stream's.
-  const auto updated = [=](int64_t t, float* room) -> const float* {
+  const DropoutMask mask = {seed ? *seed : 0, drop_below, keep_scale};
+  // The token as the norm takes it, written to `buffer` if it differs from the stream's.
+  const auto updated = [=](int64_t t, float* buffer) -> const float* {
     const int64_t row = t * channels;
-    if (!new_stream) return stream + row;
+    if (!new_residual) return residual + row;
     for_each_vector(channels, [=](int c, int n) {
-      const Vec sum = load(stream + row + c, n) + load_optional(update, row + c, n);
-      store(room + c, n, seed ? mask.applied(sum, row + c) : sum);
+      const Vec sum = load(residual + row + c, n) + load_optional(delta, row + c, n);
+      store(buffer + c, n, seed ? mask.applied(sum, row + c) : sum);
     });
-    return room;
+    return buffer;
   };
   for_each_run(shape, [=](auto count, const Tokens tokens) {
-    const auto room = [=](int64_t t) { return new_stream ? new_stream + t * channels : nullptr; };
-    // Another task writes the token before, so this one borrows the room of its own first.
+    const auto buffer = [=](int64_t t) {
+      return new_residual ? new_residual + t * channels : nullptr;
+    };
+    // Another task writes the token before, so this one borrows the buffer of its own first.
     const float* before =
-        tokens.starts_text ? nullptr : updated(tokens.first - 1, room(tokens.first));
-    std::vector<float> held = norm_before(tokens, channels, shift, table, before);
+        tokens.starts_sequence ? nullptr : updated(tokens.first - 1, buffer(tokens.first));
+    std::vector<float> held = norm_before(tokens, channels, shift, params, before);
     float* const previous = held.data();
     for (int64_t t = tokens.first; t < tokens.end; ++t) {
-      const float* x = updated(t, room(t));
+      const float* x = updated(t, buffer(t));
       const Moments own = moments[t] = moments_of(x, channels);
       for_each_vector(channels, [=](int c, int n) {
-        const Vec normed = own.unit(x + c, n) * load(table + c, n) + load(table + channels + c, n);
+        const Vec normed =
+            own.x_hat(x + c, n) * load(params + c, n) + load(params + channels + c, n);
         const Vec before = load(previous + c, n);
         for (int j = 0; j < count; ++j) {
-          const Vec share = load(table + (2 + j) * channels + c, n);
-          store(mixes[j] + t * channels + c, n, before + (normed - before) * share);
+          const Vec time_mix = load(params + (2 + j) * channels + c, n);
+          store(mixes[j] + t * channels + c, n, before + (normed - before) * time_mix);
         }
         store(previous + c, n, normed);
       });
     }
-    if (tokens.ends_text) std::copy(held.begin(), held.end(), last + tokens.batch * channels);
+    if (tokens.ends_sequence) std::copy(held.begin(), held.end(), last + tokens.batch * channels);
   });
 }
 
-// `stream` is what forward normalised. `grad_table` gets one table per task, which the caller adds
-// up. `shift`, `seed`, `grad_shift` and every incoming gradient may be null. In fp32, the update's
+// `residual` is what forward normalised. `grad_params` gets one copy per task, which the caller
+// adds up. `shift`, `seed`, `grad_shift` and every incoming gradient may be null. In fp32, delta's
 // gradient is `grad_input` itself.
-extern "C" void mix_backward(Shape shape, const float* shift, const float* table,
-                             const float* stream, const Moments* moments, const uint32_t* seed,
-                             int drop_below, float kept_scale, const float* grad_stream,
+extern "C" void mix_backward(Shape shape, const float* shift, const float* params,
+                             const float* residual, const Moments* moments, const uint32_t* seed,
+                             int drop_below, float keep_scale, const float* grad_residual,
                              const float* const* grads, const float* grad_last, float* grad_shift,
-                             float* grad_table, float* grad_input, float* /* grad_update */) {
+                             float* grad_params, float* grad_input, float* /* grad_delta */) {
   const int channels = shape.channels;
-  const Mask mask = {seed ? *seed : 0, drop_below, kept_scale};
+  const DropoutMask mask = {seed ? *seed : 0, drop_below, keep_scale};
   for_each_run(shape, [=](auto count, const Tokens tokens) {
-    const float* before = tokens.starts_text ? nullptr : stream + (tokens.first - 1) * channels;
-    std::vector<float> held = norm_before(tokens, channels, shift, table, before);
+    const float* before =
+        tokens.starts_sequence ? nullptr : residual + (tokens.first - 1) * channels;
+    std::vector<float> held = norm_before(tokens, channels, shift, params, before);
     float* const previous = held.data();
-    float* const sums = grad_table + tokens.task * (2 + count) * channels;
+    float* const sums = grad_params + tokens.task * (2 + count) * channels;
     std::fill_n(sums, (2 + count) * channels, 0.f);
-    const auto share = [=](int j, int c, int n) { return load(table + (2 + j) * channels + c, n); };
+    const auto time_mix = [=](int j, int c, int n) {
+      return load(params + (2 + j) * channels + c, n);
+    };
     // What the mixes of token t pass to the norm of the token before.
     const auto passed_back = [=](int64_t t, int c, int n) {
       Vec sum = {};
       for (int j = 0; j < count; ++j)
-        sum += load_optional(grads[j], t * channels + c, n) * (1.f - share(j, c, n));
+        sum += load_optional(grads[j], t * channels + c, n) * (1.f - time_mix(j, c, n));
       return sum;
     };
     const int64_t in_state = tokens.batch * channels;
-    if (tokens.starts_text && grad_shift)
+    if (tokens.starts_sequence && grad_shift)
       for_each_vector(channels, [=](int c, int n) {
         store(grad_shift + in_state + c, n, passed_back(tokens.first, c, n));
       });
@@ -146,30 +153,30 @@ extern "C" void mix_backward(Shape shape, const float* shift, const float* table
     for (int64_t t = tokens.first; t < tokens.end; ++t) {
       const int64_t row = t * channels;
       const Moments own = moments[t];
-      const bool is_last = tokens.ends_text && t == tokens.end - 1;
+      const bool is_last = tokens.ends_sequence && t == tokens.end - 1;
       Vec plain = {}, weighted = {};
       for_each_vector(channels, [&](int c, int n) {
-        const Vec unit = own.unit(stream + row + c, n), weight = load(table + c, n);
-        const Vec normed = unit * weight + load(table + channels + c, n);
-        const Vec change = normed - load(previous + c, n);
+        const Vec x_hat = own.x_hat(residual + row + c, n), weight = load(params + c, n);
+        const Vec normed = x_hat * weight + load(params + channels + c, n);
+        const Vec shift_delta = normed - load(previous + c, n);
         Vec grad = is_last ? load_optional(grad_last, in_state + c, n) : passed_back(t + 1, c, n);
         for (int j = 0; j < count; ++j) {
           const Vec g = load_optional(grads[j], row + c, n);
-          grad += g * share(j, c, n);
-          add(sums + (2 + j) * channels + c, n, g * change);
+          grad += g * time_mix(j, c, n);
+          add(sums + (2 + j) * channels + c, n, g * shift_delta);
         }
-        add(sums + c, n, grad * unit);
+        add(sums + c, n, grad * x_hat);
         add(sums + channels + c, n, grad);
         store(previous + c, n, normed);
         store(grad_input + row + c, n, grad * weight);  // completed below, once the sums are known
         plain += grad * weight;
-        weighted += grad * weight * unit;
+        weighted += grad * weight * x_hat;
       });
-      const float offset = sum_of(plain) / channels, slope = sum_of(weighted) / channels;
+      const float grad_sum = sum_of(plain) / channels, grad_dot = sum_of(weighted) / channels;
       for_each_vector(channels, [=](int c, int n) {
-        const Vec through_moments = offset + slope * own.unit(stream + row + c, n);
-        const Vec grad = (load(grad_input + row + c, n) - through_moments) * own.scale;
-        const Vec whole = load_optional(grad_stream, row + c, n) + grad;
+        const Vec through_moments = grad_sum + grad_dot * own.x_hat(residual + row + c, n);
+        const Vec grad = (load(grad_input + row + c, n) - through_moments) * own.rstd;
+        const Vec whole = load_optional(grad_residual, row + c, n) + grad;
         store(grad_input + row + c, n, seed ? mask.applied(whole, row + c) : whole);
       });
     }

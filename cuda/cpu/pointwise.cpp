@@ -19,7 +19,7 @@ void for_each_element(Shape shape, Work work) {
 
 extern "C" void dropout_forward(Shape shape, const float* input, float* output,
                                 const uint32_t* seed, int drop_below, float scale) {
-  const Mask mask = {*seed, drop_below, scale};
+  const DropoutMask mask = {*seed, drop_below, scale};
   for_each_element(shape, [=](int64_t at, int n) {
     store(output + at, n, mask.applied(load(input + at, n), at));
   });
@@ -35,23 +35,25 @@ extern "C" void squared_relu_forward(Shape shape, const float* input, float* out
 extern "C" void squared_relu_backward(Shape shape, const float* output, const float* grad_output,
                                       float* grad_input) {
   for_each_element(shape, [=](int64_t at, int n) {
-    store(grad_input + at, n, 2.f * root(load(output + at, n)) * load(grad_output + at, n));
+    store(grad_input + at, n, 2.f * square_root(load(output + at, n)) * load(grad_output + at, n));
   });
 }
 
-extern "C" void gated_add_forward(Shape shape, const float* stream, const float* value,
+extern "C" void gated_add_forward(Shape shape, const float* residual, const float* value,
                                   const float* gate, float* output) {
   for_each_element(shape, [=](int64_t at, int n) {
-    store(output + at, n, load(stream + at, n) + sigmoid(load(gate + at, n)) * load(value + at, n));
+    store(output + at, n,
+          load(residual + at, n) + sigmoid(load(gate + at, n)) * load(value + at, n));
   });
 }
 
 extern "C" void gated_add_backward(Shape shape, const float* value, const float* gate,
                                    const float* grad_output, float* grad_value, float* grad_gate) {
   for_each_element(shape, [=](int64_t at, int n) {
-    const Vec open = sigmoid(load(gate + at, n)), grad = load(grad_output + at, n) * open;
+    const Vec sigmoid_gate = sigmoid(load(gate + at, n)),
+              grad = load(grad_output + at, n) * sigmoid_gate;
     store(grad_value + at, n, grad);
-    store(grad_gate + at, n, grad * load(value + at, n) * (1.f - open));
+    store(grad_gate + at, n, grad * load(value + at, n) * (1.f - sigmoid_gate));
   });
 }
 

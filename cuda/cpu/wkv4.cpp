@@ -3,11 +3,11 @@
 
 namespace {
 
-constexpr float EMPTY_TOP = -1e38f;
+constexpr float NO_EXPONENT = -1e38f;
 
-// The weighted sums over the past, divided by exp(top).
+// The weighted sums over the past, divided by exp(max_exponent).
 struct Sums {
-  Vec numerator, denominator, top;
+  Vec numerator, denominator, max_exponent;
 };
 
 struct Weights {
@@ -23,24 +23,29 @@ inline void store_sums(float* to, const Slab& slab, int index, int count, int j,
   float* at = to + slab.at(3 * index, 3 * count, j);
   slab.store(at, j, sums.numerator);
   slab.store(at + slab.channels, j, sums.denominator);
-  slab.store(at + 2 * slab.channels, j, sums.top);
+  slab.store(at + 2 * slab.channels, j, sums.max_exponent);
 }
 
-// The shares of the past sums and of the current token in an output.
+// The weights of the past sums and of the current token in an output.
 inline Weights output_weights(const Sums& past, Vec k, Vec u) {
-  const Vec lead = (k - past.top) + u, small = exp(minus_abs(lead)), one = splat(1.f);
-  const Weights w = {select(lead > 0.f, small, one), select(lead > 0.f, one, small)};
+  const Vec exponent_gap = (k - past.max_exponent) + u, small = exp(minus_abs(exponent_gap)),
+            one = splat(1.f);
+  const Weights w = {select(exponent_gap > 0.f, small, one),
+                     select(exponent_gap > 0.f, one, small)};
   const Vec scale = 1.f / (w.past * past.denominator + w.now);
   return {w.past * scale, w.now * scale};
 }
 
-// Takes a token into the sums. Subtracting the exponents first cancels the rounding of `top`.
+// Takes a token into the sums. Subtracting the exponents first cancels the rounding of
+// `max_exponent`.
 inline Weights advance(Sums& sums, Vec k, Vec v, Vec w) {
-  const Vec top = larger(sums.top + w, k), past = (sums.top - top) + w, now = k - top;
+  const Vec max_exponent = maximum(sums.max_exponent + w, k),
+            past = (sums.max_exponent - max_exponent) + w, now = k - max_exponent;
   // One of the two exponents is zero but for rounding, and there exp(x) is 1 + x.
   const Vec small = exp(select(now < 0.f, now, past));
   const Weights step = {select(now < 0.f, 1.f + past, small), select(now < 0.f, small, splat(1.f))};
-  sums = {step.past * sums.numerator + step.now * v, step.past * sums.denominator + step.now, top};
+  sums = {step.past * sums.numerator + step.now * v, step.past * sums.denominator + step.now,
+          max_exponent};
   return step;
 }
 
@@ -54,7 +59,7 @@ extern "C" void wkv4_forward(Shape shape, const float* first_state, float* state
     Sums sums[SLAB_VECTORS];
     Vec w[SLAB_VECTORS], u[SLAB_VECTORS];
     for (int j = 0; j < slab.vectors(); ++j) {
-      const Sums empty = {{}, {}, splat(EMPTY_TOP)};
+      const Sums empty = {{}, {}, splat(NO_EXPONENT)};
       sums[j] = first_state ? load_sums(first_state, slab, 0, 1, j) : empty;
       w[j] = slab.load(decay + slab.first + j * WIDTH, j);
       u[j] = slab.load(bonus + slab.first + j * WIDTH, j);
@@ -66,8 +71,8 @@ extern "C" void wkv4_forward(Shape shape, const float* first_state, float* state
       for (int j = 0; j < slab.vectors(); ++j) {
         const int64_t at = slab.at(t, shape.time, j);
         const Vec k = slab.load(key + at, j), v = slab.load(value + at, j);
-        const Weights share = output_weights(sums[j], k, u[j]);
-        const Vec average = share.past * sums[j].numerator + share.now * v;
+        const Weights weights = output_weights(sums[j], k, u[j]);
+        const Vec average = weights.past * sums[j].numerator + weights.now * v;
         slab.store(output + at, j, sigmoid(slab.load(gate + at, j)) * average);
         advance(sums[j], k, v, w[j]);
       }
@@ -107,23 +112,23 @@ extern "C" void wkv4_backward(Shape shape, const float* grad_last, float* grad_s
           const int64_t at = slab.at(begin + i, shape.time, j);
           const Sums& sums = past[i][j];
           const Weights step = steps[i][j];
-          const Weights share = output_weights(sums, slab.load(key + at, j), u[j]);
-          const Vec v = slab.load(value + at, j), open = sigmoid(slab.load(gate + at, j));
-          const Vec average = share.past * sums.numerator + share.now * v;
-          const Vec grad_average = slab.load(grad_output + at, j) * open;
-          const Vec direct_v = grad_average * share.now, direct_k = direct_v * (v - average);
+          const Weights weights = output_weights(sums, slab.load(key + at, j), u[j]);
+          const Vec v = slab.load(value + at, j), sigmoid_gate = sigmoid(slab.load(gate + at, j));
+          const Vec average = weights.past * sums.numerator + weights.now * v;
+          const Vec grad_average = slab.load(grad_output + at, j) * sigmoid_gate;
+          const Vec direct_v = grad_average * weights.now, direct_k = direct_v * (v - average);
           const Vec numerator = after[j].numerator, denominator = after[j].denominator;
-          slab.store(grad_gate + at, j, grad_average * average * (1.f - open));
+          slab.store(grad_gate + at, j, grad_average * average * (1.f - sigmoid_gate));
           slab.store(grad_value + at, j, direct_v + step.now * numerator);
           slab.store(grad_key + at, j, direct_k + step.now * (v * numerator + denominator));
           grad_u[j] += direct_k;
           grad_w[j] += step.past * (sums.numerator * numerator + sums.denominator * denominator);
-          after[j].numerator = step.past * numerator + grad_average * share.past;
-          after[j].denominator = step.past * denominator - grad_average * share.past * average;
+          after[j].numerator = step.past * numerator + grad_average * weights.past;
+          after[j].denominator = step.past * denominator - grad_average * weights.past * average;
         }
     }
     for (int j = 0; j < slab.vectors(); ++j) {
-      after[j].top = past[0][j].numerator * after[j].numerator +
+      after[j].max_exponent = past[0][j].numerator * after[j].numerator +
                      past[0][j].denominator * after[j].denominator;
       store_sums(grad_state, slab, 0, 1, j, after[j]);
       slab.store(grad_decay + slab.at(0, 1, j), j, grad_w[j]);

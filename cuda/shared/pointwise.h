@@ -1,13 +1,13 @@
-// The ops that look at one head of one token. Each has PARAMETERS rows `p` of its table, INPUTS
-// `x` and OUTPUTS `y`. Backward adds to `gp` and sets `gx`. A WIDE op's first input is in fp32.
+// The ops that look at one head of one token. Each has PARAMETERS per-channel rows `p`, INPUTS
+// `x` and OUTPUTS `y`. Backward adds to `gp` and sets `gx`. Some take x[0] in fp32.
 //
 // The including file supplies V, a value for each of the head's channels, with arithmetic,
-// `sigmoid` and `sum`; and `inverse_root`.
+// `sigmoid` and `sum`; and `rsqrt_of`.
 #pragma once
 
-// x: the token, the one before, and five changes to the shares in p.
+// RWKV-6's ddlerp. p: maa_w to maa_g. x: the token, the one before, and what is added to each maa.
 struct Mix6 {
-  static constexpr int PARAMETERS = 5, INPUTS = 7, OUTPUTS = 5, WIDE = false;
+  static constexpr int PARAMETERS = 5, INPUTS = 7, OUTPUTS = 5, FIRST_IN_FP32 = false;
 
   DEVICE static void forward(const V* p, const V* x, V* y) {
     UNROLL for (int j = 0; j < 5; ++j) y[j] = x[0] + (x[1] - x[0]) * (p[j] + x[2 + j]);
@@ -25,45 +25,45 @@ struct Mix6 {
   }
 };
 
-// p: a0, k_k, k_a. x: the key, the change to a0. y: the new key, the unit key, and that times a.
+// p: a0, k_k, k_a. x: k, and a before its bias and sigmoid. y: the new k, kk, and kk * a.
 struct Keys7 {
-  static constexpr int PARAMETERS = 3, INPUTS = 2, OUTPUTS = 3, WIDE = false;
+  static constexpr int PARAMETERS = 3, INPUTS = 2, OUTPUTS = 3, FIRST_IN_FP32 = false;
   static constexpr float FLOOR = 1e-24f;
 
   DEVICE static void forward(const V* p, const V* x, V* y) {
     const V a = sigmoid(p[0] + x[1]), scaled = x[0] * p[1];
     y[0] = x[0] * (1.f + (a - 1.f) * p[2]);
-    y[1] = scaled * inverse_root(fmaxf(sum(scaled * scaled), FLOOR));
+    y[1] = scaled * rsqrt_of(fmaxf(sum(scaled * scaled), FLOOR));
     y[2] = y[1] * a;
   }
 
   DEVICE static void backward(const V* p, const V* x, const V* gy, V* gp, V* gx) {
     const V a = sigmoid(p[0] + x[1]), scaled = x[0] * p[1];
-    const float square = sum(scaled * scaled), inverse = inverse_root(fmaxf(square, FLOOR));
-    const V unit = scaled * inverse, grad_unit = gy[1] + gy[2] * a;
-    const float along = sum(grad_unit * unit);
-    const V grad_scaled = (grad_unit - unit * (square > FLOOR ? along : 0.f)) * inverse;
+    const float square = sum(scaled * scaled), inverse = rsqrt_of(fmaxf(square, FLOOR));
+    const V kk = scaled * inverse, grad_kk = gy[1] + gy[2] * a;
+    const float along = sum(grad_kk * kk);
+    const V grad_scaled = (grad_kk - kk * (square > FLOOR ? along : 0.f)) * inverse;
     gx[0] = grad_scaled * p[1] + gy[0] * (1.f + (a - 1.f) * p[2]);
-    gx[1] = (gy[2] * unit + gy[0] * x[0] * p[2]) * a * (1.f - a);
+    gx[1] = (gy[2] * kk + gy[0] * x[0] * p[2]) * a * (1.f - a);
     gp[0] += gx[1];
     gp[1] += grad_scaled * x[0];
     gp[2] += gy[0] * x[0] * (a - 1.f);
   }
 };
 
-// p: v0. x: the value, the first layer's value, the change to v0.
+// p: v0. x: v, v_first, and the gate before its bias and sigmoid.
 struct Values7 {
-  static constexpr int PARAMETERS = 1, INPUTS = 3, OUTPUTS = 1, WIDE = false;
+  static constexpr int PARAMETERS = 1, INPUTS = 3, OUTPUTS = 1, FIRST_IN_FP32 = false;
 
   DEVICE static void forward(const V* p, const V* x, V* y) {
     y[0] = x[0] + (x[1] - x[0]) * sigmoid(p[0] + x[2]);
   }
 
   DEVICE static void backward(const V* p, const V* x, const V* gy, V* gp, V* gx) {
-    const V share = sigmoid(p[0] + x[2]);
-    gx[1] = gy[0] * share;
+    const V gate = sigmoid(p[0] + x[2]);
+    gx[1] = gy[0] * gate;
     gx[0] = gy[0] - gx[1];
-    gx[2] = gx[1] * (x[1] - x[0]) * (1.f - share);
+    gx[2] = gx[1] * (x[1] - x[0]) * (1.f - gate);
     gp[0] += gx[2];
   }
 };
@@ -72,17 +72,17 @@ struct Values7 {
 // RWKV-6 adds the bonus before the norm and gates through SiLU; RWKV-7 adds it after.
 template <int VERSION>
 struct HeadNorm {
-  static constexpr int PARAMETERS = 3, INPUTS = 5, OUTPUTS = 1, WIDE = true;
+  static constexpr int PARAMETERS = 3, INPUTS = 5, OUTPUTS = 1, FIRST_IN_FP32 = true;
   static constexpr float EPS = 64e-5f, PER_CHANNEL = 1.f / SIZE;
-  float bonus, scale;
-  V unit, ungated;
+  float bonus, rstd;
+  V x_hat, ungated;
 
   DEVICE HeadNorm(const V* p, const V* x) : bonus(sum(x[1] * x[2] * p[2])) {
     const V input = VERSION == 6 ? x[0] + x[3] * bonus : x[0];
     const V centred = input - sum(input) * PER_CHANNEL;
-    scale = inverse_root(sum(centred * centred) * PER_CHANNEL + EPS);
-    unit = centred * scale;
-    ungated = unit * p[0] + p[1];
+    rstd = rsqrt_of(sum(centred * centred) * PER_CHANNEL + EPS);
+    x_hat = centred * rstd;
+    ungated = x_hat * p[0] + p[1];
     if (VERSION == 7) ungated += x[3] * bonus;
   }
 
@@ -95,15 +95,15 @@ struct HeadNorm {
     V grad = gy[0] * x[4];
     gx[4] = gy[0] * own.ungated;
     if (VERSION == 6) {
-      const V open = sigmoid(x[4]);
-      grad = grad * open;
-      gx[4] = gx[4] * open * (1.f + x[4] * (1.f - open));
+      const V sigmoid_gate = sigmoid(x[4]);
+      grad = grad * sigmoid_gate;
+      gx[4] = gx[4] * sigmoid_gate * (1.f + x[4] * (1.f - sigmoid_gate));
     }
-    gp[0] += grad * own.unit;
+    gp[0] += grad * own.x_hat;
     gp[1] += grad;
-    const V grad_unit = grad * p[0];
-    const float offset = sum(grad_unit), slope = sum(grad_unit * own.unit);
-    gx[0] = (grad_unit - (offset + own.unit * slope) * PER_CHANNEL) * own.scale;
+    const V grad_x_hat = grad * p[0];
+    const float grad_sum = sum(grad_x_hat), grad_dot = sum(grad_x_hat * own.x_hat);
+    gx[0] = (grad_x_hat - (grad_sum + own.x_hat * grad_dot) * PER_CHANNEL) * own.rstd;
     const V grad_added = VERSION == 6 ? gx[0] : grad;
     const float grad_bonus = sum(grad_added * x[3]);
     gx[1] = x[2] * p[2] * grad_bonus;

@@ -3,97 +3,99 @@
 // Holding it with one value channel per lane makes sums over keys local; holding it transposed
 // makes sums over values local. So backward takes three passes, none with a reduction over lanes:
 //   1  the state's gradient G backwards, by value: the gradients of v and of the initial state
-//   2  S forwards, by key: the gradients of r and of the unit key
+//   2  S forwards, by key: the gradients of r and of kk
 //   3  G backwards, by key: the gradients of k and of the decay
 // The decay's gradient needs sum(G * S) at each step, which follows a scalar recurrence. Pass 2
-// leaves an S every SPACING steps, at which pass 3 computes that sum afresh, so rounding
+// leaves an S every SAVE_INTERVAL steps, at which pass 3 computes that sum afresh, so rounding
 // errors do not build up. Forward keeps no state for backward but the first.
 #pragma once
 
 constexpr int CHUNK = 8;  // steps that are loaded together
-static_assert(DECAYING_ANCHORS % CHUNK == 0 && ERASING_ANCHORS % CHUNK == 0,
-              "an anchor has to end a chunk");
+static_assert(WKV6_SAVE_EVERY % CHUNK == 0 && WKV7_SAVE_EVERY % CHUNK == 0,
+              "a saved state has to end a chunk");
 
-// `erased` is minus the state read at the unit key, and `erasing` the unit key times its rate.
+// One token. As in RWKV-LM's kernel, sa = -kk S; kk_a is kk times the in-context learning rate.
 struct Step {
-  Row r, k, v, decay, unit, erasing, erased, grad_y, grad_erased, slope, joining, leaving;
+  Row r, k, v, decay, kk, kk_a, sa, grad_y, grad_sa, d_log_decay, joining, leaving;
 };
 
 template <int VERSION>
 struct Recurrence {
-  static constexpr bool RECURRENT = true, ERASES = VERSION == 7;
+  static constexpr bool RECURRENT = true, IS_WKV7 = VERSION == 7;
   static constexpr int SEQUENCES = VERSION == 5 ? 3 : VERSION == 6 ? 4 : 6;
-  static constexpr int SPACING = ERASES ? ERASING_ANCHORS : DECAYING_ANCHORS;
-  enum Input { R, K, VALUE, CHANGE, UNIT, ERASING, STATE = SEQUENCES, ERASED };
-  enum Output { Y, NEW_STATE, GRAD_ERASED, JOINING, LEAVING, ANCHORS };
+  static constexpr int SAVE_INTERVAL = IS_WKV7 ? WKV7_SAVE_EVERY : WKV6_SAVE_EVERY;
+  enum Input { R, K, VALUE, W, KK, KK_A, STATE = SEQUENCES, SA };
+  enum Output { Y, NEW_STATE, GRAD_SA, JOINING, LEAVING, SPAN_STATES };
 
   // Runs `work(step, at)` over all steps, a staged chunk at a time. `more` stages a pass's own
   // rows, and `border(end)` runs where a chunk meets the step `end` after it.
   template <bool BACKWARDS, typename More, typename Border, typename Work>
-  DEVICE static void walk(const Task& task, const float* table, const Pointers& in, Step* steps,
-                          More more, Border border, Work work) {
-    const V base = load(table + task.channel);
+  DEVICE static void for_each_step(const Task& task, const float* params, const Pointers& in,
+                                   Step* steps, More more, Border border, Work work) {
+    const V w0 = load(params + task.channel);
     const int chunks = (task.count + CHUNK - 1) / CHUNK;
     ROLLED for (int number = 0; number < chunks; ++number) {
       const int begin = (BACKWARDS ? chunks - 1 - number : number) * CHUNK;
       const int length = task.count - begin < CHUNK ? task.count - begin : CHUNK;
       sync();  // the last chunk is used up
       ROLLED for (int t = 0; t < length; ++t) {
-        stage(steps[t], in, task.at(begin + t), base);
+        stage(steps[t], in, task.at(begin + t), w0);
         more(steps[t], task.at(begin + t));
       }
       sync();  // this chunk is staged
       if (BACKWARDS) border(begin + length);
-      ROLLED for (int turn = 0; turn < length; ++turn) {
-        const int t = BACKWARDS ? length - 1 - turn : turn;
+      ROLLED for (int iteration = 0; iteration < length; ++iteration) {
+        const int t = BACKWARDS ? length - 1 - iteration : iteration;
         work(steps[t], task.at(begin + t));
       }
       if (!BACKWARDS) border(begin + length);
     }
   }
 
-  DEVICE static void stage(Step& step, const Pointers& in, long long at, V base) {
+  DEVICE static void stage(Step& step, const Pointers& in, long long at, V w0) {
     const V r = load(in.sequence(R) + at), k = load(in.sequence(K) + at);
     const V v = load(in.sequence(VALUE) + at);
-    const V z = VERSION == 5 ? base : base + load(in.sequence(CHANGE) + at);
-    if (ERASES) {
-      const V unit = load(in.sequence(UNIT) + at), erasing = load(in.sequence(ERASING) + at);
-      const V open = sigmoid(z), logarithm = open * -0.60653066f;
-      put(step.unit, unit), put(step.erasing, erasing);
-      put(step.decay, exp_of(logarithm)), put(step.slope, logarithm * (1.f - open));
+    const V z = VERSION == 5 ? w0 : w0 + load(in.sequence(W) + at);
+    if (IS_WKV7) {
+      const V kk = load(in.sequence(KK) + at), kk_a = load(in.sequence(KK_A) + at);
+      const V sigmoid_gate = sigmoid(z), log_decay = sigmoid_gate * -0.60653066f;
+      put(step.kk, kk), put(step.kk_a, kk_a);
+      put(step.decay, exp_of(log_decay)), put(step.d_log_decay, log_decay * (1.f - sigmoid_gate));
     } else {
-      // From here on the decay is below 1e-8: its true slope is less than our rounding error.
-      const V logarithm = 0.f - exp_of(where_below(80.f - z, 0.f, V{} + 80.f, z));
-      put(step.decay, exp_of(logarithm)), put(step.slope, where_below(z, 3.f, logarithm, V{}));
+      // From here on the decay is below 1e-8: its true derivative is less than our rounding error.
+      const V log_decay = 0.f - exp_of(where_below(80.f - z, 0.f, V{} + 80.f, z));
+      put(step.decay, exp_of(log_decay)),
+          put(step.d_log_decay, where_below(z, 3.f, log_decay, V{}));
     }
     put(step.r, r), put(step.k, k), put(step.v, v);
   }
 
-  DEVICE static void forward(const Task& task, const float* table, const Pointers& in,
+  DEVICE static void forward(const Task& task, const float* params, const Pointers& in,
                              const Pointers& out) {
     SHARED Step steps[CHUNK];
     V state[SIZE];
-    EACH_LANE(i) state[i] = load(in.wide(STATE) + task.in_row(i, SIZE));
+    EACH_LANE(i) state[i] = load(in.fp32(STATE) + task.in_row(i, SIZE));
     const auto nothing = [](auto&&...) {};
-    walk<false>(task, table, in, steps, nothing, nothing, [&](const Step& step, long long at) {
-      const V v = get(step.v);
-      V erased = {}, y = {};
-      if (ERASES) {
-        EACH_LANE(i) erased += state[i] * step.unit[i];
-        store(in.wide(ERASED) + at, erased = 0.f - erased);
-      }
-      EACH_LANE(i) {
-        if (!ERASES) y += state[i] * step.r[i];
-        state[i] = state[i] * step.decay[i] + v * step.k[i];
-        if (ERASES) y += (state[i] += erased * step.erasing[i]) * step.r[i];
-      }
-      store(out.wide(Y) + at, y);
-    });
-    EACH_LANE(i) store(out.wide(NEW_STATE) + task.in_row(i, SIZE), state[i]);
+    for_each_step<false>(task, params, in, steps, nothing, nothing,
+                         [&](const Step& step, long long at) {
+                           const V v = get(step.v);
+                           V sa = {}, y = {};
+                           if (IS_WKV7) {
+                             EACH_LANE(i) sa += state[i] * step.kk[i];
+                             store(in.fp32(SA) + at, sa = 0.f - sa);
+                           }
+                           EACH_LANE(i) {
+                             if (!IS_WKV7) y += state[i] * step.r[i];
+                             state[i] = state[i] * step.decay[i] + v * step.k[i];
+                             if (IS_WKV7) y += (state[i] += sa * step.kk_a[i]) * step.r[i];
+                           }
+                           store(out.fp32(Y) + at, y);
+                         });
+    EACH_LANE(i) store(out.fp32(NEW_STATE) + task.in_row(i, SIZE), state[i]);
   }
 
-  DEVICE static void backward(const Task& task, const float* table, const Pointers& in,
-                              const Pointers& work, float* grad_table, const Pointers& grads) {
+  DEVICE static void backward(const Task& task, const float* params, const Pointers& in,
+                              const Pointers& work, float* grad_params, const Pointers& grads) {
     SHARED Step steps[CHUNK];
     V matrix[SIZE];
     const auto load_transposed = [&](const float* state) {
@@ -101,88 +103,95 @@ struct Recurrence {
         matrix[j] = gather(state + task.in_row(0, SIZE) + j, task.channels);
     };
     const auto stage_gradient = [&](Step& step, long long at) {
-      put(step.grad_y, load(work.wide(Y) + at));
+      put(step.grad_y, load(work.fp32(Y) + at));
     };
     const auto stage_by_key = [&](Step& step, long long at) {
       stage_gradient(step, at);
-      if (ERASES) put(step.erased, load(in.wide(ERASED) + at));
-      if (ERASES) put(step.grad_erased, load(work.wide(GRAD_ERASED) + at));
+      if (IS_WKV7) put(step.sa, load(in.fp32(SA) + at));
+      if (IS_WKV7) put(step.grad_sa, load(work.fp32(GRAD_SA) + at));
     };
-    const auto anchor_at = [&](int end) -> float* {
-      if (end % SPACING && end != task.count) return nullptr;
-      const long long per_task = (task.count + SPACING - 1) / SPACING;
+    const auto span_state_at = [&](int end) -> float* {
+      if (end % SAVE_INTERVAL && end != task.count) return nullptr;
+      const long long per_task = (task.count + SAVE_INTERVAL - 1) / SAVE_INTERVAL;
       const long long own = (task.batch * task.channels + task.channel) / SIZE * per_task;
-      return work.wide(ANCHORS) + (own + (end - 1) / SPACING) * SIZE * SIZE;
+      return work.fp32(SPAN_STATES) + (own + (end - 1) / SAVE_INTERVAL) * SIZE * SIZE;
     };
 
-    EACH_LANE(i) matrix[i] = load(work.wide(NEW_STATE) + task.in_row(i, SIZE));
-    walk<true>(task, table, in, steps, stage_gradient, [](int) {}, [&](const Step& step, long long at) {
-      const V grad_y = get(step.grad_y);
-      V grad_v = {}, grad_erased = {};
-      EACH_LANE(i) {
-        if (ERASES) grad_erased += (matrix[i] += grad_y * step.r[i]) * step.erasing[i];
-        grad_v += matrix[i] * step.k[i];
-        if (!ERASES) matrix[i] = matrix[i] * step.decay[i] + grad_y * step.r[i];
-      }
-      store(grads.sequence(VALUE) + at, grad_v);
-      if (!ERASES) return;
-      store(work.wide(GRAD_ERASED) + at, grad_erased);
-      EACH_LANE(i)
-        matrix[i] = matrix[i] * step.decay[i] - grad_erased * step.unit[i];
-    });
-    EACH_LANE(i) store(grads.wide(STATE) + task.in_row(i, SIZE), matrix[i]);
+    EACH_LANE(i) matrix[i] = load(work.fp32(NEW_STATE) + task.in_row(i, SIZE));
+    for_each_step<true>(
+        task, params, in, steps, stage_gradient, [](int) {},
+        [&](const Step& step, long long at) {
+          const V grad_y = get(step.grad_y);
+          V grad_v = {}, grad_sa = {};
+          EACH_LANE(i) {
+            if (IS_WKV7) grad_sa += (matrix[i] += grad_y * step.r[i]) * step.kk_a[i];
+            grad_v += matrix[i] * step.k[i];
+            if (!IS_WKV7) matrix[i] = matrix[i] * step.decay[i] + grad_y * step.r[i];
+          }
+          store(grads.sequence(VALUE) + at, grad_v);
+          if (!IS_WKV7) return;
+          store(work.fp32(GRAD_SA) + at, grad_sa);
+          EACH_LANE(i) matrix[i] = matrix[i] * step.decay[i] - grad_sa * step.kk[i];
+        });
+    EACH_LANE(i) store(grads.fp32(STATE) + task.in_row(i, SIZE), matrix[i]);
 
-    load_transposed(in.wide(STATE));
-    const auto drop_anchor = [&](int end) {
-      if (float* anchor = anchor_at(end)) EACH_LANE(j) store(anchor + j * SIZE, matrix[j]);
+    load_transposed(in.fp32(STATE));
+    const auto store_span_state = [&](int end) {
+      if (float* span_state = span_state_at(end))
+        EACH_LANE(j) store(span_state + j * SIZE, matrix[j]);
     };
-    walk<false>(task, table, in, steps, stage_by_key, drop_anchor, [&](const Step& step, long long at) {
-      const V k = get(step.k), decay = get(step.decay), erasing = ERASES ? get(step.erasing) : k;
-      V grad_r = {}, read = {};
-      EACH_LANE(j) {
-        if (ERASES) read += matrix[j] * step.grad_erased[j];
-        else grad_r += matrix[j] * step.grad_y[j];
-        matrix[j] = matrix[j] * decay + k * step.v[j];
-        if (ERASES) grad_r += (matrix[j] += erasing * step.erased[j]) * step.grad_y[j];
-      }
-      store(grads.sequence(R) + at, grad_r);
-      // What reading the state adds to sum(G * S): after the step's update, and before it.
-      store(work.wide(ERASES ? JOINING : LEAVING) + at, get(step.r) * grad_r);
-      if (ERASES) store(grads.sequence(UNIT) + at, 0.f - read);
-      if (ERASES) store(work.wide(LEAVING) + at, 0.f - get(step.unit) * read);
-    });
+    for_each_step<false>(task, params, in, steps, stage_by_key, store_span_state,
+                         [&](const Step& step, long long at) {
+                           const V k = get(step.k), decay = get(step.decay),
+                                   kk_a = IS_WKV7 ? get(step.kk_a) : k;
+                           V grad_r = {}, read = {};
+                           EACH_LANE(j) {
+                             if (IS_WKV7) read += matrix[j] * step.grad_sa[j];
+                             else grad_r += matrix[j] * step.grad_y[j];
+                             matrix[j] = matrix[j] * decay + k * step.v[j];
+                             if (IS_WKV7)
+                               grad_r += (matrix[j] += kk_a * step.sa[j]) * step.grad_y[j];
+                           }
+                           store(grads.sequence(R) + at, grad_r);
+                           // What reading the state adds to sum(G * S): after the step's update,
+                           // and before it.
+                           store(work.fp32(IS_WKV7 ? JOINING : LEAVING) + at, get(step.r) * grad_r);
+                           if (IS_WKV7) store(grads.sequence(KK) + at, 0.f - read);
+                           if (IS_WKV7) store(work.fp32(LEAVING) + at, 0.f - get(step.kk) * read);
+                         });
 
-    load_transposed(work.wide(NEW_STATE));
-    V product = {}, grad_base = {};
+    load_transposed(work.fp32(NEW_STATE));
+    V product = {}, grad_w0 = {};
     const auto stage_terms = [&](Step& step, long long at) {
       stage_by_key(step, at);
-      if (ERASES) put(step.joining, load(work.wide(JOINING) + at));
-      put(step.leaving, load(work.wide(LEAVING) + at));
+      if (IS_WKV7) put(step.joining, load(work.fp32(JOINING) + at));
+      put(step.leaving, load(work.fp32(LEAVING) + at));
     };
-    const auto use_anchor = [&](int end) {
-      const float* anchor = anchor_at(end);
-      if (!anchor) return;
+    const auto use_span_state = [&](int end) {
+      const float* span_state = span_state_at(end);
+      if (!span_state) return;
       product = V{};
-      EACH_LANE(j) product += matrix[j] * load(anchor + j * SIZE);
+      EACH_LANE(j) product += matrix[j] * load(span_state + j * SIZE);
     };
-    walk<true>(task, table, in, steps, stage_terms, use_anchor, [&](const Step& step, long long at) {
-      const V r = get(step.r), decay = get(step.decay), unit = ERASES ? get(step.unit) : r;
-      V grad_k = {}, grad_erasing = {};
-      EACH_LANE(j) {
-        if (ERASES) grad_erasing += (matrix[j] += r * step.grad_y[j]) * step.erased[j];
-        grad_k += matrix[j] * step.v[j];
-        matrix[j] = ERASES ? matrix[j] * decay - unit * step.grad_erased[j]
-                           : matrix[j] * decay + r * step.grad_y[j];
-      }
-      store(grads.sequence(K) + at, grad_k);
-      if (ERASES) store(grads.sequence(ERASING) + at, grad_erasing);
-      if (ERASES) product += get(step.joining) - get(step.erasing) * grad_erasing;
-      product = product - get(step.k) * grad_k;  // now the gradient of the decay's logarithm
-      const V grad_z = product * get(step.slope);
-      if (VERSION > 5) store(grads.sequence(CHANGE) + at, grad_z);
-      grad_base += grad_z;
-      product += get(step.leaving);
-    });
-    store(grad_table + task.in_row(0, 1), grad_base);
+    for_each_step<true>(
+        task, params, in, steps, stage_terms, use_span_state, [&](const Step& step, long long at) {
+          const V r = get(step.r), decay = get(step.decay), kk = IS_WKV7 ? get(step.kk) : r;
+          V grad_k = {}, grad_kk_a = {};
+          EACH_LANE(j) {
+            if (IS_WKV7) grad_kk_a += (matrix[j] += r * step.grad_y[j]) * step.sa[j];
+            grad_k += matrix[j] * step.v[j];
+            matrix[j] = IS_WKV7 ? matrix[j] * decay - kk * step.grad_sa[j]
+                                : matrix[j] * decay + r * step.grad_y[j];
+          }
+          store(grads.sequence(K) + at, grad_k);
+          if (IS_WKV7) store(grads.sequence(KK_A) + at, grad_kk_a);
+          if (IS_WKV7) product += get(step.joining) - get(step.kk_a) * grad_kk_a;
+          product = product - get(step.k) * grad_k;  // now the gradient of the decay's logarithm
+          const V grad_z = product * get(step.d_log_decay);
+          if (VERSION > 5) store(grads.sequence(W) + at, grad_z);
+          grad_w0 += grad_z;
+          product += get(step.leaving);
+        });
+    store(grad_params + task.in_row(0, 1), grad_w0);
   }
 };

@@ -13,7 +13,7 @@ struct Pointers {
   void* at[10];
 
   DEVICE Element* sequence(int index) const { return static_cast<Element*>(at[index]); }
-  DEVICE float* wide(int index) const { return static_cast<float*>(at[index]); }
+  DEVICE float* fp32(int index) const { return static_cast<float*>(at[index]); }
 };
 
 struct Task {

@@ -1,6 +1,5 @@
 """Messages for the user, printed by one process of a launch."""
 
-import io
 import os
 import re
 import shlex
@@ -19,7 +18,7 @@ LINE_SECONDS = 10
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _said: set[str] = set()
 
-# Accelerate imports tqdm.auto, which in a notebook asks for widgets that our bars do not need.
+# In a notebook without ipywidgets, tqdm.auto complains, and then draws a good bar in text.
 warnings.filterwarnings("ignore", "IProgress not found")
 
 
@@ -77,40 +76,13 @@ def ignore(amount: int) -> None:
     """Stands in for a progress bar's count where there is no bar."""
 
 
-class _NotebookBar(tqdm):
-    """Redraws one output of the cell, since a notebook cannot move a cursor between lines."""
-
-    _outermost: "_NotebookBar | None" = None
-
-    def __init__(self, **options: Any) -> None:
-        self._output: Any = None
-        # A bar within another borrows its place, so that it leaves no blank one behind.
-        self._owner = _NotebookBar._outermost = _NotebookBar._outermost or self
-        super().__init__(file=io.StringIO(), ascii=False, ncols=100, mininterval=0.5, **options)
-
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        from IPython.display import display
-
-        if msg == "" and self._owner is not self:
-            return self._owner.display()
-        shown = {"text/plain": str(self) if msg is None else msg}
-        if self._owner._output is None:
-            self._owner._output = display(shown, raw=True, display_id=True)
-        else:
-            self._owner._output.update(shown, raw=True)
-        return None
-
-    def close(self) -> None:
-        super().close()
-        if _NotebookBar._outermost is self:
-            _NotebookBar._outermost = None
-
-
 def open_bar(stream: TextIO, **options: Any) -> "tqdm[Any] | None":
     """None unless the stream leads to a terminal or a notebook. The options are tqdm's."""
-    if type(stream).__module__.startswith("ipykernel."):
-        return _NotebookBar(**options)
-    return tqdm(file=stream, dynamic_ncols=True, **options) if stream.isatty() else None
+    if not (stream.isatty() or type(stream).__module__.startswith("ipykernel.")):
+        return None
+    from tqdm import auto
+
+    return auto.tqdm(file=stream, dynamic_ncols=True, **options)
 
 
 @contextmanager

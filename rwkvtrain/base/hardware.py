@@ -100,6 +100,12 @@ def finish(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def autocast_dtype(like: torch.Tensor) -> torch.dtype:
+    """That of matrix products with this tensor."""
+    kind = like.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
+
+
 def copy_to(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """A card converts what it is sent. torch would have the host do so, often on one thread."""
     if device.type == "cuda" and not tensor.is_cuda:
@@ -124,7 +130,7 @@ def allocator_capped(device: torch.device, left_free: int) -> Iterator[None]:
 
 
 def free_memory(device: torch.device) -> int:
-    """What this process may still take. On a CPU, that is its share of the node or container."""
+    """What this process may still take. On a CPU, that is its part of the node or container."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     free, own = psutil.virtual_memory().available, psutil.Process().memory_info()

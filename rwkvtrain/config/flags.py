@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from rwkvtrain.base.errors import UserError, did_you_mean
 from rwkvtrain.config import foreign_flags, keyword_values, recipe_file
 from rwkvtrain.config.commands import COMMANDS
-from rwkvtrain.config.rates import default_lr_final
+from rwkvtrain.config.learning_rates import default_lr_final
 from rwkvtrain.config.recipe_file import Typed
 from rwkvtrain.config.settings import ALTERNATIVES, FLAGS, LATEST, Settings
 

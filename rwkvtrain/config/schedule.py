@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from rwkvtrain.config.settings import Settings
 
-WSD_DECAY_SHARE = 0.2
+WSD_DECAY_FRACTION = 0.2
 
 
 class CurvePoint(NamedTuple):
     """How far along its curve the learning rate was, after so many windows."""
 
     windows: int = 0
-    warmed: float = 0.0  # the share of the warm-up that is done
+    warmed: float = 0.0  # the fraction of the warm-up that is done
     decayed: float = 0.0  # and of the decay
 
 
@@ -107,11 +107,11 @@ class Schedule:
         if anchor.warmed < 1:
             peak = max(self.warmup_windows, self.global_batch, origin)
             if seen <= peak:
-                share = (seen - origin) / (peak - origin)
-                return CurvePoint(seen, anchor.warmed + (1 - anchor.warmed) * share)
+                fraction = (seen - origin) / (peak - origin)
+                return CurvePoint(seen, anchor.warmed + (1 - anchor.warmed) * fraction)
             origin = peak
-        share = (seen - origin) / (self.windows_after(self.steps) - origin)
-        return CurvePoint(seen, 1.0, anchor.decayed + (1 - anchor.decayed) * share)
+        fraction = (seen - origin) / (self.windows_after(self.steps) - origin)
+        return CurvePoint(seen, 1.0, anchor.decayed + (1 - anchor.decayed) * fraction)
 
     def lr(self, step: int) -> float:
         first, last = self.settings.lr_init, self.settings.lr_final or 0.0
@@ -126,7 +126,7 @@ class Schedule:
             case "linear":
                 left = 1 - done
             case "wsd":
-                left = min(1.0, (1 - done) / WSD_DECAY_SHARE)
+                left = min(1.0, (1 - done) / WSD_DECAY_FRACTION)
             case _:
                 left = (1 + math.cos(math.pi * done)) / 2
         return last + (first - last) * left
@@ -138,5 +138,5 @@ def _steps_for(windows: int, global_batch: int) -> int:
 
 
 def largest_divisor(number: int, limit: int) -> int:
-    """The largest batch, up to `limit`, that a process's share of a step splits into."""
+    """The largest batch, up to `limit`, that a rank's rows of one step split into."""
     return max(n for n in range(1, min(number, limit) + 1) if number % n == 0)

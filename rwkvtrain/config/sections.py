@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-# How data becomes tokens. A run keeps the reading that it began with; see docs/formats.md.
-FIRST_READING, READING = 1, 2
+# How data becomes tokens. A run keeps the version that it began with; see docs/formats.md.
+FIRST_DATA_VERSION, DATA_VERSION = 1, 2
 NF4, DENSE = "nf4", "none"  # the values of --quant
 
 
@@ -22,7 +22,7 @@ class DataConfig:
     doc_separator: str | None
     text_key: str | None
     ctx_len: int
-    reading: int
+    data_version: int
     cache: Path
     proj_dir: str  # like the cache, it is never taken for data
 

@@ -10,9 +10,9 @@ from rwkvtrain.base import files
 from rwkvtrain.config import values
 from rwkvtrain.config.flag import Flag, OnResume, choice, flag, name, sources, switch
 from rwkvtrain.config.sections import (
+    DATA_VERSION,
     DENSE,
     NF4,
-    READING,
     AdapterConfig,
     DataConfig,
     ModelConfig,
@@ -51,8 +51,8 @@ class Settings:
     test_file: tuple[str, ...] = sources("data", "Held-out data, scored once at the end.",
         per_node=True)
     valid_fraction: float | None = flag("data", None, number(positive=True, below=1),
-        "Hold out this share of each file of --data_file, in place of --valid_file.", metavar="X",
-        per_node=True)
+        "Hold out this fraction of each file of --data_file, in place of --valid_file.",
+        metavar="X", per_node=True)
     tokenizer: str | None = name("data", None, "NAME|FILE",
         "bytes, char, neox, world, bpe (learned from the data), a tokenizer.json or vocab.json, "
         "a folder or a Hub id. Default: the model's or the data's own, else bytes.", per_node=True)
@@ -73,7 +73,7 @@ class Settings:
         per_node=True)
 
     data_weights: tuple[float, ...] = flag("mixture", (), number(most=1e12),
-        "One for each word of --data_file, in its order: that source's share of the rows.",
+        "One for each word of --data_file, in its order: that source's fraction of the rows.",
         metavar="W", many=True, on_resume=FIXED)
     add_tokens: str | None = name("corpus", None, "FILE",
         "New tokens for a loaded model's Hugging Face tokenizer, one on each line.", per_node=True)
@@ -285,7 +285,9 @@ class Settings:
     json: bool = switch("output", "Print one JSON object on stdout, and nothing else there.")
 
     names: tuple[str, ...] = ()  # the words that stand without a flag
-    reading: int = READING
+    # These two follow from the release that a run began under.
+    data_version: int = DATA_VERSION
+    fp32_grad_accum: bool = True  # whether ZeRO may add up micro-batches in fp32
     # The settings that the user chose, as opposed to defaults.
     given: frozenset[str] = frozenset()
     inherited: frozenset[str] = frozenset()  # of those, the ones that a resumed run brought along

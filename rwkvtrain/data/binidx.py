@@ -19,7 +19,7 @@ import numpy as np
 from rwkvtrain.base.errors import UserError
 
 MAGIC = b"MMIDIDX\x00\x00"
-LONGEST_SEQUENCE = 2**31 - 1
+MAX_SEQUENCE = 2**31 - 1
 CHUNK = 1 << 20
 _HEADER = struct.Struct("<9sQBQQ")
 # Megatron's codes first. Its forks disagree from 6 on, where Megatron itself has float types.
@@ -30,7 +30,7 @@ _TYPES = {
 
 
 @dataclass(frozen=True)
-class Pair:
+class IndexedDataset:
     """A memory-mapped pair."""
 
     data_file: Path
@@ -55,7 +55,7 @@ class Pair:
         yield len(self.tokens)
 
 
-def open_pair(data_file: Path, index_file: Path) -> Pair:
+def open_pair(data_file: Path, index_file: Path) -> IndexedDataset:
     """Map a pair, after the checks that take constant time. `check_index` does the rest."""
     with index_file.open("rb") as file:
         head = file.read(_HEADER.size)
@@ -77,10 +77,10 @@ def open_pair(data_file: Path, index_file: Path) -> Pair:
     if size != needed or size % dtype.itemsize or not size:
         raise _broken(data_file, f"has {size:,} bytes where its index needs {needed:,}")
     tokens = np.memmap(data_file, dtype, "r")
-    return Pair(data_file, tokens, lengths, offsets, index[12 * sequences :].view("<i8"))
+    return IndexedDataset(data_file, tokens, lengths, offsets, index[12 * sequences :].view("<i8"))
 
 
-def check_index(pair: Pair, index_file: Path) -> None:
+def check_index(pair: IndexedDataset, index_file: Path) -> None:
     position = 0
     for first in range(0, len(pair.lengths), CHUNK):
         sizes = pair.lengths[first : first + CHUNK].astype(np.int64) * pair.tokens.itemsize
@@ -110,7 +110,7 @@ def _broken(path: Path, problem: str) -> UserError:
     )
 
 
-class Writer(ExitStack):
+class IndexedDatasetBuilder(ExitStack):
     """Writes a pair in constant memory: the index's columns wait in temporary files."""
 
     def __init__(self, prefix: Path, vocab_size: int) -> None:
@@ -136,7 +136,7 @@ class Writer(ExitStack):
         if self._indexed == self.tokens:
             return
         lengths, offsets, marks = self._columns
-        while length := min(self.tokens - self._indexed, LONGEST_SEQUENCE):
+        while length := min(self.tokens - self._indexed, MAX_SEQUENCE):
             lengths.write(struct.pack("<i", length))
             offsets.write(struct.pack("<q", self._indexed * self.dtype.itemsize))
             self._indexed += length

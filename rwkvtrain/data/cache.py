@@ -8,13 +8,14 @@ from pathlib import Path
 
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import NewerFormatError, UserError
-from rwkvtrain.config.sections import FIRST_READING, DataConfig
+from rwkvtrain.config.sections import DataConfig
 from rwkvtrain.data import binidx, building, ids
-from rwkvtrain.data.corpus import Corpus, Facts, open_corpus
-from rwkvtrain.data.readers import findings
+from rwkvtrain.data.corpus import Corpus, CorpusMetadata, open_corpus
+from rwkvtrain.data.readers import read_warnings
 from rwkvtrain.data.readers.sources import Source
+from rwkvtrain.data.readers.versions import reader_of
 from rwkvtrain.data.tokenization import train_bpe, vocabulary
-from rwkvtrain.data.tokenization.cutting import LONGEST_PIECE
+from rwkvtrain.data.tokenization.chunking import MAX_CHUNK
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer, learn_characters
 
 
@@ -25,10 +26,10 @@ def load_corpus(sources: list[Source], tokenizer: Tokenizer, config: DataConfig)
     else:
         corpus = _from_cache(sources, tokenizer, config)
     _show_foreign_sample(sources, tokenizer)
-    _report_losses(corpus.facts, building.describe(sources))
-    if config.reading == FIRST_READING:
+    _report_losses(corpus.metadata, building.describe(sources))
+    if not reader_of(config.data_version).adds_bos:
         return corpus
-    if corpus.facts.tokenizer and corpus.facts.reading == FIRST_READING:
+    if corpus.metadata.tokenizer and not reader_of(corpus.metadata.data_version).adds_bos:
         console.warn(
             f"{corpus.prefix} was tokenised by an earlier release, which added no BOS and left "
             "out some fields of chats. To read the data as today, name its files instead."
@@ -70,15 +71,14 @@ def _from_cache(sources: list[Source], tokenizer: Tokenizer, config: DataConfig)
 
     def open_built() -> Corpus:
         pair = binidx.open_pair(folder / "tokens.bin", folder / "tokens.idx")
-        if not (facts := Facts.beside(folder / "tokens")):
+        if not (metadata := CorpusMetadata.beside(folder / "tokens")):
             raise UserError(f"{folder / 'tokens.json'} is missing or damaged.")
-        corpus = open_corpus(pair, facts)
+        corpus = open_corpus(pair, metadata)
         _check_intact(corpus, config)
         return corpus
 
     content = _content_key(sources, config)
-    as_first_read = config.reading == FIRST_READING
-    behaviour = tokenizer.chat_template if as_first_read else tokenizer.behaviour
+    behaviour = reader_of(config.data_version).cache_key(tokenizer)
     key = files.digest(content, tokenizer.fingerprint, behaviour)
     folder = (config.cache / "tokens" / key).absolute()
     built = _build_once(folder, build)
@@ -104,8 +104,8 @@ def _in_place(source: Source, tokenizer: Tokenizer, config: DataConfig) -> Corpu
     hashes = _hashes(list(source.files), config)
     checked = config.cache / "checked" / files.digest(hashes, tokenizer.vocab_size)
     _build_once(checked, lambda _: ids.check_megatron(source, corpus, tokenizer))
-    if not corpus.facts.chat:
-        corpus.facts.fingerprint = files.digest(hashes[0])
+    if not corpus.metadata.chat:
+        corpus.metadata.fingerprint = files.digest(hashes[0])
     return corpus
 
 
@@ -117,12 +117,12 @@ def _check_prefixes(sources: list[Source], tokenizer: Tokenizer, config: DataCon
 
 def _check_intact(corpus: Corpus, config: DataConfig) -> None:
     """Hold our own files to their checksums. Unchanged ones are not read again."""
-    facts = corpus.facts
-    if not facts.fingerprint:  # another tool's
+    metadata = corpus.metadata
+    if not metadata.fingerprint:  # another tool's
         return
-    paths = [Path(f"{corpus.prefix}{suffix}") for suffix in facts.suffixes]
-    found = dict(zip(facts.suffixes, _hashes(paths, config), strict=True))
-    if facts.fingerprint_of(found) != facts.fingerprint or facts.sha256 not in ({}, found):
+    paths = [Path(f"{corpus.prefix}{suffix}") for suffix in metadata.suffixes]
+    found = dict(zip(metadata.suffixes, _hashes(paths, config), strict=True))
+    if metadata.fingerprint_of(found) != metadata.fingerprint or metadata.sha256 not in ({}, found):
         raise UserError(
             f"The tokens in {corpus.prefix.parent} are damaged: they do not match their checksums. "
             "Copy that folder again, or name the files that they were made from."
@@ -130,10 +130,10 @@ def _check_intact(corpus: Corpus, config: DataConfig) -> None:
 
 
 def _content_key(sources: list[Source], config: DataConfig) -> str:
-    readings = [(source.format, source.encoding) for source in sources]
+    formats = [(source.format, source.encoding) for source in sources]
     options = (config.doc_separator, config.text_key)
     hashes = _hashes(_files_of(sources), config)
-    return files.digest(config.reading, hashes, readings, options)
+    return files.digest(config.data_version, hashes, formats, options)
 
 
 def _files_of(sources: list[Source]) -> list[Path]:
@@ -187,7 +187,7 @@ def _show_foreign_sample(sources: list[Source], tokenizer: Tokenizer) -> None:
     for source in [source for source in sources if source.format in ids.FORMATS][:3]:
         if source.format == "npy":
             start = ids.open_array(source.path).flat[:40]
-        elif (corpus := ids.open_megatron(source, tokenizer)).facts.tokenizer is None:
+        elif (corpus := ids.open_megatron(source, tokenizer)).metadata.tokenizer is None:
             start = corpus.tokens[:40]
         else:
             continue
@@ -197,17 +197,17 @@ def _show_foreign_sample(sources: list[Source], tokenizer: Tokenizer) -> None:
         )
 
 
-def _report_losses(facts: Facts, name: str) -> None:
-    if facts.unseen:
-        examples = " ".join(map(repr, list(facts.unseen)[:5]))
-        characters = console.count(sum(facts.unseen.values()), "character")
+def _report_losses(metadata: CorpusMetadata, name: str) -> None:
+    if metadata.unseen:
+        examples = " ".join(map(repr, list(metadata.unseen)[:5]))
+        characters = console.count(sum(metadata.unseen.values()), "character")
         console.warn(f"{name}: {characters} not in the vocabulary, read as unknown: {examples}")
-    if facts.forced_cuts:
+    if metadata.forced_cuts:
         console.warn(
-            f"{name}: in {console.count(facts.forced_cuts, 'place')}, over {LONGEST_PIECE:,} "
+            f"{name}: in {console.count(metadata.forced_cuts, 'place')}, over {MAX_CHUNK:,} "
             "characters had no word border. Tokens at those cuts may differ from a whole encoding."
         )
-    if facts.empty_files:
-        console.warn(f"{name}: skipped {console.count(facts.empty_files, 'empty file')}.")
-    for sentence in findings.sentences(facts.findings):
+    if metadata.empty_files:
+        console.warn(f"{name}: skipped {console.count(metadata.empty_files, 'empty file')}.")
+    for sentence in read_warnings.sentences(metadata.read_warnings):
         console.warn(f"{name}: {sentence}")

@@ -14,18 +14,19 @@ import numpy as np
 
 from rwkvtrain.base import files
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.sections import FIRST_READING
+from rwkvtrain.base.stored_keys import from_stored, to_stored
+from rwkvtrain.config.sections import FIRST_DATA_VERSION
 from rwkvtrain.data import binidx
-from rwkvtrain.data.readers.findings import Counts
+from rwkvtrain.data.readers.read_warnings import Counts
 from rwkvtrain.data.tokenization import vocabulary
 
 FORMAT = 1
-_LARGEST_RECORD = 32 << 20  # bytes; room for the ends of two million files
+_MAX_RECORD = 32 << 20  # bytes; room for the ends of two million files
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\n\r\v\f"))
 
 
 @dataclass
-class Facts:
+class CorpusMetadata:
     fingerprint: str = ""  # of the tokens and the mask
     tokenizer: str | None = None  # its fingerprint; unknown for other tools' files
     text_bytes: int | None = None
@@ -36,10 +37,10 @@ class Facts:
     empty_files: int = 0
     chat: bool = False
     # The first release recorded none of these.
-    reading: int = FIRST_READING
+    data_version: int = FIRST_DATA_VERSION
     largest_id: int | None = None
     source_ends: list[int] = field(default_factory=list)  # in tokens; for chat data, in examples
-    findings: Counts = field(default_factory=dict)
+    read_warnings: Counts = field(default_factory=dict)
     sha256: dict[str, str] = field(default_factory=dict)  # by suffix
 
     @property
@@ -50,24 +51,24 @@ class Facts:
         return files.digest(*(sha256[suffix] for suffix in (".bin", ".mask") if suffix in sha256))
 
     def save(self, prefix: Path) -> None:
-        record = {"made_by": "rwkvtrain", "format": FORMAT} | dataclasses.asdict(self)
+        record = {"made_by": "rwkvtrain", "format": FORMAT} | to_stored(self)
         files.write_json(Path(f"{prefix}.json"), record)
 
     @classmethod
-    def beside(cls, prefix: Path) -> "Facts | None":
+    def beside(cls, prefix: Path) -> "CorpusMetadata | None":
         """None for other tools' pairs, where a .json of that name may be the source text."""
         path = Path(f"{prefix}.json")
         if not _is_ours(path):
             return None
-        record = files.read_versioned_json(path, FORMAT)
+        record = from_stored(files.read_versioned_json(path, FORMAT))
         known = {item.name for item in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in record.items() if name in known})
 
 
 @dataclass(frozen=True)
 class Corpus:
-    pair: binidx.Pair
-    facts: Facts
+    pair: binidx.IndexedDataset
+    metadata: CorpusMetadata
     mask: np.ndarray | None = None
     answers: np.ndarray | None = None
     cached: bool = True
@@ -83,7 +84,7 @@ class Corpus:
 
 
 def _is_ours(path: Path) -> bool:
-    if not path.is_file() or path.stat().st_size > _LARGEST_RECORD:
+    if not path.is_file() or path.stat().st_size > _MAX_RECORD:
         return False
     try:
         record = json.loads(path.read_bytes())
@@ -93,12 +94,12 @@ def _is_ours(path: Path) -> bool:
     return isinstance(record, dict) and record.get("made_by") == "rwkvtrain"
 
 
-def open_corpus(pair: binidx.Pair, facts: Facts) -> Corpus:
-    if not facts.chat:
-        return Corpus(pair, facts)
+def open_corpus(pair: binidx.IndexedDataset, metadata: CorpusMetadata) -> Corpus:
+    if not metadata.chat:
+        return Corpus(pair, metadata)
     mask = _side_file(pair.data_file.with_suffix(".mask"), np.dtype(bool), len(pair.tokens))
     answers = _side_file(pair.data_file.with_suffix(".answers"), np.dtype("<i4"), pair.documents)
-    return Corpus(pair, facts, mask, answers)
+    return Corpus(pair, metadata, mask, answers)
 
 
 def _side_file(path: Path, dtype: np.dtype, count: int) -> np.ndarray:

@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.data import parts
+from rwkvtrain.data import subsets
 from rwkvtrain.data.corpus import Corpus
-from rwkvtrain.data.parts import Part
 from rwkvtrain.data.readers.sources import Source
+from rwkvtrain.data.subsets import Subset
 
 RealFile = tuple[int, int]  # see `Source.real_file`
 
@@ -23,9 +23,9 @@ def split(
     files: Mapping[str, Sequence[Source]],
     fraction: float,
     drawn: Collection[str],
-) -> tuple[dict[str, Part], dict[str, Part]]:
+) -> tuple[dict[str, Subset], dict[str, Subset]]:
     """(training, validation), by source. `drawn` are the sources whose weight is not 0."""
-    halves = {name: parts.hold_out(corpus, fraction) for name, corpus in corpora.items()}
+    halves = {name: subsets.hold_out(corpus, fraction) for name, corpus in corpora.items()}
     trained = {name: first for name, (first, _) in halves.items()}
     held = {name: second for name, (_, second) in halves.items()}
     if len(corpora) == 1:
@@ -34,18 +34,18 @@ def split(
     # Training takes the start of a file, so one length says how much of it was seen.
     seen: dict[RealFile, int] = defaultdict(int)
     for name in drawn:
-        for file, place in _places(corpora[name], files[name]):
-            seen[file] = max(seen[file], trained[name].size_within(place))
+        for file, region in _regions(corpora[name], files[name]):
+            seen[file] = max(seen[file], trained[name].size_within(region))
     valid = {}
-    for name, part in held.items():
-        leaks = [place[: seen[file]] for file, place in _places(corpora[name], files[name])]
-        clean = part.without(leaks)
-        if clean.size < part.size:
+    for name, subset in held.items():
+        leaks = [region[: seen[file]] for file, region in _regions(corpora[name], files[name])]
+        clean = subset.without(leaks)
+        if clean.size < subset.size:
             console.warn(
                 f"{name} shares files with another source, which trains on "
-                f"{1 - clean.size / part.size:.0%} of what it holds out. That is not scored."
+                f"{1 - clean.size / subset.size:.0%} of what it holds out. That is not scored."
             )
-        if clean.size >= parts.smallest_part(clean.corpus):
+        if clean.size >= subsets.min_size(clean.corpus):
             valid[name] = clean
     if not valid:
         raise UserError(
@@ -55,8 +55,8 @@ def split(
     return trained, valid
 
 
-def _places(corpus: Corpus, files: Sequence[Source]) -> Iterator[tuple[RealFile, range]]:
+def _regions(corpus: Corpus, files: Sequence[Source]) -> Iterator[tuple[RealFile, range]]:
     """Where each file lies in the corpus."""
-    ends = corpus.facts.source_ends if len(files) > 1 else [Part.whole(corpus).size]
+    ends = corpus.metadata.source_ends if len(files) > 1 else [Subset.whole(corpus).size]
     for source, (start, stop) in zip(files, itertools.pairwise([0, *ends]), strict=True):
         yield source.real_file, range(start, stop)

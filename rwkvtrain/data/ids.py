@@ -9,7 +9,7 @@ import numpy as np
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.data import binidx
-from rwkvtrain.data.corpus import Corpus, Facts, open_corpus
+from rwkvtrain.data.corpus import Corpus, CorpusMetadata, open_corpus
 from rwkvtrain.data.readers.sources import Source
 from rwkvtrain.data.readers.streams import refuse_lfs_pointer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
@@ -30,14 +30,14 @@ def open_megatron(source: Source, tokenizer: Tokenizer) -> Corpus:
     assert source.index
     _refuse_lfs_pointers(*source.files)
     pair = binidx.open_pair(source.path, source.index)
-    facts = Facts.beside(source.path.with_suffix("")) or Facts()
-    if facts.tokenizer not in (None, tokenizer.fingerprint):
+    metadata = CorpusMetadata.beside(source.path.with_suffix("")) or CorpusMetadata()
+    if metadata.tokenizer not in (None, tokenizer.fingerprint):
         raise UserError(
-            f"{source.path} was made with another tokenizer (fingerprint {facts.tokenizer}, not "
+            f"{source.path} was made with another tokenizer (fingerprint {metadata.tokenizer}, not "
             f"{tokenizer.fingerprint}). Run `rwkvtrain prepare` on the text with this one, or "
             f"pass --tokenizer {console.quoted(source.path.parent)}."
         )
-    return open_corpus(pair, facts)
+    return open_corpus(pair, metadata)
 
 
 def check_megatron(source: Source, corpus: Corpus, tokenizer: Tokenizer) -> None:
@@ -95,8 +95,8 @@ def _refuse_lfs_pointers(*paths: Path) -> None:
 
 def _check_range(tokens: np.ndarray, start: int, path: Path, tokenizer: Tokenizer) -> None:
     if int(tokens.min()) < 0 or int(tokens.max()) >= tokenizer.vocab_size:
-        wide = tokens.astype(np.float64)
-        at = int(((wide < 0) | (wide >= tokenizer.vocab_size)).argmax())
+        as_floats = tokens.astype(np.float64)
+        at = int(((as_floats < 0) | (as_floats >= tokenizer.vocab_size)).argmax())
         raise UserError(
             f"{path}: token {start + at:,} has id {tokens[at]}, outside the vocabulary of "
             f"{tokenizer.vocab_size:,}. Pass the --tokenizer that the file was made with."

@@ -18,7 +18,7 @@ from rwkvtrain.config.sections import DataConfig
 
 KEYWORDS = {"data": "data_file", "valid_data": "valid_file", "test_data": "test_file"}
 _WRITTEN_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
-_LONGEST_FILE_NAME = 255
+_MAX_FILE_NAME = 255
 
 Keywords = dict[str, object]
 
@@ -62,7 +62,7 @@ def _refuse_texts(value: object, flag: str, keyword: str) -> None:
     for word in value if isinstance(value, list | tuple) else [value]:
         if isinstance(word, str) and not os.path.lexists(word):
             longest = max(len(name.encode(errors="replace")) for name in word.split("/"))
-            if "\n" in word or longest > _LONGEST_FILE_NAME:
+            if "\n" in word or longest > _MAX_FILE_NAME:
                 raise UserError(
                     f"{flag}= takes paths, and {word[:40]!r}... looks like a text. Pass a list of "
                     f"texts as {keyword}=."

@@ -7,9 +7,9 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import DataConfig
 from rwkvtrain.data import binidx, cache
 from rwkvtrain.data.corpus import Corpus, TextCounter
-from rwkvtrain.data.parts import Part
-from rwkvtrain.data.readers import sources
+from rwkvtrain.data.readers import sources, versions
 from rwkvtrain.data.rows import Examples, Rows
+from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization import added_tokens, train_bpe, vocabulary
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import ByteTokenizer, Tokenizer
@@ -39,7 +39,7 @@ def choose_tokenizer(
                 f"--tokenizer {name} is learned from the data of a new run. "
                 "Leave it out, or pass the tokenizer's file that this model was trained with."
             )
-        found = sources.expand(getattr(config, flag), config, split)
+        found = versions.find_sources(getattr(config, flag), config, split)
         tokenizer = _prepared_with(found, learned) or cache.learned_tokenizer(
             name.lower(), found, config, model.size if model else None
         )
@@ -54,7 +54,7 @@ def choose_tokenizer(
         console.say(f"Tokenizer: {vocabulary.BY_VOCAB_SIZE[model.size]}, from the model's size")
         tokenizer = vocabulary.load(vocabulary.BY_VOCAB_SIZE[model.size])
     else:
-        found = sources.expand(getattr(config, flag), config, split)
+        found = versions.find_sources(getattr(config, flag), config, split)
         tokenizer = _prepared_with(found) or ByteTokenizer()
     if model:
         _check_fit(tokenizer, model, name)
@@ -86,14 +86,14 @@ def is_learned_as(name: str, tokenizer: Tokenizer) -> bool:
 
 
 def load(config: DataConfig, flag: str, tokenizer: Tokenizer, split: str = "") -> Corpus:
-    found = sources.expand(getattr(config, flag), config, split or SPLITS[flag])
+    found = versions.find_sources(getattr(config, flag), config, split or SPLITS[flag])
     return cache.load_corpus(found, tokenizer, config)
 
 
 def check_ids(corpus: Corpus, tokenizer: Tokenizer, embedding_size: int | None, name: str) -> None:
     """Some tokenizers have more tokens than their model, which matters only if the data has one."""
     if embedding_size is not None and embedding_size < tokenizer.vocab_size:
-        largest = corpus.facts.largest_id or int(corpus.tokens.max())
+        largest = corpus.metadata.largest_id or int(corpus.tokens.max())
         check_id(largest, tokenizer, embedding_size, name)
 
 
@@ -106,18 +106,18 @@ def check_id(token: int, tokenizer: Tokenizer, embedding_size: int, name: str) -
         )
 
 
-def describe(part: Part, found: Rows) -> str:
+def describe(subset: Subset, found: Rows) -> str:
     size = found.summary() if isinstance(found, Examples) else console.count(len(found), "window")
-    return f"{console.count(len(part.tokens), 'token')} in {size}"
+    return f"{console.count(len(subset.tokens), 'token')} in {size}"
 
 
-def scored_text_size(part: Part, tokenizer: Tokenizer) -> tuple[int | None, int | None]:
+def scored_text_size(subset: Subset, tokenizer: Tokenizer) -> tuple[int | None, int | None]:
     """(bytes after the first token, words and line ends). Chat data has neither."""
-    facts, tokens = part.corpus.facts, part.tokens
-    if facts.chat:
+    metadata, tokens = subset.corpus.metadata, subset.tokens
+    if metadata.chat:
         return None, None
-    size, words = facts.text_bytes, facts.words
-    if size is None or len(tokens) < len(part.corpus.tokens):
+    size, words = metadata.text_bytes, metadata.words
+    if size is None or len(tokens) < len(subset.corpus.tokens):
         counter = TextCounter()
         for start in range(0, len(tokens), binidx.CHUNK):
             counter.add(tokenizer.text_bytes(tokens[start : start + binidx.CHUNK].tolist()))

@@ -35,22 +35,22 @@ class Mixture(JoinedRows):
         super().__init__(sources)
         # As typed, so that 0.1 and 0.9 give the order of 1 and 9.
         exact = [Fraction(str(weight)) for weight in weights]
-        self.shares = [weight / sum(exact) for weight in exact]
-        whole = math.lcm(*(share.denominator for share in self.shares))
-        self._parts_before = [0, *itertools.accumulate(int(s * whole) for s in self.shares)]
+        self.probabilities = [weight / sum(exact) for weight in exact]
+        whole = math.lcm(*(probability.denominator for probability in self.probabilities))
+        self._cumulative = [0, *itertools.accumulate(int(s * whole) for s in self.probabilities)]
 
     @property
     def tokens_per_row(self) -> float:
-        pairs = zip(self.shares, self.sources, strict=True)
-        return sum(float(share) * rows.tokens_per_row for share, rows in pairs)
+        pairs = zip(self.probabilities, self.sources, strict=True)
+        return sum(float(probability) * rows.tokens_per_row for probability, rows in pairs)
 
     def draw(self, position: int) -> tuple[int, int]:
         """(the source, how many rows it has given before).
 
-        The sources are halved until one is left. At each level, the first half has had its share
+        The sources are halved until one is left. At each level, the first half has had its fraction
         of the positions so far, rounded; so a count is never off by more than a row for each.
         """
-        first, stop, before = 0, len(self.sources), self._parts_before
+        first, stop, before = 0, len(self.sources), self._cumulative
         while stop - first > 1:
             middle = (first + stop) // 2
             part, whole = before[middle] - before[first], before[stop] - before[first]

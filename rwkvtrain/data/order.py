@@ -10,7 +10,7 @@ from rwkvtrain.data.rows import Examples, Rows
 
 _ROUNDS = 6
 # Padding is about the lengths' range over twice the steps in a pool.
-_STEPS_IN_A_POOL, _LARGEST_POOL = 128, 1 << 16
+_STEPS_IN_A_POOL, _MAX_POOL = 128, 1 << 16
 
 
 class Draw(NamedTuple):
@@ -46,11 +46,11 @@ class Shuffled:
         return Draw(self.rows.starts[source] + index, pass_number)
 
     def _draw(self, rows: Rows, number: int, key: str) -> Draw:
-        pass_number, place = divmod(number, len(rows))
+        pass_number, index_in_pass = divmod(number, len(rows))
         shuffle = functools.partial(permute, size=len(rows), key=f"{key}/{pass_number}")
-        index = shuffle(place)
+        index = shuffle(index_in_pass)
         if self._longest_first and pass_number == 0 and isinstance(rows, Examples):
-            if place == 0:
+            if index_in_pass == 0:
                 index = rows.longest
             elif index == rows.longest:
                 index = shuffle(0)
@@ -58,7 +58,7 @@ class Shuffled:
 
 
 def pool_size(step_rows: int) -> int:
-    return step_rows * max(1, min(_STEPS_IN_A_POOL, _LARGEST_POOL // step_rows))
+    return step_rows * max(1, min(_STEPS_IN_A_POOL, _MAX_POOL // step_rows))
 
 
 class GroupedByLength:

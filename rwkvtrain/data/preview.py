@@ -13,10 +13,10 @@ LEGEND = f"{OPEN}the marked parts{CLOSE} are scored"
 
 
 def marked_text(row: Row, tokenizer: Tokenizer, longest_part: int | None = None) -> str:
-    inputs, targets = row
+    inputs, labels = row
     # Examples that end on an unscored token lose it here, as they do in training.
-    tokens = [*inputs.tolist(), *targets[-1:][targets[-1:] != IGNORE].tolist()]
-    scored = np.append(False, targets != IGNORE)[: len(tokens)]
+    tokens = [*inputs.tolist(), *labels[-1:][labels[-1:] != IGNORE].tolist()]
+    scored = np.append(False, labels != IGNORE)[: len(tokens)]
     parts, end, shown = [], 0, ""
     for is_scored, group in itertools.groupby(scored):
         end += len(list(group))

@@ -1,21 +1,32 @@
-"""A corpus as numbered rows of (inputs, targets): windows of text, or chat examples."""
+"""A corpus as numbered rows of (inputs, labels): windows of text, or chat examples."""
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data import binidx
-from rwkvtrain.data.parts import Part, Tokens
+from rwkvtrain.data.subsets import Subset, Tokens
 
-IGNORE = -100  # a target that is not scored
+IGNORE = -100  # a label that is not scored
 
 Row = tuple[np.ndarray, np.ndarray]
+
+
+class RowCounts(NamedTuple):
+    rows: int
+    tokens: int
+    scored_tokens: int
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "RowCounts":
+        scored = sum(int((labels != IGNORE).sum()) for _, labels in rows)
+        return cls(len(rows), sum(len(labels) for _, labels in rows), scored)
 
 
 class Rows(Protocol):
@@ -27,25 +38,25 @@ class Rows(Protocol):
     def row(self, index: int, pass_number: int = 0) -> Row: ...
 
 
-def training_rows(part: Part, ctx_len: int, name: str) -> Rows:
-    if part.corpus.facts.chat:
-        return Examples(part, ctx_len, name)
-    if len(part.tokens) <= ctx_len:
+def training_rows(subset: Subset, ctx_len: int, name: str) -> Rows:
+    if subset.corpus.metadata.chat:
+        return Examples(subset, ctx_len, name)
+    if len(subset.tokens) <= ctx_len:
         raise UserError(
-            f"{name} has {console.count(len(part.tokens), 'token')} to train on, and one window "
+            f"{name} has {console.count(len(subset.tokens), 'token')} to train on, and one window "
             f"needs {ctx_len + 1:,}. Use more text or a smaller --ctx_len."
         )
-    return Windows(part.tokens, ctx_len, part.corpus.window_start)
+    return Windows(subset.tokens, ctx_len, subset.corpus.window_start)
 
 
-def scoring_rows(part: Part, ctx_len: int, stride: int, name: str) -> Rows:
-    if part.corpus.facts.chat:
-        return Examples(part, ctx_len, name)
-    if len(part.tokens) < 2:
+def scoring_rows(subset: Subset, ctx_len: int, stride: int, name: str) -> Rows:
+    if subset.corpus.metadata.chat:
+        return Examples(subset, ctx_len, name)
+    if len(subset.tokens) < 2:
         raise UserError(f"{name} has a single token, so nothing can be scored. Use more text.")
     if stride > ctx_len:
         raise UserError(f"--stride {stride} would skip tokens. Use at most --ctx_len, {ctx_len}.")
-    return ScoringWindows(part.tokens, ctx_len, stride, part.corpus.window_start)
+    return ScoringWindows(subset.tokens, ctx_len, stride, subset.corpus.window_start)
 
 
 class Windows:
@@ -90,17 +101,17 @@ class ScoringWindows:
     def row(self, index: int, pass_number: int = 0) -> Row:
         start = index * self.stride
         window = self.tokens[start : start + self.tokens_per_row + 1].astype(np.int64)
-        targets = window[1:].copy()
+        labels = window[1:].copy()
         if index:
-            targets[: self.tokens_per_row - self.stride] = IGNORE
-        return _inputs(window, self.window_start), targets
+            labels[: self.tokens_per_row - self.stride] = IGNORE
+        return _inputs(window, self.window_start), labels
 
 
 class Examples:
     """One conversation per row, cut at ctx_len, with only its answers as targets."""
 
-    def __init__(self, part: Part, ctx_len: int, name: str) -> None:
-        self._part, self._ctx_len = part, ctx_len
+    def __init__(self, subset: Subset, ctx_len: int, name: str) -> None:
+        self._subset, self._ctx_len = subset, ctx_len
         dropped = []
         self.cut = inputs = passed = 0
         for kept, lengths in self._chunks():
@@ -110,7 +121,9 @@ class Examples:
             passed += len(kept)
         positions = np.concatenate(dropped)
         self._dropped = len(positions)
-        self.left_out = self._dropped + (0 if part.held_out else part.corpus.facts.unanswered)
+        self.left_out = self._dropped + (
+            0 if subset.held_out else subset.corpus.metadata.unanswered
+        )
         self._kept_before_drop = positions - np.arange(self._dropped)
         if not len(self):
             raise UserError(
@@ -119,13 +132,13 @@ class Examples:
         self.tokens_per_row = inputs / len(self)
 
     def __len__(self) -> int:
-        return self._part.size - self._dropped
+        return self._subset.size - self._dropped
 
     def row(self, index: int, pass_number: int = 0) -> Row:
-        corpus = self._part.corpus
+        corpus = self._subset.corpus
         assert corpus.mask is not None
         index += int(np.searchsorted(self._kept_before_drop, index, "right"))
-        index = self._part.position(index)
+        index = self._subset.position(index)
         start = corpus.pair.start(index)
         stop = min(corpus.pair.start(index + 1), start + self._ctx_len + 1)
         tokens = corpus.tokens[start:stop].astype(np.int64)
@@ -143,9 +156,9 @@ class Examples:
 
     def _chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Which examples have an answer in time, and how many inputs those have before the cut."""
-        corpus = self._part.corpus
+        corpus = self._subset.corpus
         assert corpus.answers is not None
-        for span in self._part.spans:
+        for span in self._subset.spans:
             for first in span[:: binidx.CHUNK]:
                 chunk = slice(first, min(first + binidx.CHUNK, span.stop))
                 kept = corpus.answers[chunk] <= self._ctx_len
@@ -156,13 +169,3 @@ class Examples:
             f"{console.count(len(self), 'example')}; {self.cut:,} cut at {self._ctx_len:,} tokens; "
             f"{self.left_out:,} dropped for having no answer within that"
         )
-
-
-def collate(rows: Sequence[Row]) -> Row:
-    """Pad rows to the longest. Without rows, make one that scores nothing."""
-    shape = max(1, len(rows)), max((len(inputs) for inputs, _ in rows), default=1)
-    inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
-    for index, (row_inputs, row_targets) in enumerate(rows):
-        inputs[index, : len(row_inputs)] = row_inputs
-        targets[index, : len(row_targets)] = row_targets
-    return inputs, targets

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from rwkvtrain.data.order import Draw, GroupedByLength, Shuffled
-from rwkvtrain.data.rows import IGNORE, Row, Rows, Windows
+from rwkvtrain.data.rows import Row, RowCounts, Rows, Windows
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Sampler:
     def global_batch(self) -> int:
         return self.batch_size * self.grad_accum * self.processes
 
-    def count(self, position: int) -> tuple[int, int]:
-        """(tokens, scored tokens) of a step over all processes, without asking the others."""
+    def count(self, position: int) -> RowCounts:
+        """Of a step over all ranks. Each rank counts for itself, which saves an all-reduce."""
         if isinstance(self.rows, Windows):
-            return (tokens := self.global_batch * self.rows.tokens_per_row), tokens
-        targets = [row_targets for _, row_targets in self._rows(position, self.global_batch)]
-        return sum(map(len, targets)), sum(int((row != IGNORE).sum()) for row in targets)
+            tokens = self.global_batch * self.rows.tokens_per_row
+            return RowCounts(self.global_batch, tokens, tokens)
+        return RowCounts.of(self._rows(position, self.global_batch))
 
     def batches(self, position: int) -> list[list[Row]]:
         """This process's batches of the step that starts at `position`."""

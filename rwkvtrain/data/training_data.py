@@ -12,9 +12,9 @@ from rwkvtrain.data import cache, held_out, loading, rows
 from rwkvtrain.data.corpus import Corpus
 from rwkvtrain.data.loading import SPLITS
 from rwkvtrain.data.mixture import JoinedRows, Mixture
-from rwkvtrain.data.parts import Part
-from rwkvtrain.data.readers import sources
+from rwkvtrain.data.readers import sources, versions
 from rwkvtrain.data.rows import Examples, Row, Rows
+from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
 Words = tuple[str, ...]
@@ -25,8 +25,8 @@ class TrainingData:
     rows: Rows
     valid: Rows | None
     test: Rows | None
-    valid_part: Part | None  # a mixture has none
-    test_part: Part | None
+    valid_subset: Subset | None  # a mixture has none
+    test_subset: Subset | None
     fingerprints: dict[str, str]  # by flag
     # Only with --data_weights:
     source_names: list[str]  # of the mixture in `rows`
@@ -65,26 +65,26 @@ def corpora_in(config: DataConfig, flag: str) -> dict[str, Words]:
 def load(
     config: DataConfig, tokenizer: Tokenizer, embedding_size: int | None = None
 ) -> TrainingData:
-    chosen = _parts(config, tokenizer)
+    chosen = _subsets(config, tokenizer)
     found: dict[str, dict[str, Rows]] = {flag: {} for flag in SPLITS}
     for flag, named in chosen.items():
-        for name, part in named.items():
+        for name, subset in named.items():
             label = name or " ".join(getattr(config, flag)[:3]) or "--valid_fraction"
-            loading.check_ids(part.corpus, tokenizer, embedding_size, label)
+            loading.check_ids(subset.corpus, tokenizer, embedding_size, label)
             if flag == "data_file":
-                made = rows.training_rows(part, config.ctx_len, label)
+                made = rows.training_rows(subset, config.ctx_len, label)
             else:
-                made = rows.scoring_rows(part, config.ctx_len, config.ctx_len, label)
+                made = rows.scoring_rows(subset, config.ctx_len, config.ctx_len, label)
             found[flag][name] = made
             what = ", ".join(filter(None, (SPLITS[flag], name)))
-            origin = "from the cache" if part.corpus.cached else "tokenised now"
-            console.say(f"Data ({what}): {loading.describe(part, made)}; {origin}")
+            origin = "from the cache" if subset.corpus.cached else "tokenised now"
+            console.say(f"Data ({what}): {loading.describe(subset, made)}; {origin}")
     plain = TrainingData(
         rows=next(iter(found["data_file"].values())),
         valid=found["valid_file"].get(""),
         test=found["test_file"].get(""),
-        valid_part=chosen["valid_file"].get(""),
-        test_part=chosen["test_file"].get(""),
+        valid_subset=chosen["valid_file"].get(""),
+        test_subset=chosen["test_file"].get(""),
         fingerprints={flag: fingerprint(named) for flag, named in chosen.items() if named},
         source_names=[],
         valid_by_source={},
@@ -104,18 +104,18 @@ def load(
     )
 
 
-def _parts(config: DataConfig, tokenizer: Tokenizer) -> dict[str, dict[str, Part]]:
+def _subsets(config: DataConfig, tokenizer: Tokenizer) -> dict[str, dict[str, Subset]]:
     """By flag, and by source."""
     listed = {
         flag: {
-            name: sources.expand(words, config, split)
+            name: versions.find_sources(words, config, split)
             for name, words in corpora_in(config, flag).items()
         }
         for flag, split in SPLITS.items()
     }
     chosen = {
         flag: {
-            name: Part.whole(cache.load_corpus(found, tokenizer, config))
+            name: Subset.whole(cache.load_corpus(found, tokenizer, config))
             for name, found in named.items()
         }
         for flag, named in listed.items()
@@ -127,22 +127,22 @@ def _parts(config: DataConfig, tokenizer: Tokenizer) -> dict[str, dict[str, Part
     return chosen
 
 
-def held_out_parts(config: DataConfig, tokenizer: Tokenizer) -> dict[str, Part]:
+def held_out_subsets(config: DataConfig, tokenizer: Tokenizer) -> dict[str, Subset]:
     """By source, what a run with --valid_fraction and these flags validates on."""
     config = dataclasses.replace(config, valid_file=(), test_file=())
-    return _parts(config, tokenizer)["valid_file"]
+    return _subsets(config, tokenizer)["valid_file"]
 
 
 def _split(
     config: DataConfig, corpora: dict[str, Corpus], listed: dict[str, list[sources.Source]]
-) -> tuple[dict[str, Part], dict[str, Part]]:
+) -> tuple[dict[str, Subset], dict[str, Subset]]:
     weights = config.data_weights or [1.0]
     drawn = [name for name, weight in zip(corpora, weights, strict=True) if weight]
     return held_out.split(corpora, listed, config.valid_fraction or 0, drawn)
 
 
-def fingerprint(named: dict[str, Part]) -> str:
-    each = [part.fingerprint for part in named.values()]
+def fingerprint(named: dict[str, Subset]) -> str:
+    each = [subset.fingerprint for subset in named.values()]
     return each[0] if len(each) == 1 else files.digest(each)
 
 

@@ -10,27 +10,28 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rwkvtrain.data.rows import Row
-from rwkvtrain.engine.feed import StepData
-from rwkvtrain.engine.flat import Slot
+from rwkvtrain.engine.flat import ParameterView
 from rwkvtrain.engine.optimizers import Groups, Optimizer
 from rwkvtrain.engine.placement import Placed
+from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.engine.rendezvous import World
-from rwkvtrain.engine.stopwatch import Stopwatch
-from rwkvtrain.engine.trainee import Trainee
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.engine.step_timer import StepTimer
+from rwkvtrain.engine.train_module import TrainModule
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.objective import Loss, Objective
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """Over the global batch."""
-
-    loss: float
-    tokens: int
+    means: dict[str, float]  # the objective's sums over the global batch, over its denominator
     grad_norm: float
     compute_seconds: float  # of this process, by its device's clock
-    launch_seconds: float | None  # how long the host took to hand a GPU that work
+    launch_seconds: float | None  # how long the host took to queue that work on a GPU
     stop_votes: list[str]  # the reasons to save or stop that any process has
+
+    @property
+    def loss(self) -> float:
+        return self.means["loss"]
 
     @property
     def skipped(self) -> bool:
@@ -41,10 +42,10 @@ class StepResult:
 class LossScale:
     scale: float
     good_steps: int  # since the last overflow
-    hysteresis: int = 1
+    hysteresis: int = 1  # overflows that DeepSpeed still waits for before it halves the scale
 
-    def gave_way(self, later: "LossScale | None") -> bool:
-        """Whether an overflow has moved the scale towards a useful lower value."""
+    def scale_decreased(self, later: "LossScale | None") -> bool:
+        """Whether an overflow has lowered the scale or used up hysteresis, so a retry may work."""
         if later is None or later.scale < 1:
             return False
         return (later.scale, later.hysteresis) < (self.scale, self.hysteresis)
@@ -54,117 +55,112 @@ class Engine(ABC):
     """Every process must call the same methods in the same order."""
 
     description: str
-    _wrapped: nn.Module
     optimizer: Optimizer
-    trainee: Trainee
-    stage = 0  # of ZeRO
+    train_module: TrainModule
+    _wrapped: nn.Module  # the train module inside DDP or DeepSpeed
+    zero_stage = 0
 
     def __init__(self, accelerator: Any, world: World, objective: Objective) -> None:
         self._accelerator, self.world = accelerator, world
         self.device: torch.device = accelerator.device
-        self._stopwatch = Stopwatch(self.device)
-        self._objective = objective.train()
+        self._timer = StepTimer(self.device)
+        self.objective = objective.train()
         self.calls_finished = 0  # stands still while this process waits for another
-        self.slots = {
-            name: Slot(weight, 0, weight.shape)
+        # By the weights' names. Each is its own parameter until it is flattened.
+        self.views = {
+            name: ParameterView(weight, 0, weight.shape)
             for name, weight in objective.model.trained().items()
         }
-        self.shapes = {name: tuple(slot.shape) for name, slot in self.slots.items()}
+        self.shapes = {name: tuple(view.shape) for name, view in self.views.items()}
 
     def _adopt(self, placed: Placed) -> Groups:
-        self.trainee = placed.trainee
-        self.slots |= self.trainee.slots
+        self.train_module = placed.train_module
+        self.views |= self.train_module.views
         return placed.groups
 
     @property
     def parameters(self) -> list[nn.Parameter]:
         """Those that the optimizer steps, in the model's order."""
-        return list(dict.fromkeys(slot.parameter for slot in self.slots.values()))
+        return list(dict.fromkeys(view.parameter for view in self.views.values()))
 
     def train_step(
         self, data: StepData, lr: float, stop_votes: Callable[[], Mapping[str, bool]] = dict
     ) -> StepResult:
-        """Waits for the device once, at the end, and learns then what any process votes for."""
-        self.optimizer.set_rate(lr)
+        """It syncs with the device once, at the end: the sums and the votes share an all-reduce."""
+        self.optimizer.set_lr(lr)
         self._set_training(True)
-        entropy, norm = self.device_step(data)
-
+        sums, norm = self.device_step(data)
         own_votes = stop_votes()
-        totals = torch.tensor([0, *own_votes.values()]).double().to(self.device, non_blocking=True)
-        totals[0] = entropy
+        votes = torch.tensor([*own_votes.values()], dtype=torch.float64)
+        totals = torch.cat([sums, votes.to(self.device, non_blocking=True)])
         if self.world.size > 1:
             dist.all_reduce(totals)
-        grad_norm, nats, *votes = torch.cat([norm.to(totals).view(1), totals]).tolist()
+        grad_norm, *numbers = torch.cat([norm.to(totals).view(1), totals]).tolist()
+        totals_by_name = dict(zip([*self.objective.sum_names, *own_votes], numbers, strict=True))
         self.calls_finished += 1
         self._after_step(skipped=not math.isfinite(grad_norm))
-        elapsed = self._stopwatch.take()
+        elapsed, denominator = self._timer.take(), max(1, data.denominator)
         return StepResult(
-            loss=nats / max(1, data.scored),
-            tokens=data.tokens,
+            means={name: totals_by_name[name] / denominator for name in self.objective.sum_names},
             grad_norm=grad_norm,
             compute_seconds=elapsed.device,
             launch_seconds=elapsed.host if self.device.type == "cuda" else None,
-            stop_votes=[reason for reason, count in zip(own_votes, votes, strict=True) if count],
+            stop_votes=[reason for reason in own_votes if totals_by_name[reason]],
         )
 
     def device_step(self, data: StepData) -> tuple[Tensor, Tensor]:
-        """All the device's work: forward, backward, clipping and the update. Nothing is read back.
-
-        Gives this process's summed cross-entropy, and the gradient's norm.
-        """
-        # Each scored token of the step weighs the same. The engine averages over batches and
-        # processes, which this undoes.
-        turns, share = len(data.batches), self.world.size / max(1, data.scored)
+        """Queue forward, backward, clipping and the update. Gives this rank's sums and the norm."""
+        # The gradient must be the sum over the global batch, over its denominator. DDP and ZeRO
+        # average over ranks, and Accelerate over micro-batches, so both are multiplied back in.
+        num_microbatches = len(data.batches)
+        loss_weight = self.world.size / max(1, data.denominator)
         loss_scale = self.loss_scale()
-        expected_gradient = share * loss_scale.scale if loss_scale else share
-        entropies = []
-        for inputs, targets in data.batches:
+        grad_scale = loss_weight * loss_scale.scale if loss_scale else loss_weight
+        sums = []
+        for batch in data.batches:
             with self._accelerator.accumulate(self._wrapped):
-                self._stopwatch.start()
-                loss, entropy = self._forward(inputs, targets, expected_gradient)
-                self._backward(loss * (share * turns))
-            entropies.append(entropy)
+                self._timer.start()
+                loss = self._forward(batch._replace(grad_scale=grad_scale))
+                self._backward(loss.total * (loss_weight * num_microbatches))
+            sums.append(loss.sums)
         norm = self._update()
-        self.trainee.refresh()
-        return torch.stack(entropies).sum(), norm
+        self.train_module.cast_weights()
+        return torch.stack(sums).sum(0), norm
 
     @torch.no_grad()
-    def entropy(self, batch: Row) -> Tensor:
-        """The summed cross-entropy of this process's batch."""
+    def eval_step(self, batch: Batch) -> Tensor:
+        """The objective's sums over this rank's batch."""
         self._set_training(False)
-        inputs, targets = map(torch.from_numpy, batch)
-        entropy = self._forward(inputs, targets)[1]
+        sums = self._forward(batch).sums
         self.calls_finished += 1
-        return entropy
+        return sums
 
-    def total(self, *numbers: float) -> list[float]:
-        """Each number summed over all processes."""
+    def all_reduce_sum(self, *numbers: float) -> list[float]:
         if self.world.size == 1:
             return list(numbers)
         tensor = torch.tensor(numbers, dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor)
         return tensor.tolist()
 
-    def wait_for_all(self) -> None:
-        self.total(0)
+    def barrier(self) -> None:
+        self.all_reduce_sum(0)
 
     def _set_training(self, training: bool) -> None:
-        if self._objective.training != training:  # DeepSpeed's own flag never changes
+        # `train` visits every layer, so it is called only on a change. The objective is asked,
+        # because DeepSpeed's engine does not update its own `training`.
+        if self.objective.training != training:
             self._wrapped.train(training)
 
-    def _time_compute(self) -> None:
-        """Compute is from forward until the first layer has its gradient, and the optimizer."""
-        # Backward ends with the first two: the embedding, or the first pair of an adapter.
+    def _register_timing_hooks(self) -> None:
+        """Compute time is forward, backward and the optimizer, without the wait for other ranks."""
+        # Backward reaches the first two parameters last: the embedding, or a LoRA's first pair.
         for parameter in self.parameters[:2]:
-            parameter.register_hook(self._stopwatch.stop)
-        self.optimizer.inner.register_step_pre_hook(self._stopwatch.start)
-        self.optimizer.inner.register_step_post_hook(self._stopwatch.stop)
+            parameter.register_hook(self._timer.stop)
+        self.optimizer.inner.register_step_pre_hook(self._timer.start)
+        self.optimizer.inner.register_step_post_hook(self._timer.stop)
 
-    def _forward(
-        self, inputs: Tensor, targets: Tensor, scale: float = 1.0
-    ) -> tuple[Tensor, Tensor]:
-        batch = (tensor.to(self.device, non_blocking=True) for tensor in (inputs, targets))
-        return self._wrapped(*batch, scale)
+    def _forward(self, batch: Batch) -> Loss:
+        return self._wrapped(batch.to(self.device))
 
     def _backward(self, loss: Tensor) -> None:
         self._accelerator.backward(loss)
@@ -178,7 +174,7 @@ class Engine(ABC):
 
     @abstractmethod
     def gather(self, name: str, moment: str | None = None) -> Tensor:
-        """A parameter's whole fp32 master copy, or one of the optimizer's tensors for it."""
+        """A weight's whole fp32 master copy, or one of the optimizer's tensors for it."""
 
     @abstractmethod
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
@@ -191,5 +187,5 @@ class Engine(ABC):
     def restore_loss_scale(self, saved: LossScale) -> None: ...
 
     def close(self) -> None:
-        self.trainee.dissolve()
+        self.train_module.unflatten()
         self._accelerator.free_memory()

@@ -1,8 +1,7 @@
-"""Decide whether a run uses CUDA graphs, and prove one replay before it does."""
+"""Decide whether a run uses CUDA graphs, and check one replay against an eager step first."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -12,60 +11,65 @@ from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import graphs
 from rwkvtrain.engine.base import Engine
-from rwkvtrain.engine.cuda_recorder import CudaRecorder
-from rwkvtrain.engine.graphs import Batch, CapturedBatch
-from rwkvtrain.engine.trainee import Trainee
-from rwkvtrain.models.spec import GPT, ModelSpec
+from rwkvtrain.engine.graph_pool import GraphPool
+from rwkvtrain.engine.graphs import CapturedBatch
+from rwkvtrain.engine.train_module import TrainModule
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.families import family_of
+from rwkvtrain.models.spec import ModelSpec
 
-_NOISE = 0.02  # in place of zeros, during the check
-_COMPARED = 4096  # numbers of each gradient, evenly spread
-_TOLERANCE = 1e-2  # above what atomic sums do in 16 bits, and far below another batch or mask
+_NOISE_STD = 0.02  # in place of weights of zero, during the check
+_SAMPLE_SIZE = 4096  # numbers of each gradient that are compared, evenly spread
+_TOLERANCE = 1e-2  # above the noise of atomic adds in 16 bits; far below another batch or mask
 
-
-@dataclass(frozen=True)
-class Circumstances:
-    on_gpu: bool
-    stage: int
-    spec: ModelSpec
-    ragged: bool = False  # whether batches differ much in length
+Samples = dict[nn.Parameter | None, Tensor]  # of each gradient; under None, the loss
 
 
-def obstacle(settings: Settings, given: Circumstances) -> str | None:
-    """Why graphs are not even tried."""
+def why_graphs_unsupported(
+    settings: Settings,
+    spec: ModelSpec,
+    on_gpu: bool,
+    zero_stage: int,
+    variable_length: bool = False,
+) -> str | None:
+    our_ops = family_of(spec).ops
     reasons = {
         "--cuda_graphs is off": settings.cuda_graphs == "off",
-        "they need a GPU": not given.on_gpu,
-        "ZeRO-3 gathers the weights anew in each block": given.stage == 3,
+        "they need a GPU": not on_gpu,
+        "ZeRO-3 gathers the weights anew in each block": zero_stage == 3,
         "--segment_len makes steps of changing length": settings.segment_len,
-        "--kernel reference is too many launches to record": (
-            settings.kernel == "reference" and given.spec.family != GPT
+        "--kernel reference is too many launches to capture": (
+            settings.kernel == "reference" and our_ops
         ),
         "transformers' dropout would draw other masks": (
-            settings.dropout and given.spec.family == GPT
+            settings.dropout and "dropout" not in our_ops
         ),
         "--lora_dropout would draw other masks": settings.lora_dropout,
         "the examples differ in length, and --cuda_graphs on would pad each to --ctx_len": (
-            given.ragged and settings.cuda_graphs == "auto"
+            variable_length and settings.cuda_graphs == "auto"
         ),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def start_graphs(engine: Engine, settings: Settings, ragged: bool = False, beside: int = 0) -> str:
-    """Switch them on in all processes or in none, and say which in a line.
+def start_graphs(
+    engine: Engine, settings: Settings, variable_length: bool = False, outside_bytes: int = 0
+) -> str:
+    """Switch them on in all processes or in none, and return a line that says which.
 
-    `beside` is the bytes that the run needs outside the graphs' pool, the weights included.
+    `outside_bytes` is what the run needs outside the graphs' pool, the weights included.
     """
-    on_gpu, spec = engine.device.type == "cuda", engine.trainee.objective.model.spec
-    reason = obstacle(settings, Circumstances(on_gpu, engine.stage, spec, ragged))
+    module, on_gpu = engine.train_module, engine.device.type == "cuda"
+    spec = module.objective.model.spec
+    reason = why_graphs_unsupported(settings, spec, on_gpu, engine.zero_stage, variable_length)
     if not reason:
-        reason = _try_capture(engine, settings, spare=beside - torch.cuda.memory_allocated())
-        if engine.total(reason is not None)[0]:
-            reason, engine.trainee.captured = reason or "another process could not use them", None
-        engine.trainee.forget_last_forward()
+        reason = _try_capture(engine, settings, outside_bytes - torch.cuda.memory_allocated())
+        if engine.all_reduce_sum(reason is not None)[0]:
+            reason, module.captured = reason or "another process could not use them", None
+        module.release_autograd_graph()
         graphs.release_memory()
     if not reason:
-        return "CUDA graphs: on; a replay gave the gradients of an ordinary step"
+        return "CUDA graphs: on; a replay gave the gradients of an eager step"
     refuse_if_required(settings, reason)
     return f"CUDA graphs: off; {reason}"
 
@@ -75,71 +79,70 @@ def refuse_if_required(settings: Settings, why_not: str | None) -> None:
         raise UserError(f"--cuda_graphs on is not possible: {why_not}. Use --cuda_graphs auto.")
 
 
-def _try_capture(engine: Engine, settings: Settings, spare: int) -> str | None:
-    trainee = engine.trainee
-    example, other = (_random_batch(trainee, settings, engine.device, seed) for seed in (1, 2))
+def _try_capture(engine: Engine, settings: Settings, reserve_bytes: int) -> str | None:
+    """Why it failed, if it did. `reserve_bytes` have to stay free beside the graphs."""
+    module = engine.train_module
+    example, other = (_static_batch(module, settings, engine.device, seed) for seed in (1, 2))
     try:
-        with _without_zero_weights(trainee), hardware.allocator_capped(engine.device, left_free=0):
-            expected = _eager_samples(trainee, other)
+        with _without_zero_weights(module), hardware.allocator_capped(engine.device, left_free=0):
+            expected = _eager_samples(module, other)
             graphs.release_memory()
-            captured = CapturedBatch(trainee, trainee.run, example, CudaRecorder(engine.device))
+            captured = CapturedBatch(module, example, GraphPool(engine.device))
             if not _agree(expected, _replayed_samples(captured, other)):
-                return "a replay gave other gradients than an ordinary step. Please report it"
+                return "a replay gave other gradients than an eager step. Please report it"
         graphs.release_memory()
-        if (free := torch.cuda.mem_get_info()[0]) < spare:
-            return f"they would need {console.size(spare - free)} more memory"
-    except Exception as error:  # a model may do anything that cannot be recorded
+        if (free := torch.cuda.mem_get_info()[0]) < reserve_bytes:
+            return f"they would need {console.size(reserve_bytes - free)} more memory"
+    except Exception as error:  # a model may do anything that cannot be captured
         if hardware.is_out_of_memory(error):
             return "they need more memory than is free"
-        return f"this model could not be recorded ({first_line(error, 120)})"
-    trainee.captured = captured
+        return f"this model could not be captured ({first_line(error, 120)})"
+    module.captured = captured
     return None
 
 
 @contextmanager
-def _without_zero_weights(trainee: Trainee) -> Iterator[None]:
-    """New models and new LoRAs have matrices of zeros, behind which every gradient is zero too."""
-    weights = trainee.weights_as_read()
-    are_live = torch.stack([weight.any() for weight in weights]).tolist()
-    zeros = [weight for weight, is_live in zip(weights, are_live, strict=True) if not is_live]
+def _without_zero_weights(module: TrainModule) -> Iterator[None]:
+    """New models and LoRAs have zero matrices, behind which gradients would prove nothing."""
+    weights = module.compute_weights()
+    are_nonzero = torch.stack([weight.any() for weight in weights]).tolist()
+    zeros = [weight for weight, nonzero in zip(weights, are_nonzero, strict=True) if not nonzero]
     generator = torch.Generator(weights[0].device).manual_seed(0)
     try:
         for weight in zeros:
-            weight.normal_(0, _NOISE, generator=generator)
+            weight.normal_(0, _NOISE_STD, generator=generator)
         yield
     finally:
         for weight in zeros:
             weight.zero_()
 
 
-def _random_batch(trainee: Trainee, settings: Settings, device: torch.device, seed: int) -> Batch:
-    shape = 2, settings.batch_size, settings.ctx_len
+def _static_batch(
+    module: TrainModule, settings: Settings, device: torch.device, seed: int
+) -> Batch:
+    """Two seeds differ in every field, so a value that the capture froze fails the check."""
+    batch = module.objective.example(settings.batch_size, settings.ctx_len, seed)
+    grad_scale = torch.tensor(64 * seed / batch.input_ids.numel())  # in fp16's range
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        tokens, targets = torch.randint(trainee.objective.model.spec.vocab_size, shape).to(device)
-        seeds = trainee.draw_seeds()
-    scale = torch.tensor(64 * seed / tokens.numel(), device=device)  # in fp16's range
-    return Batch(tokens, targets, scale, None if seeds is None else seeds.to(device))
+        return module.with_dropout_seeds(batch._replace(grad_scale=grad_scale)).to(device)
 
 
-Samples = dict[nn.Parameter | None, Tensor]  # of each gradient; under None, the loss
-
-
-def _eager_samples(trainee: Trainee, batch: Batch) -> Samples:
+def _eager_samples(module: TrainModule, batch: Batch) -> Samples:
     samples: Samples = {}
-    with graphs.unhooked(trainee, lambda owner, found: samples.update({owner: _sample(found)})):
-        loss, _ = trainee.run(batch)
-        loss.backward(batch.scale)
+    with graphs.without_hooks(module, lambda owner, grad: samples.update({owner: _sample(grad)})):
+        loss = module(batch).total
+        loss.backward(batch.grad_scale)
     return samples | {None: _sample(loss)}
 
 
 def _replayed_samples(captured: CapturedBatch, batch: Batch) -> Samples:
-    loss, gradients = captured.replay_unheard(batch)
-    return {owner: _sample(found) for owner, found in gradients.items()} | {None: _sample(loss)}
+    loss, grads = captured.replay_without_hooks(batch)
+    return {owner: _sample(grad) for owner, grad in grads.items()} | {None: _sample(loss)}
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    stride = tensor.numel() // _COMPARED | 1  # odd, so as not to stay in one column
+    stride = tensor.numel() // _SAMPLE_SIZE | 1  # odd, so as not to stay in one column
     return tensor.detach().flatten()[::stride].double().nan_to_num(0, 0, 0).cpu()
 
 

@@ -11,7 +11,6 @@ import torch
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import first_line
-from rwkvtrain.data.rows import collate
 from rwkvtrain.engine import graphs
 from rwkvtrain.engine.base import Engine
 
@@ -19,13 +18,13 @@ _TRIED_LENGTH = 8
 
 
 @contextmanager
-def fixed_order(engine: Engine, ctx_len: int = _TRIED_LENGTH) -> Iterator[None]:
+def deterministic(engine: Engine, ctx_len: int = _TRIED_LENGTH) -> Iterator[None]:
     was_on = torch.are_deterministic_algorithms_enabled()
     was_filling = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     torch.use_deterministic_algorithms(True)
-    _fill_new_tensors(False)  # that would cost a launch for each
+    _fill_new_tensors(False)  # this mode fills each `empty` tensor, at a launch apiece
     try:
-        if problem := _refusal(engine, min(ctx_len, _TRIED_LENGTH)):
+        if problem := _nondeterministic_op(engine, min(ctx_len, _TRIED_LENGTH)):
             torch.use_deterministic_algorithms(was_on)
             console.warn(f"A resumed run of this model will differ in the last bits: {problem}")
         yield
@@ -38,16 +37,16 @@ def _fill_new_tensors(fill: bool) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
 
 
-def _refusal(engine: Engine, length: int) -> str | None:
-    """torch refuses an operation that has no fixed order, and one short batch finds it."""
-    tokens = torch.zeros(1, length, dtype=torch.int64, device=engine.device)
+def _nondeterministic_op(engine: Engine, length: int) -> str | None:
+    """torch raises an error at an op without a deterministic kernel. One short batch finds it."""
+    batch = engine.objective.example(1, length).to(engine.device)
     try:
         with torch.compiler.set_stance("force_eager"):
-            if engine.stage == 3:  # its weights exist only inside DeepSpeed's hooks
-                engine.entropy(collate([]))
+            if engine.zero_stage == 3:  # its weights exist only inside DeepSpeed's hooks
+                engine.eval_step(engine.objective.collate([]))
             else:
-                with graphs.unhooked(engine.trainee, lambda *_: None):
-                    engine.trainee(tokens, tokens)[0].backward()
+                with graphs.without_hooks(engine.train_module):
+                    engine.train_module(batch).total.backward()
     except RuntimeError as error:
         if "deterministic" not in str(error):
             raise

@@ -1,4 +1,8 @@
-"""Many weights held as a few flat parameters, since an engine's work grows with their number."""
+"""Flat parameters, as in FSDP: DeepSpeed and DDP spend several launches on each parameter.
+
+During a run the layers own no trained weights. Each forward binds views of the flat parameters to
+them as plain attributes, and backward concatenates the views' gradients.
+"""
 
 import re
 import weakref
@@ -13,14 +17,14 @@ from torch import Tensor, nn
 from rwkvtrain.engine.optimizers import Groups
 from rwkvtrain.models.interface import Model
 
-ALIGNMENT = 64  # of each weight, for the matrix products and the kernels' wide loads
+ALIGNMENT = 64  # of each weight, for the matrix products and the kernels' vector loads
 _IN_A_BLOCK = re.compile(r"(.*?)\.\d+\.")  # the group is the name of the stack of blocks
-_BEFORE_ALL_OTHERS = 1 << 62  # of the nodes that are ready, autograd runs the highest number first
+_TOP_PRIORITY = 1 << 62  # of the nodes that are ready, autograd runs the highest number first
 
 
 @dataclass(frozen=True)
-class Slot:
-    """Where a weight lies in the parameter that the engine knows."""
+class ParameterView:
+    """Where a weight lies in the parameter that the optimizer steps."""
 
     parameter: nn.Parameter
     start: int
@@ -30,116 +34,126 @@ class Slot:
     def stop(self) -> int:
         return self.start + self.shape.numel()
 
-    def within(self, whole: Tensor) -> Tensor:
-        """The weight's part of a tensor that is shaped like the parameter."""
-        return whole.detach().view(-1)[self.start : self.stop].view(self.shape)
+    def of(self, flat: Tensor) -> Tensor:
+        """The weight's part of any tensor that is shaped like the parameter."""
+        return flat.detach().view(-1)[self.start : self.stop].view(self.shape)
 
 
 @dataclass(frozen=True)
-class Storage:
+class FlatOptions:
     device: torch.device
     dtype: torch.dtype
-    most_elements: int  # in one flat parameter
+    max_numel: int
 
 
-class Flat(nn.Module):
-    """Takes weights out of their layers, and lends them back as views for each forward."""
-
+class FlatParameter(nn.Module):
     def __init__(
-        self, network: nn.Module, names: Sequence[str], storage: Storage, used_as: torch.dtype
+        self,
+        network: nn.Module,
+        names: Sequence[str],
+        options: FlatOptions,
+        compute_dtype: torch.dtype,
     ) -> None:
+        """It takes the named weights out of their layers. Forward reads them in `compute_dtype`."""
         super().__init__()
         weights = [network.get_parameter(name) for name in names]
         sizes = [_aligned(weight.numel()) for weight in weights]
-        self.whole = nn.Parameter(
-            torch.zeros(sum(sizes), device=storage.device, dtype=storage.dtype)
+        self.flat_param = nn.Parameter(
+            torch.zeros(sum(sizes), device=options.device, dtype=options.dtype)
         )
-        self.slots: dict[str, Slot] = {}
-        self._homes: list[tuple[nn.Module, str]] = []
-        self._used_as, start = used_as, 0
+        self.views: dict[str, ParameterView] = {}
+        self._owners: list[tuple[nn.Module, str]] = []  # each weight's layer and attribute
+        self._compute_dtype, start = compute_dtype, 0
         for name, weight, size in zip(names, weights, sizes, strict=True):
-            self.slots[name] = Slot(self.whole, start, weight.shape)
-            self.slots[name].within(self.whole).copy_(weight.detach())
+            self.views[name] = ParameterView(self.flat_param, start, weight.shape)
+            self.views[name].of(self.flat_param).copy_(weight.detach())
             path, _, attribute = name.rpartition(".")
-            self._homes.append((layer := network.get_submodule(path), attribute))
-            layer._parameters[attribute] = None  # which keeps its place in the order
+            self._owners.append((layer := network.get_submodule(path), attribute))
+            layer._parameters[attribute] = None  # unlike `del`, this keeps the parameters' order
             start += size
-        self._working: Tensor | None = None
-        self.views: list[Tensor] = []
-        self._padding = torch.zeros(ALIGNMENT, device=storage.device, dtype=used_as)
+        self._compute_copy: Tensor | None = None
+        self.compute_views: list[Tensor] = []
+        self._padding = torch.zeros(ALIGNMENT, device=options.device, dtype=compute_dtype)
 
-    def refresh(self) -> None:
-        """After each change of the parameter, and not before the engine has given it its place."""
-        if self._working is None:
-            self._working = self.whole.detach().to(self._used_as)
-            self.views = [slot.within(self._working) for slot in self.slots.values()]
-        elif self._used_as != self.whole.dtype:
-            self._working.copy_(self.whole.detach())
+    def cast_weights(self) -> None:
+        """The first call must follow the engine's start, since ZeRO moves a parameter's data."""
+        if self._compute_copy is None:
+            self._compute_copy = self.flat_param.detach().to(self._compute_dtype)
+            self.compute_views = [view.of(self._compute_copy) for view in self.views.values()]
+        elif self._compute_dtype != self.flat_param.dtype:  # otherwise it is the same memory
+            self._compute_copy.copy_(self.flat_param.detach())
 
-    def lend(self) -> None:
-        weights = _Split.apply(self.whole, self)
+    def bind_views(self) -> None:
+        weights = _Split.apply(self.flat_param, self)
         if node := weights[0].grad_fn:
-            # Made first, it would run last, and the exchange could not overlap backward.
-            node._set_sequence_nr(_BEFORE_ALL_OTHERS)
-        for (layer, attribute), weight in zip(self._homes, weights, strict=True):
+            # Autograd runs the oldest node last. Raise its priority, so that the all-reduce of
+            # this gradient overlaps the rest of backward.
+            node._set_sequence_nr(_TOP_PRIORITY)
+        for (layer, attribute), weight in zip(self._owners, weights, strict=True):
             vars(layer)[attribute] = weight
 
-    def joined(self, gradients: Sequence[Tensor]) -> Tensor:
+    def concat_grads(self, grads: Sequence[Tensor]) -> Tensor:
         parts = []
-        for gradient in gradients:
-            parts.append(gradient.reshape(-1))
-            if gap := -gradient.numel() % ALIGNMENT:
+        for grad in grads:
+            parts.append(grad.reshape(-1))
+            if gap := -grad.numel() % ALIGNMENT:
                 parts.append(self._padding[:gap])
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    def give_back(self) -> None:
-        for (layer, attribute), slot in zip(self._homes, self.slots.values(), strict=True):
+    def unflatten(self) -> None:
+        for (layer, attribute), view in zip(self._owners, self.views.values(), strict=True):
             vars(layer).pop(attribute, None)
-            layer._parameters[attribute] = nn.Parameter(slot.within(self.whole))
+            layer._parameters[attribute] = nn.Parameter(view.of(self.flat_param))
 
 
 class _Split(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, flat: Flat) -> tuple[Tensor, ...]:
-        # The layers hold this node, and the collector cannot see a cycle that passes through one.
-        ctx.flat = weakref.proxy(flat)
-        ctx.set_materialize_grads(False)
-        return tuple(view.detach() for view in flat.views)
+    """Forward copies nothing: it hands out the views that `cast_weights` has prepared."""
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None]:
-        pairs = zip(gradients, ctx.flat.views, strict=True)
-        return ctx.flat.joined([torch.zeros_like(v) if g is None else g for g, v in pairs]), None
+    def forward(ctx: Any, flat_param: Tensor, flat: FlatParameter) -> tuple[Tensor, ...]:
+        # The layers hold this node. A strong reference back would be a cycle through C++, which
+        # Python's collector cannot free.
+        ctx.flat = weakref.proxy(flat)
+        ctx.set_materialize_grads(False)
+        return tuple(view.detach() for view in flat.compute_views)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None]:
+        pairs = zip(grads, ctx.flat.compute_views, strict=True)
+        filled = [torch.zeros_like(view) if grad is None else grad for grad, view in pairs]
+        return ctx.flat.concat_grads(filled), None
 
 
 def flatten(
-    model: Model, groups: Groups, storage: Storage, compute_dtype: torch.dtype
-) -> tuple[list[Flat], Groups]:
+    model: Model, groups: Groups, options: FlatOptions, compute_dtype: torch.dtype
+) -> tuple[list[FlatParameter], Groups]:
     """The flat parameters, and the optimizer's groups with those in their weights' place.
 
-    A flat holds neighbours from one group and one stack of blocks. The embedding, the head and tied
-    weights stay as they are.
+    Each holds neighbouring weights of one group, one stack of blocks and one compute dtype. The
+    embedding, the head and tied weights stay as they are.
     """
-    used_as = model.weight_types(compute_dtype)
+    compute_dtypes = model.compute_dtypes(compute_dtype)
     names = _names_of_untied(model)
     flats, new_groups = [], []
     for group in groups:
         alike: dict[tuple[str, torch.dtype], dict[str, Tensor]] = {}
         for weight in group["params"]:
             if stack := _IN_A_BLOCK.match(name := names.get(weight, "")):
-                kind = stack[1], used_as.get(weight, storage.dtype)
-                alike.setdefault(kind, {})[name] = weight
-        taken: set[Tensor] = set()
-        made = []
+                key = stack[1], compute_dtypes.get(weight, options.dtype)
+                alike.setdefault(key, {})[name] = weight
+        flattened: set[Tensor] = set()
+        own_flats = []
         for (_, dtype), weights in alike.items():
-            for stage in _stages(weights, storage.most_elements):
-                if len(stage) > 1 or dtype != storage.dtype:
-                    made.append(Flat(model.network, model.in_reading_order(stage), storage, dtype))
-                    taken.update(weights[name] for name in stage)
-        # Flats come first: ZeRO packs a group end to end, and only their sizes are aligned.
-        alone = [weight for weight in group["params"] if weight not in taken]
-        new_groups.append(group | {"params": [flat.whole for flat in made] + alone})
-        flats += made
+            for bucket in _buckets(weights, options.max_numel):
+                if len(bucket) > 1 or dtype != options.dtype:
+                    ordered = model.in_kernel_order(bucket)
+                    own_flats.append(FlatParameter(model.network, ordered, options, dtype))
+                    flattened.update(weights[name] for name in bucket)
+        # ZeRO concatenates a group's parameters. The flat ones go first, because only their sizes
+        # are aligned.
+        alone = [weight for weight in group["params"] if weight not in flattened]
+        new_groups.append(group | {"params": [flat.flat_param for flat in own_flats] + alone})
+        flats += own_flats
     return flats, new_groups
 
 
@@ -149,16 +163,16 @@ def _names_of_untied(model: Model) -> dict[Tensor, str]:
     return {weight: name for name, weight in named if uses[weight] == 1}
 
 
-def _stages(weights: Mapping[str, Tensor], most_elements: int) -> Iterator[list[str]]:
-    stage: list[str] = []
+def _buckets(weights: Mapping[str, Tensor], max_numel: int) -> Iterator[list[str]]:
+    bucket: list[str] = []
     size = 0
     for name, weight in weights.items():
-        if stage and size + _aligned(weight.numel()) > most_elements:
-            yield stage
-            stage, size = [], 0
-        stage.append(name)
+        if bucket and size + _aligned(weight.numel()) > max_numel:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(name)
         size += _aligned(weight.numel())
-    yield stage
+    yield bucket
 
 
 def _aligned(size: int) -> int:

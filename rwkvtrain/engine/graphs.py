@@ -1,142 +1,122 @@
-"""A batch's forward and backward as CUDA graphs: recorded once, and replayed without Python.
+"""A batch's forward and backward as CUDA graphs: captured once, and replayed without Python.
 
-Backward is one pass of autograd that is cut into several graphs. Between them the engine gets the
-finished gradients, so that their exchange overlaps the rest.
+Backward is captured in one pass of autograd, but cut into several graphs. Between two replays, DDP
+or DeepSpeed gets the finished gradients, so that their all-reduce overlaps the rest of backward.
 """
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rwkvtrain.data.rows import IGNORE
-from rwkvtrain.engine.cuda_recorder import CudaRecorder
-from rwkvtrain.ops.reference import Scale
+from rwkvtrain.engine.graph_pool import GraphPool
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.objective import Loss
 
-_MOST_PIECES = 12  # of backward
-
-
-class Batch(NamedTuple):
-    """All that differs from one forward to the next."""
-
-    tokens: Tensor
-    targets: Tensor
-    scale: Scale
-    seeds: Tensor | None  # of dropout
-
-
-Forward = Callable[[Batch], tuple[Tensor, Tensor]]  # gives the loss and the cross-entropy
+_MAX_BACKWARD_GRAPHS = 12
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _BackwardGraph:
     replay: Callable[[], None]
-    gradients: dict[nn.Parameter, Tensor]  # the buffers that it finishes
+    grads: dict[nn.Parameter, Tensor]  # the static buffers that it finishes
 
 
 class CapturedBatch:
-    def __init__(
-        self, module: nn.Module, forward: Forward, example: Batch, recorder: CudaRecorder
-    ) -> None:
-        """`example` is of the largest shape, all on the device. Its tensors become the buffers."""
-        self._buffers = example
-        assert isinstance(example.scale, Tensor)
-        self._loss_gradient = example.scale.clone()
-        self._pieces: list[_Piece] = []
-        # A recording must end on the thread that began it, so backward stays on this one.
-        with recorder.session(), torch.autograd.set_multithreading_enabled(False):
-            # Kernels are compiled, and cuBLAS allocates for the stream, on first use.
-            with unhooked(module, lambda *_: None):
-                forward(example)[0].backward(self._loss_gradient)
+    def __init__(self, module: nn.Module, example: Batch, pool: GraphPool) -> None:
+        """`example` is of the largest shape, with every field a tensor on the device."""
+        self._static_batch = example
+        self._static_grad_loss = torch.as_tensor(example.grad_scale).clone()
+        self._backward_graphs: list[_BackwardGraph] = []
+        # A capture must end on the thread that began it, so backward may not use autograd's own.
+        with pool.side_stream(), torch.autograd.set_multithreading_enabled(False):
+            # The warm-up: on first use, kernels are compiled and cuBLAS allocates its workspace.
+            with without_hooks(module):
+                module(example).total.backward(self._static_grad_loss)
             release_memory()
-            self._record(module, forward, recorder)
+            self._capture(module, pool)
 
-    def _record(self, module: nn.Module, forward: Forward, recorder: CudaRecorder) -> None:
-        waiting = {parameter for parameter in module.parameters() if parameter.requires_grad}
-        enough = sum(parameter.numel() for parameter in waiting) / _MOST_PIECES
+    def _capture(self, module: nn.Module, pool: GraphPool) -> None:
+        pending = {parameter for parameter in module.parameters() if parameter.requires_grad}
+        numel_per_graph = sum(parameter.numel() for parameter in pending) / _MAX_BACKWARD_GRAPHS
         finished: dict[nn.Parameter, Tensor] = {}
 
-        def end_piece() -> None:
-            self._pieces.append(_Piece(recorder.end(), dict(finished)))
+        def end_graph() -> None:
+            self._backward_graphs.append(_BackwardGraph(pool.end_capture(), dict(finished)))
             finished.clear()
 
-        def collect(parameter: nn.Parameter, gradient: Tensor) -> None:
-            finished[parameter] = gradient
-            waiting.remove(parameter)
-            if waiting and sum(map(Tensor.numel, finished)) >= enough:
-                end_piece()
-                recorder.begin()
+        def on_grad(parameter: nn.Parameter, grad: Tensor) -> None:
+            finished[parameter] = grad
+            pending.remove(parameter)
+            if pending and sum(map(Tensor.numel, finished)) >= numel_per_graph:
+                end_graph()
+                pool.begin_capture()
 
-        with unhooked(module, collect):
-            recorder.begin()
-            loss, entropy = forward(self._buffers)
-            self._replay_forward = recorder.end()
-            recorder.begin()
-            loss.backward(self._loss_gradient)
-            end_piece()
-        self._loss, self._entropy = loss.detach(), entropy.detach()
+        with without_hooks(module, on_grad):
+            pool.begin_capture()
+            loss = module(self._static_batch)
+            self._replay_forward = pool.end_capture()
+            pool.begin_capture()
+            loss.total.backward(self._static_grad_loss)
+            end_graph()
+        self._static_loss = Loss(loss.total.detach(), loss.sums.detach())
 
-    def replay(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Like `forward`: the loss's backward gives the module's parameters their gradients."""
-        self._load(batch)
+    def replay(self, batch: Batch) -> Loss:
+        """Like the module's forward: the loss's backward gives its parameters their gradients."""
+        self._static_batch.copy_(batch)
         self._replay_forward()
-        loss = self._loss.clone()
-        for piece in reversed(self._pieces):
-            first = self._loss_gradient if piece is self._pieces[0] else None
-            loss = _Replayed.apply(loss, piece, first, *piece.gradients)
-        return loss, self._entropy.clone()
+        total = self._static_loss.total.clone()
+        # A chain of autograd nodes, built from its far end, so that backward meets them in order.
+        for graph in reversed(self._backward_graphs):
+            grad_loss = self._static_grad_loss if graph is self._backward_graphs[0] else None
+            total = _ReplayInBackward.apply(total, graph, grad_loss, *graph.grads)
+        return Loss(total, self._static_loss.sums.clone())
 
-    def replay_unheard(self, batch: Batch) -> tuple[Tensor, dict[nn.Parameter, Tensor]]:
-        """The loss and the gradients of `batch.scale` times it. The engine hears nothing."""
-        self._load(batch)
-        self._loss_gradient.fill_(batch.scale)
+    def replay_without_hooks(self, batch: Batch) -> tuple[Tensor, dict[nn.Parameter, Tensor]]:
+        """The loss, and the gradients of `batch.grad_scale` times it. No parameter gets them."""
+        self._static_batch.copy_(batch)
+        self._static_grad_loss.fill_(batch.grad_scale)
         self._replay_forward()
-        gradients: dict[nn.Parameter, Tensor] = {}
-        for piece in self._pieces:
-            piece.replay()
-            gradients |= piece.gradients
-        return self._loss, gradients
-
-    def _load(self, batch: Batch) -> None:
-        buffers, (rows, length) = self._buffers, batch.tokens.shape
-        if batch.tokens.shape != buffers.tokens.shape:  # the rest is padding, and scores nothing
-            buffers.tokens.zero_()
-            buffers.targets.fill_(IGNORE)
-        buffers.tokens[:rows, :length].copy_(batch.tokens, non_blocking=True)
-        buffers.targets[:rows, :length].copy_(batch.targets, non_blocking=True)
-        assert isinstance(buffers.scale, Tensor)
-        buffers.scale.fill_(batch.scale)
-        if buffers.seeds is not None and batch.seeds is not None:
-            buffers.seeds.copy_(batch.seeds, non_blocking=True)
+        grads: dict[nn.Parameter, Tensor] = {}
+        for graph in self._backward_graphs:
+            graph.replay()
+            grads |= graph.grads
+        return self._static_loss.total, grads
 
 
-class _Replayed(torch.autograd.Function):
-    """Passes the loss on, and replays one piece in backward."""
+class _ReplayInBackward(torch.autograd.Function):
+    """The identity on the loss. Its backward replays one graph, and returns what that finished."""
 
     @staticmethod
     def forward(
-        ctx: Any, loss: Tensor, piece: _Piece, loss_gradient: Tensor | None, *_: Tensor
+        ctx: Any, loss: Tensor, graph: _BackwardGraph, static_grad_loss: Tensor | None, *_: Tensor
     ) -> Tensor:
-        ctx.piece, ctx.loss_gradient = piece, loss_gradient
+        ctx.graph, ctx.static_grad_loss = graph, static_grad_loss
         return loss.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.loss_gradient is not None:
-            ctx.loss_gradient.copy_(gradient)
-        ctx.piece.replay()
-        # The piece still holds these, so autograd copies or adds them, and never takes one over.
-        return gradient, None, None, *ctx.piece.gradients.values()
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.static_grad_loss is not None:
+            ctx.static_grad_loss.copy_(grad_loss)
+        ctx.graph.replay()
+        # Since we keep a reference to each buffer, autograd copies or adds it into `.grad`. It
+        # would otherwise adopt the buffer, which the next replay overwrites.
+        return grad_loss, None, None, *ctx.graph.grads.values()
 
 
 @contextmanager
-def unhooked(module: nn.Module, collect: Callable[[nn.Parameter, Tensor], None]) -> Iterator[None]:
-    """Backward hands each gradient to `collect`, and neither DDP nor DeepSpeed hears of it."""
-    places: Sequence[tuple[Any, str, nn.Parameter]] = [
+def without_hooks(
+    module: nn.Module, on_grad: Callable[[nn.Parameter, Tensor], None] = lambda *_: None
+) -> Iterator[None]:
+    """Backward hands each gradient to `on_grad`, and the hooks of DDP and DeepSpeed do not fire.
+
+    For this, each parameter is swapped for an alias, which has its memory but not its hooks.
+    """
+    registered: Sequence[tuple[Any, str, nn.Parameter]] = [
         (layer._parameters, name, parameter)
         for layer in module.modules()
         for name, parameter in layer._parameters.items()
@@ -144,27 +124,28 @@ def unhooked(module: nn.Module, collect: Callable[[nn.Parameter, Tensor], None])
     ]
 
     def alias_of(parameter: nn.Parameter) -> nn.Parameter:
-        def hand_over(alias: Any) -> None:
-            gradient, alias.grad = alias.grad, None
-            collect(parameter, gradient)
+        def hook(alias: Any) -> None:
+            grad, alias.grad = alias.grad, None
+            on_grad(parameter, grad)
 
         alias = nn.Parameter(parameter.detach())
-        alias.register_post_accumulate_grad_hook(hand_over)
+        alias.register_post_accumulate_grad_hook(hook)
         return alias
 
-    aliases = {parameter: alias_of(parameter) for _, _, parameter in places}
+    aliases = {parameter: alias_of(parameter) for _, _, parameter in registered}
     try:
-        for holder, name, parameter in places:
-            holder[name] = aliases[parameter]
+        for registry, name, parameter in registered:
+            registry[name] = aliases[parameter]
         yield
     finally:
-        for holder, name, parameter in places:
-            holder[name] = parameter
+        for registry, name, parameter in registered:
+            registry[name] = parameter
 
 
 def release_memory() -> None:
     """Graphs allocate from a pool of their own, which cannot draw on what torch has cached."""
-    # A backward that failed on this thread leaves its tasks queued, with their tensors.
+    # A backward that failed on this thread leaves its tasks queued, with their tensors. Any later
+    # backward drains that queue.
     with torch.enable_grad():
         torch.zeros((), requires_grad=True).clone().backward()
     gc.collect()

@@ -1,4 +1,4 @@
-"""Muon's update: momentum, with each matrix then brought close to the nearest orthogonal one."""
+"""Muon: Nesterov momentum, then Newton-Schulz orthogonalisation of each matrix's update."""
 
 import math
 from collections import defaultdict
@@ -13,33 +13,33 @@ from torch.optim.adamw import adamw
 
 MOMENTUM = 0.95
 ITERATIONS = 5
-_MOST_STACKED = 1 << 24  # elements, of matrices that share their launches
+_MAX_STACKED = 1 << 24  # elements, of matrices that share their launches
 _QUINTIC = (3.4445, -4.775, 2.0315)  # steep at 0, and leaves singular values near 1
 _LEAST_NORM = 1e-12  # momentum fades where gradients are 0, and its squares underflow first
-_ADAMW_RMS = 0.2  # of AdamW's usual update, so that its rates carry over
+_ADAMW_RMS = 0.2  # of AdamW's usual update, so that its learning rates carry over
 
 
 @dataclass(frozen=True)
-class Piece:
+class MatrixShard:
     """What this process holds of a matrix: all of it, or under ZeRO a part or nothing."""
 
     shape: torch.Size
     owner: Tensor  # the parameter, flat or shard that the optimizer steps
     start: int  # in the owner
-    place: slice  # in the flattened matrix
+    elements: slice  # in the flattened matrix
     is_split: bool = False  # between processes
 
-    def within(self, like_owner: Tensor) -> Tensor:
-        size = self.place.stop - self.place.start
+    def of(self, like_owner: Tensor) -> Tensor:
+        size = self.elements.stop - self.elements.start
         return like_owner.view(-1)[self.start : self.start + size]
 
     @property
     def direction(self) -> Tensor:
         assert self.owner.grad is not None
-        return self.within(self.owner.grad)
+        return self.of(self.owner.grad)
 
 
-def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+def newton_schulz(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Newton-Schulz on a stack. With a norm of 1 first, it stays within the range of fp16."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if is_tall else matrices
@@ -61,7 +61,7 @@ class MuonBesideAdamW(torch.optim.Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], **adamw_options: Any) -> None:
         super().__init__(groups, adamw_options)
-        self.pieces: dict[str, Piece] = {}
+        self.matrices: dict[str, MatrixShard] = {}
         self.device, self.dtype = torch.device("cpu"), torch.float32  # of the products
 
     @torch.no_grad()
@@ -98,38 +98,40 @@ class MuonBesideAdamW(torch.optim.Optimizer):
         for parameter in parameters:
             momentum = self.state[parameter]["momentum"]
             momentum.lerp_(parameter.grad, 1 - MOMENTUM)
-            parameter.grad.lerp_(momentum, MOMENTUM)  # Nesterov's direction takes its place
+            parameter.grad.lerp_(momentum, MOMENTUM)  # the gradient becomes Nesterov's direction
             if group["weight_decay"]:
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        pieces = [self.pieces[name] for name in group["matrices"]]
-        pieces = [piece for piece in pieces if piece.owner.grad is not None]
+        matrices = [self.matrices[name] for name in group["matrices"]]
+        matrices = [matrix for matrix in matrices if matrix.owner.grad is not None]
         # All exchanges come first, so that no process waits for another's products.
-        joined = [(piece, self._joined(piece)) for piece in pieces if piece.is_split]
-        for piece, direction in joined:
-            if piece.direction.numel():
-                self._move([piece], direction[None], group["lr"])
-        own = [piece for piece in pieces if piece.direction.numel() and not piece.is_split]
+        gathered = [(matrix, self._all_gather(matrix)) for matrix in matrices if matrix.is_split]
+        for matrix, direction in gathered:
+            if matrix.direction.numel():
+                self._apply_update([matrix], direction[None], group["lr"])
+        own = [matrix for matrix in matrices if matrix.direction.numel() and not matrix.is_split]
         for alike in _of_one_shape(own):
-            self._move(alike, torch.stack([piece.direction for piece in alike]), group["lr"])
+            self._apply_update(
+                alike, torch.stack([matrix.direction for matrix in alike]), group["lr"]
+            )
 
-    def _joined(self, piece: Piece) -> Tensor:
-        whole = torch.zeros(piece.shape.numel(), device=self.device, dtype=piece.owner.dtype)
-        whole[piece.place] = piece.direction
-        dist.all_reduce(whole)
-        return whole
+    def _all_gather(self, matrix: MatrixShard) -> Tensor:
+        full = torch.zeros(matrix.shape.numel(), device=self.device, dtype=matrix.owner.dtype)
+        full[matrix.elements] = matrix.direction
+        dist.all_reduce(full)
+        return full
 
-    def _move(self, pieces: Sequence[Piece], directions: Tensor, lr: float) -> None:
-        shape, owner = pieces[0].shape, pieces[0].owner
-        updates = orthogonalised(directions.to(self.device).view(-1, *shape), self.dtype)
+    def _apply_update(self, matrices: Sequence[MatrixShard], directions: Tensor, lr: float) -> None:
+        shape, owner = matrices[0].shape, matrices[0].owner
+        updates = newton_schulz(directions.to(self.device).view(-1, *shape), self.dtype)
         step = lr * _ADAMW_RMS * math.sqrt(max(shape))
-        for piece, update in zip(pieces, updates.flatten(1).to(owner), strict=True):
-            piece.within(piece.owner).sub_(update[piece.place], alpha=step)
+        for matrix, update in zip(matrices, updates.flatten(1).to(owner), strict=True):
+            matrix.of(matrix.owner).sub_(update[matrix.elements], alpha=step)
 
 
-def _of_one_shape(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    by_shape: dict[torch.Size, list[Piece]] = defaultdict(list)
-    for piece in pieces:
-        by_shape[piece.shape].append(piece)
+def _of_one_shape(matrices: Sequence[MatrixShard]) -> Iterator[list[MatrixShard]]:
+    by_shape: dict[torch.Size, list[MatrixShard]] = defaultdict(list)
+    for matrix in matrices:
+        by_shape[matrix.shape].append(matrix)
     for shape, alike in by_shape.items():
         most = stack_size(shape, len(alike))
         for start in range(0, len(alike), most):
@@ -137,7 +139,7 @@ def _of_one_shape(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
 
 
 def stack_size(shape: torch.Size, count: int) -> int:
-    return max(1, min(count, _MOST_STACKED // shape.numel()))
+    return max(1, min(count, _MAX_STACKED // shape.numel()))
 
 
 def flops(shape: torch.Size) -> int:

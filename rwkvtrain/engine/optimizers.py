@@ -33,25 +33,25 @@ class Optimizer(ABC):
     def blank_state(self, like: Tensor, updates: int) -> dict[str, Any]:
         """The state after `updates` steps, with zeros for those tensors.
 
-        `like` may be many weights end to end, or under ZeRO a process's share of them.
+        `like` may be many weights end to end, or under ZeRO this rank's shard of them.
         """
 
     def locate(  # noqa: B027
-        self, piece_of: Callable[[str], muon.Piece], device: torch.device
+        self, shard_of: Callable[[str], muon.MatrixShard], device: torch.device
     ) -> None:
         """Learn where the weights lie, if the step is not element by element."""
 
-    def set_rate(self, lr: float) -> None:
+    def set_lr(self, lr: float) -> None:
         for group in self.inner.param_groups:
             group["lr"] = lr * group["lr_scale"]
 
-    def update(self, divisor: Tensor, overflowed: Tensor) -> None:
-        """Step on the gradients over `divisor`, which unscales and clips; or skip the step."""
-        if not overflowed:
+    def update(self, grad_scale: Tensor, found_inf: Tensor) -> None:
+        """Step on the gradients over `grad_scale`, which unscales and clips; or skip the step."""
+        if not found_inf:
             for group in self.inner.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:
-                        parameter.grad /= divisor
+                        parameter.grad /= grad_scale
             self.inner.step()
 
 
@@ -74,10 +74,10 @@ class AdamW(Optimizer):
             step = torch.tensor(float(updates), device=like.device)
         return _adamw_state(like, step)
 
-    def update(self, divisor: Tensor, overflowed: Tensor) -> None:
+    def update(self, grad_scale: Tensor, found_inf: Tensor) -> None:
         """The fused kernel divides and skips within its one pass, and the host need not wait."""
         fused: Any = self.inner
-        fused.grad_scale, fused.found_inf = divisor, overflowed.float()
+        fused.grad_scale, fused.found_inf = grad_scale, found_inf.float()
         fused.step()
 
 
@@ -94,8 +94,8 @@ class Muon(Optimizer):
         self._matrices = dict.fromkeys(name for group in groups for name in group["matrices"])
         self._precision = settings.precision
 
-    def locate(self, piece_of: Callable[[str], muon.Piece], device: torch.device) -> None:
-        self.inner.pieces = {name: piece_of(name) for name in self._matrices}
+    def locate(self, shard_of: Callable[[str], muon.MatrixShard], device: torch.device) -> None:
+        self.inner.matrices = {name: shard_of(name) for name in self._matrices}
         self.inner.device = device
         if device.type == "cuda":  # most CPUs multiply far slower in 16 bits
             self.inner.dtype = hardware.DTYPES[self._precision]
@@ -104,7 +104,7 @@ class Muon(Optimizer):
         return ("momentum",) if weight_name in self._matrices else _ADAMW_MOMENTS
 
     def blank_state(self, like: Tensor, updates: int) -> dict[str, Any]:
-        if any(like is piece.owner for piece in self.inner.pieces.values()):
+        if any(like is matrix.owner for matrix in self.inner.matrices.values()):
             return {"momentum": torch.zeros_like(like)}
         return _adamw_state(like, torch.tensor(float(updates), device=like.device))
 
@@ -118,14 +118,14 @@ def make_optimizer(groups: Groups, settings: Settings) -> Optimizer:
 
 
 def parameter_groups(model: Model, settings: Settings) -> Groups:
-    """The trained weights, by their multiple of the rate, their weight decay and their optimizer.
+    """The trained weights, grouped by learning-rate scale, weight decay and optimizer.
 
     A group's `matrices` are the names of its weights, if Muon steps them.
     """
     family = family_of(model.spec)
-    scales = dict(family.rate_scales)
+    scales = dict(family.lr_scales)
     if not settings.load_model:
-        scales |= family.rate_scales_from_scratch
+        scales |= family.lr_scales_from_scratch
     for_muon = model.trained_block_matrices() if settings.optimizer == "muon" else {}
     groups: dict[tuple[float, float, bool], dict[str, nn.Parameter]] = {}
     for name, parameter in model.trained().items():

@@ -1,4 +1,4 @@
-"""Put a model's weights on the device, in the types and the flats that an engine trains."""
+"""Move a model to the device, in the dtypes and the flat parameters that an engine trains."""
 
 import math
 from typing import NamedTuple
@@ -8,50 +8,52 @@ from torch import Tensor
 
 from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.engine.flat import Storage, flatten
+from rwkvtrain.engine.flat import FlatOptions, flatten
 from rwkvtrain.engine.optimizers import Groups, parameter_groups
-from rwkvtrain.engine.trainee import Trainee
+from rwkvtrain.engine.train_module import TrainModule
 from rwkvtrain.engine.zero_config import automatic_bucket
-from rwkvtrain.models.interface import Model, is_low_rank, place
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.interface import Model, move_weight
+from rwkvtrain.models.linear import is_low_rank
+from rwkvtrain.models.objective import Objective
 
 _SMALL_FLAT = 1 << 18  # elements: they fit a CPU's cache, and are not worth a launch of their own
 
 
 class Placed(NamedTuple):
-    trainee: Trainee
+    train_module: TrainModule
     groups: Groups
 
 
-def under_autocast(objective: Objective, settings: Settings, device: torch.device) -> Placed:
+def for_autocast(objective: Objective, settings: Settings, device: torch.device) -> Placed:
+    """Trained weights stay in fp32."""
     model, dtype = objective.model, hardware.DTYPES[settings.precision]
-    # A CPU has no launches to save, and joining large gradients would cost it a pass over memory.
-    most = _SMALL_FLAT if device.type == "cpu" else _stage_size(model)
-    storage, narrow = Storage(device, torch.float32, most), _frozen_matrices(model)
-    flats, groups = flatten(model, parameter_groups(model, settings), storage, dtype)
+    # A CPU has no launches to save, and concatenating large gradients would cost it a memory pass.
+    max_numel = _SMALL_FLAT if device.type == "cpu" else _bucket_size(model)
+    options, frozen = FlatOptions(device, torch.float32, max_numel), _frozen_matrices(model)
+    flats, groups = flatten(model, parameter_groups(model, settings), options, dtype)
     for parameter in objective.parameters():
-        place(parameter, device, dtype if parameter in narrow else torch.float32)
-    return Placed(Trainee(objective.to(device), flats, autocast=dtype), groups)
+        move_weight(parameter, device, dtype if parameter in frozen else torch.float32)
+    return Placed(TrainModule(objective.to(device), flats, autocast_dtype=dtype), groups)
 
 
-def under_zero(
+def for_zero(
     objective: Objective, settings: Settings, device: torch.device, bucket: float = math.inf
 ) -> Placed:
-    """For stages 1 and 2. A flat that fits a bucket travels while backward goes on."""
+    """For stages 1 and 2. A gradient that fits ZeRO's bucket is reduced while backward goes on."""
     model, dtype = objective.model, hardware.DTYPES[settings.precision]
-    storage = Storage(device, dtype, int(min(bucket, _stage_size(model))))
-    flats, groups = flatten(model, parameter_groups(model, settings), storage, dtype)
+    options = FlatOptions(device, dtype, int(min(bucket, _bucket_size(model))))
+    flats, groups = flatten(model, parameter_groups(model, settings), options, dtype)
     model.cast(device, dtype)
-    return Placed(Trainee(objective, flats), groups)
+    return Placed(TrainModule(objective, flats), groups)
 
 
-def _stage_size(model: Model) -> int:
+def _bucket_size(model: Model) -> int:
     sizes = [weight.numel() for weight in model.trained().values()]
     return max(_SMALL_FLAT, automatic_bucket(sum(sizes), max(sizes)))
 
 
 def _frozen_matrices(model: Model) -> set[Tensor]:
-    """Autocast would round them at every use, so they may as well be stored so."""
+    """Autocast would cast them to 16 bits at every use, so they may as well be stored so."""
     return {
         weight
         for name, weight in model.named_parameters()

@@ -8,59 +8,59 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.rows import collate
 from rwkvtrain.engine import placement
 from rwkvtrain.engine.base import Engine, LossScale
-from rwkvtrain.engine.muon import Piece
+from rwkvtrain.engine.muon import MatrixShard
 from rwkvtrain.engine.optimizers import make_optimizer
 from rwkvtrain.engine.rendezvous import World
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import Objective
 
 # As in the DeepSpeed presets.
-FIRST_SCALE, GROWTH_INTERVAL = 2.0**16, 200
+INITIAL_SCALE, GROWTH_INTERVAL = 2.0**16, 200
 
 
 class PlainEngine(Engine):
-    """Scales the loss itself: torch's GradScaler would wait for the device to tell its scale."""
+    """It does its own loss scaling, because reading the scale of torch's GradScaler is a sync."""
 
     def __init__(
         self, accelerator: Any, world: World, objective: Objective, settings: Settings
     ) -> None:
         super().__init__(accelerator, world, objective)
-        groups = self._adopt(placement.under_autocast(objective, settings, self.device))
+        groups = self._adopt(placement.for_autocast(objective, settings, self.device))
         self.description = "DDP" if world.size > 1 else "plain PyTorch"
         self._clip = settings.grad_clip or math.inf
-        self._scale = LossScale(FIRST_SCALE, 0) if settings.precision == "fp16" else None
-        # DDP's gradients are views of its buckets. Once dropped, they would be summed beside those.
+        self._scale = LossScale(INITIAL_SCALE, 0) if settings.precision == "fp16" else None
+        # DDP's gradients are views of its buckets. If they were set to None, accumulation would
+        # allocate a second set beside those.
         self._accumulates_in_buckets = world.size > 1 and settings.grad_accum > 1
         self.optimizer = make_optimizer(groups, settings)
-        self.optimizer.locate(self._piece_of, self.device)
+        self.optimizer.locate(self._matrix_shard, self.device)
         self._create_optimizer_state(0)
-        self._wrapped = accelerator.prepare(self.trainee)
-        self.trainee.refresh()
+        self._wrapped = accelerator.prepare(self.train_module)
+        self.train_module.cast_weights()
         if world.size > 1:
             # Buffers, such as masks and rotary frequencies, were sent at the start and stay alike.
             self._wrapped.broadcast_buffers = False
-            self._settle_buckets()
-        self._time_compute()
+            self._rebuild_buckets()
+        self._register_timing_hooks()
 
-    def _settle_buckets(self) -> None:
-        """DDP regroups its buckets in its second forward, which changes the order of its sums.
+    def _rebuild_buckets(self) -> None:
+        """DDP rebuilds its buckets in its second forward, which changes the order of its sums.
 
-        Getting that over with makes a resumed run add like an unbroken one.
+        Forcing that before the first step makes a resumed run add like an unbroken one.
         """
-        inputs, targets = map(torch.from_numpy, collate([]))
-        self._forward(inputs, targets)[0].backward()
+        empty = self.objective.collate([])
+        self._forward(empty).total.backward()
         self.optimizer.inner.zero_grad()  # or the gradients would keep the old buckets alive
-        self._forward(inputs, targets)[0].backward()
+        self._forward(empty).total.backward()
         self._clear_gradients()
 
     def _clear_gradients(self) -> None:
         self.optimizer.inner.zero_grad(set_to_none=not self._accumulates_in_buckets)
 
-    def _piece_of(self, name: str) -> Piece:
-        slot = self.slots[name]
-        return Piece(slot.shape, slot.parameter, slot.start, slice(0, slot.shape.numel()))
+    def _matrix_shard(self, name: str) -> MatrixShard:
+        view = self.views[name]
+        return MatrixShard(view.shape, view.parameter, view.start, slice(0, view.shape.numel()))
 
     def _create_optimizer_state(self, updates: int) -> None:
         for parameter in self.parameters:
@@ -70,13 +70,13 @@ class PlainEngine(Engine):
         self._accelerator.backward(loss * self._scale.scale if self._scale else loss)
 
     def _update(self) -> Tensor:
-        self._stopwatch.start()
+        self._timer.start()
         scale = self._scale.scale if self._scale else 1.0
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         norm = _total_norm(gradients) / scale
-        self._stopwatch.stop()
+        self._timer.stop()
         clipping = (norm / self._clip).clamp(min=1)
-        self.optimizer.update(divisor=scale * clipping, overflowed=~norm.isfinite())
+        self.optimizer.update(grad_scale=scale * clipping, found_inf=~norm.isfinite())
         self._clear_gradients()
         return norm
 
@@ -91,12 +91,12 @@ class PlainEngine(Engine):
             self._scale = LossScale(now.scale, now.good_steps + 1)
 
     def gather(self, name: str, moment: str | None = None) -> Tensor:
-        slot, state = self.slots[name], self.optimizer.inner.state
-        return slot.within(state[slot.parameter][moment] if moment else slot.parameter)
+        view, state = self.views[name], self.optimizer.inner.state
+        return view.of(state[view.parameter][moment] if moment else view.parameter)
 
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
         self._create_optimizer_state(updates)
-        for name in self.slots:
+        for name in self.views:
             for moment in self.optimizer.state_names(name):
                 self.gather(name, moment).copy_(read(name, moment))
 

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import RunError, UserError, first_line
 
-SHORTEST_WAIT = 30.0  # processes start seconds apart, whatever --timeout says
+MIN_WAIT = 30.0  # processes start seconds apart, whatever --timeout says
 _launches = itertools.count()
 
 
@@ -45,34 +45,34 @@ class World:
 
 class Rendezvous:
     def __init__(self, world: World, timeout: float) -> None:
-        self.world, self._patience = world, max(timeout, SHORTEST_WAIT)
+        self.world, self._timeout = world, max(timeout, MIN_WAIT)
         self._store: dist.Store | None = None
-        self._over = threading.Event()
+        self._closed = threading.Event()
 
     def __enter__(self) -> "Rendezvous":
         if self.world.size == 1:
             return self
         with self._explained():
-            wait = timedelta(seconds=self._patience)
+            wait = timedelta(seconds=self._timeout)
             store, _, _ = next(dist.rendezvous("env://", timeout=wait))
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self._store = dist.PrefixStore(f"rwkvtrain/{attempt}/{next(_launches)}", store)
             self._store.set(f"arrived/{self.world.rank}", "")
-            deadline = time.monotonic() + self._patience
+            deadline = time.monotonic() + self._timeout
             while missing := self._missing("arrived"):
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"ranks {missing} did not arrive")
                 time.sleep(0.05)
-        self._pulse = threading.Thread(target=self._beat, daemon=True)
-        self._pulse.start()
+        self._heartbeat_thread = threading.Thread(target=self._heartbeat, daemon=True)
+        self._heartbeat_thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._over.set()
+        self._closed.set()
         if self._store:
-            self._pulse.join()
+            self._heartbeat_thread.join()
 
-    def exchange(self, topic: str, value: Any) -> list[Any]:
+    def all_gather(self, topic: str, value: Any) -> list[Any]:
         """Every process's `value`, by rank, however long the others work on theirs."""
         if not (store := self._store):
             return [value]
@@ -93,13 +93,13 @@ class Rendezvous:
                 beats, now = self._store.add(f"beat/{rank}", 0), time.monotonic()
                 if rank not in last_seen or last_seen[rank][0] != beats:
                     last_seen[rank] = beats, now
-                elif now - last_seen[rank][1] > self._patience:
+                elif now - last_seen[rank][1] > self._timeout:
                     raise RunError(f"Rank {rank} stopped before it was ready. See its log.")
             time.sleep(0.02)
 
-    def agree(self, facts: dict[str, str], topic: str = "ready") -> None:
-        """Wait until all are ready, and stop unless they all hold the same `facts`."""
-        first, *others = self.exchange(topic, facts)
+    def agree(self, values: dict[str, str], topic: str = "ready") -> None:
+        """Wait until all are ready, and stop unless they all hold the same `values`."""
+        first, *others = self.all_gather(topic, values)
         for rank, theirs in enumerate(others, 1):
             for name in first | theirs:
                 if first.get(name) != theirs.get(name):
@@ -113,10 +113,10 @@ class Rendezvous:
         assert self._store
         return [r for r in range(self.world.size) if not self._store.check([f"{stage}/{r}"])]
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         assert self._store
         with suppress(RuntimeError):  # the main thread notices a lost store, and explains it
-            while not self._over.wait(1):
+            while not self._closed.wait(1):
                 self._store.add(f"beat/{self.world.rank}", 1)
 
     @contextmanager
@@ -124,9 +124,9 @@ class Rendezvous:
         try:
             yield
         except (RuntimeError, ValueError, TimeoutError) as error:
-            place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+            address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
             raise RunError(
-                f"The {self.world.size} processes cannot see each other at {place} "
+                f"The {self.world.size} processes cannot see each other at {address} "
                 f"({first_line(error, 160)}). Check that every node runs, with the same address, "
                 "port and process count, and that no firewall blocks that port."
             ) from None

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from rwkvtrain.base import console
 
-SHARE_OF_TIMEOUT = 0.8
+WARNING_FRACTION = 0.8
 _CHECKS_PER_TIMEOUT = 20
 
 
@@ -27,7 +27,7 @@ def stalls_reported(progress: Callable[[], int], timeout: float) -> Iterator[Non
             if (latest := progress()) != count:
                 count, since, reported = latest, time.monotonic(), False
             waited = time.monotonic() - since
-            if waited >= SHARE_OF_TIMEOUT * timeout and not reported:
+            if waited >= WARNING_FRACTION * timeout and not reported:
                 _report(waited, timeout)
                 reported = True
 

@@ -15,13 +15,13 @@ import torch.distributed as dist
 from rwkvtrain.base.errors import RunError, UserError, first_line
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.base import Engine
-from rwkvtrain.engine.determinism import fixed_order
+from rwkvtrain.engine.determinism import deterministic
 from rwkvtrain.engine.offload import host_threads
 from rwkvtrain.engine.plain import PlainEngine
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.stalls import stalls_reported
 from rwkvtrain.engine.zero_config import EngineConfig, ModelSize
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import Objective
 
 _SETUP_SECONDS = 300.0  # at least, since processes build their optimizers at different speeds
 _GLOO_LOST_PEER = "timed out|Connection (closed|reset)|Broken pipe|Read error"
@@ -39,21 +39,24 @@ def start_engine(
 ) -> Iterator[Engine]:
     from accelerate.state import AcceleratorState, GradientState
 
-    with _own_environment(device, world, zero=config.stage > 0), _lost_peers_explained(settings):
+    with (
+        _own_environment(device, world, zero=config.zero_stage > 0),
+        _lost_peers_explained(settings),
+    ):
         try:
             engine = _build(objective, settings, config, world, device)
             _set_timeouts(engine, settings.timeout)
             with ExitStack() as stack:
-                stack.enter_context(objective.model.kernels_chosen())
+                stack.enter_context(objective.model.library_patches())
                 if world.size > 1:
                     watch = stalls_reported(lambda: engine.calls_finished, settings.timeout)
                     stack.enter_context(watch)
-                if config.stage and config.offload and device.type == "cuda":
+                if config.zero_stage and config.offload and device.type == "cuda":
                     stack.enter_context(host_threads())
                 if device.type == "cuda" and settings.deterministic == "on":
-                    stack.enter_context(fixed_order(engine, settings.ctx_len))
+                    stack.enter_context(deterministic(engine, settings.ctx_len))
                 yield engine
-                engine.wait_for_all()  # nobody leaves while another may still be receiving
+                engine.barrier()  # nobody leaves while another may still be receiving
             engine.close()
         finally:
             # Accelerate keeps one state per process, which would bind any later run to this one's.
@@ -75,7 +78,7 @@ def _build(
     wait = timedelta(seconds=max(settings.timeout, _SETUP_SECONDS))
     handlers = [DistributedDataParallelKwargs(gradient_as_bucket_view=True)]
     options = {"gradient_accumulation_steps": settings.grad_accum, "kwargs_handlers": handlers}
-    if world.size > 1 or config.stage:
+    if world.size > 1 or config.zero_stage:
         handlers.append(InitProcessGroupKwargs(backend=backend, timeout=wait))
         if not dist.is_initialized():
             store = dist.HashStore() if world.size == 1 else None
@@ -83,7 +86,7 @@ def _build(
                 backend, store=store, rank=world.rank, world_size=world.size, timeout=wait
             )
             atexit.register(_leave)
-    if not config.stage:
+    if not config.zero_stage:
         accelerator = Accelerator(cpu=device.type == "cpu", **options)
         return PlainEngine(_checked(accelerator, world), world, objective, settings)
 
@@ -114,7 +117,7 @@ def _checked(accelerator: Any, world: World) -> Any:
 
 def _set_timeouts(engine: Engine, seconds: float) -> None:
     # On every group: DeepSpeed makes its own for gradients, which ignore the first one's limit.
-    engine.wait_for_all()
+    engine.barrier()
     if dist.is_initialized():
         for group in dist.distributed_c10d._world.pg_map:
             group.set_timeout(timedelta(seconds=seconds))

@@ -13,17 +13,17 @@ from torch import Tensor
 
 from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.rows import IGNORE
 from rwkvtrain.engine import placement
 from rwkvtrain.engine.base import Engine, LossScale
-from rwkvtrain.engine.flat import Slot
-from rwkvtrain.engine.muon import Piece
+from rwkvtrain.engine.flat import ParameterView
+from rwkvtrain.engine.muon import MatrixShard
 from rwkvtrain.engine.optimizers import make_optimizer, parameter_groups
 from rwkvtrain.engine.rendezvous import World
-from rwkvtrain.engine.trainee import Trainee
+from rwkvtrain.engine.train_module import TrainModule
 from rwkvtrain.engine.zero_json import Json
-from rwkvtrain.models.interface import place
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.interface import move_weight
+from rwkvtrain.models.objective import Loss, Objective
 
 
 def adapt_to_cpu() -> None:
@@ -36,32 +36,32 @@ def adapt_to_cpu() -> None:
 def _partition(
     objective: Objective, config: Json, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """One weight at a time, so that no process ever holds more than its share and one."""
+    """One weight at a time, so that no rank ever holds more than its shards and one weight."""
 
     class Partition(deepspeed.zero.Init):
         def _convert_to_zero_parameters(self, parameters: Iterable[Tensor], **_: Any) -> None:
             for parameter in parameters:
-                place(parameter, device, dtype)
+                move_weight(parameter, device, dtype)
                 super()._convert_to_zero_parameters([parameter])
 
     Partition(objective, config_dict_or_path=config, dtype=dtype)
 
 
-class _Part(NamedTuple):
-    place: slice  # in the flattened weight
+class _Fragment(NamedTuple):
+    elements: slice  # in the flattened weight
     values: Tensor
 
 
-def _own_part(slot: Slot, moment: str | None) -> _Part | None:
+def _own_fragment(view: ParameterView, moment: str | None) -> _Fragment | None:
     """What this process keeps of a weight's master copy or moment, under stages 1 and 2."""
-    if not (mapping := vars(slot.parameter)["_hp_mapping"]):
+    if not (mapping := vars(view.parameter)["_hp_mapping"]):
         return None
     held = mapping.lp_fragment_address
-    start, stop = max(slot.start, held.start), min(slot.stop, held.start + held.numel)
+    start, stop = max(view.start, held.start), min(view.stop, held.start + held.numel)
     if start >= stop:
         return None
     values = mapping.get_hp_fragment(moment).detach()[start - held.start : stop - held.start]
-    return _Part(slice(start - slot.start, stop - slot.start), values)
+    return _Fragment(slice(start - view.start, stop - view.start), values)
 
 
 class ZeroEngine(Engine):
@@ -70,19 +70,19 @@ class ZeroEngine(Engine):
     ) -> None:
         super().__init__(accelerator, world, objective)
         # DeepSpeed rounds the parameters to 16 bits first, and copies its masters from those.
-        unrounded = {name: slot.parameter.data for name, slot in self.slots.items()}
+        unrounded = {name: view.parameter.data for name, view in self.views.items()}
         config = accelerator.state.deepspeed_plugin.deepspeed_config
-        self.stage = config["zero_optimization"]["stage"]
+        self.zero_stage = config["zero_optimization"]["stage"]
         groups = self._adopt(self._place_weights(config, settings))
         self.optimizer = make_optimizer(groups, settings)
-        self._deepspeed, _ = accelerator.prepare(self.trainee, self.optimizer.inner)
-        self.trainee.refresh()
+        self._deepspeed, _ = accelerator.prepare(self.train_module, self.optimizer.inner)
+        self.train_module.cast_weights()
         self._wrapped, self._zero = self._deepspeed, self._deepspeed.optimizer
         # Accelerate may have swapped it for DeepSpeed's CPU optimizer. DeepSpeed does the
         # unscaling, clipping and skipping, so `Optimizer.update` is not used here.
         self.optimizer.inner = self._zero.optimizer
         offload = " with optimizer offload" if self._deepspeed.zero_use_cpu_optimizer() else ""
-        self.description = f"DeepSpeed ZeRO-{self.stage}{offload}"
+        self.description = f"DeepSpeed ZeRO-{self.zero_stage}{offload}"
         self._scaler = None
         if settings.precision != "fp32":
             for name, value in unrounded.items():
@@ -90,40 +90,37 @@ class ZeroEngine(Engine):
         if settings.precision == "fp16":
             self._scaler = self._zero.loss_scaler
             self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
-        self.optimizer.locate(self._piece_of, self.device)
+        self.optimizer.locate(self._matrix_shard, self.device)
         self._create_optimizer_state(0)
-        self._time_compute()
+        self._register_timing_hooks()
 
-    def _piece_of(self, name: str) -> Piece:
+    def _matrix_shard(self, name: str) -> MatrixShard:
         """Under stages 1 and 2, where each process has one shard of each group."""
-        slot, own = self.slots[name], _own_part(self.slots[name], None)
+        view, own = self.views[name], _own_fragment(self.views[name], None)
         groups = self.optimizer.inner.param_groups
         (shard,) = next(group["params"] for group in groups if name in group["matrices"])
-        is_split = self.total(own is not None)[0] > 1
+        is_split = self.all_reduce_sum(own is not None)[0] > 1
         if not own:
-            return Piece(slot.shape, shard, 0, slice(0, 0), is_split)
+            return MatrixShard(view.shape, shard, 0, slice(0, 0), is_split)
         start = int(own.values.storage_offset() - shard.storage_offset())
-        return Piece(slot.shape, shard, start, own.place, is_split)
+        return MatrixShard(view.shape, shard, start, own.elements, is_split)
 
     def _place_weights(self, config: Json, settings: Settings) -> placement.Placed:
-        objective = self._objective
-        if self.stage == 3:  # it gathers layer by layer, so each keeps its own weights
+        objective = self.objective
+        if self.zero_stage == 3:  # it gathers layer by layer, so the weights are not flattened
             _partition(objective, config, self.device, hardware.DTYPES[settings.precision])
             groups = parameter_groups(objective.model, settings)
-            return placement.Placed(Trainee(objective, []), groups)
+            return placement.Placed(TrainModule(objective, []), groups)
         bucket = float(config["zero_optimization"].get("reduce_bucket_size", math.inf))
-        return placement.under_zero(objective, settings, self.device, bucket)
+        return placement.for_zero(objective, settings, self.device, bucket)
 
-    def _forward(
-        self, inputs: Tensor, targets: Tensor, scale: float = 1.0
-    ) -> tuple[Tensor, Tensor]:
-        if self.stage == 3 and self._objective.model.segment_len:
-            # Each segment gathers the weights, so all processes need the same number of them.
-            longest = torch.tensor(inputs.shape[1], device=self.device)
+    def _forward(self, batch: Batch) -> Loss:
+        if self.zero_stage == 3 and self.objective.model.segment_len:
+            # Each segment gathers the weights, so all ranks need the same number of segments.
+            longest = torch.tensor(batch.length, device=self.device)
             dist.all_reduce(longest, dist.ReduceOp.MAX)
-            padding = 0, int(longest) - inputs.shape[1]
-            inputs, targets = F.pad(inputs, padding), F.pad(targets, padding, value=IGNORE)
-        return super()._forward(inputs, targets, scale)
+            batch = batch.pad(int(longest))
+        return super()._forward(batch)
 
     def _update(self) -> Tensor:
         # Accelerate's backward has already made DeepSpeed take the step.
@@ -132,21 +129,21 @@ class ZeroEngine(Engine):
         return torch.as_tensor(self._deepspeed.get_global_grad_norm())
 
     def gather(self, name: str, moment: str | None = None) -> Tensor:
-        slot = self.slots[name]
-        if self.stage == 3 and moment:
-            return fragments.safe_get_full_optimizer_state(slot.parameter, moment).detach()
-        if self.stage == 3:
-            return fragments.safe_get_full_fp32_param(slot.parameter).detach()
-        whole = torch.zeros(slot.shape, dtype=torch.float32, device=self.device)
-        if own := _own_part(slot, moment):
-            whole.view(-1)[own.place] = own.values
+        view = self.views[name]
+        if self.zero_stage == 3 and moment:
+            return fragments.safe_get_full_optimizer_state(view.parameter, moment).detach()
+        if self.zero_stage == 3:
+            return fragments.safe_get_full_fp32_param(view.parameter).detach()
+        whole = torch.zeros(view.shape, dtype=torch.float32, device=self.device)
+        if own := _own_fragment(view, moment):
+            whole.view(-1)[own.elements] = own.values
         if self.world.size > 1:
-            dist.all_reduce(whole, group=vars(slot.parameter)["_dp_group"])
+            dist.all_reduce(whole, group=vars(view.parameter)["_dp_group"])
         return whole
 
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
         self._create_optimizer_state(updates)
-        for name in self.slots:
+        for name in self.views:
             for moment in self.optimizer.state_names(name):
                 self._scatter(name, moment, read(name, moment))
 
@@ -169,9 +166,9 @@ class ZeroEngine(Engine):
         super().close()
 
     def _create_optimizer_state(self, updates: int) -> None:
-        # Made ahead of the first step, because DeepSpeed would link each parameter to its share
+        # Made ahead of the first step, because DeepSpeed would link each parameter to its shard
         # of the state after stepping only the first group.
-        if self.stage == 3:
+        if self.zero_stage == 3:
             shards = self._zero.fp32_partitioned_groups_flat
         else:
             shards = [
@@ -179,17 +176,17 @@ class ZeroEngine(Engine):
             ]
         for shard in shards:
             self.optimizer.inner.state[shard] = self.optimizer.blank_state(shard, updates)
-        if self.stage != 3:
+        if self.zero_stage != 3:
             self._zero._hp_optimizer_states_linked = False
             self._zero._lazy_init_hp_params_optimizer_state()
 
     def _scatter(self, name: str, moment: str | None, value: Tensor) -> None:
-        parameter: Any = self.slots[name].parameter
-        if self.stage != 3:
-            if own := _own_part(self.slots[name], moment):
-                own.values.copy_(value.flatten()[own.place])
+        parameter: Any = self.views[name].parameter
+        if self.zero_stage != 3:
+            if own := _own_fragment(self.views[name], moment):
+                own.values.copy_(value.flatten()[own.elements])
             return
         # The stage 3 setter for whole tensors fails when their size does not divide evenly.
         size = parameter.ds_tensor.ds_numel
-        share = value.flatten()[size * self.world.rank :][:size]
-        self._zero.set_local_hp_param(F.pad(share, (0, size - len(share))), parameter, moment)
+        shard = value.flatten()[size * self.world.rank :][:size]
+        self._zero.set_local_hp_param(F.pad(shard, (0, size - len(shard))), parameter, moment)

@@ -9,7 +9,6 @@ from typing import Any
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import flags
-from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.config.settings import ALTERNATIVES, AUTO_BATCH, Settings
 from rwkvtrain.engine import zero_json
 from rwkvtrain.engine.zero_json import Json, lookup
@@ -76,7 +75,7 @@ class EngineConfig:
         return config
 
     @property
-    def stage(self) -> int:
+    def zero_stage(self) -> int:
         stage = lookup(self.json, "zero_optimization.stage")
         return 2 if stage == "auto" else int(stage or 0)
 
@@ -118,7 +117,7 @@ class EngineConfig:
         return self._apply_global_batch(settings, processes)
 
     def _check_muon(self) -> None:
-        if self.stage == 3:
+        if self.zero_stage == 3:
             raise UserError(
                 "--optimizer muon works on whole matrices, and ZeRO-3 splits every one of them. "
                 "Use --deepspeed zero2, or leave DeepSpeed out for DDP."
@@ -130,7 +129,7 @@ class EngineConfig:
                 )
 
     def resolve(self, settings: Settings, processes: int, size: ModelSize) -> Json:
-        """The JSON for DeepSpeed, with nothing left on "auto"."""
+        """The JSON for DeepSpeed. An "auto" that we do not fill in takes DeepSpeed's default."""
         config = copy.deepcopy(self.json)
         # Both have become settings: the run's own AdamW and schedule carry them out.
         config.pop("optimizer", None)
@@ -150,10 +149,10 @@ class EngineConfig:
             config.setdefault(precision, {})["enabled"] = settings.precision == precision
         config["fp16"]["auto_cast"] = False  # the inputs are token ids
         if not self.grad_accum_dtype:
-            dtype = automatic_accumulation(settings, processes, self.stage, self.offload)
+            dtype = default_grad_accum_dtype(settings, processes, self.zero_stage, self.offload)
             config["data_types"] = {"grad_accum_dtype": dtype}
         zero = config["zero_optimization"]
-        zero["stage"] = self.stage
+        zero["stage"] = self.zero_stage
         bucket = automatic_bucket(size.parameters, size.largest_tensor)
         automatic = {
             # ZeRO allocates two whole buckets, however few gradients an adapter has.
@@ -201,21 +200,21 @@ class EngineConfig:
         return "fp16" if switches.get("fp16") == "auto" else "fp32"
 
     def _apply_global_batch(self, settings: Settings, processes: int) -> Settings:
-        if not (total := settings.global_batch) or settings.batch_size == AUTO_BATCH:
+        if not (global_batch := settings.global_batch) or settings.batch_size == AUTO_BATCH:
             return settings
         if "batch_size" not in settings.given:
-            size = max(1, total // (processes * settings.grad_accum))
+            size = max(1, global_batch // (processes * settings.grad_accum))
             settings = settings.with_choices(batch_size=size)
         if "grad_accum" not in settings.given:
-            turns = max(1, total // (processes * settings.batch_size))
-            settings = settings.with_choices(grad_accum=turns)
-        if (made := settings.windows_per_step(processes)) == total:
+            grad_accum = max(1, global_batch // (processes * settings.batch_size))
+            settings = settings.with_choices(grad_accum=grad_accum)
+        if (made := settings.windows_per_step(processes)) == global_batch:
             return settings
         ours = f"--batch_size {settings.batch_size} x --grad_accum {settings.grad_accum}"
         ours += f" x {console.count(processes, 'process', 'processes')} makes {made}"
         if self.json.get("train_batch_size", "auto") != "auto":
-            raise _conflict(f"train_batch_size in {self.label} is {total}", ours)
-        raise UserError(f"--global_batch is {total}, but {ours}. Change one of them.")
+            raise _conflict(f"train_batch_size in {self.label} is {global_batch}", ours)
+        raise UserError(f"--global_batch is {global_batch}, but {ours}. Change one of them.")
 
     def _take_launcher_options(self) -> None:
         for variable, key in _LAUNCHER_ZERO.items():
@@ -236,13 +235,13 @@ def automatic_bucket(parameters: int, largest_tensor: int) -> int:
     return min(max(largest_tensor, parameters // 6), 200_000_000)
 
 
-def automatic_accumulation(settings: Settings, processes: int, stage: int, offload: bool) -> str:
+def default_grad_accum_dtype(settings: Settings, processes: int, stage: int, offload: bool) -> str:
     """The type in which to add up a step's gradients; a 16-bit sum rounds at every batch.
 
     fp32 is chosen where it costs a card little. Under ZeRO-1 it would double the whole gradient,
     and under ZeRO-2's offload it would bring the sum from the host back to the card.
     """
-    if settings.reading == FIRST_READING:  # a run of the first release stays on its curve
+    if not settings.fp32_grad_accum:
         return settings.precision
     # While --batch_size auto searches, only the global batch tells that there will be several.
     several_batches = (

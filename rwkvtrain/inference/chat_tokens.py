@@ -3,7 +3,7 @@
 from rwkvtrain.data.readers.messages import Conversation, Message
 from rwkvtrain.data.tokenization import chat
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.inference.reading import shared_length
+from rwkvtrain.inference.prefix_cache import shared_length
 
 WHERE = "The chat"
 

@@ -28,5 +28,5 @@ class SpikeCounter:
         return [int(total) for total in self._totals]
 
     def _count(self, index: int, _: object, __: object, outputs: Any) -> None:
-        fired = outputs[0].base - self._streams.pop() > 0.5  # the kernel has added them already
+        fired = outputs[0].x - self._streams.pop() > 0.5  # the kernel has added them already
         self._totals[index] += (fired.sum(-1) * self.counted).sum()

@@ -9,7 +9,7 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.inference import sampling
-from rwkvtrain.inference.reading import Reader
+from rwkvtrain.inference.prefix_cache import PrefixCache
 from rwkvtrain.models.interface import Model
 
 
@@ -23,7 +23,7 @@ def continuation(model: Model, prompt: str, settings: Settings) -> Iterator[str]
         tokens = tokenizer.started(tokenizer.encode(prompt or "\n")).tolist()
     for loss in check_prompt(model, tokens):
         console.warn(loss)
-    drawn = sampling.sample_tokens(Reader(model), tokens, tokenizer.vocab_size, settings)
+    drawn = sampling.sample_tokens(PrefixCache(model), tokens, tokenizer.vocab_size, settings)
     return text_of(drawn, tokens, tokenizer, end_tokens(model), settings.stop)
 
 

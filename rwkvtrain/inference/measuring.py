@@ -42,16 +42,16 @@ def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
                 "precision": settings.precision,
                 **(text.protocol if text else {}),
             }
-            facts = protocol | {"tasks": settings.tasks, "limit": settings.limit}
-            rendezvous.agree({key: str(value) for key, value in facts.items()})
+            shared = protocol | {"tasks": settings.tasks, "limit": settings.limit}
+            rendezvous.agree({key: str(value) for key, value in shared.items()})
             size = _batch_size(model, settings, device, rendezvous)
             model.cast(device, hardware.DTYPES[settings.precision]).eval()
             result: dict[str, Any] = {}
             if tasks:
-                from rwkvtrain.inference.benchmarks import answerer, harness
+                from rwkvtrain.inference.benchmarks import harness, lm_eval_model
 
-                asked = answerer.Answerer(model, settings, size, rendezvous)
-                result["tasks"], protocol["tasks"] = harness.run(asked, tasks, settings.limit)
+                lm = lm_eval_model.LmEvalModel(model, settings, size, rendezvous)
+                result["tasks"], protocol["tasks"] = harness.run(lm, tasks, settings.limit)
             if text and flag:
                 result = perplexity.measure(model, text, settings, size, rendezvous) | result
                 protocol |= {"bytes": result.pop("bytes"), "words": result.pop("words")}
@@ -71,4 +71,6 @@ def _batch_size(
 ) -> int:
     if settings.batch_size != AUTO_BATCH:
         return settings.batch_size
-    return min(rendezvous.exchange("batch", batching.largest_for_scoring(model, settings, device)))
+    return min(
+        rendezvous.all_gather("batch", batching.largest_for_scoring(model, settings, device))
+    )

@@ -10,18 +10,18 @@ import torch
 from rwkvtrain.base import caller, console, hardware
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config import flags
-from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading
-from rwkvtrain.data.parts import Part
+from rwkvtrain.data.readers import versions
 from rwkvtrain.data.rows import Rows, scoring_rows
+from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.inference.speaker import Speaker
+from rwkvtrain.inference.text_generator import TextGenerator, with_generation
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening, probe
 from rwkvtrain.models.io.weights import StoredModel
-from rwkvtrain.models.spec import GPT, ModelSpec
+from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import choice
 from rwkvtrain.ops.backend import Backend
 
@@ -37,26 +37,25 @@ def load_model(
     t_max: int = 1024,
     base_model: str | os.PathLike[str] | None = None,
     quant: str | None = None,
-) -> Model:
+) -> TextGenerator:
     """Open anything that --load_model takes, in fp32 and in eval mode.
 
     An adapter is merged in, unless the base is in four bits: as it was trained, or by `quant`.
 
     `model(tokens, state=None)` takes ids shaped (batch, time) and returns `(logits, state)`.
     `model.generate(prompt)` and `model.chat(messages)` make text, through `model.tokenizer`.
-    If a file may be RWKV-4 or SpikeGPT, each reading is scored on built-in English text, for
+    If a file may be RWKV-4 or SpikeGPT, each variant is scored on built-in English text, for
     which `tokenizer` is needed unless the vocabulary's size gives it away.
     """
     named = {"model_type": model_type, "spike_embedding": spike_embedding, "tokenizer": tokenizer}
     named |= {"load_model": source, "kernel": kernel, "base_model": base_model}
     settings = flags.parse("generate", keywords={**named, "t_max": t_max, "quant": quant})
-    place = _device_named(device)
+    target_device = _device_named(device)
     with caller.isolated():
         stored = opening.read_stored(settings.model)
-        if stored.reading == FIRST_READING:
-            settings = _as_first_trained(stored, settings)
-        model = open_stored(stored, settings, place, builtin_probe(stored, settings))
-        return model.cast(place, torch.float32).eval()
+        settings = _as_trained(stored, settings)
+        model = open_stored(stored, settings, target_device, builtin_probe(stored, settings))
+        return with_generation(model.cast(target_device, torch.float32).eval())
 
 
 def _device_named(device: str | torch.device) -> torch.device:
@@ -79,8 +78,8 @@ def load_for_sampling(settings: Settings) -> Model:
     def probe_text() -> Rows:
         if not settings.data_file:
             return opening.english_rows(tokenizer)
-        part = Part.whole(loading.load(settings.data, "data_file", tokenizer))
-        return scoring_rows(part, probe.LENGTH, probe.LENGTH, "--data_file")
+        subset = Subset.whole(loading.load(settings.data, "data_file", tokenizer))
+        return scoring_rows(subset, probe.LENGTH, probe.LENGTH, "--data_file")
 
     start_kernels(settings, device, stored.spec)
     model = open_stored(stored, settings, device, probe_text)
@@ -90,7 +89,7 @@ def load_for_sampling(settings: Settings) -> Model:
 
 def builtin_probe(stored: StoredModel, settings: Settings) -> Callable[[], Rows | None]:
     def english() -> Rows | None:
-        allowed = [spec for spec in stored.spec.readings() if spec.agrees_with(settings.model)]
+        allowed = [spec for spec in stored.spec.variants() if spec.agrees_with(settings.model)]
         known = settings.tokenizer or stored.tokenizer or stored.spec.vocab_size == 256
         if len(allowed) == 1 and not known:
             return None  # not worth a download, or an error, just to second-guess the caller
@@ -106,7 +105,7 @@ def check_window(spec: ModelSpec, settings: Settings) -> None:
             f"Use --ctx_len {spec.positions} or less."
         )
     for flag in ("segment_len", "carry_state"):
-        if spec.family == GPT and getattr(settings, flag):
+        if getattr(settings, flag) and not family_of(spec).is_recurrent:
             raise UserError(
                 f"--{flag} needs a recurrent state, which GPT-style models lack. Drop it."
             )
@@ -130,20 +129,21 @@ def for_inference(settings: Settings) -> tuple[Settings, torch.device, StoredMod
     stored = opening.read_stored(settings.model)
     settings = settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len)
     check_window(stored.spec, settings)
-    if stored.reading == FIRST_READING:
-        settings = _as_first_trained(stored, settings)
+    settings = _as_trained(stored, settings)
     return settings.with_choices(precision=precision), device, stored
 
 
-def _as_first_trained(stored: StoredModel, settings: Settings) -> Settings:
+def _as_trained(stored: StoredModel, settings: Settings) -> Settings:
     """A model of the first release never saw BOS here, and had other text held out."""
+    if versions.reader_of(stored.data_version).adds_bos:
+        return settings
     if stored.tokenizer and stored.tokenizer.start_of_document:
         stored.tokenizer.start_of_document = ()
         console.say(f"{stored.name} was trained without BOS by an earlier release, so it gets none")
     if not settings.valid_fraction:
         return settings
     console.say("The data is read and split as by the earlier release that trained this model")
-    return dataclasses.replace(settings, reading=FIRST_READING)
+    return dataclasses.replace(settings, data_version=stored.data_version)
 
 
 def tokenizer_of(stored: StoredModel, settings: Settings) -> Tokenizer:
@@ -164,5 +164,4 @@ def open_stored(
     # Bound to the vocabulary alone, so that the model does not keep its files mapped.
     vocabulary = opening.vocabulary_of(stored)
     model.find_tokenizer = functools.partial(loading.choose_tokenizer, settings.data, vocabulary)
-    model.speaker = Speaker()
     return model

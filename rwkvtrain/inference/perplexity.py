@@ -1,4 +1,4 @@
-"""Score a model on a text. Processes share out the windows, and need no process group."""
+"""Score a model on a text. Each process takes a shard of the windows, without a process group."""
 
 import dataclasses
 import math
@@ -13,42 +13,43 @@ from rwkvtrain.base.errors import RunError, UserError
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading, rows, training_data
 from rwkvtrain.data.mixture import JoinedRows
-from rwkvtrain.data.parts import Part
+from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.inference import scoring
 from rwkvtrain.inference.firing_rates import SpikeCounter
 from rwkvtrain.inference.scoring import Score
+from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening
 from rwkvtrain.models.io.weights import StoredModel
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import NextTokenObjective
 
 
 @dataclasses.dataclass(frozen=True)
-class Text:
+class EvalText:
     tokenizer: Tokenizer
-    parts: list[Part]  # one for each source of a mixture
+    subsets: list[Subset]  # one for each source of a mixture
     windows: rows.Rows
     protocol: dict[str, Any]
 
 
-def read_text(settings: Settings, flag: str, stored: StoredModel) -> Text:
+def read_text(settings: Settings, flag: str, stored: StoredModel) -> EvalText:
     """The sources that `flag` names."""
     held_out = settings.valid_fraction if flag == "data_file" else None
     split = "train" if held_out else "valid" if flag == "valid_file" else "test"
     tokenizer = loading.choose_tokenizer(settings.data, opening.vocabulary_of(stored), flag, split)
     name = " ".join(getattr(settings, flag)[:3])
     if held_out:
-        by_source = training_data.held_out_parts(settings.data, tokenizer)
+        by_source = training_data.held_out_subsets(settings.data, tokenizer)
         _compare_with_training(training_data.fingerprint(by_source), settings, stored)
         chosen = list(by_source.values())
     else:
-        chosen = [Part.whole(loading.load(settings.data, flag, tokenizer, split))]
-    for part in chosen:
-        loading.check_ids(part.corpus, tokenizer, stored.spec.vocab_size, name)
-    chosen = [_as_scored(part, settings) for part in chosen]
-    hashes = [part.corpus.facts.fingerprint for part in chosen]
+        chosen = [Subset.whole(loading.load(settings.data, flag, tokenizer, split))]
+    for subset in chosen:
+        loading.check_ids(subset.corpus, tokenizer, stored.spec.vocab_size, name)
+    chosen = [_as_scored(subset, settings) for subset in chosen]
+    hashes = [subset.corpus.metadata.fingerprint for subset in chosen]
     protocol = {
         "data_hash": hashes[0] if len(hashes) == 1 else files.digest(hashes),
         "valid_fraction": held_out,
@@ -57,14 +58,18 @@ def read_text(settings: Settings, flag: str, stored: StoredModel) -> Text:
         "carry_state": settings.carry_state,
         "window_start": "text" if all(x.corpus.window_start is None for x in chosen) else "bos",
     }
-    each = [_windows(part, settings, name) for part in chosen]
-    return Text(tokenizer, chosen, each[0] if len(each) == 1 else JoinedRows(each), protocol)
+    each = [_windows(subset, settings, name) for subset in chosen]
+    return EvalText(tokenizer, chosen, each[0] if len(each) == 1 else JoinedRows(each), protocol)
 
 
-def _as_scored(part: Part, settings: Settings) -> Part:
-    if settings.carry_state or part.corpus.facts.chat:  # no window starts in the middle of a text
-        return dataclasses.replace(part, corpus=dataclasses.replace(part.corpus, window_start=None))
-    return part
+def _as_scored(subset: Subset, settings: Settings) -> Subset:
+    if (
+        settings.carry_state or subset.corpus.metadata.chat
+    ):  # no window starts in the middle of a text
+        return dataclasses.replace(
+            subset, corpus=dataclasses.replace(subset.corpus, window_start=None)
+        )
+    return subset
 
 
 def _compare_with_training(fingerprint: str, settings: Settings, stored: StoredModel) -> None:
@@ -84,13 +89,13 @@ def _compare_with_training(fingerprint: str, settings: Settings, stored: StoredM
 
 
 def measure(
-    model: Model, text: Text, settings: Settings, batch_size: int, rendezvous: Rendezvous
+    model: Model, text: EvalText, settings: Settings, batch_size: int, rendezvous: Rendezvous
 ) -> dict[str, Any]:
     """This leaves hooks on a SpikeGPT, which is then good for nothing else."""
     score, spikes = _score(model, text.windows, settings, batch_size, rendezvous)
     if not math.isfinite(score.loss):
         raise RunError("The loss is not finite: the model overflows. Try --precision fp32.")
-    result = scoring.figures(score, text.parts, text.tokenizer)
+    result = scoring.figures(score, text.subsets, text.tokenizer)
     if model.spec.spiking:
         rates = spikes.reshape(-1, 2) / (score.tokens * model.spec.n_embd)
         layers = [{"att": att, "ffn": ffn} for att, ffn in rates.tolist()]
@@ -98,14 +103,14 @@ def measure(
     return result
 
 
-def _windows(part: Part, settings: Settings, name: str) -> rows.Rows:
+def _windows(subset: Subset, settings: Settings, name: str) -> rows.Rows:
     stride = settings.stride or settings.ctx_len
-    if settings.carry_state and (stride != settings.ctx_len or part.corpus.facts.chat):
+    if settings.carry_state and (stride != settings.ctx_len or subset.corpus.metadata.chat):
         raise UserError(
             "--carry_state reads plain text straight through, so it takes no --stride or chat data."
         )
-    windows = rows.scoring_rows(part, settings.ctx_len, stride, name)
-    console.say(f"Data: {name}, {loading.describe(part, windows)}")
+    windows = rows.scoring_rows(subset, settings.ctx_len, stride, name)
+    console.say(f"Data: {name}, {loading.describe(subset, windows)}")
     return windows
 
 
@@ -117,20 +122,20 @@ def _score(
     world, device = rendezvous.world, next(model.parameters()).device
     if settings.carry_state:
         world, size = World(), 1  # each window needs the one before, so rank 0 takes them all
-    objective = Objective(model).eval()
-    counter, state, share = SpikeCounter(model), None, Score(0.0, 0)
+    objective = NextTokenObjective(model).eval()
+    counter, state, local = SpikeCounter(model), None, Score(0.0, 0)
 
-    def entropy(batch: rows.Row) -> torch.Tensor:
+    def eval_step(batch: Batch) -> torch.Tensor:
         nonlocal state
-        inputs, targets = (torch.from_numpy(array).to(device) for array in batch)
-        counter.counted = targets != rows.IGNORE
-        _, nats, after = objective.score(inputs, targets, state)
+        batch = batch.to(device)
+        counter.counted = batch.labels != rows.IGNORE
+        loss, after = objective.from_state(batch, state)
         state = after if settings.carry_state else None
-        return nats
+        return loss.sums
 
     if world.rank == rendezvous.world.rank:
         with console.progress("Scoring", len(windows)) as advance:
-            share = scoring.score_share(windows, entropy, size, world, advance=advance)
-    shares = rendezvous.exchange("score", [share.nats, share.tokens, *counter.totals()])
-    nats, tokens, *spikes = map(math.fsum, zip(*shares, strict=True))
-    return Score(nats, round(tokens)), np.array(spikes)
+            local = scoring.score_shard(windows, eval_step, size, world, advance=advance)
+    by_rank = rendezvous.all_gather("score", [local.nll_sum, local.tokens, *counter.totals()])
+    nll_sum, tokens, *spikes = map(math.fsum, zip(*by_rank, strict=True))
+    return Score(nll_sum, round(tokens)), np.array(spikes)

@@ -9,8 +9,8 @@ from contextlib import suppress
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError
 
-LONGEST = 1 << 24  # characters in a prompt or a turn
-PATIENCE = 10.0  # seconds
+MAX_CHARACTERS = 1 << 24  # characters in a prompt or a turn
+WAIT_SECONDS = 10.0  # seconds
 
 
 def is_terminal() -> bool:
@@ -35,11 +35,11 @@ def lines(encoding: str | None) -> Iterator[str]:
     with suppress(OSError):  # nohup leaves a stdin that cannot be read
         encoding = _decode_as(encoding)
         try:
-            line = sys.stdin.readline(LONGEST + 1).removeprefix("\ufeff")
+            line = sys.stdin.readline(MAX_CHARACTERS + 1).removeprefix("\ufeff")
             while line:
                 _check_length(len(line))
                 yield line
-                line = sys.stdin.readline(LONGEST + 1)
+                line = sys.stdin.readline(MAX_CHARACTERS + 1)
         except UnicodeError:
             raise UserError(
                 f"The piped text is not valid {encoding}. Name its encoding, such as --encoding "
@@ -53,6 +53,7 @@ def _decode_as(encoding: str | None) -> str | None:
     if encoding == "raw":
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
         return encoding
+    # Windows PowerShell pipes and redirects UTF-16, with a byte order mark.
     head = sys.stdin.buffer.peek(4) if isinstance(sys.stdin.buffer, io.BufferedReader) else b""
     encoding = files.marked_encoding(head) or encoding or "utf-8"
     sys.stdin.reconfigure(encoding=encoding, errors="strict", newline=None)
@@ -60,17 +61,22 @@ def _decode_as(encoding: str | None) -> str | None:
 
 
 def _stays_silent() -> bool:
-    """Programs that start others often leave them a pipe that they never write to or close."""
+    """A program that starts `generate` may leave it a pipe that it never writes to or closes.
+
+    The first release never read stdin, so waiting for ever would hang such programs.
+    """
     with suppress(OSError, TypeError, ValueError):  # it is closed, or is no file
-        if not select.select([sys.stdin], [], [], PATIENCE)[0]:
+        if not select.select([sys.stdin], [], [], WAIT_SECONDS)[0]:
             console.warn(
-                f"Nothing was piped in for {PATIENCE:.0f} seconds, so there is no prompt. To wait "
-                'for a slow program, pass --prompt "$(PROGRAM)".'
+                f"Nothing was piped in for {WAIT_SECONDS:.0f} seconds, so there is no prompt. "
+                'To wait for a slow program, pass --prompt "$(PROGRAM)".'
             )
             return True
     return False
 
 
 def _check_length(characters: int) -> None:
-    if characters > LONGEST:
-        raise UserError(f"The piped text is over {LONGEST:,} characters. Pass a shorter prompt.")
+    if characters > MAX_CHARACTERS:
+        raise UserError(
+            f"The piped text is over {MAX_CHARACTERS:,} characters. Pass a shorter prompt."
+        )

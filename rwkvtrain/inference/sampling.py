@@ -9,12 +9,12 @@ from torch import Tensor
 from rwkvtrain.base.errors import RunError
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.tokenization.tokenizers import UNKNOWN, Tokenizer
-from rwkvtrain.inference.reading import Reader
+from rwkvtrain.inference.prefix_cache import PrefixCache
 
 _CONTEXT_TOKENS = 8
 
 
-class Sampler:
+class TokenSampler:
     """Draws the tokens of one text. Ids from `vocab_size` on are padding, and are never drawn."""
 
     def __init__(self, prompt: list[int], vocab_size: int, settings: Settings) -> None:
@@ -34,20 +34,20 @@ class Sampler:
 
 
 def sample_tokens(
-    reader: Reader, prompt: list[int], vocab_size: int, settings: Settings
+    cache: PrefixCache, prompt: list[int], vocab_size: int, settings: Settings
 ) -> Iterator[int]:
-    sampler, limit = Sampler(prompt, vocab_size, settings), reader.model.spec.positions
+    sampler, limit = TokenSampler(prompt, vocab_size, settings), cache.model.spec.positions
     # A long prompt keeps all that fits. Later, it starts again from the newer half.
     window = prompt[-limit:]
-    token = sampler.draw(reader.read(window))
+    token = sampler.draw(cache.prefill(window))
     yield token
     for _ in range(settings.max_new_tokens - 1):
         window.append(token)
         if 0 < limit < len(window):
             window = window[-math.ceil(limit / 2) :]
-            token = sampler.draw(reader.read(window))
+            token = sampler.draw(cache.prefill(window))
         else:
-            token = sampler.draw(reader.append(token))
+            token = sampler.draw(cache.decode(token))
         yield token
 
 
@@ -57,10 +57,12 @@ def pick(logits: Tensor, settings: Settings, generator: torch.Generator) -> int:
     if settings.temperature == 0:
         return int(logits.argmax())
     scaled = (logits - logits.max()) / settings.temperature
-    chances, ids = scaled.softmax(0).sort(descending=True, stable=True)
-    chances = chances[: settings.top_k or None]
-    chances = chances[chances.cumsum(0) - chances < settings.top_p * chances.sum()]
-    return int(ids[torch.multinomial(chances, 1, generator=generator)])
+    probabilities, ids = scaled.softmax(0).sort(descending=True, stable=True)
+    probabilities = probabilities[: settings.top_k or None]
+    probabilities = probabilities[
+        probabilities.cumsum(0) - probabilities < settings.top_p * probabilities.sum()
+    ]
+    return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
 
 
 def stream_text(tokens: Iterable[int], prompt: list[int], tokenizer: Tokenizer) -> Iterator[str]:

@@ -5,17 +5,15 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rwkvtrain.base import console
 from rwkvtrain.data import loading
-from rwkvtrain.data.parts import Part
-from rwkvtrain.data.rows import IGNORE, Row, Rows, collate
+from rwkvtrain.data.rows import RowCounts, Rows
+from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.rendezvous import World
-from rwkvtrain.models.interface import Model
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.batch import Batch
 
 _LABELS = {
     "loss": "loss (nats per token)",
@@ -27,63 +25,48 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class Score:
-    nats: float
+    nll_sum: float
     tokens: int
 
     @property
     def loss(self) -> float:
-        return self.nats / self.tokens
+        return self.nll_sum / self.tokens
 
 
 def total(scores: Collection[Score]) -> Score:
-    return Score(sum(score.nats for score in scores), sum(score.tokens for score in scores))
+    return Score(sum(score.nll_sum for score in scores), sum(score.tokens for score in scores))
 
 
-def score_share(
+def score_shard(
     rows: Rows,
-    entropy: Callable[[Row], Tensor],
+    eval_step: Callable[[Batch], Tensor],
     batch_size: int,
     world: World,
-    most_rows: int | None = None,
+    max_rows: int | None = None,
     advance: Callable[[int], object] = console.ignore,
 ) -> Score:
-    """This process's share. All make the same number of calls, which ZeRO-3 needs."""
-    count = min(len(rows), most_rows or len(rows))
-    nats, tokens = 0.0, 0
+    """This rank's rows. Every rank makes the same number of calls, which ZeRO-3 needs."""
+    count = min(len(rows), max_rows or len(rows))
+    nll_sum, tokens = 0.0, 0
     for start in range(0, count, batch_size * world.size):
         first = start + world.rank * batch_size
-        chosen = range(first, min(first + batch_size, count))
-        batch = collate([rows.row(index * len(rows) // count) for index in chosen])
-        nats += entropy(batch).item()
-        tokens += int((batch[1] != IGNORE).sum())
+        indices = range(first, min(first + batch_size, count))
+        chosen = [rows.row(index * len(rows) // count) for index in indices]
+        nll_sum += eval_step(Batch.collate(chosen)).item()
+        tokens += RowCounts.of(chosen).scored_tokens
         advance(min(batch_size * world.size, count - start))
-    return Score(nats, tokens)
+    return Score(nll_sum, tokens)
 
 
-def log_probabilities(model: Model, rows: Sequence[Row], batch_size: int) -> list[float]:
-    """Of each row's scored targets, in nats. Rows of like length are scored together."""
-    objective, device = Objective(model), next(model.parameters()).device
-    order = sorted(range(len(rows)), key=lambda index: -len(rows[index][0]))
-    found: dict[int, float] = {}
-    for start in range(0, len(rows), batch_size):
-        chosen = order[start : start + batch_size]
-        batch = collate([rows[index] for index in chosen])
-        inputs, targets = (torch.from_numpy(array).to(device) for array in batch)
-        found.update(
-            zip(chosen, objective.log_probabilities(inputs, targets).tolist(), strict=True)
-        )
-    return [found[index] for index in range(len(rows))]
-
-
-def figures(score: Score, parts: Sequence[Part], tokenizer: Tokenizer) -> dict[str, Any]:
+def figures(score: Score, subsets: Sequence[Subset], tokenizer: Tokenizer) -> dict[str, Any]:
     """The score of the whole of these parts: per token, per byte and per word."""
-    sizes = [loading.scored_text_size(part, tokenizer) for part in parts]
+    sizes = [loading.scored_text_size(subset, tokenizer) for subset in subsets]
     size, words = (None if None in each else sum(each) for each in zip(*sizes, strict=True))
     return {
         "loss": score.loss,
         "ppl": perplexity(score.loss),
-        "bits_per_byte": score.nats / math.log(2) / size if size else None,
-        "word_ppl": perplexity(score.nats / words) if words else None,
+        "bits_per_byte": score.nll_sum / math.log(2) / size if size else None,
+        "word_ppl": perplexity(score.nll_sum / words) if words else None,
         "tokens": score.tokens,
         "bytes": size,
         "words": words,

@@ -11,9 +11,10 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import AdapterConfig
 from rwkvtrain.models import hub_kernels, new_rows
 from rwkvtrain.models.families import family_of
-from rwkvtrain.models.interface import Model, is_transposed
+from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import keys
-from rwkvtrain.models.layers import HeadMixer
+from rwkvtrain.models.layers import MultiHeadTimeMix
+from rwkvtrain.models.linear import is_transposed
 from rwkvtrain.models.spec import Adapter, Base
 
 
@@ -52,7 +53,7 @@ def attach(model: Model, adapter: Adapter, seed: int = 0) -> None:
             )
         model.spec = dataclasses.replace(model.spec, tuned_state=True)
         for mixer in model.modules():
-            if isinstance(mixer, HeadMixer):
+            if isinstance(mixer, MultiHeadTimeMix):
                 mixer.add_initial_state().requires_grad_()
     if adapter.new_ids:
         new_rows.train_apart(model, adapter.new_ids)

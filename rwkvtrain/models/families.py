@@ -4,7 +4,7 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import ModelConfig
 from rwkvtrain.models import huggingface, rwkv4, rwkv5, rwkv7
 from rwkvtrain.models.family import Family
-from rwkvtrain.models.spec import GPT, ModelSpec, family_named_by, new_head_size
+from rwkvtrain.models.spec import ModelSpec, family_named_by, new_head_size
 
 # A file belongs to the first whose marker it has, so later versions stand before earlier ones.
 _ALL = (
@@ -43,5 +43,5 @@ def new_spec(config: ModelConfig, tokenizer_size: int) -> ModelSpec:
         binary_embedding=spiking and config.spike_embedding != "real",
         head_size=new_head_size(config) if family.has_heads else 0,
         ranks=family.ranks(width),
-        positions=config.ctx_len if family.name == GPT else 0,
+        positions=0 if family.is_recurrent else config.ctx_len,
     )

@@ -14,8 +14,8 @@ Shapes = dict[str, tuple[int, ...]]
 class BlockCost:
     """One block's needs, for `plan`. A vector is one token's numbers at the model's width."""
 
-    fp32_vectors: float  # kept for backward
-    narrow_vectors: float  # kept in the type of the matrix products, besides the hidden layer
+    fp32_vectors: float  # saved for backward
+    compute_vectors: float  # saved in the dtype of the matrix products, besides the hidden layer
     launches: int
     recurrence_flops: int = 0  # per token and element of the state
 
@@ -26,10 +26,15 @@ class Family:
     cost: BlockCost
     defaults: Mapping[str, float] = field(default_factory=dict)  # of settings, by their names
     # Multiples of the learning rate, by the last part of a weight's name.
-    rate_scales: Mapping[str, float] = field(default_factory=dict)
-    rate_scales_from_scratch: Mapping[str, float] = field(default_factory=dict)
+    lr_scales: Mapping[str, float] = field(default_factory=dict)
+    lr_scales_from_scratch: Mapping[str, float] = field(default_factory=dict)
+    is_recurrent: bool = True  # so it takes a text of any length, and hands on a state
+    hub_tags: tuple[str, ...] = ("rwkv",)
     # Why transformers cannot run it, as the end of "transformers' RWKV ...".
     not_in_transformers: str | None = None
+    not_in_pth: str | None = None  # the refusal, with its cure
+    gguf_architecture: str | None = None
+    not_in_gguf: str | None = None  # a better cure than to write a .pth
 
     # The rest is for families that run on our own block stack.
     time_mix: Callable[[ModelSpec, int], Any] | None = None
@@ -49,6 +54,11 @@ class Family:
     unused_weights: Callable[[ModelSpec], Shapes] = lambda spec: {}
     # What to tell whoever exports a tuned state to `path`.
     state_advice: str | None = None
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it runs on our own block stack, and not in transformers' code."""
+        return self.time_mix is not None
 
     @property
     def has_heads(self) -> bool:

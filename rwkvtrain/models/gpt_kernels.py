@@ -41,12 +41,12 @@ def _grouped_attention_fused() -> Iterator[None]:
     """
     from transformers.integrations import sdpa_attention
 
-    stays_grouped: Any = getattr(sdpa_attention, "use_gqa_in_sdpa", None)
+    use_gqa: Any = getattr(sdpa_attention, "use_gqa_in_sdpa", None)
 
-    def stays_grouped_if_fused(mask: Tensor | None, key: Tensor, *others: Tensor) -> bool:
-        return _has_grouped_kernel(key) and stays_grouped(mask, key, *others)
+    def use_gqa_if_fused(mask: Tensor | None, key: Tensor, *others: Tensor) -> bool:
+        return _has_grouped_kernel(key) and use_gqa(mask, key, *others)
 
-    with replaced(sdpa_attention, "use_gqa_in_sdpa", stays_grouped_if_fused):
+    with replaced(sdpa_attention, "use_gqa_in_sdpa", use_gqa_if_fused):
         yield
 
 

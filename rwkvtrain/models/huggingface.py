@@ -29,10 +29,16 @@ _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by model and tran
 
 GPT_FAMILY = Family(
     GPT,
-    # The rest of what it keeps is read off its layers.
-    cost=BlockCost(fp32_vectors=2, narrow_vectors=0, launches=60),
+    # The rest of its activations is read off its layers.
+    cost=BlockCost(fp32_vectors=2, compute_vectors=0, launches=60),
     # These models are not trained with the penalty, and it would undo what they know.
     defaults={"logit_penalty": 0.0},
+    is_recurrent=False,
+    hub_tags=(),
+    not_in_pth="A .pth holds RWKV models only. For this one, name a folder or a .safetensors file "
+    "as --output.",
+    not_in_gguf="Only RWKV-6 and 7 are written as GGUF. Export this model to a folder, and run "
+    "llama.cpp's `convert_hf_to_gguf.py FOLDER --outfile model.gguf` on that.",
 )
 
 
@@ -48,7 +54,10 @@ class HuggingFaceModel(Model):
             names, text = ("bos_token_id", "eos_token_id"), inner.config.get_text_config()
             self._generation_config = {name: getattr(text, name, None) for name in names}
         self.end_tokens = frozenset(hf_config.end_tokens(self._generation_config))
-        self.plain_head = inner.device.type == "meta" or _has_plain_head(inner.eval())
+        self.has_linear_head = inner.device.type == "meta" or _has_linear_head(inner.eval())
+        text_config = inner.config.get_text_config()
+        self.attention_heads = getattr(text_config, "num_attention_heads", 0)
+        self.has_fused_attention = text_config._attn_implementation != "eager"
         self.train()
 
     @classmethod
@@ -104,6 +113,10 @@ class HuggingFaceModel(Model):
         return self.inner.get_output_embeddings()
 
     @property
+    def architecture(self) -> str:
+        return type(self.inner).__name__
+
+    @property
     def embedding(self) -> nn.Embedding:
         return self.inner.get_input_embeddings()
 
@@ -128,19 +141,20 @@ class HuggingFaceModel(Model):
             for name, child in module.named_children():
                 if type(child).__name__ == "NewGELUActivation":
                     setattr(module, name, nn.GELU("tanh"))
-        super().configure(runtime)  # after that, since LoRA's dropout has a rate of its own
+        super().configure(runtime)  # after that, since LoRA's dropout has its own probability
         if runtime.grad_cp:
             enable = getattr(self.inner, "activation_checkpointing_enable", None)  # the newer name
-            draws = bool(runtime.dropout or runtime.lora_dropout)
-            options = {"use_reentrant": False, "preserve_rng_state": draws}
+            uses_rng = bool(runtime.dropout or runtime.lora_dropout)
+            options = {"use_reentrant": False, "preserve_rng_state": uses_rng}
             with _explained("--grad_cp"):
                 (enable or self.inner.gradient_checkpointing_enable)(options)
 
-    def kernels_chosen(self) -> AbstractContextManager[None]:
+    def library_patches(self) -> AbstractContextManager[None]:
         return portable_kernels()
 
     def compile_blocks(self) -> None:
         """They share one compiled program, which is far quicker to build than the whole model."""
+        console.say("The blocks are compiled on first use, which may take a minute")
         stacks = [module for module in self.inner.modules() if isinstance(module, nn.ModuleList)]
         blocks = next((stack for stack in stacks if len(stack) == self.spec.n_layer), None)
         if blocks is None:
@@ -148,11 +162,13 @@ class HuggingFaceModel(Model):
         for block in blocks:
             block.forward = torch.compile(block.forward)
 
-    def _is_only_multiplied(self, name: str) -> bool:
+    def is_matmul_weight(self, name: str) -> bool:
         # The routers of a mixture of experts often leave autocast, and work in fp32.
-        return super()._is_only_multiplied(name) and not {"gate", "router"} & {*name.split(".")}
+        return super().is_matmul_weight(name) and not {"gate", "router"} & {*name.split(".")}
 
-    def hidden(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, None]:
+    def hidden(
+        self, tokens: Tensor, state: Any = None, dropout_seeds: Tensor | None = None
+    ) -> tuple[Tensor, None]:
         with portable_kernels():
             hidden = self.inner.base_model(input_ids=tokens, use_cache=False)[0]
         return hidden.to(self.compute(hidden).dtype), None
@@ -179,8 +195,8 @@ class HuggingFaceModel(Model):
     def write_index(self, folder: Path, shards: dict[str, Any]) -> None:
         """With this and the configs, `from_pretrained` opens our folders too."""
         if len(shards) > 1:
-            places = {key: name for name, keys in shards.items() for key in keys}
-            index = {"metadata": {}, "weight_map": places}
+            weight_map = {key: name for name, keys in shards.items() for key in keys}
+            index = {"metadata": {}, "weight_map": weight_map}
             files.write_json(folder / f"{WEIGHTS[0]}.index.json", index)
 
 
@@ -243,7 +259,7 @@ def default_window(spec: ModelSpec) -> int:
 
 
 @torch.no_grad()
-def _has_plain_head(inner: Any) -> bool:
+def _has_linear_head(inner: Any) -> bool:
     """Plant large logits in the head's place, and see whether the model alters them."""
     head, tokens, seen = inner.get_output_embeddings(), torch.arange(2)[None], []
 

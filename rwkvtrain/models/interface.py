@@ -2,52 +2,30 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.base.mapped import MappedFiles
 from rwkvtrain.config.sections import RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.layers import Compute
+from rwkvtrain.models.linear import is_linear, is_low_rank
 from rwkvtrain.models.nf4 import Nf4Linear
 from rwkvtrain.models.spec import Adapter, ModelSpec
 from rwkvtrain.ops import choice
 from rwkvtrain.ops.backend import Backend
 from rwkvtrain.ops.catalogue import OpsInUse
 
-Same = TypeVar("Same", bound="Model")
-Messages = Sequence[Mapping[str, Any]]
 
-
-def place(parameter: Tensor, device: torch.device, dtype: torch.dtype) -> None:
+def move_weight(parameter: Tensor, device: torch.device, dtype: torch.dtype) -> None:
     """Always a copy, so that nothing stays mapped from a file or shared with another weight."""
     parameter.data = hardware.copy_to(parameter.data, device, dtype).contiguous()
-
-
-def is_transposed(layer: nn.Module) -> bool:
-    return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
-
-
-def is_low_rank(name: str) -> bool:
-    """The bare pairs of matrices in RWKV-6 and 7."""
-    return ".att." in name and name.endswith(("1", "2"))
-
-
-def _is_linear(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear | Nf4Linear) or is_transposed(layer)
-
-
-def matrix_of(layer: Any) -> Tensor:
-    """A linear layer's weight as (outputs, inputs); of one in four bits, only the shape."""
-    if isinstance(layer, Nf4Linear):
-        return torch.empty(layer.shape, device="meta")
-    return layer.weight.T if is_transposed(layer) else layer.weight
 
 
 class Output(NamedTuple):
@@ -55,20 +33,13 @@ class Output(NamedTuple):
     state: Any
 
 
-class Speaker(Protocol):
-    """Makes text with a model. Loading supplies one, since sampling lies above this package."""
-
-    def generate(self, model: "Model", prompt: str, **flags: object) -> str: ...
-
-    def chat(self, model: "Model", messages: Messages, **flags: object) -> str: ...
-
-
 class Model(nn.Module, ABC):
     """`model(tokens, state=None)` gives `(logits, state)`. Pass the state back to go on."""
 
     head: nn.Linear
-    # Whether the logits are exactly `head(hidden)`, so that the loss may take them in slices.
-    plain_head = True
+    # Whether the logits are exactly `head(hidden)`, so that the loss may be fused with the head.
+    has_linear_head = True
+    attention_heads, has_fused_attention = 0, True
     end_tokens: frozenset[int] = frozenset()  # those at which its authors stop generating
     ops_in_use = OpsInUse()
 
@@ -80,50 +51,42 @@ class Model(nn.Module, ABC):
         self.lora_dropout = 0.0
         self.adapter: Adapter | None = None
         self.backend: Backend | None = None  # if set, it overrules `kernel`
-        # If set, each forward reads its blocks' seeds from here instead of drawing them.
-        self.dropout_seeds: Tensor | None = None
         self.find_tokenizer: Callable[[], Tokenizer] | None = None
-        self.speaker: Speaker | None = None
 
     def configure(self, runtime: RuntimeConfig) -> None:
         self.kernel, self.t_max = runtime.kernel, runtime.t_max
         self.dropout, self.grad_cp = runtime.dropout, runtime.grad_cp
         self.segment_len = runtime.segment_len or 0
-        self.lora_dropout = rate = runtime.lora_dropout
+        self.lora_dropout = p = runtime.lora_dropout
         for name, layer in list(self.network.named_modules()):
             if name.endswith(".lora_dropout"):
-                layer.add_module("default", nn.Dropout(rate) if rate else nn.Identity())
+                layer.add_module("default", nn.Dropout(p) if p else nn.Identity())
 
-    def kernels_chosen(self) -> AbstractContextManager[None]:
-        """A forward does this by itself. Enter it around a backward, or to save time on many."""
+    def library_patches(self) -> AbstractContextManager[None]:
+        """Each forward applies them itself. Enter this around a backward that recomputes one."""
         return nullcontext()
+
+    def compile_blocks(self) -> None:
+        raise NotImplementedError
 
     def set_spec(self, spec: ModelSpec) -> None:
         """After a change to the model itself."""
         self.spec = spec
 
+    def write_configs(self, folder: Path, dtype: torch.dtype, tokenizer: Tokenizer | None) -> None:
+        """Whatever else a folder of its weights needs, to be opened again."""
+
+    def write_index(self, folder: Path, shards: dict[str, Any]) -> None:
+        """Likewise, if the weights are in several files."""
+
+    @property
+    def architecture(self) -> str:
+        """As messages name it."""
+        return self.spec.variant
+
     @property
     @abstractmethod
     def embedding(self) -> nn.Embedding: ...
-
-    @property
-    def size(self) -> int:
-        """In weights, of which those in four bits are no parameters."""
-        return sum(parameter.numel() for parameter in self.parameters()) + self.quantized_size
-
-    @property
-    def quantized_size(self) -> int:
-        return sum(layer.shape.numel() for layer in self.modules() if isinstance(layer, Nf4Linear))
-
-    def quantize(self, device: torch.device) -> None:
-        """Put the frozen linear layers into four bits, one at a time. `device` does the work."""
-        mapped = MappedFiles()
-        for name in [name for name, layer in self.network.named_modules() if _is_linear(layer)]:
-            layer: Any = self.network.get_submodule(name)
-            is_its_own = layer is not self.head and ".lora_" not in name
-            if is_its_own and self._is_only_multiplied(f"{name}.weight"):
-                self.network.set_submodule(name, Nf4Linear(matrix_of(layer), layer.bias, device))
-                mapped.release(layer.weight)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -132,27 +95,14 @@ class Model(nn.Module, ABC):
             raise UserError("This model was not loaded from a file, so it has no tokenizer.")
         return self.find_tokenizer()
 
-    def generate(self, prompt: str, **flags: object) -> str:
-        """The text that follows the prompt. Keywords are the sampling flags of `generate`."""
-        return self._speaker().generate(self, prompt, **flags)
-
-    def chat(self, messages: Messages, **flags: object) -> str:
-        """The assistant's next turn after messages with a `role` and a `content`."""
-        return self._speaker().chat(self, messages, **flags)
-
-    def _speaker(self) -> Speaker:
-        if not self.speaker:
-            raise UserError("Only a model from rwkvtrain.load_model can make text.")
-        return self.speaker
-
     def draw_dropout_seeds(self) -> Tensor:
         """One for each block, from torch's generator on the host."""
         return torch.randint(2**31, (self.spec.n_layer,), device="cpu").int()
 
-    def cast(self: Same, device: torch.device, dtype: torch.dtype) -> Same:
-        """Buffers, such as rotary frequencies, keep their type."""
+    def cast(self, device: torch.device, dtype: torch.dtype) -> Self:
+        """Unlike `to`, it leaves buffers, such as rotary frequencies, in their own dtype."""
         for parameter in self.parameters():
-            place(parameter, device, dtype)
+            move_weight(parameter, device, dtype)
         for layer in self.modules():
             if isinstance(layer, Nf4Linear):
                 layer.dtype = dtype
@@ -164,15 +114,17 @@ class Model(nn.Module, ABC):
         return self._predict(tokens, state, last_only)
 
     @abstractmethod
-    def hidden(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
-        """What the head takes, for tokens shaped (batch, time)."""
+    def hidden(
+        self, tokens: Tensor, state: Any = None, dropout_seeds: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """The last hidden states, which the head takes, and the recurrent state after them."""
 
     def _predict(self, tokens: Tensor, state: Any, last_only: bool) -> Output:
         hidden, state = self.hidden(tokens, state)
         return Output(self.head(hidden[:, -1:] if last_only else hidden), state)
 
     def logits(self, tokens: Tensor) -> Tensor:
-        """Without a state, for models whose head is not plain."""
+        """Without a state or a cache. The loss takes these where the head is not linear."""
         return self(tokens).logits
 
     @property
@@ -188,7 +140,7 @@ class Model(nn.Module, ABC):
         return {
             name.removesuffix(".base_layer"): layer
             for name, layer in self.network.named_modules()
-            if _is_linear(layer) and layer is not self.head and ".lora_" not in name
+            if is_linear(layer) and layer is not self.head and ".lora_" not in name
         }
 
     def trained_block_matrices(self) -> dict[str, nn.Parameter]:
@@ -196,41 +148,33 @@ class Model(nn.Module, ABC):
         return {
             name: weight
             for name, weight in self.trained().items()
-            if any(map(str.isdecimal, name.split("."))) and self._is_only_multiplied(name)
+            if any(map(str.isdecimal, name.split("."))) and self.is_matmul_weight(name)
         }
 
-    def matrices(self) -> list[Tensor]:
-        """Every matrix that the tokens are multiplied with, as (outputs, inputs)."""
-        layers: list[Any] = [layer for layer in self.modules() if _is_linear(layer)]
-        found = [matrix_of(layer) for layer in layers]
-        for name, parameter in self.named_parameters():
-            if is_low_rank(name):
-                found += parameter.view(-1, *parameter.shape[-2:]).mT.unbind()
-        return found
-
-    def weight_types(self, compute_dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
-        """What forward converts weights to at every use, so that an engine can do it ahead."""
+    def compute_dtypes(self, autocast_dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
+        """What forward casts each weight to. An engine casts them once for a whole step."""
         return {
-            weight: compute_dtype
+            weight: autocast_dtype
             for name, weight in self.network.named_parameters()
-            if is_low_rank(name) or self._is_only_multiplied(name)
+            if is_low_rank(name) or self.is_matmul_weight(name)
         }
 
-    def _is_only_multiplied(self, name: str) -> bool:
+    def is_matmul_weight(self, name: str) -> bool:
+        """Whether its only use is in a linear layer's product, in autocast's dtype."""
         path, _, attribute = name.rpartition(".")
-        return attribute == "weight" and _is_linear(self.network.get_submodule(path))
+        return attribute == "weight" and is_linear(self.network.get_submodule(path))
 
-    def in_reading_order(self, names: list[str]) -> list[str]:
-        """So that weights which an op takes as one table can be neighbours in memory."""
+    def in_kernel_order(self, names: list[str]) -> list[str]:
+        """The order in a flat parameter that lets `layers.stack_params` skip its copy."""
         return names
 
     def compute(self, like: Tensor) -> Compute:
-        kind = like.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
+        """For a forward on the device of `like`, and in its dtype unless autocast is on."""
+        dtype = hardware.autocast_dtype(like)
         backend = self.backend or (
             choice.choose(self.kernel, self.t_max, like.device, dtype, self.ops_in_use).backend
         )
         recomputed_anyway = self.grad_cp or self.segment_len
         return Compute(
-            backend, dtype, remake_mixes=torch.is_grad_enabled() and not recomputed_anyway
+            backend, dtype, recompute_mixes=torch.is_grad_enabled() and not recomputed_anyway
         )

@@ -1,4 +1,4 @@
-"""What the mixers of every family are built from."""
+"""What the time mix and the channel mix of every RWKV version are built from."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,31 +11,39 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rwkvtrain.models.spec import ModelSpec
-from rwkvtrain.ops import catalogue, recompute
-from rwkvtrain.ops.backend import Backend, Stream
+from rwkvtrain.ops import catalogue
+from rwkvtrain.ops.backend import Backend, Residual
+from rwkvtrain.ops.recompute import recompute_in_backward
 
-# What a layer carries from one call to the next. An empty one starts a text.
-State = dict[str, Tensor]
+# What a layer carries from one call to the next. An empty one starts a sequence.
+LayerState = dict[str, Tensor]
 LARGE_MATRIX = 1 << 20  # elements; to make a smaller one orthogonal takes no time worth saving
 
 
 @dataclass(frozen=True)
 class Compute:
+    """How this forward runs."""
+
     backend: Backend
     dtype: torch.dtype  # of the matrix products; the residual stream is fp32 or better
-    remake_mixes: bool = False  # in backward, instead of keeping them
+    recompute_mixes: bool = False  # in backward, instead of saving them
 
 
 class Norm(nn.LayerNorm):
-    """Works in the residual stream's type, even when DeepSpeed has halved the weights."""
+    """A layer norm in the residual stream's dtype, even when DeepSpeed has cast its weights."""
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
         return F.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
 
 
-class MixingNorm(nn.Module):
-    """A layer norm that also mixes each token with the one before, once for each layer it feeds."""
+class TokenShiftNorm(nn.Module):
+    """`ln1` or `ln2`, fused with the residual addition before it and the token shift after it.
+
+    x = dropout(x + delta)
+    x̃ₜ = layer_norm(xₜ)
+    mixₜ = μ ⊙ x̃ₜ + (1 − μ) ⊙ x̃ₜ₋₁     for each μ in `time_mix`
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -43,41 +51,47 @@ class MixingNorm(nn.Module):
 
     def forward(
         self,
-        stream: Stream,
-        shares: Sequence[Tensor],
-        layers: Sequence[Callable[[Tensor], Tensor]],
-        state: State,
+        residual: Residual,
+        time_mix: Sequence[Tensor],
+        projections: Sequence[Callable[[Tensor], Tensor]],
+        state: LayerState,
         compute: Compute,
     ) -> tuple[Tensor, list[Tensor], Tensor]:
-        """(the settled stream, each layer's output, the state's next `shift`)."""
-        op, backend = catalogue.mix(len(shares), compute.dtype), compute.backend
-        rows, before = table(stream.base, self.weight, self.bias, *shares), state.get("shift")
-        (x, *mixes), shift = backend.mix(op, rows, stream, before)
-        # From the settled stream, which backward keeps anyway, so that its parts can be freed.
-        forgetting = recompute.forgetting(
-            mixes, lambda: backend.run(op, rows, x, state=before)[0][1:]
+        """(x, each mix through its projection, the last token's x̃ as the next `shift`).
+
+        The projections run in here, so that they need not save the mixes for backward.
+        """
+        op, backend = catalogue.mix(len(time_mix), compute.dtype), compute.backend
+        params = stack_params(residual.x, self.weight, self.bias, *time_mix)
+        shift = state.get("shift")
+        (x, *mixes), new_shift = backend.mix(op, params, residual, shift)
+        # They are recomputed from x, which backward saves anyway.
+        unsaved = recompute_in_backward(
+            mixes, lambda: backend.run(op, params, x, state=shift)[0][1:]
         )
-        with forgetting if compute.remake_mixes else nullcontext():
-            return x, [layer(mix) for layer, mix in zip(layers, mixes, strict=True)], shift
+        with unsaved if compute.recompute_mixes else nullcontext():
+            outputs = [project(mix) for project, mix in zip(projections, mixes, strict=True)]
+        return x, outputs, new_shift
 
 
 class HeadNorm(nn.Module):
-    """The weights of `ln_x`, which a fused op applies."""
+    """The weights of `ln_x`, the group norm over each head. A fused op applies them."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight, self.bias = blank(width), nn.Parameter(torch.zeros(width))
+        self.weight, self.bias = empty_parameter(width), nn.Parameter(torch.zeros(width))
 
     def forward(self, like: Tensor, bonus: Tensor) -> Tensor:
-        return table(like, self.weight, self.bias, bonus)
+        """That op's parameters. It is a module's call, so that ZeRO-3 gathers them."""
+        return stack_params(like, self.weight, self.bias, bonus)
 
 
-class HeadMixer(nn.Module):
-    """What the time mixers of RWKV-5, 6 and 7 share."""
+class MultiHeadTimeMix(nn.Module):
+    """What the time mixes of RWKV-5, 6 and 7 have in common: a matrix state for each head."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.size = spec.head_size
+        self.head_size = spec.head_size
         self.receptance = nn.Linear(spec.n_embd, spec.n_att, bias=False)
         self.key = nn.Linear(spec.n_embd, spec.n_att, bias=False)
         self.value = nn.Linear(spec.n_embd, spec.n_att, bias=False)
@@ -91,34 +105,41 @@ class HeadMixer(nn.Module):
     def add_initial_state(self) -> nn.Parameter:
         """Shaped (heads, value, key), as upstream stores it."""
         if self.time_state is None:
-            heads = len(self.ln_x.bias) // self.size
-            self.time_state = nn.Parameter(self.ln_x.bias.new_zeros(heads, self.size, self.size))
+            heads = len(self.ln_x.bias) // self.head_size
+            self.time_state = nn.Parameter(
+                self.ln_x.bias.new_zeros(heads, self.head_size, self.head_size)
+            )
         return self.time_state
 
-    def _recur(
-        self, name: str, decay: Tensor, inputs: list[Tensor], state: State, compute: Compute
+    def _wkv(
+        self, name: str, w0: Tensor, inputs: list[Tensor], state: LayerState, compute: Compute
     ) -> tuple[Tensor, Tensor]:
-        matrix = state.get("wkv")
-        if matrix is None and self.time_state is not None:
-            first = self.time_state.permute(2, 0, 1).flatten(1).to(decay.dtype, copy=True)
-            matrix = first.expand(len(inputs[0]), -1, -1)
-        return compute.backend.run(catalogue.head_op(name, self.size), decay, *inputs, state=matrix)
+        wkv_state = state.get("wkv")
+        if wkv_state is None and self.time_state is not None:
+            # From upstream's layout to the kernels' (key, heads × value).
+            initial = self.time_state.permute(2, 0, 1).flatten(1).to(w0.dtype, copy=True)
+            wkv_state = initial.expand(len(inputs[0]), -1, -1)
+        op = catalogue.head_op(name, self.head_size)
+        return compute.backend.run(op, w0, *inputs, state=wkv_state)
 
-    def initialise(self, layer: int, spec: ModelSpec) -> None:
+    def _fused(self, name: str, compute: Compute, *inputs: Tensor) -> Any:
+        """An op that works on each head of each token by itself."""
+        return compute.backend.run(catalogue.head_op(name, self.head_size), *inputs)[0]
+
+    def init_weights(self, layer: int, spec: ModelSpec) -> None:
         for linear, gain in ((self.receptance, 1.0), (self.key, 0.1), (self.value, 1.0)):
             init_orthogonal(linear.weight, gain)
-        self.output.weight.zero_()
         self.ln_x.weight.fill_(((layer + 1) / spec.n_layer) ** 0.7)
 
 
-def table(like: Tensor, *rows: Tensor) -> Tensor:
-    """Per-channel parameters as the one tensor that a fused op takes, in the stream's type."""
-    if all(map(_are_neighbours, rows, rows[1:])) and all(map(Tensor.is_contiguous, rows)):
-        return _Neighbours.apply(*rows).to(like.dtype)
+def stack_params(like: Tensor, *rows: Tensor) -> Tensor:
+    """Per-channel parameters as the rows of the one tensor that a fused op takes, in fp32."""
+    if all(map(_are_adjacent, rows, rows[1:])) and all(map(Tensor.is_contiguous, rows)):
+        return _AdjacentStack.apply(*rows).to(like.dtype)
     return torch.stack([row.flatten() for row in rows]).to(like.dtype)
 
 
-def _are_neighbours(first: Tensor, second: Tensor) -> bool:
+def _are_adjacent(first: Tensor, second: Tensor) -> bool:
     """As they may be in an engine's flat parameter."""
     return (
         first.data_ptr() + first.nbytes == second.data_ptr()
@@ -127,8 +148,8 @@ def _are_neighbours(first: Tensor, second: Tensor) -> bool:
     )
 
 
-class _Neighbours(torch.autograd.Function):
-    """A stack that copies nothing."""
+class _AdjacentStack(torch.autograd.Function):
+    """`torch.stack` as a view, for rows that lie end to end in memory."""
 
     @staticmethod
     def forward(ctx: Any, *rows: Tensor) -> Tensor:
@@ -140,27 +161,25 @@ class _Neighbours(torch.autograd.Function):
         return tuple(map(Tensor.view, grad.contiguous().unbind(), ctx.shapes))
 
 
-def blank(*shape: int) -> nn.Parameter:
+def empty_parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
 
 
-def share(spec: ModelSpec) -> nn.Parameter:
-    return blank(1, 1, spec.n_embd)
+def mix_parameter(spec: ModelSpec) -> nn.Parameter:
+    return empty_parameter(1, 1, spec.n_embd)
 
 
-def ramp(spec: ModelSpec, power: float) -> Tensor:
+def channel_ramp(spec: ModelSpec, power: float) -> Tensor:
     return (torch.arange(spec.n_embd) / spec.n_embd) ** power
 
 
 @torch.no_grad()
 def init_orthogonal(weight: Tensor, gain: float = 1.0) -> None:
-    """Draws the numbers that `nn.init.orthogonal_` does, and gives its result within rounding."""
+    """`nn.init.orthogonal_`, with RWKV-LM's larger gain for a layer that widens."""
     rows, columns = weight.shape
     gain *= math.sqrt(max(1.0, rows / columns))
     oblong = max(rows, columns) >= 3 * min(rows, columns)
-    if gain == 0:
-        weight.normal_().zero_()  # the draw keeps the generator in its place for later weights
-    elif oblong and weight.numel() >= LARGE_MATRIX:
+    if oblong and weight.numel() >= LARGE_MATRIX:
         # QR by Cholesky is twice as fast, and no less exact here: a random matrix this oblong has
         # a condition number under 4.
         weight.normal_()

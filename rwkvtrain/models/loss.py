@@ -1,6 +1,7 @@
-"""Head and cross-entropy a slice of tokens at a time, so that all logits never exist at once.
+"""The LM head fused with cross-entropy, a chunk of tokens at a time, as in Liger and fla.
 
-Each slice's gradients are made while its logits are at hand, so the head's product is not repeated.
+All logits never exist at once. So that backward need not compute them again, **forward already
+makes the gradients** of the hidden states and the head, chunk by chunk. Backward only rescales.
 """
 
 import functools
@@ -11,155 +12,119 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint
 
 from rwkvtrain.data.rows import IGNORE
-from rwkvtrain.models.interface import Model
 from rwkvtrain.ops.backend import Backend
-from rwkvtrain.ops.reference import Scale, wants_gradient
+from rwkvtrain.ops.reference import GradScale, wants_gradient
 
-SLICE_LOGITS = 1 << 25
-MOST_SLICES = 8  # each adds to the head's whole gradient, so large batches take larger slices
+CHUNK_LOGITS = 1 << 25
+MAX_CHUNKS = 8  # each adds to the head's whole gradient, so large batches take larger chunks
 ALIGNMENT = 64  # tensor cores need sizes that divide by 8, and are fastest at this
 
 
-class Objective(nn.Module):
-    """A batch in, and two sums over its scored tokens out."""
-
-    def __init__(self, model: Model, logit_penalty: float = 0.0) -> None:
-        super().__init__()
-        self.model, self.logit_penalty = model, logit_penalty
-
-    def forward(self, tokens: Tensor, targets: Tensor, scale: Scale = 1.0) -> tuple[Tensor, Tensor]:
-        """(what to minimise, the cross-entropy alone in float64). See `sliced_loss` for `scale`."""
-        length = self.model.segment_len or tokens.shape[1]
-        if length >= tokens.shape[1]:
-            return self.score(tokens, targets, None, scale)[:2]
-        # Only the states between segments are kept, and the gradient flows back through them.
-        state, sums = None, []
-        for part in zip(tokens.split(length, 1), targets.split(length, 1), strict=True):
-            *both, state = checkpoint(self.score, *part, state, scale, use_reentrant=False)
-            sums.append(both)
-        losses, entropies = zip(*sums, strict=True)
-        return torch.stack(losses).sum(), torch.stack(entropies).sum()
-
-    def score(
-        self, tokens: Tensor, targets: Tensor, state: Any, scale: Scale = 1.0
-    ) -> tuple[Tensor, Tensor, Any]:
-        """The two sums from a given state on, and the state after."""
-        if not self.model.plain_head:
-            return *_whole_loss(self.model.logits(tokens), targets, self.logit_penalty), None
-        hidden, state = self.model.hidden(tokens, state)
-        backend = self.model.compute(hidden).backend
-        hidden, head = _without_bias(hidden, self.model.head)
-        return *sliced_loss(backend, hidden, head, targets, self.logit_penalty, scale), state
-
-    @torch.no_grad()
-    def log_probabilities(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        """For each row, the sum over its scored targets, in float64."""
-        if not self.model.plain_head:
-            logits = self.model.logits(tokens).float().transpose(1, 2)
-            entropies = F.cross_entropy(logits, targets, reduction="none", ignore_index=IGNORE)
-            return -entropies.sum(1, dtype=torch.float64)
-        hidden, _ = self.model.hidden(tokens)
-        backend = self.model.compute(hidden).backend
-        hidden, head = _without_bias(hidden, self.model.head)
-        size = slice_size(targets.numel(), len(head))
-        slices = zip(hidden.flatten(0, 1).split(size), targets.flatten().split(size), strict=True)
-        results = [
-            backend.cross_entropy(part @ head.T.to(part.dtype), wanted, len(head), 0.0, 0.0)
-            for part, wanted in slices
-        ]
-        return -torch.cat(results)[:, 0].view_as(targets).sum(1, dtype=torch.float64)
+def cross_entropy(logits: Tensor, labels: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+    """As `linear_cross_entropy`, from whole logits: for models that alter theirs after the head."""
+    logits, labels = logits.flatten(0, 1).float(), labels.flatten()
+    nll_sum = F.cross_entropy(logits, labels, reduction="sum", ignore_index=IGNORE)
+    squares = torch.where(labels != IGNORE, logits.amax(1), 0).square().sum()
+    return nll_sum + penalty * squares, nll_sum.detach().double()
 
 
-def _without_bias(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Tensor]:
-    """A bias becomes a further input that is always 1, padded to keep the product aligned."""
+def fold_bias(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Tensor]:
+    """(hidden, weight). A bias becomes one more input that is always 1, padded to eight."""
     if head.bias is None:
         return hidden, head.weight
     weight = torch.cat([head.weight, F.pad(head.bias[:, None], (0, 7))], dim=1)
     return F.pad(hidden, (0, 8), value=1), weight
 
 
-def _whole_loss(logits: Tensor, targets: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
-    logits, targets = logits.flatten(0, 1).float(), targets.flatten()
-    entropy = F.cross_entropy(logits, targets, reduction="sum", ignore_index=IGNORE)
-    squares = torch.where(targets != IGNORE, logits.amax(1), 0).square().sum()
-    return entropy + penalty * squares, entropy.detach().double()
-
-
-def sliced_loss(
-    backend: Backend, hidden: Tensor, head: Tensor, targets: Tensor, penalty: float, scale: Scale
+def linear_cross_entropy(
+    backend: Backend,
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    penalty: float,
+    grad_scale: GradScale,
 ) -> tuple[Tensor, Tensor]:
-    """`scale` is the gradient that backward is expected to bring, loss scaling included.
+    """(the summed loss with its logit penalty, the summed cross-entropy alone in float64).
 
-    Any value gives the right result; the true one keeps small slopes from vanishing in fp16.
+    `grad_scale` is the gradient that backward is expected to bring, loss scaling included. Any
+    value gives the right result; the true one keeps small gradients from underflowing in fp16.
     """
-    scale = scale if torch.is_grad_enabled() else 0.0
-    if not isinstance(scale, Tensor) and scale:  # a GPU divides by a host's number less exactly
-        wide = torch.promote_types(hidden.dtype, torch.float32)
-        scale = torch.full((), scale, dtype=wide, device=hidden.device)
+    grad_scale = grad_scale if torch.is_grad_enabled() else 0.0
+    if not isinstance(grad_scale, Tensor) and grad_scale:
+        # A GPU divides by a Python number through its reciprocal, which would round differently
+        # from a graph's replay, where the scale is a tensor.
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        grad_scale = torch.full((), grad_scale, dtype=dtype, device=hidden.device)
     with torch.autocast(hidden.device.type, enabled=False):
-        hidden, targets = hidden.flatten(0, -2), targets.flatten()
-        return _SlicedLoss.apply(hidden, head, targets, backend, penalty, scale)
+        hidden, labels = hidden.flatten(0, -2), labels.flatten()
+        return _LinearCrossEntropy.apply(hidden, weight, labels, backend, penalty, grad_scale)
 
 
-class _SlicedLoss(torch.autograd.Function):
+class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
-        head: Tensor,
-        targets: Tensor,
+        weight: Tensor,
+        labels: Tensor,
         backend: Backend,
         penalty: float,
-        scale: Scale,
+        grad_scale: GradScale,
     ) -> tuple[Tensor, Tensor]:
-        wide, weight = torch.promote_types(hidden.dtype, torch.float32), head.to(hidden.dtype)
-        if hidden.dtype != wide and (padding := -len(head) % ALIGNMENT):
+        ctx.grad_scale, ctx.dtypes = grad_scale, (hidden.dtype, weight.dtype)
+        vocab_size, sum_dtype = len(weight), torch.promote_types(hidden.dtype, torch.float32)
+        weight = weight.to(hidden.dtype)
+        if hidden.dtype != sum_dtype and (padding := -vocab_size % ALIGNMENT):
             weight = F.pad(weight, (0, 0, 0, padding))
-        wanted = [wants_gradient(scale) and needed for needed in ctx.needs_input_grad[:2]]
-        grad_hidden = torch.empty_like(hidden) if wanted[0] else None
-        grad_head = torch.zeros_like(weight, dtype=wide) if wanted[1] else None
-        size, results = slice_size(len(hidden), len(weight)), []
-        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            slopes = hidden[rows] @ weight.T  # the logits, until the next line overwrites them
-            results.append(backend.cross_entropy(slopes, targets[rows], len(head), penalty, scale))
+        needs_grad = [wants_gradient(grad_scale) and needed for needed in ctx.needs_input_grad[:2]]
+        grad_hidden = torch.empty_like(hidden) if needs_grad[0] else None
+        grad_weight = torch.zeros_like(weight, dtype=sum_dtype) if needs_grad[1] else None
+        size, per_token = chunk_size(len(hidden), len(weight)), []
+        for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            logits = hidden[chunk] @ weight.T
+            per_token.append(
+                backend.cross_entropy(logits, labels[chunk], vocab_size, penalty, grad_scale)
+            )
+            grad_logits = logits  # the kernel has written it over them
             if grad_hidden is not None:
-                torch.mm(slopes, weight, out=grad_hidden[rows])
-            if grad_head is not None:
-                _add_product(grad_head, slopes.T, hidden[rows])
-            del slopes
-        entropy, squares = torch.cat(results).sum(0, dtype=torch.float64)
-        ctx.save_for_backward(grad_hidden, None if grad_head is None else grad_head[: len(head)])
-        ctx.scale, ctx.dtypes = scale, (hidden.dtype, head.dtype)
-        ctx.mark_non_differentiable(entropy := entropy.clone())
-        return (entropy + penalty * squares).to(wide), entropy
+                torch.mm(grad_logits, weight, out=grad_hidden[chunk])
+            if grad_weight is not None:
+                _addmm_(grad_weight, grad_logits.T, hidden[chunk])
+            del logits, grad_logits  # or two chunks would exist at once
+        nll_sum, squares = torch.cat(per_token).sum(0, dtype=torch.float64)
+        ctx.save_for_backward(
+            grad_hidden, None if grad_weight is None else grad_weight[:vocab_size]
+        )
+        ctx.mark_non_differentiable(nll_sum := nll_sum.clone())
+        return (nll_sum + penalty * squares).to(sum_dtype), nll_sum
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        rescale = grad / ctx.scale
-        gradients = [
+    def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        rescale = grad_loss / ctx.grad_scale
+        grads = [
             None
-            if made is None
-            else torch.mul(made, rescale, out=torch.empty_like(made, dtype=dtype))
-            for made, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+            if grad is None
+            else torch.mul(grad, rescale, out=torch.empty_like(grad, dtype=dtype))
+            for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         ]
-        return *gradients, None, None, None, None
+        return *grads, None, None, None, None
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _addmm_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, where the factors may be in 16 bits and the total is in fp32."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    elif _products_widen(left.device, left.dtype):
+    elif _has_fp32_addmm(left.device, left.dtype):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total += left @ right
 
 
 @functools.cache
-def _products_widen(device: torch.device, dtype: torch.dtype) -> bool:
+def _has_fp32_addmm(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a 16-bit product can add to fp32 in place. That depends on the card and on torch."""
     total = torch.full((ALIGNMENT, ALIGNMENT), 2.0**-12, device=device)
     ones = torch.ones_like(total, dtype=dtype)
@@ -170,6 +135,6 @@ def _products_widen(device: torch.device, dtype: torch.dtype) -> bool:
     return bool((total == ALIGNMENT + 2.0**-12).all())
 
 
-def slice_size(tokens: int, vocab_size: int) -> int:
-    size = max(1, SLICE_LOGITS // vocab_size, math.ceil(tokens / MOST_SLICES))
+def chunk_size(tokens: int, vocab_size: int) -> int:
+    size = max(1, CHUNK_LOGITS // vocab_size, math.ceil(tokens / MAX_CHUNKS))
     return size - size % ALIGNMENT or size

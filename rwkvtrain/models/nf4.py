@@ -34,8 +34,8 @@ class Nf4Linear(nn.Module):
         if weight.is_meta:
             return
         pieces = weight.detach().flatten().split(_AT_ONCE)
-        places = self.codes.split(_AT_ONCE // 2), self.scales.split(_AT_ONCE // BLOCK)
-        for piece, codes, scales in zip(pieces, *places, strict=True):
+        destinations = self.codes.split(_AT_ONCE // 2), self.scales.split(_AT_ONCE // BLOCK)
+        for piece, codes, scales in zip(pieces, *destinations, strict=True):
             packed, state = library().functional.quantize_4bit(
                 hardware.copy_to(piece, device, torch.float32), blocksize=BLOCK, quant_type="nf4"
             )
@@ -43,8 +43,7 @@ class Nf4Linear(nn.Module):
             scales.copy_(state.absmax)
 
     def forward(self, x: Tensor) -> Tensor:
-        kind = x.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        dtype = hardware.autocast_dtype(x)
         bias = None if self.bias is None else self.bias.to(dtype)
         return library().matmul_4bit(x.to(dtype), self.codes, self._state(dtype), bias=bias)
 

@@ -1,4 +1,8 @@
-"""The two mixers of RWKV-4 and SpikeGPT, under upstream's weight names. Each adds to the stream."""
+"""RWKV-4 (Peng et al., 2023) and SpikeGPT (Zhu et al., 2023), under RWKV-LM's weight names.
+
+SpikeGPT is RWKV-4 with a layer of leaky integrate-and-fire neurons after each mixer, so that only
+spikes are added to the residual stream. `ops/reference.py` has each fused op in plain torch.
+"""
 
 import math
 from dataclasses import replace
@@ -7,15 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from rwkvtrain.models.family import BlockCost, Family
-from rwkvtrain.models.layers import Compute, MixingNorm, State, init_orthogonal, ramp, share
+from rwkvtrain.models.layers import (
+    Compute,
+    LayerState,
+    TokenShiftNorm,
+    channel_ramp,
+    init_orthogonal,
+    mix_parameter,
+)
 from rwkvtrain.models.spec import RWKV4, SPIKEGPT, ModelSpec
-from rwkvtrain.ops.backend import Stream
+from rwkvtrain.ops.backend import Residual
 from rwkvtrain.ops.catalogue import GATED_ADD, GATED_LIF, LIF, SQUARED_RELU, WKV4
 
 
 def _init_output(weight: Tensor, spec: ModelSpec) -> None:
-    # Zero, as in RWKV, would leave every neuron far below its threshold. See docs/models.md.
-    init_orthogonal(weight, 1.0 if spec.spiking else 0.0)
+    # RWKV leaves it at zero, which would keep every neuron far below its threshold.
+    if spec.spiking:
+        init_orthogonal(weight)
 
 
 class TimeMix(nn.Module):
@@ -24,69 +36,78 @@ class TimeMix(nn.Module):
         self.spiking = spec.spiking
         self.time_decay = nn.Parameter(torch.empty(spec.n_att))
         self.time_first = nn.Parameter(torch.empty(spec.n_att))
-        self.time_mix_k, self.time_mix_v, self.time_mix_r = (share(spec) for _ in range(3))
+        self.time_mix_k, self.time_mix_v, self.time_mix_r = (mix_parameter(spec) for _ in range(3))
         self.key = nn.Linear(spec.n_embd, spec.n_att, bias=False)
         self.value = nn.Linear(spec.n_embd, spec.n_att, bias=False)
         self.receptance = nn.Linear(spec.n_embd, spec.n_att, bias=False)
         self.output = nn.Linear(spec.n_att, spec.n_embd, bias=False)
 
     def forward(
-        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Stream, State]:
-        run, shares = compute.backend.run, (self.time_mix_k, self.time_mix_v, self.time_mix_r)
-        layers = self.key, self.value, self.receptance
-        x, inputs, shift = norm(stream, shares, layers, state, compute)
-        decay, bonus = -self.time_decay.to(x.dtype).exp(), self.time_first.to(x.dtype)
-        gated, sums = run(WKV4, decay, bonus, *inputs, state=state.get("wkv"))
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+    ) -> tuple[Residual, LayerState]:
+        run = compute.backend.run
+        # k, v, r = W · (μ ⊙ xₜ + (1 − μ) ⊙ xₜ₋₁)
+        time_mix = self.time_mix_k, self.time_mix_v, self.time_mix_r
+        projections = self.key, self.value, self.receptance
+        x, (k, v, r), shift = norm(residual, time_mix, projections, state, compute)
+        # wkvₜ = (Σ_{i<t} exp((t−1−i)w + kᵢ) vᵢ + exp(u + kₜ) vₜ) / (the same sums without v)
+        # rwkv = σ(r) ⊙ wkv
+        w, u = -self.time_decay.to(x.dtype).exp(), self.time_first.to(x.dtype)
+        rwkv, wkv_state = run(WKV4, w, u, k, v, r, state=state.get("wkv"))
         if not self.spiking:
-            return Stream(x, self.output(gated)), {"shift": shift, "wkv": sums}
-        x, membrane = run(LIF, x, self.output(gated), state=state.get("membrane"))
-        return Stream(x), {"shift": shift, "wkv": sums, "membrane": membrane}
+            return Residual(x, self.output(rwkv)), {"shift": shift, "wkv": wkv_state}
+        # x = x + LIF(W_o · rwkv)
+        x, membrane = run(LIF, x, self.output(rwkv), state=state.get("membrane"))
+        return Residual(x), {"shift": shift, "wkv": wkv_state, "membrane": membrane}
 
-    def initialise(self, layer: int, spec: ModelSpec) -> None:
-        depth, rest = layer / max(1, spec.n_layer - 1), 1 - layer / spec.n_layer
-        self.time_decay.copy_(-5 + 8 * torch.linspace(0, 1, spec.n_att) ** (0.7 + 1.3 * depth))
+    def init_weights(self, layer: int, spec: ModelSpec) -> None:
+        ratio_0_to_1, ratio_1_to_almost0 = (
+            layer / max(1, spec.n_layer - 1),
+            1 - layer / spec.n_layer,
+        )
+        self.time_decay.copy_(
+            -5 + 8 * torch.linspace(0, 1, spec.n_att) ** (0.7 + 1.3 * ratio_0_to_1)
+        )
         self.time_first.copy_(math.log(0.3) + 0.5 * ((torch.arange(spec.n_att) + 1) % 3 - 1))
-        self.time_mix_k.copy_(ramp(spec, rest))
-        self.time_mix_v.copy_(ramp(spec, rest) + 0.3 * depth)
-        self.time_mix_r.copy_(ramp(spec, rest / 2))
+        self.time_mix_k.copy_(channel_ramp(spec, ratio_1_to_almost0))
+        self.time_mix_v.copy_(channel_ramp(spec, ratio_1_to_almost0) + 0.3 * ratio_0_to_1)
+        self.time_mix_r.copy_(channel_ramp(spec, ratio_1_to_almost0 / 2))
         init_orthogonal(self.value.weight)
-        for silent in (self.key, self.receptance):
-            silent.weight.zero_()
         _init_output(self.output.weight, spec)
 
 
 class ChannelMix(nn.Module):
-    SHARES = ("time_mix_k", "time_mix_r")
+    TIME_MIX_NAMES = ("time_mix_k", "time_mix_r")
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spiking = spec.spiking
-        for name in self.SHARES:
-            self.register_parameter(name, share(spec))
+        for name in self.TIME_MIX_NAMES:
+            self.register_parameter(name, mix_parameter(spec))
         self.key = nn.Linear(spec.n_embd, spec.n_ffn, bias=False)
         self.receptance = nn.Linear(spec.n_embd, spec.n_embd, bias=False)
         self.value = nn.Linear(spec.n_ffn, spec.n_embd, bias=False)
 
     def forward(
-        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Stream, State]:
-        run, shares = compute.backend.run, self._shares()
-        x, (key, gate), shift = norm(stream, shares, (self.key, self.receptance), state, compute)
-        value = self.value(run(SQUARED_RELU, key)[0])
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+    ) -> tuple[Residual, LayerState]:
+        run, projections = compute.backend.run, (self.key, self.receptance)
+        x, (k, r), shift = norm(residual, self._time_mix(), projections, state, compute)
+        # x = x + σ(r) ⊙ (W_v · relu(k)²)
+        kv = self.value(run(SQUARED_RELU, k)[0])
         if not self.spiking:
-            return Stream(run(GATED_ADD, x, value, gate)[0]), {"shift": shift}
-        x, membrane = run(GATED_LIF, x, value, gate, state=state.get("membrane"))
-        return Stream(x), {"shift": shift, "membrane": membrane}
+            return Residual(run(GATED_ADD, x, kv, r)[0]), {"shift": shift}
+        # x = x + LIF(σ(r) ⊙ kv)
+        x, membrane = run(GATED_LIF, x, kv, r, state=state.get("membrane"))
+        return Residual(x), {"shift": shift, "membrane": membrane}
 
-    def _shares(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.SHARES]
+    def _time_mix(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.TIME_MIX_NAMES]
 
-    def initialise(self, layer: int, spec: ModelSpec) -> None:
-        for name in self.SHARES:
-            getattr(self, name).copy_(ramp(spec, 1 - layer / spec.n_layer))
+    def init_weights(self, layer: int, spec: ModelSpec) -> None:
+        for name in self.TIME_MIX_NAMES:
+            getattr(self, name).copy_(channel_ramp(spec, 1 - layer / spec.n_layer))
         init_orthogonal(self.key.weight)
-        self.receptance.weight.zero_()
         _init_output(self.value.weight, spec)
 
 
@@ -97,8 +118,8 @@ RWKV4_FAMILY = Family(
     # With SpikeGPT's, since a file may turn out to be either.
     ops=("wkv4", "squared_relu", "gated_add", "lif", "gated_lif", "dropout"),
     mixes=(3, 2),
-    rate_scales_from_scratch={"time_decay": 2.0, "time_first": 3.0},
-    cost=BlockCost(fp32_vectors=2.2, narrow_vectors=6, launches=40),
+    lr_scales_from_scratch={"time_decay": 2.0, "time_first": 3.0},
+    cost=BlockCost(fp32_vectors=2.2, compute_vectors=6, launches=40),
 )
 # Its files have the same keys as RWKV-4's; `io/probe.py` tells them apart.
 SPIKEGPT_FAMILY = replace(
@@ -106,5 +127,5 @@ SPIKEGPT_FAMILY = replace(
     name=SPIKEGPT,
     defaults={"dropout": 0.03, "adam_eps": 4e-9},
     not_in_transformers="has no spiking neurons",
-    cost=BlockCost(fp32_vectors=2.3, narrow_vectors=7, launches=42),
+    cost=BlockCost(fp32_vectors=2.3, compute_vectors=7, launches=42),
 )

@@ -1,4 +1,13 @@
-"""The mixers of RWKV-5.2 and RWKV-6, under upstream's weight names."""
+"""RWKV-5.2 (Eagle) and RWKV-6 (Finch; Peng et al., 2024), under RWKV-LM's weight names.
+
+Each head has a matrix state S, of keys by values:
+
+    yₜ = rₜ · (Sₜ₋₁ + diag(u) kₜᵀ vₜ)
+    Sₜ = diag(exp(−exp(wₜ))) Sₜ₋₁ + kₜᵀ vₜ
+    output = W_o · (SiLU(g) ⊙ GroupNorm(y))
+
+`ops/head_reference.py` has each fused op in plain torch.
+"""
 
 from collections.abc import Collection
 
@@ -9,121 +18,132 @@ from rwkvtrain.models import rwkv4
 from rwkvtrain.models.family import BlockCost, Family
 from rwkvtrain.models.layers import (
     Compute,
-    HeadMixer,
-    MixingNorm,
-    State,
-    blank,
+    LayerState,
+    MultiHeadTimeMix,
+    TokenShiftNorm,
+    channel_ramp,
+    empty_parameter,
     init_orthogonal,
-    ramp,
-    share,
-    table,
+    mix_parameter,
+    stack_params,
 )
 from rwkvtrain.models.spec import RWKV5, RWKV6, ModelSpec
-from rwkvtrain.ops.backend import Stream
-from rwkvtrain.ops.catalogue import head_op
+from rwkvtrain.ops.backend import Residual
 
 
-class _GatedMixer(HeadMixer):
+class _GatedTimeMix(MultiHeadTimeMix):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        self.time_faaaa = blank(spec.n_att // spec.head_size, spec.head_size)
+        self.time_faaaa = empty_parameter(spec.n_att // spec.head_size, spec.head_size)
         self.gate = nn.Linear(spec.n_embd, spec.n_att, bias=False)
 
-    def _finish(self, x: Tensor, y: Tensor, rkv_and_gate: list[Tensor], compute: Compute) -> Stream:
-        rows = self.ln_x(x, self.time_faaaa)
-        gated, _ = compute.backend.run(head_op("norm6", self.size), rows, y, *rkv_and_gate)
-        return Stream(x, self.output(gated))
+    def _output(self, x: Tensor, y: Tensor, rkvg: list[Tensor], compute: Compute) -> Residual:
+        """The WKV kernel gives y = r · S. This op adds the current token's term, with u."""
+        gated = self._fused("norm6", compute, self.ln_x(x, self.time_faaaa), y, *rkvg)
+        return Residual(x, self.output(gated))
 
-    def _initialise_shared(self, layer: int, spec: ModelSpec) -> tuple[Tensor, list[Tensor]]:
-        """Return the decay, and the current token's share in k, v, r and g."""
-        super().initialise(layer, spec)
-        depth, rest = layer / max(1, spec.n_layer - 1), 1 - layer / spec.n_layer
-        across, wave = torch.linspace(0, 1, spec.n_att), (torch.arange(spec.n_att) + 1) % 3 - 1
-        self.time_faaaa.view(-1).copy_(depth * (1 - across) + 0.1 * wave)
+    def _init_common(self, layer: int, spec: ModelSpec) -> tuple[Tensor, list[Tensor]]:
+        """Return the decay, and μ for k, v, r and g."""
+        super().init_weights(layer, spec)
+        ratio_0_to_1, ratio_1_to_almost0 = (
+            layer / max(1, spec.n_layer - 1),
+            1 - layer / spec.n_layer,
+        )
+        linear, zigzag = torch.linspace(0, 1, spec.n_att), (torch.arange(spec.n_att) + 1) % 3 - 1
+        self.time_faaaa.view(-1).copy_(ratio_0_to_1 * (1 - linear) + 0.1 * zigzag)
         init_orthogonal(self.gate.weight, 0.1)
-        k, r = ramp(spec, rest), ramp(spec, rest / 2)
-        return -6 + 5 * across ** (0.7 + 1.3 * depth), [k, k + 0.3 * depth, r, r]
+        k, r = channel_ramp(spec, ratio_1_to_almost0), channel_ramp(spec, ratio_1_to_almost0 / 2)
+        return -6 + 5 * linear ** (0.7 + 1.3 * ratio_0_to_1), [k, k + 0.3 * ratio_0_to_1, r, r]
 
 
-class TimeMix5(_GatedMixer):
+class TimeMix5(_GatedTimeMix):
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__(spec)
-        self.time_decay = blank(*self.time_faaaa.shape)
-        self.time_mix_k, self.time_mix_v = share(spec), share(spec)
-        self.time_mix_r, self.time_mix_g = share(spec), share(spec)
+        self.time_decay = empty_parameter(*self.time_faaaa.shape)
+        self.time_mix_k, self.time_mix_v = mix_parameter(spec), mix_parameter(spec)
+        self.time_mix_r, self.time_mix_g = mix_parameter(spec), mix_parameter(spec)
 
     def forward(
-        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Stream, State]:
-        shares = self.time_mix_r, self.time_mix_k, self.time_mix_v, self.time_mix_g
-        layers = self.receptance, self.key, self.value, self.gate
-        x, inputs, shift = norm(stream, shares, layers, state, compute)
-        y, matrix = self._recur("wkv5", table(x, self.time_decay), inputs[:3], state, compute)
-        return self._finish(x, y, inputs, compute), {"shift": shift, "wkv": matrix}
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+    ) -> tuple[Residual, LayerState]:
+        # r, k, v, g = W · (μ ⊙ xₜ + (1 − μ) ⊙ xₜ₋₁)
+        time_mix = self.time_mix_r, self.time_mix_k, self.time_mix_v, self.time_mix_g
+        projections = self.receptance, self.key, self.value, self.gate
+        x, (r, k, v, g), shift = norm(residual, time_mix, projections, state, compute)
+        # w is learned, and the same at every token.
+        w = stack_params(x, self.time_decay)
+        y, wkv_state = self._wkv("wkv5", w, [r, k, v], state, compute)
+        return self._output(x, y, [r, k, v, g], compute), {"shift": shift, "wkv": wkv_state}
 
-    def initialise(self, layer: int, spec: ModelSpec) -> None:
-        decay, shares = self._initialise_shared(layer, spec)
+    def init_weights(self, layer: int, spec: ModelSpec) -> None:
+        decay, time_mix = self._init_common(layer, spec)
         self.time_decay.view(-1).copy_(decay)
-        for letter, values in zip("kvrg", shares, strict=True):
+        for letter, values in zip("kvrg", time_mix, strict=True):
             getattr(self, f"time_mix_{letter}").copy_(values)
 
 
-class TimeMix6(_GatedMixer):
-    """Its `time_maa` weights are shares of the token before, not of the current one."""
+class TimeMix6(_GatedTimeMix):
+    """Each `time_maa` weighs the previous token, so it is 1 − μ."""
 
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__(spec)
-        mixing, decaying = spec.ranks
+        mix_rank, decay_rank = spec.ranks
         for letter in "xwkvrg":
-            self.register_parameter(f"time_maa_{letter}", share(spec))
-        self.time_maa_w1 = blank(spec.n_embd, 5 * mixing)
-        self.time_maa_w2 = blank(5, mixing, spec.n_embd)
-        self.time_decay = blank(1, 1, spec.n_att)
-        self.time_decay_w1 = blank(spec.n_embd, decaying)
-        self.time_decay_w2 = blank(decaying, spec.n_att)
+            self.register_parameter(f"time_maa_{letter}", mix_parameter(spec))
+        self.time_maa_w1 = empty_parameter(spec.n_embd, 5 * mix_rank)
+        self.time_maa_w2 = empty_parameter(5, mix_rank, spec.n_embd)
+        self.time_decay = empty_parameter(1, 1, spec.n_att)
+        self.time_decay_w1 = empty_parameter(spec.n_embd, decay_rank)
+        self.time_decay_w2 = empty_parameter(decay_rank, spec.n_att)
 
     def forward(
-        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Stream, State]:
-        lead, *rows = (getattr(self, f"time_maa_{letter}") for letter in "xwkvrg")
-        shares = torch.ones_like(lead), torch.zeros_like(lead), 1 - lead
-        layers = _same, _same, lambda mix: mix @ self.time_maa_w1
-        x, (now, before, low), shift = norm(stream, shares, layers, state, compute)
-        parts = zip(low.tanh().chunk(5, dim=-1), self.time_maa_w2, strict=True)
-        changes = [part @ weight for part, weight in parts]
-        op = head_op("mix6", self.size)
-        (xw, xk, xv, xr, xg), _ = compute.backend.run(op, table(x, *rows), now, before, *changes)
-        rkv = [self.receptance(xr), self.key(xk), self.value(xv)]
-        change = (xw @ self.time_decay_w1).tanh() @ self.time_decay_w2
-        y, matrix = self._recur("wkv6", table(x, self.time_decay), [*rkv, change], state, compute)
-        return self._finish(x, y, [*rkv, self.gate(xg)], compute), {"shift": shift, "wkv": matrix}
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+    ) -> tuple[Residual, LayerState]:
+        # The token shift depends on the data (ddlerp). For □ in w, k, v, r and g:
+        #   m□ = tanh(lerp(xₜ, xₜ₋₁, maa_x) A□) B□
+        #   x□ = lerp(xₜ, xₜ₋₁, maa_□ + m□)
+        # With μ = 1 and μ = 0, the norm hands over xₜ and xₜ₋₁ themselves.
+        maa_x, *maa = (getattr(self, f"time_maa_{letter}") for letter in "xwkvrg")
+        time_mix = torch.ones_like(maa_x), torch.zeros_like(maa_x), 1 - maa_x
+        projections = _identity, _identity, lambda mix: mix @ self.time_maa_w1
+        x, (current, previous, low_rank), shift = norm(
+            residual, time_mix, projections, state, compute
+        )
+        pairs = zip(low_rank.tanh().chunk(5, dim=-1), self.time_maa_w2, strict=True)
+        m = [part @ weight for part, weight in pairs]
+        xw, xk, xv, xr, xg = self._fused(
+            "mix6", compute, stack_params(x, *maa), current, previous, *m
+        )
+        r, k, v = self.receptance(xr), self.key(xk), self.value(xv)
+        # wₜ = time_decay + tanh(x_w A) B, of which the kernel does the sum.
+        w = (xw @ self.time_decay_w1).tanh() @ self.time_decay_w2
+        w0 = stack_params(x, self.time_decay)
+        y, wkv_state = self._wkv("wkv6", w0, [r, k, v, w], state, compute)
+        g = self.gate(xg)
+        return self._output(x, y, [r, k, v, g], compute), {"shift": shift, "wkv": wkv_state}
 
-    def initialise(self, layer: int, spec: ModelSpec) -> None:
-        decay, shares = self._initialise_shared(layer, spec)
+    def init_weights(self, layer: int, spec: ModelSpec) -> None:
+        decay, time_mix = self._init_common(layer, spec)
         self.time_decay.copy_(decay)
-        for letter, values in zip("xwkvrg", [shares[0], shares[0], *shares], strict=True):
+        for letter, values in zip("xwkvrg", [time_mix[0], time_mix[0], *time_mix], strict=True):
             getattr(self, f"time_maa_{letter}").copy_(1 - values)
-        for first, second in (
-            (self.time_maa_w1, self.time_maa_w2),
-            (self.time_decay_w1, self.time_decay_w2),
-        ):
-            first.zero_()
-            second.uniform_(-0.01, 0.01)
+        self.time_maa_w2.uniform_(-0.01, 0.01)
+        self.time_decay_w2.uniform_(-0.01, 0.01)
 
 
 class ChannelMix6(rwkv4.ChannelMix):
-    SHARES = ("time_maa_k", "time_maa_r")
+    TIME_MIX_NAMES = ("time_maa_k", "time_maa_r")
 
-    def _shares(self) -> list[Tensor]:
-        return [1 - values for values in super()._shares()]
+    def _time_mix(self) -> list[Tensor]:
+        return [1 - values for values in super()._time_mix()]
 
-    def initialise(self, layer: int, spec: ModelSpec) -> None:
-        super().initialise(layer, spec)
-        for values in super()._shares():
-            values.copy_(1 - ramp(spec, (1 - layer / spec.n_layer) ** 3))
+    def init_weights(self, layer: int, spec: ModelSpec) -> None:
+        super().init_weights(layer, spec)
+        for values in super()._time_mix():
+            values.copy_(1 - channel_ramp(spec, (1 - layer / spec.n_layer) ** 3))
 
 
-def _same(x: Tensor) -> Tensor:
+def _identity(x: Tensor) -> Tensor:
     return x
 
 
@@ -147,9 +167,9 @@ RWKV5_FAMILY = Family(
     marker_key="ln_x.weight",
     head_size_key="time_faaaa",
     other_version=_earlier_rwkv5,
-    rate_scales_from_scratch={"time_decay": 2.0},
+    lr_scales_from_scratch={"time_decay": 2.0},
     not_in_transformers="is plain RWKV-4",
-    cost=BlockCost(fp32_vectors=3.5, narrow_vectors=7, launches=51, recurrence_flops=20),
+    cost=BlockCost(fp32_vectors=3.5, compute_vectors=7, launches=51, recurrence_flops=20),
 )
 RWKV6_FAMILY = Family(
     RWKV6,
@@ -159,10 +179,11 @@ RWKV6_FAMILY = Family(
     mixes=(3, 2),
     ffn_width=_ffn_width,
     ranks=lambda width: (32, 64),
+    gguf_architecture="rwkv6",
     marker_key="time_maa_x",
     head_size_key="time_faaaa",
     rank_keys=("time_maa_w2", "time_decay_w2"),
-    rate_scales_from_scratch={"time_decay": 2.0},
+    lr_scales_from_scratch={"time_decay": 2.0},
     not_in_transformers="is plain RWKV-4",
-    cost=BlockCost(fp32_vectors=3.5, narrow_vectors=21, launches=94, recurrence_flops=20),
+    cost=BlockCost(fp32_vectors=3.5, compute_vectors=21, launches=94, recurrence_flops=20),
 )

@@ -1,4 +1,13 @@
-"""The mixers of RWKV-7, under upstream's weight names. `x_*` are shares of the token before."""
+"""RWKV-7 (Goose; Peng et al., 2025), under RWKV-LM's weight names.
+
+Each head has a matrix state S, of keys by values. It learns in context by the delta rule: it
+removes what it holds at the unit key kk, at the rate a, and then adds the new value.
+
+    Sₜ = (diag(decayₜ) − (kkₜ ⊙ aₜ)ᵀ kkₜ) Sₜ₋₁ + kₜᵀ vₜ
+    yₜ = rₜ · Sₜ
+
+`ops/head_reference.py` has each fused op in plain torch.
+"""
 
 from collections.abc import Collection
 
@@ -8,112 +17,127 @@ from torch import Tensor, nn
 from rwkvtrain.models.family import BlockCost, Family, Shapes
 from rwkvtrain.models.layers import (
     Compute,
-    HeadMixer,
-    MixingNorm,
-    State,
-    blank,
+    LayerState,
+    MultiHeadTimeMix,
+    TokenShiftNorm,
+    channel_ramp,
+    empty_parameter,
     init_orthogonal,
-    ramp,
-    share,
-    table,
+    mix_parameter,
+    stack_params,
 )
 from rwkvtrain.models.spec import RWKV7, ModelSpec
-from rwkvtrain.ops.backend import Stream
-from rwkvtrain.ops.catalogue import SQUARED_RELU, head_op
+from rwkvtrain.ops.backend import Residual
+from rwkvtrain.ops.catalogue import SQUARED_RELU
 
 # Layer 0 leaves its values under this key of its state, and the stack hands them to the others.
-FIRST_VALUE = "first_value"
+V_FIRST = "v_first"
 
 
-class TimeMix(HeadMixer):
+def _bias(spec: ModelSpec) -> nn.Parameter:
+    return empty_parameter(1, 1, spec.n_att)
+
+
+def _low_rank_pair(spec: ModelSpec, rank: int) -> tuple[nn.Parameter, nn.Parameter]:
+    return empty_parameter(spec.n_embd, rank), empty_parameter(rank, spec.n_att)
+
+
+class TimeMix(MultiHeadTimeMix):
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__(spec)
-        for letter in "rwkvag":
-            self.register_parameter(f"x_{letter}", share(spec))
-        for letter, rank in zip("wavg", spec.ranks, strict=True):
-            if letter != "v" or layer:
-                if letter != "g":
-                    self.register_parameter(f"{letter}0", blank(1, 1, spec.n_att))
-                self.register_parameter(f"{letter}1", blank(spec.n_embd, rank))
-                self.register_parameter(f"{letter}2", blank(rank, spec.n_att))
-        self.k_k, self.k_a = blank(1, 1, spec.n_att), blank(1, 1, spec.n_att)
-        self.r_k = blank(spec.n_att // spec.head_size, spec.head_size)
+        self.x_r, self.x_w, self.x_k = (mix_parameter(spec) for _ in range(3))
+        self.x_v, self.x_a, self.x_g = (mix_parameter(spec) for _ in range(3))
+        w_rank, a_rank, v_rank, g_rank = spec.ranks
+        self.w0, self.w1, self.w2 = _bias(spec), *_low_rank_pair(spec, w_rank)
+        self.a0, self.a1, self.a2 = _bias(spec), *_low_rank_pair(spec, a_rank)
+        if layer:
+            self.v0, self.v1, self.v2 = _bias(spec), *_low_rank_pair(spec, v_rank)
+        self.g1, self.g2 = _low_rank_pair(spec, g_rank)
+        self.k_k, self.k_a = empty_parameter(1, 1, spec.n_att), empty_parameter(1, 1, spec.n_att)
+        self.r_k = empty_parameter(spec.n_att // spec.head_size, spec.head_size)
 
     def forward(
-        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Stream, State]:
-        def weight(name: str) -> Tensor:
-            return getattr(self, name)
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+    ) -> tuple[Residual, LayerState]:
+        def value(xv: Tensor) -> Tensor:
+            if (v_first := state.get(V_FIRST)) is None:
+                return self.value(xv)
+            # v = lerp(v, v_first, σ(v0 + xv v1 v2))
+            v_gate, v0 = xv @ self.v1 @ self.v2, stack_params(residual.x, self.v0)
+            return self._fused("values7", compute, v0, self.value(xv), v_first, v_gate)
 
-        def fused(name: str, *inputs: Tensor) -> Tensor:
-            return compute.backend.run(head_op(name, self.size), *inputs)[0]
-
-        def values(mix: Tensor) -> Tensor:
-            if (first := state.get(FIRST_VALUE)) is None:
-                return self.value(mix)
-            change = mix @ weight("v1") @ weight("v2")
-            start = table(stream.base, weight("v0"))
-            return fused("values7", start, self.value(mix), first, change)
-
-        layers = (
+        # x□ = lerp(xₜ, xₜ₋₁, x_□): these weigh the previous token, so μ = 1 − x_□.
+        mixes = self.x_r, self.x_k, self.x_v, self.x_w, self.x_a, self.x_g
+        time_mix = (1 - stack_params(residual.x, *mixes)).unbind()
+        projections = (
             self.receptance,
             self.key,
-            values,
-            lambda mix: (mix @ weight("w1")).tanh() @ weight("w2"),
-            lambda mix: mix @ weight("a1") @ weight("a2"),
-            lambda mix: (mix @ weight("g1")).sigmoid() @ weight("g2"),
+            value,
+            lambda xw: (xw @ self.w1).tanh() @ self.w2,
+            lambda xa: xa @ self.a1 @ self.a2,
+            lambda xg: (xg @ self.g1).sigmoid() @ self.g2,
         )
-        shares = (1 - table(stream.base, *(weight(f"x_{letter}") for letter in "rkvwag"))).unbind()
-        x, (r, k, v, decay, rate, gate), shift = norm(stream, shares, layers, state, compute)
-        k, unit, erasing = fused("keys7", table(x, weight("a0"), self.k_k, self.k_a), k, rate)
-        inputs = [r, k, v, decay, unit, erasing]
-        y, matrix = self._recur("wkv7", table(x, weight("w0")), inputs, state, compute)
-        gated = fused("norm7", self.ln_x(x, self.r_k), y, r, k, v, gate)
-        first = {} if FIRST_VALUE in state else {FIRST_VALUE: v}
-        return Stream(x, self.output(gated)), {"shift": shift, "wkv": matrix} | first
+        x, (r, k, v, w, a, g), shift = norm(residual, time_mix, projections, state, compute)
+        # a = σ(a0 + a);  kk = normalize(k ⊙ k_k) in each head;  k = k ⊙ (1 + (a − 1) ⊙ k_a)
+        key_params = stack_params(x, self.a0, self.k_k, self.k_a)
+        k, kk, kk_a = self._fused("keys7", compute, key_params, k, a)
+        # decay = exp(−e^−0.5 σ(w0 + w)), and the recurrence above
+        w0 = stack_params(x, self.w0)
+        y, wkv_state = self._wkv("wkv7", w0, [r, k, v, w, kk, kk_a], state, compute)
+        # gated = g ⊙ (GroupNorm(y) + (Σ r ⊙ k ⊙ r_k) v)
+        gated = self._fused("norm7", compute, self.ln_x(x, self.r_k), y, r, k, v, g)
+        v_first = {} if V_FIRST in state else {V_FIRST: v}
+        return Residual(x, self.output(gated)), {"shift": shift, "wkv": wkv_state} | v_first
 
-    def initialise(self, layer: int, spec: ModelSpec) -> None:
-        super().initialise(layer, spec)
-        depth, rest = layer / max(1, spec.n_layer - 1), 1 - layer / spec.n_layer
-        across = torch.linspace(0, 1, spec.n_att)
-        within = torch.linspace(-1, 1, spec.head_size).repeat(spec.n_att // spec.head_size)
-        tilt, zigzag = across - 0.5, within * within.abs()
+    def init_weights(self, layer: int, spec: ModelSpec) -> None:
+        super().init_weights(layer, spec)
+        ratio_0_to_1, ratio_1_to_almost0 = (
+            layer / max(1, spec.n_layer - 1),
+            1 - layer / spec.n_layer,
+        )
+        position = torch.linspace(0, 1, spec.n_att)
+        position_in_head = torch.linspace(-1, 1, spec.head_size).repeat(
+            spec.n_att // spec.head_size
+        )
+        linear, zigzag = position - 0.5, position_in_head * position_in_head.abs()
         powers = {"r": 0.2, "g": 0.2, "w": 0.9, "a": 0.9, "k": 0.7, "v": 0.7}
-        starts = {f"x_{letter}": 1 - ramp(spec, power * rest) for letter, power in powers.items()}
-        starts |= {
-            "w0": -5.5 + 6 * across ** (1 + depth**0.3) + 2.5 * zigzag,
-            "a0": -0.19 + 0.3 * zigzag + 0.4 * tilt,
-            "v0": 0.73 - 0.4 * tilt,
-            "k_k": 0.71 - 0.1 * tilt,
+        initial = {
+            f"x_{letter}": 1 - channel_ramp(spec, power * ratio_1_to_almost0)
+            for letter, power in powers.items()
+        }
+        initial |= {
+            "w0": -5.5 + 6 * position ** (1 + ratio_0_to_1**0.3) + 2.5 * zigzag,
+            "a0": -0.19 + 0.3 * zigzag + 0.4 * linear,
+            "v0": 0.73 - 0.4 * linear,
+            "k_k": 0.71 - 0.1 * linear,
             "k_a": torch.tensor(1.02),
             "r_k": torch.tensor(-0.04),
         }
         for name, parameter in self.named_parameters(recurse=False):
-            if name in starts:
-                parameter.copy_(starts[name])
+            if name in initial:
+                parameter.copy_(initial[name])
             elif name.endswith("2"):
                 init_orthogonal(parameter, 0.1)
-            else:
-                parameter.zero_()
 
 
 class ChannelMix(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.x_k = share(spec)
+        self.x_k = mix_parameter(spec)
         self.key = nn.Linear(spec.n_embd, spec.n_ffn, bias=False)
         self.value = nn.Linear(spec.n_ffn, spec.n_embd, bias=False)
 
     def forward(
-        self, stream: Stream, norm: MixingNorm, state: State, compute: Compute
-    ) -> tuple[Stream, State]:
-        x, (key,), shift = norm(stream, [1 - self.x_k], [self.key], state, compute)
-        return Stream(x, self.value(compute.backend.run(SQUARED_RELU, key)[0])), {"shift": shift}
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+    ) -> tuple[Residual, LayerState]:
+        # x = x + W_v · relu(W_k · lerp(xₜ, xₜ₋₁, x_k))²
+        x, (k,), shift = norm(residual, [1 - self.x_k], [self.key], state, compute)
+        kv = self.value(compute.backend.run(SQUARED_RELU, k)[0])
+        return Residual(x, kv), {"shift": shift}
 
-    def initialise(self, layer: int, spec: ModelSpec) -> None:
-        self.x_k.copy_(1 - ramp(spec, (1 - layer / spec.n_layer) ** 4))
+    def init_weights(self, layer: int, spec: ModelSpec) -> None:
+        self.x_k.copy_(1 - channel_ramp(spec, (1 - layer / spec.n_layer) ** 4))
         init_orthogonal(self.key.weight)
-        self.value.weight.zero_()
 
 
 def _ranks(width: int) -> tuple[int, ...]:
@@ -121,7 +145,7 @@ def _ranks(width: int) -> tuple[int, ...]:
     return tuple(32 * max(1, round(factor * width**0.5 / 32)) for factor in (2.5, 2.5, 1.7, 5))
 
 
-def _first_block_s_values(spec: ModelSpec) -> Shapes:
+def _first_layer_v_lora(spec: ModelSpec) -> Shapes:
     rank = spec.ranks[2]
     return {
         "blocks.0.att.v0": (1, 1, spec.n_att),
@@ -155,13 +179,14 @@ RWKV7_FAMILY = Family(
     ops=("keys7", "values7", "wkv7", "norm7", "squared_relu", "dropout"),
     mixes=(6, 1),
     ranks=_ranks,
+    gguf_architecture="rwkv7",
     marker_key="k_k",
     head_size_key="r_k",
     rank_keys=("w2", "a2", "v2", "g2"),
     other_version=_deep_embed,
-    unused_weights=_first_block_s_values,
+    unused_weights=_first_layer_v_lora,
     defaults={"adam_eps": 1e-18},
-    rate_scales={"w0": 2.0},
+    lr_scales={"w0": 2.0},
     state_advice=_STATE_ADVICE,
-    cost=BlockCost(fp32_vectors=4.5, narrow_vectors=12, launches=89, recurrence_flops=36),
+    cost=BlockCost(fp32_vectors=4.5, compute_vectors=12, launches=89, recurrence_flops=36),
 )

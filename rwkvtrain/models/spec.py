@@ -45,11 +45,11 @@ class ModelSpec:
         return ("binary" if self.binary_embedding else "real") if self.spiking else None
 
     @property
-    def reading(self) -> str:
-        """The part of the spec that a file's keys cannot tell."""
+    def variant(self) -> str:
+        """RWKV-4, or SpikeGPT with its embedding: a file's keys cannot tell them apart."""
         return self.model_type + (f" ({self.spike_embedding} embedding)" if self.spiking else "")
 
-    def readings(self) -> list["ModelSpec"]:
+    def variants(self) -> list["ModelSpec"]:
         """All the models with these very weight names and shapes."""
         if self.family not in (RWKV4, SPIKEGPT):
             return [self]
@@ -59,7 +59,7 @@ class ModelSpec:
         ]
 
     def agrees_with(self, config: ModelConfig) -> bool:
-        """Whether the flags allow this reading. Plain RWKV allows any."""
+        """Whether the flags allow this variant. Plain RWKV allows any."""
         if config.model_type not in (None, "RWKV") and self.family != family_named_by(config):
             return False
         return config.spike_embedding in (None, self.spike_embedding)

@@ -1,4 +1,12 @@
-"""The block stack that all RWKV versions and SpikeGPT share."""
+"""The block stack that all RWKV versions and SpikeGPT share.
+
+    x = ln0(emb(tokens))
+    for each block:  x = x + att(ln1(x));  x = dropout(x + ffn(ln2(x)))
+    logits = head(ln_out(x))
+
+**No layer adds its own output to x.** It returns both as a `Residual`, and the next layer norm's
+kernel does the addition and the dropout, in the pass over memory that it makes anyway.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,22 +15,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rwkvtrain.models import default_init, rwkv7
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.layers import Compute, MixingNorm, Norm, State, init_orthogonal
+from rwkvtrain.models.layers import Compute, LayerState, Norm, TokenShiftNorm, init_orthogonal
+from rwkvtrain.models.rwkv7 import V_FIRST
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import reference
-from rwkvtrain.ops.backend import Stream
+from rwkvtrain.ops.backend import Residual
 
-ModelState = list[list[State]]  # per block, per mixer
+ModelState = list[list[LayerState]]  # per block, then for its time mix and its channel mix
 
 
 class Block(nn.Module):
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__()
         self.ln0 = Norm(spec.n_embd) if layer == 0 else None
-        self.ln1, self.ln2 = MixingNorm(spec.n_embd), MixingNorm(spec.n_embd)
+        self.ln1, self.ln2 = TokenShiftNorm(spec.n_embd), TokenShiftNorm(spec.n_embd)
         time_mix, channel_mix = family_of(spec).time_mix, family_of(spec).channel_mix
         assert time_mix and channel_mix
         if spec.ffn_pre and layer == 0:
@@ -38,31 +46,32 @@ class Block(nn.Module):
     def forward(
         self,
         x: Tensor,
-        states: list[State],
+        states: list[LayerState],
         compute: Compute,
-        update: Tensor | None = None,
+        delta: Tensor | None = None,
         dropout: float = 0.0,
         seed: Tensor | None = None,
-    ) -> tuple[Tensor, list[State], Tensor | None]:
-        """(the stream, the new states, an update that is still to be added to the stream).
+    ) -> tuple[Tensor, list[LayerState], Tensor | None]:
+        """(x, the new states, the channel mix's output that is still to be added to x).
 
-        `update`, `dropout` and `seed` are what the block before left for this one's first norm.
+        The `Residual` comes in its fields, since ZeRO-3's hooks look for plain tensors.
         """
-        stream = Stream(x, update, dropout, seed)
+        residual = Residual(x, delta, dropout, seed)
         if self.ln0:
-            stream = Stream(self.ln0(compute.backend.settled(stream)))
+            residual = Residual(self.ln0(compute.backend.add_residual(residual)))
         new_states = []
         for norm, mixer, state in zip((self.ln1, self.ln2), self.mixers, states, strict=True):
-            stream, new_state = mixer(stream, norm, state, compute)
+            residual, new_state = mixer(residual, norm, state, compute)
             new_states.append(new_state)
-        return stream.base, new_states, stream.update
+        return residual.x, new_states, residual.delta
 
 
 class LanguageModel(Model):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
         self.ops_in_use = family_of(spec).ops_in_use(spec)
-        self.emb = nn.Embedding(spec.vocab_size, spec.n_embd)
+        # Given a weight, it skips its own initialisation, which on the meta device takes seconds.
+        self.emb = nn.Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.n_embd), False)
         self.blocks = nn.ModuleList(Block(spec, layer) for layer in range(spec.n_layer))
         self.ln_out = Norm(spec.n_embd)
         self.head = nn.Linear(spec.n_embd, spec.vocab_size, bias=False)
@@ -82,58 +91,66 @@ class LanguageModel(Model):
     @classmethod
     @torch.no_grad()
     def from_scratch(cls, spec: ModelSpec, seed: int) -> "LanguageModel":
+        """With RWKV-LM's initialisation. Whatever that does not set is zero."""
+        with torch.device("meta"):
+            shapes = {name: weight.shape for name, weight in cls(spec).state_dict().items()}
+        model = cls.from_weights(spec, {name: torch.zeros(shape) for name, shape in shapes.items()})
         torch.manual_seed(seed)
-        with default_init.skipped():
-            model = cls(spec)
         model.emb.weight.uniform_(-1e-4, 1e-4)
         init_orthogonal(model.head.weight, 0.5)
+        for norm in model.modules():
+            if isinstance(norm, Norm | TokenShiftNorm):
+                norm.weight.fill_(1)
         for layer, block in enumerate(model.blocks):
             assert isinstance(block, Block)
             for mixer in block.mixers:
-                mixer.initialise(layer, spec)
+                mixer.init_weights(layer, spec)
         return model
 
-    def weight_types(self, compute_dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
+    def compute_dtypes(self, autocast_dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
         vectors: dict[Tensor, torch.dtype] = dict.fromkeys(self.blocks.parameters(), torch.float32)
-        return vectors | super().weight_types(compute_dtype)
+        return vectors | super().compute_dtypes(autocast_dtype)
 
-    def in_reading_order(self, names: list[str]) -> list[str]:
-        def place(name: str) -> tuple[int, ...]:
+    def in_kernel_order(self, names: list[str]) -> list[str]:
+        def key(name: str) -> tuple[int, ...]:
             _, block, layer, weight = name.split(".", 3)
-            is_norm, is_share = layer in ("ln1", "ln2"), weight.startswith("time_mix")
-            # By block and mixer; there the norm, then its shares, then the rest.
-            return int(block), layer in ("ln2", "ffn"), not is_norm, not is_share
+            is_norm, is_time_mix = layer in ("ln1", "ln2"), weight.startswith("time_mix")
+            # By block and mixer. There the norm comes first, then `time_mix_*`, then the rest.
+            return int(block), layer in ("ln2", "ffn"), not is_norm, not is_time_mix
 
-        return sorted(names, key=place)
+        return sorted(names, key=key)
 
-    def hidden(self, tokens: Tensor, state: ModelState | None = None) -> tuple[Tensor, ModelState]:
+    def hidden(
+        self, tokens: Tensor, state: ModelState | None = None, dropout_seeds: Tensor | None = None
+    ) -> tuple[Tensor, ModelState]:
         x = self.emb(tokens)
         compute = self.compute(x)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.spec.binary_embedding:
-            x = reference.step(x)
-        seeds = self.dropout_seeds if self.training and self.dropout else None
-        if self.training and self.dropout and seeds is None:
-            seeds = self.draw_dropout_seeds().to(x.device, non_blocking=True)
+            x = reference.heaviside(x)
+        if not (self.training and self.dropout):
+            dropout_seeds = None
+        elif dropout_seeds is None:
+            dropout_seeds = self.draw_dropout_seeds().to(x.device, non_blocking=True)
         new_state: ModelState = []
-        shared: State = {}
-        update, seed = None, None
+        v_first: LayerState = {}  # RWKV-7's later layers get the first one's values
+        delta, seed = None, None  # what the block before has left to be added and dropped out
         for layer, block in enumerate(self.blocks):
             att, ffn = state[layer] if state else ({}, {})
-            states = [att | shared, ffn]
+            states = [att | v_first, ffn]
             if self.grad_cp and torch.is_grad_enabled():
-                # Added first, or the checkpoint would keep both.
-                x = compute.backend.settled(Stream(x, update))
+                # Added here, or the checkpoint would keep both x and delta.
+                x = compute.backend.add_residual(Residual(x, delta))
                 arguments = x, states, compute, None, self.dropout, seed
-                draws = bool(self.lora_dropout)  # from torch's generator, unlike our own dropout
-                x, states, update = checkpoint(
-                    block, *arguments, use_reentrant=False, preserve_rng_state=draws
+                uses_rng = bool(self.lora_dropout)  # our own dropout has its seed instead
+                x, states, delta = checkpoint(
+                    block, *arguments, use_reentrant=False, preserve_rng_state=uses_rng
                 )
             else:
-                x, states, update = block(x, states, compute, update, self.dropout, seed)
-            if rwkv7.FIRST_VALUE in states[0]:
-                shared = {rwkv7.FIRST_VALUE: states[0].pop(rwkv7.FIRST_VALUE)}
-            seed = None if seeds is None else seeds[layer]
+                x, states, delta = block(x, states, compute, delta, self.dropout, seed)
+            if V_FIRST in states[0]:
+                v_first = {V_FIRST: states[0].pop(V_FIRST)}
+            seed = None if dropout_seeds is None else dropout_seeds[layer]
             new_state.append(states)
-        x = compute.backend.settled(Stream(x, update, self.dropout, seed))
+        x = compute.backend.add_residual(Residual(x, delta, self.dropout, seed))
         return self.ln_out(x).to(compute.dtype), new_state

@@ -16,17 +16,17 @@ from torch import Tensor
 from rwkvtrain.ops import head_reference, reference
 
 
-class Kind(Enum):
+class InputKind(Enum):
     PARAMETER = "(channels), in fp32"
-    TABLE = "(table_rows, channels), in fp32"
+    PARAMS = "(num_params, channels), in fp32"
     SEQUENCE = "(batch, time, channels), in the type of the matrix products"
-    STREAM = "(batch, time, channels), in fp32"
+    RESIDUAL = "(batch, time, channels), in fp32"
 
 
 @dataclass(frozen=True)
 class Input:
     name: str
-    kind: Kind = Kind.SEQUENCE
+    kind: InputKind = InputKind.SEQUENCE
     typical: tuple[float, float] = (-2.0, 4.0)  # the range that checks and benchmarks draw from
 
 
@@ -37,27 +37,29 @@ class Op:
     formula: Callable[..., Any]
     outputs: int = 1
     output_type: torch.dtype | None = None  # where no input has it
-    table_rows: int = 0
+    num_params: int = 0
     state_rows: int = 0  # a state is shaped (batch, rows, channels)
-    first_state: tuple[float, ...] = ()  # each row's value at the start of a text, if not zero
+    initial_state: tuple[
+        float, ...
+    ] = ()  # each row's value at the start of a sequence, if not zero
     by_head: bool = False  # it works on heads of `size` channels
     size: int = 0  # a compile-time constant
     # Turns random inputs, by name, into ones that a model could produce.
     constrain: Callable[["Op", dict[str, Tensor]], None] | None = None
 
     @functools.cached_property
-    def kinds(self) -> tuple[Kind, ...]:
+    def kinds(self) -> tuple[InputKind, ...]:
         return tuple(item.kind for item in self.inputs)
 
     def shapes(self, batch: int, time: int, channels: int) -> list[tuple[int, ...]]:
-        small = {Kind.PARAMETER: (channels,), Kind.TABLE: (self.table_rows, channels)}
+        small = {InputKind.PARAMETER: (channels,), InputKind.PARAMS: (self.num_params, channels)}
         return [small.get(kind, (batch, time, channels)) for kind in self.kinds]
 
     def empty_state(self, like: Tensor) -> Tensor:
         batch, _, channels = like.shape
         dtype = torch.promote_types(like.dtype, torch.float32)
         state = like.new_zeros((batch, self.state_rows, channels), dtype=dtype)
-        for row, value in enumerate(self.first_state):
+        for row, value in enumerate(self.initial_state):
             if value:
                 state[:, row] = value
         return state
@@ -79,35 +81,35 @@ def _negative_decay(_: Op, inputs: dict[str, Tensor]) -> None:
     inputs["decay"] = -inputs["decay"].exp()
 
 
-def _unit_keys(op: Op, inputs: dict[str, Tensor]) -> None:
-    """Anything but a unit key would let the state grow without bound."""
-    inputs["unit"] = F.normalize(inputs["unit"].unflatten(2, (-1, op.size)), dim=3).flatten(2)
-    inputs["erasing"] = inputs["unit"] * inputs["erasing"].sigmoid()
+def _normalized_kk(op: Op, inputs: dict[str, Tensor]) -> None:
+    """A kk of any other length than 1 would let the state grow without bound."""
+    inputs["kk"] = F.normalize(inputs["kk"].unflatten(2, (-1, op.size)), dim=3).flatten(2)
+    inputs["kk_a"] = inputs["kk"] * inputs["kk_a"].sigmoid()
 
 
-_STREAM = Input("stream", Kind.STREAM)
+_RESIDUAL = Input("residual", InputKind.RESIDUAL)
 WKV4 = Op(
     "wkv4",
     inputs=(
-        Input("decay", Kind.PARAMETER, typical=(-8, 3)),
-        Input("bonus", Kind.PARAMETER, typical=(-3, 3)),
+        Input("decay", InputKind.PARAMETER, typical=(-8, 3)),
+        Input("bonus", InputKind.PARAMETER, typical=(-3, 3)),
         Input("key", typical=(-3, 3)),
         Input("value", typical=(-2, 2)),
         Input("gate", typical=(-4, 4)),
     ),
     formula=reference.wkv4,
     state_rows=3,
-    first_state=(0.0, 0.0, reference.EMPTY_TOP),
+    initial_state=(0.0, 0.0, reference.NO_EXPONENT),
     constrain=_negative_decay,
 )
-LIF = Op("lif", (_STREAM, Input("current")), reference.lif, state_rows=1)
+LIF = Op("lif", (_RESIDUAL, Input("current")), reference.lif, state_rows=1)
 GATED_LIF = Op(
-    "gated_lif", (_STREAM, Input("value"), Input("gate")), reference.gated_lif, state_rows=1
+    "gated_lif", (_RESIDUAL, Input("value"), Input("gate")), reference.gated_lif, state_rows=1
 )
-GATED_ADD = Op("gated_add", (_STREAM, Input("value"), Input("gate")), reference.gated_add)
+GATED_ADD = Op("gated_add", (_RESIDUAL, Input("value"), Input("gate")), reference.gated_add)
 SQUARED_RELU = Op("squared_relu", (Input("x"),), reference.squared_relu)
 # These two take numbers as well, so each has a method of its own in Backend.
-DROPOUT = Op("dropout", (_STREAM,), reference.dropout)
+DROPOUT = Op("dropout", (_RESIDUAL,), reference.dropout)
 CROSS_ENTROPY = Op("cross_entropy", (Input("logits"),), reference.cross_entropy)
 
 
@@ -116,10 +118,10 @@ def mix(count: int, dtype: torch.dtype) -> Op:
     """For `count` mixes in the type `dtype`."""
     return Op(
         "mix",
-        inputs=(Input("table", Kind.TABLE), _STREAM),
+        inputs=(Input("params", InputKind.PARAMS), _RESIDUAL),
         formula=functools.partial(reference.mix, dtype=dtype),
         output_type=dtype,
-        table_rows=2 + count,
+        num_params=2 + count,
         state_rows=1,
         size=count,
     )
@@ -129,41 +131,49 @@ def _sequences(*names: str) -> tuple[Input, ...]:
     return tuple(Input(name, typical=(-1.5, 1.5)) for name in names)
 
 
-_DECAY = Input("decay", Kind.TABLE, typical=(-7, 2))
-_TABLE = Input("table", Kind.TABLE, typical=(-1, 1))
-_NORM_INPUTS = (_TABLE, Input("y", Kind.STREAM, (-1.5, 1.5)), *_sequences("r", "k", "v", "gate"))
-_CHANGES = _sequences("change_w", "change_k", "change_v", "change_r", "change_g")
+_W0 = Input("w0", InputKind.PARAMS, typical=(-7, 2))
+_PARAMS = Input("params", InputKind.PARAMS, typical=(-1, 1))
+_NORM_INPUTS = (
+    _PARAMS,
+    Input("y", InputKind.RESIDUAL, (-1.5, 1.5)),
+    *_sequences("r", "k", "v", "gate"),
+)
+_DDLERP_OFFSETS = _sequences("m_w", "m_k", "m_v", "m_r", "m_g")
 # The ops of RWKV-5, 6 and 7, still without a head size. Recurrences give their output in fp32.
 _RECURRENCES = (
-    Op("wkv5", (_DECAY, *_sequences("r", "k", "v")), head_reference.wkv5, table_rows=1),
-    Op("wkv6", (_DECAY, *_sequences("r", "k", "v", "change")), head_reference.wkv6, table_rows=1),
+    Op("wkv5", (_W0, *_sequences("r", "k", "v")), head_reference.wkv5, num_params=1),
+    Op("wkv6", (_W0, *_sequences("r", "k", "v", "w")), head_reference.wkv6, num_params=1),
     Op(
         "wkv7",
-        inputs=(_DECAY, *_sequences("r", "k", "v", "change", "unit", "erasing")),
+        inputs=(_W0, *_sequences("r", "k", "v", "w", "kk", "kk_a")),
         formula=head_reference.wkv7,
-        table_rows=1,
-        constrain=_unit_keys,
+        num_params=1,
+        constrain=_normalized_kk,
     ),
 )
 _PER_TOKEN = (
     Op(
         "mix6",
-        inputs=(_TABLE, *_sequences("x", "before"), *_CHANGES),
+        inputs=(_PARAMS, *_sequences("x", "x_prev"), *_DDLERP_OFFSETS),
         formula=head_reference.mix6,
         outputs=5,
-        table_rows=5,
+        num_params=5,
     ),
     Op(
-        "keys7", (_TABLE, *_sequences("k", "change")), head_reference.keys7, outputs=3, table_rows=3
+        "keys7",
+        (_PARAMS, *_sequences("k", "a")),
+        head_reference.keys7,
+        outputs=3,
+        num_params=3,
     ),
     Op(
         "values7",
-        (_TABLE, *_sequences("v", "first", "change")),
+        (_PARAMS, *_sequences("v", "v_first", "v_gate")),
         head_reference.values7,
-        table_rows=1,
+        num_params=1,
     ),
-    Op("norm6", _NORM_INPUTS, head_reference.norm6, table_rows=3),
-    Op("norm7", _NORM_INPUTS, head_reference.norm7, table_rows=3),
+    Op("norm6", _NORM_INPUTS, head_reference.norm6, num_params=3),
+    Op("norm7", _NORM_INPUTS, head_reference.norm7, num_params=3),
 )
 _HEAD_OPS = {op.name: op for op in (*_RECURRENCES, *_PER_TOKEN)}
 
@@ -203,7 +213,7 @@ def random_inputs(
     for item, size in zip(op.inputs, op.shapes(*shape), strict=True):
         low, high = (-key_range, key_range) if key_range and item.name == "key" else item.typical
         values = low + (high - low) * torch.rand(size, generator=generator, device="cpu")
-        inputs[item.name] = values.to(dtype if item.kind is Kind.SEQUENCE else torch.float32)
+        inputs[item.name] = values.to(dtype if item.kind is InputKind.SEQUENCE else torch.float32)
     if op.constrain:
         op.constrain(op, inputs)
     return list(inputs.values())

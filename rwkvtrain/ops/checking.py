@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.ops import catalogue, wkv_tiles
-from rwkvtrain.ops.backend import Backend, BackendError, Stream, outputs_of
+from rwkvtrain.ops.backend import Backend, BackendError, Residual, outputs_of
 from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, SQUARED_RELU, Op, OpsInUse
 
 Shape = tuple[int, int, int]  # batch, time and channels
 
 # Past the first tile of WKV-4 and the first span of the tiled WKVs, and no multiple of either.
 _TIME = wkv_tiles.SPAN + 11
-_LONGEST_CROSSED_SPAN = 2048  # beyond it, the float64 reference would hold the start up
-# A width that allows wide loads and one that does not, since each has its own build.
-_WIDTHS = _WIDE_LOADS, _SINGLE_LOADS = 24, 19
+_MAX_CROSSED_SPAN = 2048  # beyond it, the float64 reference would hold the start up
+# A width that allows vector loads and one that does not, since each has its own build.
+_WIDTHS = _VECTOR_LOADS, _SCALAR_LOADS = 24, 19
 # For one warp, for several, and for more columns than a whole block reads at once.
 _VOCABULARIES = (24, 19, 1000, 20_032, 20_011)
 
@@ -62,13 +62,13 @@ def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tu
                 yield catalogue.mix(count, dtype), (2, 37, in_use.n_embd)
         elif op.name in in_use.names:
             widths = {catalogue.WKV4: in_use.n_att, SQUARED_RELU: in_use.n_ffn}
-            width = _SINGLE_LOADS if widths.get(op, in_use.n_embd) % 8 else _WIDE_LOADS
+            width = _SCALAR_LOADS if widths.get(op, in_use.n_embd) % 8 else _VECTOR_LOADS
             yield op, (2, _time_of_scans(backend) if op.state_rows else _TIME, width)
     for op in catalogue.head_ops(in_use.head_size) if in_use.head_size else ():
         if op.name in in_use.names:
             yield op, (1, _TIME if op.state_rows else 19, 2 * op.size)
-            if op.state_rows and op.size == wkv_tiles.HEAD_SIZE and backend.processors:
-                heads = wkv_tiles.fewest_heads_that_fill(backend.processors)
+            if op.state_rows and op.size == wkv_tiles.HEAD_SIZE and backend.sm_count:
+                heads = wkv_tiles.min_heads_to_fill_sms(backend.sm_count)
                 yield op, (math.ceil(heads / 2), _TIME, 2 * op.size)
     for vocab_size in _VOCABULARIES:
         yield CROSS_ENTROPY, (1, 5, vocab_size)
@@ -76,7 +76,7 @@ def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tu
 
 def _time_of_scans(backend: Backend) -> int:
     """Into a second launch, where the backend needs one for a long window."""
-    crosses = 0 < backend.t_max <= _LONGEST_CROSSED_SPAN
+    crosses = 0 < backend.t_max <= _MAX_CROSSED_SPAN
     return max(_TIME, backend.t_max + 11) if crosses else _TIME
 
 
@@ -95,17 +95,17 @@ def _results(backend: Backend, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         logits = inputs[0][0]
         vocab_size = logits.shape[1] - 2  # the rest is padding
         # One row is not scored, and the others' targets reach to the last column.
-        targets = torch.linspace(-1, vocab_size - 1, len(logits), device="cpu").long()
-        losses = backend.cross_entropy(logits, targets.to(logits.device), vocab_size, 0.01, 2.0)
+        labels = torch.linspace(-1, vocab_size - 1, len(logits), device="cpu").long()
+        losses = backend.cross_entropy(logits, labels.to(logits.device), vocab_size, 0.01, 2.0)
         return [losses, logits]
     leaves = [x.requires_grad_() for x in inputs]
     if op.name == "mix":
-        table, base = inputs
-        update = (4 * base.detach()).round().to(op.output_type).requires_grad_()
+        params, base = inputs
+        delta = (4 * base.detach()).round().to(op.output_type).requires_grad_()
         shift = base.detach()[:, -1:].clone().requires_grad_()
         seed = torch.tensor(7, dtype=torch.int32, device=base.device)
-        output, _ = backend.mix(op, table, Stream(base, update, 0.3, seed), shift)
-        leaves += [update, shift]
+        output, _ = backend.mix(op, params, Residual(base, delta, 0.3, seed), shift)
+        leaves += [delta, shift]
     elif op.by_head and op.state_rows:
         state = op.empty_state(inputs[-1].detach())
         state = (state + _whole_numbers(state) / 8).requires_grad_()

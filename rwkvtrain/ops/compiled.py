@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from rwkvtrain.ops.backend import Backend, BackendError, Stream
-from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, Kind, Op
-from rwkvtrain.ops.reference import Scale, wants_gradient
+from rwkvtrain.ops.backend import Backend, BackendError, Residual
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, InputKind, Op
+from rwkvtrain.ops.reference import GradScale, wants_gradient
 
-MOST_POINTERS = 10
+MAX_POINTERS = 10
 Argument = Tensor | Sequence[Tensor | None] | int | float | None
 # Carries an op out under autograd, as `glue(backend, op, inputs, state) -> (output, new state)`.
 # It decides which passes are launched, and with what scratch memory.
@@ -40,7 +40,7 @@ def kernel_of(op: Op, kernels: Mapping[str, AnyKernel]) -> AnyKernel:
 class CompiledBackend(Backend, ABC):
     device: torch.device
     kernels: Mapping[str, Kernel]  # by the op's name
-    mix_rows: int  # time steps whose parameter gradients one task adds up
+    tokens_per_task: int  # time steps whose parameter gradients one task adds up
 
     @abstractmethod
     def element_type(self, dtype: torch.dtype) -> torch.dtype:
@@ -60,45 +60,51 @@ class CompiledBackend(Backend, ABC):
         assert glue
         return glue(self, op, inputs, state)
 
-    def mix(self, op: Op, table: Tensor, stream: Stream, state: Tensor | None) -> tuple[Any, Any]:
-        base, update, rate, seed = stream
-        self._check(op, (table, base), state)
+    def mix(
+        self, op: Op, params: Tensor, residual: Residual, state: Tensor | None
+    ) -> tuple[Any, Any]:
+        base, delta, p, seed = residual
+        self._check(op, (params, base), state)
         as_kernel_takes = base.shape, op.output_type, self.device
-        if update is not None and (update.shape, update.dtype, update.device) != as_kernel_takes:
-            base, update = base + update, None
-            self._check(op, (table, base), state)
+        if delta is not None and (delta.shape, delta.dtype, delta.device) != as_kernel_takes:
+            base, delta = base + delta, None
+            self._check(op, (params, base), state)
         seed = None if seed is None else self._on_device(seed, torch.int32)
         glue = kernel_of(op, self.kernels).glue
         assert glue
-        return glue(self, op, (table, base), state, update, rate, seed)
+        return glue(self, op, (params, base), state, delta, p, seed)
 
-    def dropout(self, stream: Tensor, rate: float, seed: int | Tensor) -> Tensor:
-        self._check(DROPOUT, [stream], None)
+    def dropout(self, residual: Tensor, p: float, seed: int | Tensor) -> Tensor:
+        self._check(DROPOUT, [residual], None)
         glue = kernel_of(DROPOUT, self.kernels).glue
         assert glue
-        return glue(self, stream, rate, self._on_device(seed, torch.int32))[0]
+        return glue(self, residual, p, self._on_device(seed, torch.int32))[0]
 
-    def converted(self, kinds: Sequence[Kind], inputs: Sequence[Tensor]) -> list[Tensor]:
+    def as_kernel_inputs(
+        self, kinds: Sequence[InputKind], inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
         """Contiguous, and in the types that the kernels take."""
-        sequences = (x for kind, x in zip(kinds, inputs, strict=True) if kind is Kind.SEQUENCE)
+        sequences = (x for kind, x in zip(kinds, inputs, strict=True) if kind is InputKind.SEQUENCE)
         element = self.element_type(next(sequences).dtype)
         return [
-            dense(tensor, element if kind is Kind.SEQUENCE else torch.float32)
+            dense(tensor, element if kind is InputKind.SEQUENCE else torch.float32)
             for kind, tensor in zip(kinds, inputs, strict=True)
         ]
 
     def cross_entropy(
-        self, logits: Tensor, targets: Tensor, vocab_size: int, penalty: float, scale: Scale
+        self, logits: Tensor, labels: Tensor, vocab_size: int, penalty: float, grad_scale: GradScale
     ) -> Tensor:
-        if targets.shape != logits.shape[:1] or not 0 < vocab_size <= logits.shape[1]:
+        if labels.shape != logits.shape[:1] or not 0 < vocab_size <= logits.shape[1]:
             raise ValueError("cross_entropy needs a target for each row, and vocab_size columns")
         rows = logits.to(self.element_type(logits.dtype)).contiguous()
         results = rows.new_empty((len(rows), 2), dtype=torch.float32)
-        wanted = targets.to(self.device, torch.int64).contiguous()
-        scale_at = self._on_device(scale, torch.float32) if wants_gradient(scale) else None
-        arguments = [rows, wanted, results, vocab_size, float(penalty), scale_at]
+        wanted = labels.to(self.device, torch.int64).contiguous()
+        scale_on_device = (
+            self._on_device(grad_scale, torch.float32) if wants_gradient(grad_scale) else None
+        )
+        arguments = [rows, wanted, results, vocab_size, float(penalty), scale_on_device]
         self.launch(CROSS_ENTROPY, "forward", rows[None], arguments)
-        if rows is not logits and scale_at is not None:
+        if rows is not logits and scale_on_device is not None:
             logits.copy_(rows)
         return results
 
@@ -136,4 +142,4 @@ def as_c(argument: Argument) -> Any:
     if isinstance(argument, int | float):
         return ctypes.c_int(argument) if isinstance(argument, int) else ctypes.c_float(argument)
     addresses = (None if tensor is None else tensor.data_ptr() for tensor in argument)
-    return (ctypes.c_void_p * MOST_POINTERS)(*addresses)
+    return (ctypes.c_void_p * MAX_POINTERS)(*addresses)

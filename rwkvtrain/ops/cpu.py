@@ -17,16 +17,16 @@ SAVE_EVERY = 16
 _CHANNELS, _HEADS = "cpu", "cpu/heads"
 KERNELS = {
     "mix": Kernel(_CHANNELS, glue.mix),
-    "wkv4": Kernel(_CHANNELS, glue.keeping_inputs),
-    "lif": Kernel(_CHANNELS, glue.keeping_inputs),
-    "gated_lif": Kernel(_CHANNELS, glue.keeping_inputs),
-    "gated_add": Kernel(_CHANNELS, glue.keeping_inputs),
-    "squared_relu": Kernel(_CHANNELS, glue.keeping_output),
+    "wkv4": Kernel(_CHANNELS, glue.saving_inputs),
+    "lif": Kernel(_CHANNELS, glue.saving_inputs),
+    "gated_lif": Kernel(_CHANNELS, glue.saving_inputs),
+    "gated_add": Kernel(_CHANNELS, glue.saving_inputs),
+    "squared_relu": Kernel(_CHANNELS, glue.saving_output),
     "dropout": Kernel(_CHANNELS, glue.dropout),
     "cross_entropy": Kernel(_CHANNELS, None),
-    "wkv5": Kernel(_HEADS, head_glue.DECAYING),
-    "wkv6": Kernel(_HEADS, head_glue.DECAYING),
-    "wkv7": Kernel(_HEADS, head_glue.ERASING),
+    "wkv5": Kernel(_HEADS, head_glue.WKV6),
+    "wkv6": Kernel(_HEADS, head_glue.WKV6),
+    "wkv7": Kernel(_HEADS, head_glue.WKV7),
     "mix6": Kernel(_HEADS, head_glue.per_token),
     "keys7": Kernel(_HEADS, head_glue.per_token),
     "values7": Kernel(_HEADS, head_glue.per_token),
@@ -43,12 +43,12 @@ class CpuBackend(CompiledBackend):
     name = "cpu"
     device = torch.device("cpu")
     kernels = KERNELS
-    mix_rows = 64
+    tokens_per_task = 64
 
     def __init__(self) -> None:
         command = compiler.find()
         flags = ["-O3", "-std=c++17", "-fPIC", "-fno-math-errno"]
-        flags += [f"-DSAVE_EVERY={SAVE_EVERY}", f"-DMIX_ROWS={self.mix_rows}"]
+        flags += [f"-DSAVE_EVERY={SAVE_EVERY}", f"-DTOKENS_PER_TASK={self.tokens_per_task}"]
         flags += compiler.first_accepted(command, "-march=native", "-mcpu=native")
         # With GCC this binds to the OpenMP runtime that torch has loaded, so they share threads.
         flags += compiler.first_accepted(command, "-fopenmp")

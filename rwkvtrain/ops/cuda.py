@@ -21,18 +21,18 @@ LANES = 16
 STEPS = 8
 CHUNKS = 16
 THREADS = 256  # in a block of the kernels that are no recurrences
-MIX_ROWS = 16  # tokens whose parameter gradients a thread keeps in registers
+TOKENS_PER_TASK = 16  # tokens whose parameter gradients a thread keeps in registers
 WARP = 32
-PACK = 4  # channels per thread in mix.cu and per_token.cu
-WIDEST_PACK = 8  # 16 bytes of fp16
+VECTOR = 4  # channels per thread in mix.cu and per_token.cu
+MAX_VECTOR = 8  # 16 bytes of fp16
 PER_TOKEN_THREADS = 64
 PER_TOKEN_FORWARD_RUN = 2
-MOST_LAUNCHES = 4096  # that stay prepared; scoring and generating may bring ever new shapes
+MAX_LAUNCHES = 4096  # that stay prepared; scoring and generating may bring ever new shapes
 _SAVED = 2  # a scan's argument of which each span has its own part
 
 
 class Layout(NamedTuple):
-    """What a build may assume about its tensors. See cuda/packs.cuh."""
+    """What a build may assume about its tensors. See cuda/vectors.cuh."""
 
     channels: int = 768
     aligned: bool = True
@@ -62,15 +62,15 @@ def _by_elements(problem: Problem) -> Geometry:
 
 
 def _by_tokens(problem: Problem) -> Geometry:
-    warps = min(32, math.ceil(problem.channels / (WARP * WIDEST_PACK)))
+    warps = min(32, math.ceil(problem.channels / (WARP * MAX_VECTOR)))
     return Geometry(problem.batch * problem.time, WARP * warps)
 
 
 def _mix_constants(mixes: int, layout: Layout) -> dict[str, int]:
     # More threads would leave each too few registers for its parameters and their gradients.
-    most_warps = 8 if mixes > 3 else 16 if layout.aligned else 12
-    warps = math.ceil(layout.channels / (WARP * PACK))
-    slabs = math.ceil(warps / most_warps)
+    max_warps = 8 if mixes > 3 else 16 if layout.aligned else 12
+    warps = math.ceil(layout.channels / (WARP * VECTOR))
+    slabs = math.ceil(warps / max_warps)
     threads = WARP * math.ceil(warps / slabs)
     return {
         "THREADS": threads,
@@ -82,7 +82,7 @@ def _mix_constants(mixes: int, layout: Layout) -> dict[str, int]:
 
 def _by_runs_of_tokens(problem: Problem) -> Geometry:
     constants = _mix_constants(problem.head_size, Layout(problem.channels, problem.aligned))
-    run = constants["FORWARD_RUN"] if problem.direction == "forward" else MIX_ROWS
+    run = constants["FORWARD_RUN"] if problem.direction == "forward" else TOKENS_PER_TASK
     return Geometry(problem.batch * math.ceil(problem.time / run), constants["THREADS"])
 
 
@@ -100,7 +100,7 @@ def _by_heads(problem: Problem) -> Geometry:
 
 def _head_lanes(head_size: int) -> int:
     """A power of two, as sums by shuffles need."""
-    return 1 << (math.ceil(head_size / PACK) - 1).bit_length()
+    return 1 << (math.ceil(head_size / VECTOR) - 1).bit_length()
 
 
 def _per_token_constants(head_size: int, _: Layout) -> dict[str, int]:
@@ -113,7 +113,7 @@ def _per_token_constants(head_size: int, _: Layout) -> dict[str, int]:
 
 def _by_heads_and_runs(problem: Problem) -> Geometry:
     lanes = problem.channels // problem.head_size * _head_lanes(problem.head_size)
-    run = PER_TOKEN_FORWARD_RUN if problem.direction == "forward" else MIX_ROWS
+    run = PER_TOKEN_FORWARD_RUN if problem.direction == "forward" else TOKENS_PER_TASK
     runs = problem.batch * math.ceil(problem.time / run)
     return Geometry(runs * math.ceil(lanes / PER_TOKEN_THREADS), PER_TOKEN_THREADS)
 
@@ -124,9 +124,9 @@ class CudaKernel(Kernel):
 
     geometry: Callable[[Problem], Geometry]
     # For a scan, which runs in spans of --t_max: the steps between the states that it saves.
-    saved_every: int = 0
-    # If it has wide loads: what the width, or the head size, must divide by to use them.
-    pack: int = 0
+    save_every: int = 0
+    # If it has vector loads: what the width, or the head size, must divide by to use them.
+    vector: int = 0
     # Further definitions for its build, from the op's size and the layout.
     constants: Callable[[int, Layout], dict[str, int]] = lambda size, layout: {}
     defines: tuple[str, ...] = ()  # where one source has several builds
@@ -140,29 +140,33 @@ def _in_tiles(passes: wkv_tiles.Passes) -> CudaKernel:
     return CudaKernel("wkv_tiled", None, by_tiles, defines=passes.defines)
 
 
-def _scan(source: str, saved_every: int) -> CudaKernel:
-    return CudaKernel(source, glue.keeping_inputs, _by_lanes, saved_every, WIDEST_PACK)
+def _scan(source: str, save_every: int) -> CudaKernel:
+    return CudaKernel(source, glue.saving_inputs, _by_lanes, save_every, MAX_VECTOR)
 
 
 def _pointwise(how: Glue) -> CudaKernel:
-    return CudaKernel("pointwise", how, _by_elements, pack=WIDEST_PACK)
+    return CudaKernel("pointwise", how, _by_elements, vector=MAX_VECTOR)
 
 
 _PER_TOKEN = CudaKernel(
-    "per_token", head_glue.per_token, _by_heads_and_runs, pack=PACK, constants=_per_token_constants
+    "per_token",
+    head_glue.per_token,
+    _by_heads_and_runs,
+    vector=VECTOR,
+    constants=_per_token_constants,
 )
 KERNELS = {
-    "mix": CudaKernel("mix", glue.mix, _by_runs_of_tokens, pack=PACK, constants=_mix_constants),
-    "wkv4": _scan("wkv4", saved_every=STEPS * CHUNKS),
-    "lif": _scan("lif", saved_every=STEPS),
-    "gated_lif": _scan("lif", saved_every=STEPS),
-    "gated_add": _pointwise(glue.keeping_inputs),
-    "squared_relu": _pointwise(glue.keeping_output),
+    "mix": CudaKernel("mix", glue.mix, _by_runs_of_tokens, vector=VECTOR, constants=_mix_constants),
+    "wkv4": _scan("wkv4", save_every=STEPS * CHUNKS),
+    "lif": _scan("lif", save_every=STEPS),
+    "gated_lif": _scan("lif", save_every=STEPS),
+    "gated_add": _pointwise(glue.saving_inputs),
+    "squared_relu": _pointwise(glue.saving_output),
     "dropout": _pointwise(glue.dropout),
-    "cross_entropy": CudaKernel("loss", None, _by_tokens, pack=WIDEST_PACK),
-    "wkv5": CudaKernel("heads", wkv_glue.Tiled(head_glue.DECAYING), _by_heads),
-    "wkv6": CudaKernel("heads", wkv_glue.Tiled(head_glue.DECAYING), _by_heads),
-    "wkv7": CudaKernel("heads", wkv_glue.Tiled(head_glue.ERASING), _by_heads),
+    "cross_entropy": CudaKernel("loss", None, _by_tokens, vector=MAX_VECTOR),
+    "wkv5": CudaKernel("heads", wkv_glue.Tiled(head_glue.WKV6), _by_heads),
+    "wkv6": CudaKernel("heads", wkv_glue.Tiled(head_glue.WKV6), _by_heads),
+    "wkv7": CudaKernel("heads", wkv_glue.Tiled(head_glue.WKV7), _by_heads),
     **{passes.op.name: _in_tiles(passes) for passes in wkv_tiles.PASSES.values()},
     "mix6": _PER_TOKEN,
     "keys7": _PER_TOKEN,
@@ -178,14 +182,18 @@ def source_of(op: Op) -> str:
 
 
 def layout_of(op: Op, channels: int, aligned_pointers: bool = True) -> Layout:
-    pack, width = kernel_of(op, KERNELS).pack, op.size if op.by_head else channels
-    return Layout(channels, bool(pack) and aligned_pointers and width % pack == 0)
+    vector, width = kernel_of(op, KERNELS).vector, op.size if op.by_head else channels
+    return Layout(channels, bool(vector) and aligned_pointers and width % vector == 0)
 
 
 def defines(op: Op, dtype: torch.dtype, t_max: int, layout: Layout | None = None) -> list[str]:
     layout = layout or layout_of(op, Layout().channels)
     sizes = {"T_MAX": t_max, "LANES": LANES, "CHUNKS": CHUNKS, "STEPS": STEPS}
-    sizes |= {"THREADS": THREADS, "MIX_ROWS": MIX_ROWS, "SIZE": op.size} | head_glue.DEFINES
+    sizes |= {
+        "THREADS": THREADS,
+        "TOKENS_PER_TASK": TOKENS_PER_TASK,
+        "SIZE": op.size,
+    } | head_glue.DEFINES
     sizes |= {"ALIGNED": int(layout.aligned)} | kernel_of(op, KERNELS).constants(op.size, layout)
     element = str(dtype).removeprefix("torch.").upper()
     own = kernel_of(op, KERNELS).defines
@@ -212,7 +220,7 @@ class _Launch(NamedTuple):
 class CudaBackend(CompiledBackend):
     name = "cuda"
     kernels = KERNELS
-    mix_rows = MIX_ROWS
+    tokens_per_task = TOKENS_PER_TASK
 
     def __init__(self, device: torch.device, t_max: int) -> None:
         self.device, self.t_max = device, t_max
@@ -228,7 +236,7 @@ class CudaBackend(CompiledBackend):
         )
         self.arch = 10 * major + minor
         count = attributes.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-        self.processors = _call(driver.cuDeviceGetAttribute, count, card)
+        self.sm_count = _call(driver.cuDeviceGetAttribute, count, card)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, card)
         self._launches: dict[tuple[object, ...], _Launch] = {}
         self._modules: dict[tuple[object, ...], Any] = {}
@@ -238,9 +246,9 @@ class CudaBackend(CompiledBackend):
         return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
 
     def saved_shape(self, op: Op, state: Tensor, time: int) -> tuple[int, ...]:
-        saved_every = kernel_of(op, KERNELS).saved_every
-        assert saved_every
-        per_span = math.ceil(min(time, self.t_max) / saved_every)
+        save_every = kernel_of(op, KERNELS).save_every
+        assert save_every
+        per_span = math.ceil(min(time, self.t_max) / save_every)
         return math.ceil(time / self.t_max), per_span * state.numel()
 
     def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
@@ -250,7 +258,7 @@ class CudaBackend(CompiledBackend):
         _call(driver.cuCtxPushCurrent, self._context)
         try:
             if key not in self._launches:
-                if len(self._launches) >= MOST_LAUNCHES:
+                if len(self._launches) >= MAX_LAUNCHES:
                     self._launches.clear()
                 self._launches[key] = self._prepare(op, direction, sequence, arguments, aligned)
             kernel, sizes, spans, block = self._launches[key]
@@ -278,7 +286,7 @@ class CudaBackend(CompiledBackend):
         row, layout = kernel_of(op, KERNELS), layout_of(op, channels, aligned)
         problem = Problem(batch, time, channels, op.size, self.t_max, direction, layout.aligned)
         blocks, x, y = row.geometry(problem)
-        longest = self.t_max if row.saved_every else time
+        longest = self.t_max if row.save_every else time
         spans: list[tuple[int, tuple[int, ...]]] = [
             (index, (batch, time, channels, start, min(longest, time - start)))
             for index, start in enumerate(range(0, time, longest))

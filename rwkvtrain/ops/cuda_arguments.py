@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from rwkvtrain.ops.compiled import MOST_POINTERS, Argument
+from rwkvtrain.ops.compiled import MAX_POINTERS, Argument
 
 ALIGNMENT = 16  # bytes in the widest load
 _SPAN = "5i"  # batch, time, channels, start and length; see cuda/common.cuh
 
 
 def flattened(arguments: Sequence[Argument]) -> tuple[list[int | float], bool]:
-    """(addresses and numbers, whether all tensors that wide loads may touch are aligned)."""
+    """(addresses and numbers, whether all tensors that vector loads may touch are aligned)."""
     values: list[int | float] = []
     low_bits = 0
     for argument in arguments:
@@ -30,7 +30,7 @@ def flattened(arguments: Sequence[Argument]) -> tuple[list[int | float], bool]:
             for tensor in argument:
                 values.append(address := 0 if tensor is None else tensor.data_ptr())
                 low_bits |= address
-            values += [0] * (MOST_POINTERS - len(argument))
+            values += [0] * (MAX_POINTERS - len(argument))
     return values, low_bits % ALIGNMENT == 0
 
 
@@ -60,4 +60,4 @@ def _code_of(argument: Argument) -> str:
         return "P"
     if isinstance(argument, int | float):
         return "i" if isinstance(argument, int) else "f"
-    return f"{MOST_POINTERS}P"
+    return f"{MAX_POINTERS}P"

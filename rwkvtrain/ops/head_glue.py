@@ -1,9 +1,9 @@
 """The autograd glue of the kernels in `cuda/shared`, which work head by head. They all take:
 
-    forward    table, inputs, outputs
-    backward   table, inputs, gradients of the outputs, of the table (per run), of the inputs
+    forward    params, inputs, outputs
+    backward   params, inputs, gradients of the outputs, of params (per run), of the inputs
 
-A recurrence's inputs end with its state and RWKV-7's `erased`, its outputs with the new state,
+A recurrence's inputs end with its state and RWKV-7's `sa`, its outputs with the new state,
 and the gradients of its outputs with scratch memory.
 """
 
@@ -29,8 +29,8 @@ def per_token(
 
 @dataclass(frozen=True)
 class Recurrence:
-    anchor_every: int  # steps between the states that backward holds; see cuda/shared/recurrence.h
-    erases: bool = False  # forward then keeps what it erased at each token
+    save_every: int  # steps between the states that backward holds; see cuda/shared/recurrence.h
+    saves_sa: bool = False  # forward then keeps what it erased at each token
 
     def __call__(
         self, backend: CompiledBackend, op: Op, inputs: Sequence[Tensor], state: Tensor | None
@@ -39,19 +39,19 @@ class Recurrence:
         return _Recurrence.apply(backend, op, self, state, *inputs)
 
 
-DECAYING = Recurrence(anchor_every=8)
-# RWKV-7's decay has a far gentler slope, so it magnifies rounding errors less.
-ERASING = Recurrence(anchor_every=32, erases=True)
-DEFINES = {"DECAYING_ANCHORS": DECAYING.anchor_every, "ERASING_ANCHORS": ERASING.anchor_every}
+WKV6 = Recurrence(save_every=8)
+# RWKV-7's decay has a far smaller derivative, so it magnifies rounding errors less.
+WKV7 = Recurrence(save_every=32, saves_sa=True)
+DEFINES = {"WKV6_SAVE_EVERY": WKV6.save_every, "WKV7_SAVE_EVERY": WKV7.save_every}
 
 
 class _PerToken(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: CompiledBackend, op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
-        table, *sequences = backend.converted(op.kinds, inputs)
+        params, *sequences = backend.as_kernel_inputs(op.kinds, inputs)
         like = sequences[-1]
         outputs = [torch.empty_like(like) for _ in range(op.outputs)]
-        backend.launch(op, "forward", like, [table, sequences, outputs])
+        backend.launch(op, "forward", like, [params, sequences, outputs])
         ctx.backend, ctx.op = backend, op
         ctx.save_for_backward(*inputs)
         return tuple(output.to(inputs[-1].dtype) for output in outputs)
@@ -60,47 +60,52 @@ class _PerToken(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         backend, op = ctx.backend, ctx.op
-        table, *sequences = backend.converted(op.kinds, ctx.saved_tensors)
+        params, *sequences = backend.as_kernel_inputs(op.kinds, ctx.saved_tensors)
         like = sequences[-1]
         batch, time, _ = like.shape
-        given = [grad.to(like.dtype).contiguous() for grad in grads]
-        per_run = table.new_empty(batch * math.ceil(time / backend.mix_rows), *table.shape)
+        grad_outputs = [grad.to(like.dtype).contiguous() for grad in grads]
+        per_run = params.new_empty(batch * math.ceil(time / backend.tokens_per_task), *params.shape)
         gradients = [torch.empty_like(sequence) for sequence in sequences]
-        backend.launch(op, "backward", like, [table, sequences, given, per_run, gradients])
+        backend.launch(op, "backward", like, [params, sequences, grad_outputs, per_run, gradients])
         return None, None, per_run.sum(0), *gradients
 
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: CompiledBackend, op: Op, how: Recurrence, state: Tensor, *inputs: Tensor
+        ctx: Any,
+        backend: CompiledBackend,
+        op: Op,
+        recurrence: Recurrence,
+        state: Tensor,
+        *inputs: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        table, *sequences = backend.converted(op.kinds, inputs)
+        params, *sequences = backend.as_kernel_inputs(op.kinds, inputs)
         like, first = sequences[-1], state.float().contiguous()
         output, last = torch.empty_like(like, dtype=torch.float32), torch.empty_like(first)
-        erased = [torch.empty_like(output)] if how.erases else []
-        backend.launch(op, "forward", like, [table, [*sequences, first, *erased], [output, last]])
-        ctx.backend, ctx.op, ctx.anchor_every = backend, op, how.anchor_every
-        ctx.save_for_backward(*inputs, state, *erased)
+        sa = [torch.empty_like(output)] if recurrence.saves_sa else []
+        backend.launch(op, "forward", like, [params, [*sequences, first, *sa], [output, last]])
+        ctx.backend, ctx.op, ctx.save_every = backend, op, recurrence.save_every
+        ctx.save_for_backward(*inputs, state, *sa)
         return output, last
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        backend, op, kept = ctx.backend, ctx.op, ctx.saved_tensors
-        table, *sequences = backend.converted(op.kinds, kept[: len(op.inputs)])
-        state, *erased = kept[len(op.inputs) :]
+        backend, op, saved = ctx.backend, ctx.op, ctx.saved_tensors
+        params, *sequences = backend.as_kernel_inputs(op.kinds, saved[: len(op.inputs)])
+        state, *sa = saved[len(op.inputs) :]
         like, first = sequences[-1], state.float().contiguous()
         batch, time, channels = like.shape
-        given = [grad.float().contiguous() for grad in grads]
-        between_passes = [torch.empty_like(given[0]) for _ in range(3)]
-        anchors = table.new_empty(batch, math.ceil(time / ctx.anchor_every), op.size, channels)
-        per_row = table.new_empty(batch, *table.shape)
+        grad_outputs = [grad.float().contiguous() for grad in grads]
+        between_passes = [torch.empty_like(grad_outputs[0]) for _ in range(3)]
+        span_states = params.new_empty(batch, math.ceil(time / ctx.save_every), op.size, channels)
+        per_row = params.new_empty(batch, *params.shape)
         gradients, grad_first = [torch.empty_like(x) for x in sequences], torch.empty_like(first)
         arguments = [
-            table,
-            [*sequences, first, *erased],
-            [*given, *between_passes, anchors],
+            params,
+            [*sequences, first, *sa],
+            [*grad_outputs, *between_passes, span_states],
             per_row,
             [*gradients, grad_first],
         ]

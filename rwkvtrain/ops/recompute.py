@@ -9,13 +9,15 @@ from torch import Tensor
 
 
 @contextmanager
-def forgetting(tensors: Sequence[Tensor], remake: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
-    """Operations in the block save no view of `tensors`; backward gets them from `remake`."""
-    places = {tensor.untyped_storage().data_ptr(): index for index, tensor in enumerate(tensors)}
-    remade: dict[int, Tensor] = {}
+def recompute_in_backward(
+    tensors: Sequence[Tensor], recompute: Callable[[], Sequence[Tensor]]
+) -> Iterator[None]:
+    """Operations in the block save no view of `tensors`; backward gets them from `recompute`."""
+    indices = {tensor.untyped_storage().data_ptr(): index for index, tensor in enumerate(tensors)}
+    recomputed: dict[int, Tensor] = {}
 
     def pack(tensor: Tensor) -> Any:
-        if (index := places.get(tensor.untyped_storage().data_ptr())) is not None:
+        if (index := indices.get(tensor.untyped_storage().data_ptr())) is not None:
             return index, tensor.size(), tensor.stride(), tensor.storage_offset()
         # A saved output would otherwise hold its own graph alive.
         return tensor if tensor.grad_fn is None else tensor.detach()
@@ -24,10 +26,10 @@ def forgetting(tensors: Sequence[Tensor], remake: Callable[[], Sequence[Tensor]]
         if isinstance(packed, Tensor):
             return packed
         index, *layout = packed
-        if index not in remade:
+        if index not in recomputed:
             with torch.no_grad():
-                remade.update(enumerate(remake()))
-        return remade.pop(index).as_strided(*layout)
+                recomputed.update(enumerate(recompute()))
+        return recomputed.pop(index).as_strided(*layout)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         yield

@@ -11,15 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-EMPTY_TOP = -1e38
+NO_EXPONENT = -1e38
 NORM_EPS = 1e-5
 
-# What a gradient is multiplied by: 0 asks for none. A tensor stays on the device, unread.
-Scale = float | Tensor
+# What the loss's gradient is multiplied by; 0 asks for none. A tensor is never read on the host.
+GradScale = float | Tensor
 
 
-def wants_gradient(scale: Scale) -> bool:
-    return isinstance(scale, Tensor) or scale != 0
+def wants_gradient(grad_scale: GradScale) -> bool:
+    return isinstance(grad_scale, Tensor) or grad_scale != 0
 
 
 def wkv4(
@@ -28,27 +28,31 @@ def wkv4(
     """sigmoid(gate) times the average of the values so far.
 
     The current value has weight exp(bonus + key), and one from n + 1 steps ago has weight
-    exp(n * decay + key). The state's rows are the numerator, the denominator and the exponent `top`
-    that both are divided by. The returned `top` only sets a scale, so no gradient flows through it.
+    exp(n * decay + key). The state's rows are the numerator, the denominator and the exponent
+    that both are divided by, against overflow. That only sets a scale, so it gets no gradient.
     """
-    numerator, denominator, top = state.unbind(1)
+    numerator, denominator, max_exponent = state.unbind(1)
     decay, bonus = decay.to(state.dtype), bonus.to(state.dtype)
     averages = []
     for k, v in zip(key.to(state.dtype).unbind(1), value.to(state.dtype).unbind(1), strict=True):
-        peak = torch.maximum(top, k + bonus).detach()
-        past, now = torch.exp(top - peak), torch.exp((k - peak) + bonus)
+        new_max = torch.maximum(max_exponent, k + bonus).detach()
+        past, now = torch.exp(max_exponent - new_max), torch.exp((k - new_max) + bonus)
         averages.append((past * numerator + now * v) / (past * denominator + now))
 
-        # Subtracting the exponents first is exact, so the rounding of `top` cancels out.
-        peak = torch.maximum(top + decay, k).detach()
-        past, now = torch.exp((top - peak) + decay), torch.exp(k - peak)
-        numerator, denominator, top = past * numerator + now * v, past * denominator + now, peak
+        # Subtracting the exponents first is exact, so the rounding of `max_exponent` cancels out.
+        new_max = torch.maximum(max_exponent + decay, k).detach()
+        past, now = torch.exp((max_exponent - new_max) + decay), torch.exp(k - new_max)
+        numerator, denominator, max_exponent = (
+            past * numerator + now * v,
+            past * denominator + now,
+            new_max,
+        )
     output = torch.sigmoid(gate.to(state.dtype)) * torch.stack(averages, dim=1)
-    return output.to(key.dtype), torch.stack([numerator, denominator, top], dim=1)
+    return output.to(key.dtype), torch.stack([numerator, denominator, max_exponent], dim=1)
 
 
-def lif(stream: Tensor, current: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """The stream plus the spikes of a leaky integrate-and-fire neuron.
+def lif(residual: Tensor, current: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The residual stream plus the spikes of a leaky integrate-and-fire neuron.
 
     Its time constant is 2, its threshold 1, and it resets to 0.
     """
@@ -56,17 +60,19 @@ def lif(stream: Tensor, current: Tensor, state: Tensor) -> tuple[Tensor, Tensor]
     spikes = []
     for x in current.to(state.dtype).unbind(1):
         charged = membrane + (x - membrane) / 2
-        spikes.append(step(charged - 1))
+        spikes.append(heaviside(charged - 1))
         membrane = charged * (1 - spikes[-1])
-    return stream + torch.stack(spikes, dim=1), membrane[:, None]
+    return residual + torch.stack(spikes, dim=1), membrane[:, None]
 
 
-def gated_lif(stream: Tensor, value: Tensor, gate: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    return lif(stream, torch.sigmoid(gate.to(stream.dtype)) * value, state)
+def gated_lif(
+    residual: Tensor, value: Tensor, gate: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    return lif(residual, torch.sigmoid(gate.to(residual.dtype)) * value, state)
 
 
-def gated_add(stream: Tensor, value: Tensor, gate: Tensor) -> Tensor:
-    return stream + torch.sigmoid(gate.to(stream.dtype)) * value
+def gated_add(residual: Tensor, value: Tensor, gate: Tensor) -> Tensor:
+    return residual + torch.sigmoid(gate.to(residual.dtype)) * value
 
 
 def squared_relu(x: Tensor) -> Tensor:
@@ -74,18 +80,18 @@ def squared_relu(x: Tensor) -> Tensor:
     return active * active  # not square(), which autocast on CUDA would widen to fp32
 
 
-def dropout(stream: Tensor, rate: float, seed: int | Tensor) -> Tensor:
-    """The mask is a hash of place and seed, so backward can make it again instead of keeping it."""
-    places = torch.arange(stream.numel(), device=stream.device).view(stream.shape)
-    kept = _scrambled(_scrambled(places & 0xFFFFFFFF) ^ seed) >> 8 >= drop_below(rate)
-    return stream * kept * (1 / (1 - rate))
+def dropout(residual: Tensor, p: float, seed: int | Tensor) -> Tensor:
+    """The mask is a hash of index and seed, so backward can make it again instead of saving it."""
+    indices = torch.arange(residual.numel(), device=residual.device).view(residual.shape)
+    kept = _fmix32(_fmix32(indices & 0xFFFFFFFF) ^ seed) >> 8 >= drop_below(p)
+    return residual * kept * (1 / (1 - p))
 
 
-def drop_below(rate: float) -> int:
-    return round(rate * 2**24)
+def drop_below(p: float) -> int:
+    return round(p * 2**24)
 
 
-def _scrambled(bits: Tensor) -> Tensor:
+def _fmix32(bits: Tensor) -> Tensor:
     """MurmurHash3's 32-bit finaliser."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ bits >> shift) * factor & 0xFFFFFFFF
@@ -93,48 +99,50 @@ def _scrambled(bits: Tensor) -> Tensor:
 
 
 def mix(
-    table: Tensor, stream: Tensor, state: Tensor, dtype: torch.dtype
+    params: Tensor, residual: Tensor, state: Tensor, dtype: torch.dtype
 ) -> tuple[list[Tensor], Tensor]:
-    """The stream itself, then mixes of its layer norm with that of the token before.
+    """Layer norm and token shift: the stream itself, then μ ⊙ x̃ₜ + (1 − μ) ⊙ x̃ₜ₋₁ for each μ.
 
-    The table's rows are the norm's weight, its bias, and each mix's share of the current token.
+    The rows of `params` are the norm's weight, its bias, and each μ.
     The state is the last token's norm.
     """
-    weight, bias, *shares = table
-    normed = F.layer_norm(stream, weight.shape, weight, bias, NORM_EPS)
+    weight, bias, *time_mix = params
+    normed = F.layer_norm(residual, weight.shape, weight, bias, NORM_EPS)
     before = torch.cat([state, normed[:, :-1]], dim=1)
-    change = normed - before
-    mixes = [(before + change * share).to(dtype) for share in shares]
-    return [stream, *mixes], normed[:, -1:].clone()  # a view would keep the sequence alive
+    shift_delta = normed - before
+    mixes = [(before + shift_delta * mu).to(dtype) for mu in time_mix]
+    return [residual, *mixes], normed[:, -1:].clone()  # a view would keep the sequence alive
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, vocab_size: int, penalty: float, scale: Scale
+    logits: Tensor, labels: Tensor, vocab_size: int, penalty: float, grad_scale: GradScale
 ) -> Tensor:
     """Per row: its cross-entropy and its largest logit squared, or zeros if its target is negative.
 
-    Unless `scale` is 0, `logits` is overwritten with `scale` times the gradient of the entropy
-    plus `penalty` times the square. Columns from `vocab_size` on are padding, and get zero.
+    Unless `grad_scale` is 0, `logits` is overwritten with it times the gradient of
+    cross-entropy + `penalty` × that square. Columns from `vocab_size` on are padding, and get zero.
     """
-    wide = logits[:, :vocab_size].to(torch.promote_types(logits.dtype, torch.float32))
-    wanted, scored = targets[:, None].clamp(min=0), targets[:, None] >= 0
-    top, likeliest = wide.max(1, keepdim=True)
-    logs = wide.log_softmax(1)
-    results = torch.where(scored, torch.cat([-logs.gather(1, wanted), top * top], dim=1), 0)
-    if wants_gradient(scale):
-        slopes = logs.exp_().scatter_add_(1, wanted, -torch.ones_like(top))
-        slopes.scatter_add_(1, likeliest, 2 * penalty * top)
-        logits[:, :vocab_size] = slopes.mul_(scale).masked_fill_(~scored, 0)
+    in_fp32 = logits[:, :vocab_size].to(torch.promote_types(logits.dtype, torch.float32))
+    label_ids, scored = labels[:, None].clamp(min=0), labels[:, None] >= 0
+    max_logit, argmax = in_fp32.max(1, keepdim=True)
+    logprobs = in_fp32.log_softmax(1)
+    results = torch.where(
+        scored, torch.cat([-logprobs.gather(1, label_ids), max_logit * max_logit], dim=1), 0
+    )
+    if wants_gradient(grad_scale):
+        grad_logits = logprobs.exp_().scatter_add_(1, label_ids, -torch.ones_like(max_logit))
+        grad_logits.scatter_add_(1, argmax, 2 * penalty * max_logit)
+        logits[:, :vocab_size] = grad_logits.mul_(grad_scale).masked_fill_(~scored, 0)
         logits[:, vocab_size:] = 0
     return results
 
 
-def step(z: Tensor) -> Tensor:
+def heaviside(z: Tensor) -> Tensor:
     """1 where z >= 0, else 0, with the arctangent surrogate as its gradient."""
-    return _Step.apply(z)
+    return _Heaviside.apply(z)
 
 
-class _Step(torch.autograd.Function):
+class _Heaviside(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> Tensor:
         ctx.save_for_backward(z)

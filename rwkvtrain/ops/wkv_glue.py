@@ -3,18 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from rwkvtrain.ops.catalogue import Op
-from rwkvtrain.ops.compiled import Glue
+from rwkvtrain.ops.compiled import CompiledBackend, Glue
 from rwkvtrain.ops.wkv_tiles import HEAD_SIZE, PASSES, SPAN, choose_tiles, runs_in_tiles
-
-if TYPE_CHECKING:
-    from rwkvtrain.ops.cuda import CudaBackend
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,7 @@ class Tiled:
     without_tiles: Glue
 
     def __call__(
-        self, backend: "CudaBackend", op: Op, inputs: Sequence[Tensor], state: Tensor | None
+        self, backend: CompiledBackend, op: Op, inputs: Sequence[Tensor], state: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         if not runs_in_tiles(op.size, backend.arch):
             return self.without_tiles(backend, op, inputs, state)
@@ -32,50 +29,50 @@ class Tiled:
 class _Tensors(NamedTuple):
     """The arguments of every pass. All but `inputs` and `grads` are in fp32."""
 
-    table: Tensor
+    params: Tensor
     inputs: Sequence[Tensor]
     grads: Sequence[Tensor] = ()
     start: Tensor | None = None  # the matrix that a pass by value starts from; None is zeros
     end: Tensor | None = None  # and where it leaves it, if anywhere
     y: Tensor | None = None
     grad_y: Tensor | None = None
-    erased: Tensor | None = None  # RWKV-7: minus the state, read at the unit key
-    grad_erased: Tensor | None = None
-    anchors: Tensor | None = None  # (batch, head, spans, value, key); None without backward
-    grad_anchors: Tensor | None = None
+    sa: Tensor | None = None  # RWKV-7: minus the state, read at the unit key
+    grad_sa: Tensor | None = None
+    span_states: Tensor | None = None  # (batch, head, spans, value, key); None without backward
+    grad_span_states: Tensor | None = None
     terms: Tensor | None = None  # for the decay's gradient, from one pass by key to the other
     span_ends: Tensor | None = None  # likewise; (batch * spans, 1, channels)
-    grad_table: Tensor | None = None  # in the same shape
+    grad_params: Tensor | None = None  # in the same shape
 
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        backend: "CudaBackend",
+        backend: CompiledBackend,
         op: Op,
         with_backward: bool,
         state: Tensor | None,
         *inputs: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        table, *sequences = backend.converted(op.kinds, inputs)
+        params, *sequences = backend.as_kernel_inputs(op.kinds, inputs)
         like = sequences[-1]
         batch, time, channels = like.shape
         heads = channels // HEAD_SIZE
-        tiles = choose_tiles(batch * heads, backend.processors, backend.arch)
+        tiles = choose_tiles(batch * heads, backend.sm_count, backend.arch)
         ctx.by_value, ctx.by_key = (PASSES[op.name, tile].op for tile in tiles)
 
-        y, last = table.new_empty(like.shape), table.new_empty(batch, HEAD_SIZE, channels)
-        erased = torch.empty_like(y) if op.name == "wkv7" else None
-        anchors_shape = batch, heads, math.ceil(time / SPAN), HEAD_SIZE, HEAD_SIZE
-        anchors = table.new_empty(anchors_shape) if with_backward else None
+        y, last = params.new_empty(like.shape), params.new_empty(batch, HEAD_SIZE, channels)
+        sa = torch.empty_like(y) if op.name == "wkv7" else None
+        span_states_shape = batch, heads, math.ceil(time / SPAN), HEAD_SIZE, HEAD_SIZE
+        span_states = params.new_empty(span_states_shape) if with_backward else None
         tensors = _Tensors(
-            table, sequences, start=_in_fp32(state), end=last, y=y, erased=erased, anchors=anchors
+            params, sequences, start=_in_fp32(state), end=last, y=y, sa=sa, span_states=span_states
         )
         backend.launch(ctx.by_value, "forward", like, list(tensors))
 
         ctx.backend, ctx.op = backend, op
-        ctx.save_for_backward(anchors, erased, *inputs)
+        ctx.save_for_backward(span_states, sa, *inputs)
         ctx.set_materialize_grads(False)  # training seldom uses the last state
         return y, last
 
@@ -84,34 +81,34 @@ class _Tiled(torch.autograd.Function):
     def backward(
         ctx: Any, grad_y: Tensor | None, grad_last: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        backend, (anchors, erased, *inputs) = ctx.backend, ctx.saved_tensors
-        state_wants_grad, table_wants_grad = ctx.needs_input_grad[3:5]
-        table, *sequences = backend.converted(ctx.op.kinds, inputs)
+        backend, (span_states, sa, *inputs) = ctx.backend, ctx.saved_tensors
+        state_wants_grad, params_want_grad = ctx.needs_input_grad[3:5]
+        params, *sequences = backend.as_kernel_inputs(ctx.op.kinds, inputs)
         like = sequences[-1]
         batch, time, channels = like.shape
 
         grads = [torch.empty_like(sequence) for sequence in sequences]
-        grad_first = table.new_empty(batch, HEAD_SIZE, channels) if state_wants_grad else None
-        per_span = table.new_empty(batch * math.ceil(time / SPAN), *table.shape)
+        grad_first = params.new_empty(batch, HEAD_SIZE, channels) if state_wants_grad else None
+        per_span = params.new_empty(batch * math.ceil(time / SPAN), *params.shape)
         tensors = _Tensors(
-            table,
+            params,
             sequences,
             grads,
             start=_in_fp32(grad_last),
             end=grad_first,
-            grad_y=table.new_zeros(like.shape) if grad_y is None else _in_fp32(grad_y),
-            erased=erased,
-            grad_erased=None if erased is None else torch.empty_like(erased),
-            anchors=anchors,
-            grad_anchors=torch.empty_like(anchors),
-            terms=table.new_empty(like.shape),
+            grad_y=params.new_zeros(like.shape) if grad_y is None else _in_fp32(grad_y),
+            sa=sa,
+            grad_sa=None if sa is None else torch.empty_like(sa),
+            span_states=span_states,
+            grad_span_states=torch.empty_like(span_states),
+            terms=params.new_empty(like.shape),
             span_ends=torch.empty_like(per_span),
-            grad_table=per_span,
+            grad_params=per_span,
         )
         backend.launch(ctx.by_value, "backward", like, list(tensors))
         backend.launch(ctx.by_key, "forward", like, list(tensors))
         backend.launch(ctx.by_key, "backward", like, list(tensors))
-        return None, None, None, grad_first, per_span.sum(0) if table_wants_grad else None, *grads
+        return None, None, None, grad_first, per_span.sum(0) if params_want_grad else None, *grads
 
 
 def _in_fp32(tensor: Tensor | None) -> Tensor | None:

@@ -26,8 +26,8 @@ class Tile:
 
     @property
     def threads(self) -> int:
-        walkers = HEAD_SIZE // self.summed * self.width // self.owned
-        return walkers + HEAD_SIZE
+        consumers = HEAD_SIZE // self.summed * self.width // self.owned
+        return consumers + HEAD_SIZE
 
     def blocks(self, batch: int, time: int, channels: int) -> int:
         per_head = math.ceil(time / SPAN) if self.by_key else HEAD_SIZE // self.width
@@ -43,15 +43,15 @@ BY_KEY_VOLTA = Tile(by_key=True, summed=8, owned=4)
 TILES = (BY_VALUE, BY_VALUE_FEW_HEADS, BY_VALUE_VOLTA, BY_KEY, BY_KEY_VOLTA)
 
 
-def choose_tiles(heads: int, processors: int, arch: int) -> tuple[Tile, Tile]:
+def choose_tiles(heads: int, sm_count: int, arch: int) -> tuple[Tile, Tile]:
     """For the passes by value and by key. `heads` counts those of the whole batch."""
     by_value, by_key = (BY_VALUE_VOLTA, BY_KEY_VOLTA) if arch < 80 else (BY_VALUE, BY_KEY)
-    return BY_VALUE_FEW_HEADS if heads < fewest_heads_that_fill(processors) else by_value, by_key
+    return BY_VALUE_FEW_HEADS if heads < min_heads_to_fill_sms(sm_count) else by_value, by_key
 
 
-def fewest_heads_that_fill(processors: int) -> int:
+def min_heads_to_fill_sms(sm_count: int) -> int:
     """Four blocks for a head each stage all its keys, which pays only if most SMs would be idle."""
-    return processors // 3 + 1
+    return sm_count // 3 + 1
 
 
 def runs_in_tiles(head_size: int, arch: int) -> bool:
@@ -80,7 +80,7 @@ class Passes:
             "SUMMED": self.tile.summed,
             "OWNED": self.tile.owned,
             "WIDTH": self.tile.width,
-            "WALK_UNROLL": self.tile.unroll,
+            "CONSUMER_UNROLL": self.tile.unroll,
             "SPAN": SPAN,
             "FORWARD_KERNEL": f"{self.op.name}_forward",
             "BACKWARD_KERNEL": f"{self.op.name}_backward",

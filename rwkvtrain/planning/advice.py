@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from rwkvtrain.base import console, hardware
-from rwkvtrain.config.rates import default_lr_final, tuning_rates
+from rwkvtrain.config.learning_rates import default_lr_final, finetuning_lr
 from rwkvtrain.config.schedule import largest_divisor
 from rwkvtrain.config.sections import NF4
 from rwkvtrain.config.settings import ALTERNATIVES
-from rwkvtrain.planning.costs import GOOD, POOR, Costs
+from rwkvtrain.planning.costs import OPTIMISTIC, PESSIMISTIC, Costs
 from rwkvtrain.planning.forecast import Forecast
 
 MANY_PASSES, SOUND_PASSES = 10, 3
 MUCH_PADDING = 0.3
-MOST_WINDOWS = 256  # in a batch that is chosen for the user
+MAX_WINDOWS = 256  # in a batch that is chosen for the user
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def as_flags(choices: dict[str, Any]) -> str:
 def review(forecast: Forecast) -> tuple[list[Advice], Forecast]:
     """The advice, and the run that follows it. Each piece counts on the ones before."""
     found = []
-    for check in (_passes, _sources, _padding, _rate, _precision, _memory, _waiting, _schedule):
+    for check in (_passes, _sources, _padding, _lr, _precision, _memory, _waiting, _schedule):
         for advice in check(forecast):
             found.append(advice)
             forecast = forecast.changed(**advice.cure)
@@ -82,10 +82,10 @@ def _padding(forecast: Forecast) -> Iterator[Advice]:
         yield Advice(f"{padding:.0%} of the work goes to padding.", {"group_by_length": True})
 
 
-def _rate(forecast: Forecast) -> Iterator[Advice]:
+def _lr(forecast: Forecast) -> Iterator[Advice]:
     settings = forecast.settings
-    rates = tuning_rates(settings)
-    usual, highest = rates.default, rates.highest_sound
+    usual_lr = finetuning_lr(settings)
+    usual, highest = usual_lr.default, usual_lr.highest_sound
     if settings.load_model and settings.lr_init > highest:
         cure = {"lr_init": usual}
         if "lr_final" in settings.given and (settings.lr_final or 0) > usual:
@@ -118,11 +118,11 @@ def _memory(forecast: Forecast) -> Iterator[Advice]:
         f"--batch_size {settings.batch_size} will likely not fit: it needs about "
         f"{console.size(need)} of {console.size(have)}, and some has to stay free."
     )
-    share = settings.windows_per_step(processes=1)
+    per_rank_batch = settings.windows_per_step(processes=1)
     for more in ({}, {"grad_cp": True}):
-        if size := costs.changed(**more).largest_batch(min(settings.batch_size, MOST_WINDOWS)):
-            size = largest_divisor(share, size)
-            split = {"batch_size": size, "grad_accum": share // size}
+        if size := costs.changed(**more).largest_batch(min(settings.batch_size, MAX_WINDOWS)):
+            size = largest_divisor(per_rank_batch, size)
+            split = {"batch_size": size, "grad_accum": per_rank_batch // size}
             yield Advice(problem, (split if size < settings.batch_size else {}) | more)
             return
     cures = ", or ".join(_leaner_setups(costs.changed(batch_size=1, grad_cp=True)))
@@ -134,13 +134,13 @@ def _leaner_setups(costs: Costs) -> Iterator[str]:
     settings, setup = costs.settings, costs.setup
     if settings.load_model and not costs.work.is_adapted:
         yield "--lora_rank 16"
-    if settings.load_model and settings.quant != NF4 and setup.stage < 3:
+    if settings.load_model and settings.quant != NF4 and setup.zero_stage < 3:
         yield "--quant nf4" if costs.work.is_adapted else "--lora_rank 16 --quant nf4"
     others = {}
     if settings.quant != NF4 and settings.optimizer != "muon":
         more = max(8, 2 * setup.processes)
-        others["--deepspeed zero3 on more cards"] = replace(setup, stage=3, processes=more)
-    others["--deepspeed zero2-offload"] = replace(setup, stage=2, offload=True)
+        others["--deepspeed zero3 on more cards"] = replace(setup, zero_stage=3, processes=more)
+    others["--deepspeed zero2-offload"] = replace(setup, zero_stage=2, offload=True)
     need = sum(costs.memory().values())
     for flags, other in others.items():
         if sum(replace(costs, setup=other).memory().values()) < 0.95 * need:
@@ -156,12 +156,14 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
 
     def idle(size: int) -> float:
         changed = forecast.changed(batch_size=size)
-        times = [changed.costs.step_time(c, changed.padded_window) for c in (GOOD, POOR)]
+        times = [
+            changed.costs.step_time(c, changed.padded_window) for c in (OPTIMISTIC, PESSIMISTIC)
+        ]
         return sum(time.waiting for time in times) / sum(time.total for time in times)
 
     if (now := idle(settings.batch_size)) < 0.4:
         return
-    limit = min(MOST_WINDOWS, forecast.data.windows // (10 * costs.setup.processes))
+    limit = min(MAX_WINDOWS, forecast.data.windows // (10 * costs.setup.processes))
     sizes = range(settings.batch_size + 1, costs.largest_batch(limit) + 1)
     problem = f"At --batch_size {settings.batch_size} a card waits about {now:.0%} of the time."
     if sizes and idle(sizes[-1]) < 0.8 * now:
@@ -172,7 +174,7 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
         if "global_batch" in settings.given:  # which would otherwise contradict the new batch
             cure["global_batch"] = size * cure.get("grad_accum", 1) * costs.setup.processes
         yield Advice(problem, cure)
-    elif costs.setup.stage == 3:
+    elif costs.setup.zero_stage == 3:
         yield Advice(f"{problem} If the weights fit each card, --deepspeed zero2 sends far less.")
 
 

@@ -13,65 +13,68 @@ from rwkvtrain.config.schedule import largest_divisor
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import graphs, placement
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.loss import Objective
 from rwkvtrain.models.nf4 import Nf4Linear
+from rwkvtrain.models.objective import Objective
 from rwkvtrain.planning import cards
-from rwkvtrain.planning.advice import MOST_WINDOWS
+from rwkvtrain.planning.advice import MAX_WINDOWS
 from rwkvtrain.planning.costs import Costs, Setup
 from rwkvtrain.planning.workload import Workload
 
 _NCCL_BYTES = 256 << 20
-_FRAGMENTATION = 0.05  # the share of a card that the allocator holds but cannot hand out
+_FRAGMENTATION = 0.05  # the fraction of a card that the allocator holds but cannot hand out
 
 
-def most_useful(settings: Settings, processes: int, windows: int) -> int:
+def max_useful_batch(settings: Settings, processes: int, windows: int) -> int:
     """A larger batch would exceed the global one, or leave a pass with hardly any steps."""
     if not settings.global_batch:
-        return max(1, min(MOST_WINDOWS, windows // (10 * processes * settings.grad_accum)))
+        return max(1, min(MAX_WINDOWS, windows // (10 * processes * settings.grad_accum)))
     if settings.global_batch % processes:
         raise UserError(
             f"A global batch of {settings.global_batch} cannot be shared by {processes} processes. "
             f"Pass a --global_batch that divides by {processes}."
         )
-    return min(MOST_WINDOWS, settings.global_batch // processes)
+    return min(MAX_WINDOWS, settings.global_batch // processes)
 
 
 def with_batch(settings: Settings, largest: int, processes: int) -> Settings:
     """If nothing seems to fit, one window is still worth a try."""
-    size, turns = max(1, largest), settings.grad_accum
+    size, grad_accum = max(1, largest), settings.grad_accum
     if settings.global_batch:
-        size = largest_divisor(share := settings.global_batch // processes, size)
-        turns = share // size
-    console.say(f"Batch: --batch_size {size} --grad_accum {turns}, chosen to fit the memory")
-    return settings.with_choices(batch_size=size, grad_accum=turns)
+        size = largest_divisor(per_rank_batch := settings.global_batch // processes, size)
+        grad_accum = per_rank_batch // size
+    console.say(f"Batch: --batch_size {size} --grad_accum {grad_accum}, chosen to fit the memory")
+    return settings.with_choices(batch_size=size, grad_accum=grad_accum)
 
 
-def largest_here(model: Model, costs: Costs, device: torch.device, limit: int) -> int:
+def largest_here(objective: Objective, costs: Costs, device: torch.device, limit: int) -> int:
     # A CPU process that takes too much is killed, and ZeRO-3's weights may not fit a card whole.
-    if device.type == "cpu" or costs.setup.stage == 3:
+    if device.type == "cpu" or costs.setup.zero_stage == 3:
         return costs.largest_batch(limit)
-    return largest_by_trial(model, costs, device, limit)
+    return largest_by_trial(objective, costs, device, limit)
 
 
 def largest_for_scoring(model: Model, settings: Settings, device: torch.device) -> int:
     """Scoring holds less than training a frozen model with --grad_cp would."""
     frozen = dataclasses.replace(Workload.of(model), trained=0)
     costs = Costs(settings, frozen, Setup(cards.at_hand(device), 1, 0, False))
-    return max(1, costs.changed(grad_cp=True, cuda_graphs="off").largest_batch(MOST_WINDOWS))
+    return max(1, costs.changed(grad_cp=True, cuda_graphs="off").largest_batch(MAX_WINDOWS))
 
 
-def largest_by_trial(model: Model, costs: Costs, device: torch.device, limit: int) -> int:
+def largest_by_trial(objective: Objective, costs: Costs, device: torch.device, limit: int) -> int:
     def fails(size: int) -> bool:
-        graphs.release_memory()  # an earlier twin's flats and layers refer to each other
-        return not _succeeds(lambda: try_batch(model, costs.changed(batch_size=size), device))
+        graphs.release_memory()  # an earlier trial's flat parameters and layers refer to each other
+        return not _succeeds(lambda: try_batch(objective, costs.changed(batch_size=size), device))
 
     per_process = (costs.settings.global_batch or 0) // costs.setup.processes
     sizes = [size for size in range(1, limit + 1) if per_process % size == 0]
-    with hardware.allocator_capped(device, left_free=_headroom(costs)), model.kernels_chosen():
+    with (
+        hardware.allocator_capped(device, left_free=_headroom(costs)),
+        objective.model.library_patches(),
+    ):
         fitting = bisect.bisect_left(sizes, True, key=fails)
     graphs.release_memory()
-    if not fitting and costs.with_graphs and costs.settings.cuda_graphs == "auto":
-        return largest_by_trial(model, costs.changed(cuda_graphs="off"), device, limit)
+    if not fitting and costs.uses_graphs and costs.settings.cuda_graphs == "auto":
+        return largest_by_trial(objective, costs.changed(cuda_graphs="off"), device, limit)
     return sizes[fitting - 1] if fitting else 0
 
 
@@ -80,7 +83,7 @@ def _headroom(costs: Costs) -> int:
     return _NCCL_BYTES + round(_FRAGMENTATION * costs.setup.card.memory)
 
 
-def try_batch(model: Model, costs: Costs, device: torch.device) -> None:
+def try_batch(objective: Objective, costs: Costs, device: torch.device) -> None:
     """Run a real batch on a copy of the weights, beside a ballast for all that is still to come.
 
     The copy has the types that the engine will give it. ZeRO casts every weight, while plain
@@ -89,24 +92,25 @@ def try_batch(model: Model, costs: Costs, device: torch.device) -> None:
     settings, parts = costs.settings, costs.memory()
     to_come = parts["gradients"] + parts["optimizer"] + parts.get("graphs", 0)
     ballast = torch.empty(to_come, dtype=torch.uint8, device=device)
-    placed = placement.under_zero if costs.setup.stage else placement.under_autocast
-    trainee, _ = placed(Objective(_twin_of(model)), settings, device)
-    trainee.refresh()
-    tokens = torch.zeros(settings.batch_size, settings.ctx_len, dtype=torch.int64, device=device)
-    with graphs.unhooked(trainee, lambda *_: None):  # gradients are in the ballast already
-        trainee(tokens, tokens)[0].backward()
+    placed = placement.for_zero if costs.setup.zero_stage else placement.for_autocast
+    train_module, _ = placed(_shallow_copy(objective), settings, device)
+    train_module.cast_weights()
+    batch = objective.example(settings.batch_size, settings.ctx_len).to(device)
+    with graphs.without_hooks(train_module):  # which drops the gradients: the ballast has them
+        train_module(batch).total.backward()
     del ballast
 
 
-def _twin_of(model: Model) -> Model:
+def _shallow_copy(objective: Objective) -> Objective:
     """New layers and parameters around the same weights, of which placing makes copies."""
+    model = objective.model
     shared: dict[int, object] = {id(model.backend): model.backend}
     for weight in model.parameters():
         shared[id(weight)] = torch.nn.Parameter(weight.data, weight.requires_grad)
     for layer in model.modules():
         if isinstance(layer, Nf4Linear):
             shared |= {id(layer.codes): layer.codes, id(layer.scales): layer.scales}
-    return copy.deepcopy(model, shared)
+    return copy.deepcopy(objective, shared)
 
 
 def _succeeds(work: Callable[[], None]) -> bool:

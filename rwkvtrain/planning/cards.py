@@ -51,12 +51,12 @@ _DATA_SHEETS = {
 _SPEND_MEMORY_ON_ECC = ("T4", "A10", "L4")
 _FORM_AND_SIZE = re.compile(r"[ -](SXM\d?|PCIe|\d+GB|HBM\d)\b", re.IGNORECASE)
 _BRANDS = r"nvidia|geforce|tesla|[rg]tx|[\s_]"
-_BEST_SHARE_OF_PEAK = 0.75  # what a lone, large operation reaches, and so what measuring finds
+_BEST_UTILIZATION = 0.75  # what a lone, large operation reaches, and so what measuring finds
 
 
 @dataclass(frozen=True)
 class Card:
-    """Rates are peaks, per second. A process's share of a CPU is a card too."""
+    """Rates are peaks, per second. The cores that a CPU process has are a card too."""
 
     name: str
     tensor_flops: float  # 0 without tensor cores
@@ -149,4 +149,4 @@ def _peak(amount: int, work: Callable[[], object], device: torch.device) -> floa
         work()
         hardware.finish(device)
         times.append(time.perf_counter() - began)
-    return amount / min(times) / _BEST_SHARE_OF_PEAK
+    return amount / min(times) / _BEST_UTILIZATION

@@ -8,45 +8,45 @@ import torch
 
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import muon
-from rwkvtrain.engine.capture import Circumstances, obstacle
-from rwkvtrain.engine.zero_config import EngineConfig, automatic_accumulation, automatic_bucket
+from rwkvtrain.engine.capture import why_graphs_unsupported
+from rwkvtrain.engine.zero_config import EngineConfig, automatic_bucket, default_grad_accum_dtype
 from rwkvtrain.engine.zero_json import ACCUMULATION_BYTES
 from rwkvtrain.models import nf4
-from rwkvtrain.models.loss import slice_size
+from rwkvtrain.models.loss import chunk_size
 from rwkvtrain.planning.cards import Card
 from rwkvtrain.planning.workload import Workload
 
 
 @dataclass(frozen=True)
-class Conditions:
+class Efficiency:
     """What data sheets do not tell."""
 
-    share_of_flops: float
-    share_of_bandwidth: float
+    flops_utilization: float
+    bandwidth_utilization: float
     launch_seconds: float
     slowest_link: float
-    hidden_exchange: float  # the share of the gradients that can travel during backward
+    comm_overlap: float  # the fraction of the gradients' all-reduce that backward can hide
 
 
-GOOD = Conditions(
-    share_of_flops=0.65,
-    share_of_bandwidth=0.8,
+OPTIMISTIC = Efficiency(
+    flops_utilization=0.65,
+    bandwidth_utilization=0.8,
     launch_seconds=22e-6,
     slowest_link=math.inf,
-    hidden_exchange=0.8,
+    comm_overlap=0.8,
 )
-POOR = Conditions(
-    share_of_flops=0.35,
-    share_of_bandwidth=0.5,
+PESSIMISTIC = Efficiency(
+    flops_utilization=0.35,
+    bandwidth_utilization=0.5,
     launch_seconds=55e-6,
     slowest_link=6e9,
-    hidden_exchange=0.0,
+    comm_overlap=0.0,
 )
 _HOST_LINK, _HOST_UPDATES = 10e9, 1e9  # under offload: bytes and parameters per second
 # A GPU runs a head's tokens one after the other; those of size 64 in tiles.
 _RECURRENCE_STEP_SECONDS, _TILED_STEP_SECONDS = 3.7e-6, 0.3e-6
 _LAUNCHES_OF_ZERO = 300  # for each step, outside any graph
-_TRAFFIC_PER_KEPT_BYTE = 6
+_TRAFFIC_PER_SAVED_BYTE = 6
 _REPLAYED_LAUNCH_SECONDS = 2e-6
 
 
@@ -54,7 +54,7 @@ _REPLAYED_LAUNCH_SECONDS = 2e-6
 class Setup:
     card: Card
     processes: int
-    stage: int
+    zero_stage: int
     offload: bool
     grad_accum_dtype: str | None = None  # if the DeepSpeed JSON names one
 
@@ -63,7 +63,7 @@ class Setup:
         return cls(
             card,
             processes,
-            stage=config.stage,
+            zero_stage=config.zero_stage,
             offload=config.offload,
             grad_accum_dtype=config.grad_accum_dtype,
         )
@@ -94,13 +94,13 @@ class Costs:
     settings: Settings
     work: Workload
     setup: Setup
-    ragged: bool = False  # whether batches differ much in length
+    variable_length: bool = False  # whether batches differ much in length
 
     def changed(self, **choices: object) -> "Costs":
         return replace(self, settings=self.settings.with_choices(**choices))
 
     @property
-    def _element(self) -> int:
+    def _itemsize(self) -> int:
         return 4 if self.settings.precision == "fp32" else 2
 
     @property
@@ -115,74 +115,77 @@ class Costs:
     def largest_batch(self, limit: int) -> int:
         """0 if even one window does not fit."""
         largest = next((n for n in range(limit, 0, -1) if self.changed(batch_size=n).fits), 0)
-        if not largest and self.with_graphs and self.settings.cuda_graphs == "auto":
+        if not largest and self.uses_graphs and self.settings.cuda_graphs == "auto":
             return self.changed(cuda_graphs="off").largest_batch(limit)
         return largest
 
     def memory(self) -> dict[str, int]:
         """Bytes on each device, by part."""
         parts = self._model_memory() | {"activations": self._activations(), "loss": self._loss()}
-        if self.with_graphs:
-            parts["graphs"] = self._gradient_buffers + self._scratch_beside_graphs()
+        if self.uses_graphs:
+            parts["graphs"] = self._gradient_buffers + self._scratch_outside_graphs()
         parts["runtime"] = self.setup.card.overhead
         return {name: round(size) for name, size in parts.items()}
 
     @property
-    def with_graphs(self) -> bool:
+    def uses_graphs(self) -> bool:
         on_gpu = self.setup.card.capability is not None
-        given = Circumstances(on_gpu, self.setup.stage, self.work.spec, self.ragged)
-        return obstacle(self.settings, given) is None
+        stage, spec = self.setup.zero_stage, self.work.spec
+        return not why_graphs_unsupported(self.settings, spec, on_gpu, stage, self.variable_length)
 
-    def beside_graphs(self) -> int:
+    def bytes_outside_graphs(self) -> int:
         """Those of `memory`'s bytes that lie outside the graphs' own pool."""
-        return round(sum(self._model_memory().values()) + self._scratch_beside_graphs())
+        return round(sum(self._model_memory().values()) + self._scratch_outside_graphs())
 
     @property
     def _gradient_buffers(self) -> int:
-        return self.work.trained * (self._element if self.setup.stage else 4)
+        return self.work.trained * (self._itemsize if self.setup.zero_stage else 4)
 
-    def _scratch_beside_graphs(self) -> float:
+    def _scratch_outside_graphs(self) -> float:
         """Without graphs, updates and validations work in what backward has freed."""
-        scoring = max(self._tokens_at_once * self.kept_per_token_and_block(), self._loss())
-        if not self.setup.stage or self._optimizer_on_host:
+        scoring = max(
+            self._tokens_at_once * self.activation_bytes_per_token_and_block(), self._loss()
+        )
+        if not self.setup.zero_stage or self._optimizer_on_host:
             return scoring
-        # ZeRO joins its share of the gradient and widens it. One such copy may be counted already.
+        # ZeRO concatenates its shard of the gradient and casts it to fp32. One such copy may be
+        # counted already.
         copies = 2 if self._has_fp32_gradients else 1
         return max(scoring, 4 * copies * self.work.trained / self.setup.processes)
 
     def _model_memory(self) -> dict[str, float]:
-        work, setup, element = self.work, self.setup, self._element
+        work, setup, itemsize = self.work, self.setup, self._itemsize
         # One layer at a time is unpacked for its product.
-        quantized = nf4.BYTES_PER_WEIGHT * work.quantized + element * work.largest_quantized
-        if not setup.stage:  # autocast keeps a 16-bit copy beside each fp32 weight
-            masters = 4 * work.trained if element < 4 else 0
+        quantized = nf4.BYTES_PER_WEIGHT * work.quantized + itemsize * work.largest_quantized
+        if not setup.zero_stage:  # autocast keeps a 16-bit copy beside each fp32 weight
+            masters = 4 * work.trained if itemsize < 4 else 0
             return {
-                "weights": (work.parameters - work.quantized) * element + quantized + masters,
+                "weights": (work.parameters - work.quantized) * itemsize + quantized + masters,
                 "gradients": 4 * work.trained,
                 "optimizer": self.moment_bytes + self._muon_scratch(),
             }
         held: float = work.parameters - work.quantized
         bucket = automatic_bucket(work.parameters, work.largest_tensor)
-        if setup.stage == 3:
+        if setup.zero_stage == 3:
             # Gathered weights exist as they arrive and in their own shapes, and the allocator
             # keeps both for each of two streams.
             held = held / setup.processes + 4 * min(held, bucket + work.largest_tensor)
-        share = work.trained / setup.processes
-        gradients = self._zero_gradients(share, buckets=2 * min(work.trained, bucket))
+        shard = work.trained / setup.processes
+        gradients = self._zero_gradients(shard, buckets=2 * min(work.trained, bucket))
         # Masters, moments, and the gradient's fp32 copy during the update.
         optimizer = (
             4 if self._has_fp32_gradients else 8
-        ) * share + self.moment_bytes / setup.processes
+        ) * shard + self.moment_bytes / setup.processes
         return {
-            "weights": held * element + quantized,
+            "weights": held * itemsize + quantized,
             "gradients": gradients,
             "optimizer": (0 if self._optimizer_on_host else optimizer) + self._muon_scratch(),
         }
 
     @property
     def _has_fp32_gradients(self) -> bool:
-        """ZeRO-1 and 2 need no copy for the update if they have widened them to add them up."""
-        return self.setup.stage < 3 and self._accumulated_element > self._element
+        """ZeRO-1 and 2 need no copy for the update if they accumulate in fp32."""
+        return self.setup.zero_stage < 3 and self._grad_accum_itemsize > self._itemsize
 
     @property
     def _muon_matrices(self) -> tuple[torch.Size, ...]:
@@ -197,39 +200,43 @@ class Costs:
         """Beyond what backward has just freed: a stack of matrices, about six times over."""
         counts = Counter(self._muon_matrices)
         stacks = (muon.stack_size(shape, count) * shape.numel() for shape, count in counts.items())
-        freed = 0 if self.with_graphs else self._activations()
+        freed = 0 if self.uses_graphs else self._activations()
         return max(0, 6 * 4 * max(stacks, default=0) - freed)
 
-    def _zero_gradients(self, share: float, buckets: int) -> float:
-        """Bytes for this process's `share` of the gradient, and `buckets` numbers in transit."""
-        stage, element, accumulated = self.setup.stage, self._element, self._accumulated_element
-        if stage == 1:  # it adds up the whole gradient, and exchanges that once
-            widened_share = share if accumulated > element else 0
-            return (self.work.trained + buckets + widened_share) * accumulated
-        if stage == 3 and self._optimizer_on_host:  # the sum is on the host too
-            return (share + buckets) * element
-        return share * accumulated + buckets * element
+    def _zero_gradients(self, shard: float, buckets: int) -> float:
+        """Bytes for this process's `shard` of the gradient, and `buckets` numbers in transit."""
+        zero_stage, itemsize, accumulated = (
+            self.setup.zero_stage,
+            self._itemsize,
+            self._grad_accum_itemsize,
+        )
+        if zero_stage == 1:  # it adds up the whole gradient, and exchanges that once
+            fp32_shard = shard if accumulated > itemsize else 0
+            return (self.work.trained + buckets + fp32_shard) * accumulated
+        if zero_stage == 3 and self._optimizer_on_host:  # the sum is on the host too
+            return (shard + buckets) * itemsize
+        return shard * accumulated + buckets * itemsize
 
     @property
     def _optimizer_on_host(self) -> bool:
         return self.setup.offload and self.setup.card.capability is not None
 
     @property
-    def _accumulated_element(self) -> int:
+    def _grad_accum_itemsize(self) -> int:
         setup = self.setup
-        dtype = setup.grad_accum_dtype or automatic_accumulation(
-            self.settings, setup.processes, setup.stage, setup.offload
+        dtype = setup.grad_accum_dtype or default_grad_accum_dtype(
+            self.settings, setup.processes, setup.zero_stage, setup.offload
         )
         return ACCUMULATION_BYTES[dtype]
 
-    def kept_per_token_and_block(self) -> float:
+    def activation_bytes_per_token_and_block(self) -> float:
         work, settings = self.work, self.settings
-        kept = 4 * work.kept_wide + self._element * work.kept_narrow
+        saved = 4 * work.fp32_activations + self._itemsize * work.compute_activations
         if settings.lora_dropout:  # the mask, and the input once more
-            kept += (self._element + (1 if self.setup.card.capability else 4)) * work.lora_inputs
+            saved += (self._itemsize + (1 if self.setup.card.capability else 4)) * work.lora_inputs
         if not work.fused_attention or (settings.dropout and not self.setup.card.capability):
-            kept += 4 * (3 if settings.dropout else 1) * work.attention_heads * settings.ctx_len
-        return kept
+            saved += 4 * (3 if settings.dropout else 1) * work.attention_heads * settings.ctx_len
+        return saved
 
     @property
     def _tokens_at_once(self) -> int:
@@ -237,85 +244,89 @@ class Costs:
         return settings.batch_size * min(settings.ctx_len, settings.segment_len or settings.ctx_len)
 
     @property
-    def _stream_element(self) -> int:
+    def _residual_itemsize(self) -> int:
         """Our own models keep the residual stream in fp32. A transformer's is as its embedding."""
-        is_narrow = self.work.attention_heads and (self.setup.stage or self.work.is_adapted)
-        return self._element if is_narrow else 4
+        in_16_bits = self.work.attention_heads and (self.setup.zero_stage or self.work.is_adapted)
+        return self._itemsize if in_16_bits else 4
 
     def _activations(self) -> float:
-        spec, block, settings = self.work.spec, self.kept_per_token_and_block(), self.settings
-        kept = block * spec.n_layer
+        spec, block, settings = (
+            self.work.spec,
+            self.activation_bytes_per_token_and_block(),
+            self.settings,
+        )
+        saved = block * spec.n_layer
         if settings.grad_cp:  # each block's input, and all of the one that is being recomputed
-            kept = self._stream_element * spec.n_embd * spec.n_layer + block
+            saved = self._residual_itemsize * spec.n_embd * spec.n_layer + block
         segments = settings.batch_size * settings.ctx_len / self._tokens_at_once
         states = 4 * spec.n_layer * spec.n_embd * (5 + spec.head_size) * settings.batch_size
         # Backward needs about another block's worth to work in.
-        return self._tokens_at_once * (kept + block) + segments * states
+        return self._tokens_at_once * (saved + block) + segments * states
 
     def _loss(self) -> float:
         spec, tokens = self.work.spec, self._tokens_at_once
-        if not self.work.plain_head:
+        if not self.work.has_linear_head:
             return 14 * tokens * spec.vocab_size
-        rows = min(tokens, slice_size(tokens, spec.vocab_size))
+        rows = min(tokens, chunk_size(tokens, spec.vocab_size))
         trains_head = self.work.trained == self.work.parameters or self.work.spliced
         head_gradient = 4 * spec.n_embd if trains_head else 0
-        copies = self._element * self.work.spliced
-        return spec.vocab_size * (self._element * rows + head_gradient) + copies
+        copies = self._itemsize * self.work.spliced
+        return spec.vocab_size * (self._itemsize * rows + head_gradient) + copies
 
-    def step_time(self, conditions: Conditions, window: float) -> StepTime:
+    def step_time(self, efficiency: Efficiency, window: float) -> StepTime:
         """For windows of `window` tokens, padding included."""
         settings, card = self.settings, self.setup.card
-        device, host = self._batch_time(conditions, window)
+        device, host = self._batch_time(efficiency, window)
         if not card.capability:  # a CPU launches its own work
             device, host = device + host, 0.0
-        update = 32 * self.work.trained / (card.bandwidth * conditions.share_of_bandwidth)
+        update = 32 * self.work.trained / (card.bandwidth * efficiency.bandwidth_utilization)
         if self._optimizer_on_host:
-            update = self.work.trained * (2 * self._element / _HOST_LINK + 1 / _HOST_UPDATES)
-        peak = (card.tensor_flops if self._element == 2 else 0) or card.flops
-        update += sum(map(muon.flops, self._muon_matrices)) / (peak * conditions.share_of_flops)
-        update /= self.setup.processes if self.setup.stage else 1
+            update = self.work.trained * (2 * self._itemsize / _HOST_LINK + 1 / _HOST_UPDATES)
+        peak = (card.tensor_flops if self._itemsize == 2 else 0) or card.flops
+        update += sum(map(muon.flops, self._muon_matrices)) / (peak * efficiency.flops_utilization)
+        update /= self.setup.processes if self.setup.zero_stage else 1
         waiting = settings.grad_accum * max(0.0, host - device)
-        if self.setup.stage and card.capability:
-            waiting += _LAUNCHES_OF_ZERO * conditions.launch_seconds
-        waiting += self._exchange_time(conditions, max(device, host))
+        if self.setup.zero_stage and card.capability:
+            waiting += _LAUNCHES_OF_ZERO * efficiency.launch_seconds
+        waiting += self._exchange_time(efficiency, max(device, host))
         return StepTime(settings.grad_accum * device + update, waiting)
 
-    def _batch_time(self, conditions: Conditions, window: float) -> tuple[float, float]:
+    def _batch_time(self, efficiency: Efficiency, window: float) -> tuple[float, float]:
         """Seconds on the device, and on the host that feeds it."""
         settings, work, card, spec = self.settings, self.work, self.setup.card, self.work.spec
         segments = math.ceil(window / (settings.segment_len or window))
-        repeats = [settings.grad_cp, segments > 1].count(True)  # each runs forward once more
-        again = 1 + repeats / 3
-        flops = (4 + 2 * repeats) * work.multiplied + 2 * work.multiplied_and_trained
+        recomputes = [settings.grad_cp, segments > 1].count(True)  # each runs forward once more
+        recompute_factor = 1 + recomputes / 3
+        flops = (4 + 2 * recomputes) * work.multiplied + 2 * work.multiplied_and_trained
         if work.attention_heads:
-            flops += round(again * 7 * spec.n_layer * spec.n_embd * window)
-        peak = (card.tensor_flops if self._element == 2 else 0) or card.flops
-        per_token = flops / peak + again * work.recurrence_flops / card.flops
-        per_token /= conditions.share_of_flops
-        touched = again * spec.n_layer * self.kept_per_token_and_block()
-        traffic = _TRAFFIC_PER_KEPT_BYTE * (touched + self._element * spec.vocab_size)
-        per_token += traffic / (card.bandwidth * conditions.share_of_bandwidth)
+            flops += round(recompute_factor * 7 * spec.n_layer * spec.n_embd * window)
+        peak = (card.tensor_flops if self._itemsize == 2 else 0) or card.flops
+        per_token = flops / peak + recompute_factor * work.recurrence_flops / card.flops
+        per_token /= efficiency.flops_utilization
+        touched = recompute_factor * spec.n_layer * self.activation_bytes_per_token_and_block()
+        traffic = _TRAFFIC_PER_SAVED_BYTE * (touched + self._itemsize * spec.vocab_size)
+        per_token += traffic / (card.bandwidth * efficiency.bandwidth_utilization)
         device = settings.batch_size * window * per_token
         # Each product unpacks its layer, and reads it back.
-        unpacked = (2 + repeats) * segments * work.quantized * (1 + 2 * self._element)
-        device += unpacked / (card.bandwidth * conditions.share_of_bandwidth)
+        unpacked = (2 + recomputes) * segments * work.quantized * (1 + 2 * self._itemsize)
+        device += unpacked / (card.bandwidth * efficiency.bandwidth_utilization)
         if spec.head_size and card.capability:
             step = _TILED_STEP_SECONDS if spec.head_size == 64 else _RECURRENCE_STEP_SECONDS
-            device += again * spec.n_layer * window * step
-        launches = again * segments * work.launches
-        if self.with_graphs:
+            device += recompute_factor * spec.n_layer * window * step
+        launches = recompute_factor * segments * work.launches
+        if self.uses_graphs:
             return device + launches * _REPLAYED_LAUNCH_SECONDS, 0.0
-        return device, launches * conditions.launch_seconds
+        return device, launches * efficiency.launch_seconds
 
-    def _exchange_time(self, conditions: Conditions, batch_seconds: float) -> float:
+    def _exchange_time(self, efficiency: Efficiency, batch_seconds: float) -> float:
         """What backward does not hide. In a ring, each process sends nearly all of the bytes."""
-        setup, work, turns = self.setup, self.work, self.settings.grad_accum
-        link = min(setup.card.link, conditions.slowest_link)
-        per_number = (self._element if setup.stage else 4) * (1 - 1 / setup.processes) / link
+        setup, work, grad_accum = self.setup, self.work, self.settings.grad_accum
+        link = min(setup.card.link, efficiency.slowest_link)
+        per_number = (self._itemsize if setup.zero_stage else 4) * (1 - 1 / setup.processes) / link
         gradients = 2 * work.trained * per_number
-        gradients -= conditions.hidden_exchange * min(gradients, batch_seconds)
-        if setup.stage == 3:  # gathered for every forward and backward
-            weights = 2 * turns * work.parameters
+        gradients -= efficiency.comm_overlap * min(gradients, batch_seconds)
+        if setup.zero_stage == 3:  # gathered for every forward and backward
+            weights = 2 * grad_accum * work.parameters
         else:  # under ZeRO, gathered once after the update
-            weights = work.trained if setup.stage else 0
-        return gradients * (turns if setup.stage > 1 else 1) + weights * per_number
+            weights = work.trained if setup.zero_stage else 0
+        return gradients * (grad_accum if setup.zero_stage > 1 else 1) + weights * per_number

@@ -12,19 +12,19 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.mixture import Mixture
 from rwkvtrain.data.order import Shuffled, pool_size
 from rwkvtrain.data.training_data import TrainingData
-from rwkvtrain.planning.costs import GOOD, POOR, Costs
+from rwkvtrain.planning.costs import OPTIMISTIC, PESSIMISTIC, Costs
 
 _DISK_BYTES_PER_SECOND = 250e6  # written, synced and hashed
 _COPIED_BYTES_PER_SECOND = 5e9  # into a snapshot, from a card or within the host
-_SPARE_ON_ANOTHER_HOST = 16 << 30  # for each process
+_FREE_BYTES_ON_ANOTHER_HOST = 16 << 30  # for each process
 _SAMPLED_ROWS = 4096
-SNAPSHOT_SHARE = 0.5  # the most that a snapshot may take of the host memory that training leaves
+SNAPSHOT_FRACTION = 0.5  # the most that a snapshot may take of the host memory that training leaves
 
 
 @dataclass(frozen=True)
 class SourceSize:
     name: str
-    share: float
+    probability: float
     windows: int
 
 
@@ -41,8 +41,10 @@ class DataSize:
     def of(cls, data: TrainingData) -> "DataSize":
         rows, sources = data.rows, []
         if isinstance(rows, Mixture):
-            for name, share, own in zip(data.source_names, rows.shares, rows.sources, strict=True):
-                sources.append(SourceSize(name, float(share), len(own)))
+            for name, probability, own in zip(
+                data.source_names, rows.probabilities, rows.sources, strict=True
+            ):
+                sources.append(SourceSize(name, float(probability), len(own)))
         sampled = range(min(len(rows), _SAMPLED_ROWS) if data.chat else 0)
         draws = map(Shuffled(rows, seed=0).locate, sampled)
         return cls(
@@ -56,7 +58,7 @@ class DataSize:
 
 
 @dataclass(frozen=True)
-class Pace:
+class Timing:
     """Seconds."""
 
     step: float
@@ -68,7 +70,7 @@ class Pace:
 class Trial:
     """What a few real steps have shown."""
 
-    pace: Pace
+    timing: Timing
     steps: int
     peak_bytes: int
 
@@ -96,11 +98,11 @@ class Forecast:
 
     @property
     def padding(self) -> float:
-        """Its share of the positions computed. Chats are padded to the longest of their batch."""
+        """As a fraction of the positions computed. Chats are padded to their batch's longest."""
         lengths, size = self.data.lengths, self.settings.batch_size
         if not lengths:
             return 0.0
-        if self.costs.with_graphs:
+        if self.costs.uses_graphs:
             return 1 - self.data.tokens_per_window / self.settings.ctx_len
         grouped = self.settings.group_by_length
         pools = _cut(lengths, pool_size(self.schedule.global_batch) if grouped else size)
@@ -114,15 +116,19 @@ class Forecast:
         return min(self.settings.ctx_len, self.data.tokens_per_window / (1 - self.padding))
 
     def passes_over(self, source: SourceSize) -> float:
-        return source.share * self.schedule.windows_after(self.schedule.steps) / source.windows
+        return (
+            source.probability * self.schedule.windows_after(self.schedule.steps) / source.windows
+        )
 
-    def paces(self) -> tuple[Pace, Pace]:
+    def timings(self) -> tuple[Timing, Timing]:
         """On paper, under good and under poor conditions."""
-        good, poor = (self.costs.step_time(c, self.padded_window).total for c in (GOOD, POOR))
+        good, poor = (
+            self.costs.step_time(c, self.padded_window).total for c in (OPTIMISTIC, PESSIMISTIC)
+        )
         forwards = 3 * self.settings.grad_accum
-        return Pace(good, good / forwards), Pace(poor, poor / forwards)
+        return Timing(good, good / forwards), Timing(poor, poor / forwards)
 
-    def seconds(self, pace: Pace) -> float:
+    def seconds(self, timing: Timing) -> float:
         settings, data = self.settings, self.data
         at_once = settings.batch_size * self.costs.setup.processes
         valid = min(data.valid_windows, settings.eval_windows or data.valid_windows)
@@ -131,11 +137,11 @@ class Forecast:
         tests = 2 if is_new_run and settings.load_model else 1
         batches = rounds * math.ceil(valid / at_once)
         batches += tests * math.ceil(data.test_windows / at_once)
-        working = self._steps_left * pace.step + batches * pace.scored_batch
-        return pace.start + working + self._seconds_held_by_saves(working)
+        working = self._steps_left * timing.step + batches * timing.scored_batch
+        return timing.start + working + self._seconds_held_by_saves(working)
 
     def seconds_range(self) -> tuple[float, float]:
-        good, poor = self.paces()
+        good, poor = self.timings()
         return self.seconds(good), self.seconds(poor)
 
     @property
@@ -147,22 +153,22 @@ class Forecast:
         """Whether the host has room for a copy of a checkpoint, to write in the background."""
         card = self.costs.setup.card
         if not card.capability:
-            spare = card.memory - sum(self.costs.memory().values())
+            free_bytes = card.memory - sum(self.costs.memory().values())
         elif self.settings.gpus:
-            spare = _SPARE_ON_ANOTHER_HOST
+            free_bytes = _FREE_BYTES_ON_ANOTHER_HOST
         else:
-            spare = hardware.free_memory(torch.device("cpu"))
-        return self.checkpoint_bytes <= SNAPSHOT_SHARE * spare
+            free_bytes = hardware.free_memory(torch.device("cpu"))
+        return self.checkpoint_bytes <= SNAPSHOT_FRACTION * free_bytes
 
     @property
     def saves_midway(self) -> bool:
         """Whether a save is likely before the one at the end."""
-        return self._most_saves > 1
+        return self._max_saves > 1
 
     @property
     def disk_bytes(self) -> int:
         """At most: the kept checkpoints, the best, one being written, and `final`."""
-        saves, keep = self._most_saves, self.settings.keep_last
+        saves, keep = self._max_saves, self.settings.keep_last
         best = 1 if self.data.valid_windows else 0
         kept = min(saves, keep + best + 1) if keep else saves
         return kept * self.checkpoint_bytes + 4 * self.costs.work.trained
@@ -184,8 +190,8 @@ class Forecast:
         return math.ceil(self._steps_left / every) if every else 1
 
     @property
-    def _most_saves(self) -> int:
-        return self._saves(self._steps_left * self.paces()[1].step)
+    def _max_saves(self) -> int:
+        return self._saves(self._steps_left * self.timings()[1].step)
 
     def _seconds_held_by_saves(self, working: float) -> float:
         saves, write = self._saves(working), self.checkpoint_bytes / _DISK_BYTES_PER_SECOND

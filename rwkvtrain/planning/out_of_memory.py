@@ -27,8 +27,10 @@ def _memory_advice(settings: Settings, training: bool) -> Iterator[str]:
     size = settings.batch_size
     if size > 1:
         smaller = largest_divisor(size, size // 2)
-        turns = f" --grad_accum {settings.grad_accum * size // smaller} (the same global batch)"
-        yield f"--batch_size {smaller}{turns if training else ''}"
+        grad_accum = (
+            f" --grad_accum {settings.grad_accum * size // smaller} (the same global batch)"
+        )
+        yield f"--batch_size {smaller}{grad_accum if training else ''}"
     if training and not settings.grad_cp:
         yield "--grad_cp, which recomputes activations"
     if training and settings.device == "cuda" and settings.cuda_graphs != "off":

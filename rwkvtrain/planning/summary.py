@@ -13,9 +13,9 @@ _CURVE_POINTS = 6
 def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
     settings, schedule, setup = forecast.settings, forecast.schedule, forecast.costs.setup
     memory, span = forecast.costs.memory(), forecast.seconds_range()
-    step = math.sqrt(math.prod(pace.step for pace in forecast.paces()))
+    step = math.sqrt(math.prod(timing.step for timing in forecast.timings()))
     if trial:
-        span, step = (forecast.seconds(trial.pace),) * 2, trial.pace.step
+        span, step = (forecast.seconds(trial.timing),) * 2, trial.timing.step
         memory = _within(memory, trial.peak_bytes)
     pieces, better = advice.review(forecast)
     cures = {name: value for piece in pieces for name, value in piece.cure.items()}
@@ -29,7 +29,11 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
         "tokens": schedule.tokens,
         "passes": schedule.passes,
         "sources": [
-            {"name": source.name, "share": source.share, "passes": forecast.passes_over(source)}
+            {
+                "name": source.name,
+                "share": source.probability,
+                "passes": forecast.passes_over(source),
+            }
             for source in forecast.data.sources
         ],
         "padding": forecast.padding,
@@ -47,7 +51,7 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
         "lr_curve": [[at, schedule.lr(at)] for at in sorted(steps) if at > forecast.start.step],
         "hardware": setup.card.name,
         "processes": setup.processes,
-        "zero_stage": setup.stage,
+        "zero_stage": setup.zero_stage,
         **{
             key: getattr(settings, key)
             for key in ("precision", "batch_size", "grad_accum", "ctx_len")
@@ -83,8 +87,8 @@ def long_form(plan: dict[str, Any]) -> str:
     )
     done = f"; {plan['steps_done']:,} are done" if plan["steps_done"] else ""
     speed = float(format(plan["tokens_per_s"], ".2g"))
-    curve = [f"{rate:.2e} at step {step:,}" for step, rate in plan["lr_curve"]]
-    if len({rate for _, rate in plan["lr_curve"]}) == 1:
+    curve = [f"{lr:.2e} at step {step:,}" for step, lr in plan["lr_curve"]]
+    if len({lr for _, lr in plan["lr_curve"]}) == 1:
         curve = [f"{plan['lr_curve'][0][1]:.2e} throughout"]
     rows = [
         ("hardware", f"{plan['processes']} x {plan['hardware']}, {plan['precision']}, {engine}"),
@@ -112,7 +116,7 @@ def long_form(plan: dict[str, Any]) -> str:
 def announce(forecast: Forecast) -> None:
     """The short form, before a run's first step."""
     plan, schedule = record(forecast, None), forecast.schedule
-    rows = "rows of up to" if forecast.costs.ragged else "windows x"
+    rows = "rows of up to" if forecast.costs.variable_length else "windows x"
     console.say(
         f"Run: {console.count(plan['steps'], 'step')} of {schedule.global_batch} {rows} "
         f"{plan['ctx_len']}; {plan['tokens']:,} tokens; {plan['passes']:.2f} passes over the data"

@@ -11,7 +11,7 @@ from rwkvtrain.planning.forecast import Forecast
 
 JUDGED_SECONDS = 15.0
 TOLERANCE = 2.0  # times the slow end of the estimate
-HOST_BOUND = 0.9  # if launching takes this share of the GPU's time, the GPU waits for it
+HOST_BOUND = 0.9  # if launching takes this fraction of the GPU's time, the GPU waits for it
 
 
 class SpeedWatch:
@@ -19,7 +19,7 @@ class SpeedWatch:
 
     def __init__(self, forecast: Forecast, kernel: str) -> None:
         self._forecast, self._kernel = forecast, kernel
-        self._limit = TOLERANCE * forecast.paces()[1].step
+        self._limit = TOLERANCE * forecast.timings()[1].step
         self._tally: Counter[str] | None = None
         self._warned = False
 
@@ -51,7 +51,9 @@ class SpeedWatch:
                 "`nvidia-smi topo -m` and the other nodes"
             )
         if self._kernel == "reference":
-            return "the reference kernels. Use --kernel auto; `rwkvtrain doctor` shows any obstacle"
+            return (
+                "the reference kernels. Use --kernel auto; `rwkvtrain doctor` shows what is missing"
+            )
         if tally["launch"] > HOST_BOUND * tally["compute"]:
             return "the GPU waits for Python. Raise --batch_size, and see the line on CUDA graphs"
         if not on_gpu and settings.precision != "fp32":

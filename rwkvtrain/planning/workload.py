@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from rwkvtrain.models import quantization
 from rwkvtrain.models.families import family_of
-from rwkvtrain.models.huggingface import HuggingFaceModel
-from rwkvtrain.models.interface import Model, matrix_of
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.linear import is_linear, is_low_rank, matrix_of
 from rwkvtrain.models.nf4 import Nf4Linear
 from rwkvtrain.models.spec import ModelSpec
 
@@ -25,26 +26,24 @@ class Workload:
     largest_tensor: int
     multiplied: int  # weights that each token is multiplied with
     multiplied_and_trained: int
-    kept_wide: float  # numbers per token and block
-    kept_narrow: float
+    fp32_activations: float  # numbers per token and block
+    compute_activations: float
     launches: int
     recurrence_flops: int  # per token
     attention_heads: int
     fused_attention: bool
-    plain_head: bool
+    has_linear_head: bool
 
     @classmethod
     def of(cls, model: Model) -> "Workload":
         spec, sizes = model.spec, [parameter.numel() for parameter in model.parameters()]
-        matrices = model.matrices()
+        matrices = matrices_of(model)
         block = family_of(spec).cost
-        narrow: float = block.narrow_vectors * spec.n_embd + spec.n_ffn + sum(spec.ranks)
-        heads, fused = 0, True
-        if isinstance(model, HuggingFaceModel):
-            config = model.inner.config.get_text_config()
-            heads = getattr(config, "num_attention_heads", 0)
-            fused = config._attn_implementation != "eager"
-            narrow = _edges(model) / spec.n_layer - block.fp32_vectors * spec.n_embd
+        in_compute_dtype: float = block.compute_vectors * spec.n_embd + spec.n_ffn + sum(spec.ranks)
+        if not family_of(spec).is_native:
+            in_compute_dtype = (
+                _linear_activations(model) / spec.n_layer - block.fp32_vectors * spec.n_embd
+            )
         adapted = 2 if model.adapter and model.adapter.rank else 1
         has_new_rows = model.adapter and model.adapter.new_ids
         in_four_bits = [layer for layer in model.modules() if isinstance(layer, Nf4Linear)]
@@ -52,8 +51,8 @@ class Workload:
         lora_inputs = sum(shape[1] for name, shape in shapes.items() if ".lora_A." in name)
         return cls(
             spec=spec,
-            parameters=model.size,
-            quantized=model.quantized_size,
+            parameters=quantization.weight_count(model),
+            quantized=quantization.quantized_count(model),
             largest_quantized=max((layer.shape.numel() for layer in in_four_bits), default=0),
             is_adapted=model.adapter is not None,
             spliced=2 * spec.vocab_size * spec.n_embd if has_new_rows else 0,
@@ -63,18 +62,27 @@ class Workload:
             largest_tensor=max(sizes),
             multiplied=sum(matrix.numel() for matrix in matrices),
             multiplied_and_trained=sum(m.numel() for m in matrices if m.requires_grad),
-            kept_wide=block.fp32_vectors * spec.n_embd,
-            kept_narrow=narrow,
+            fp32_activations=block.fp32_vectors * spec.n_embd,
+            compute_activations=in_compute_dtype,
             launches=(block.launches * adapted * spec.n_layer) + 70,
             recurrence_flops=block.recurrence_flops * spec.n_layer * spec.n_att * spec.head_size,
-            attention_heads=heads,
-            fused_attention=fused,
-            plain_head=model.plain_head,
+            attention_heads=model.attention_heads,
+            fused_attention=model.has_fused_attention,
+            has_linear_head=model.has_linear_head,
         )
 
 
-def _edges(model: HuggingFaceModel) -> int:
-    """A transformer keeps about each linear layer's input and output, and a gate's twice."""
+def matrices_of(model: Model) -> list[torch.Tensor]:
+    """Every matrix that the tokens are multiplied with, as (outputs, inputs)."""
+    found = [matrix_of(layer) for layer in model.modules() if is_linear(layer)]
+    for name, parameter in model.named_parameters():
+        if is_low_rank(name):
+            found += parameter.view(-1, *parameter.shape[-2:]).mT.unbind()
+    return found
+
+
+def _linear_activations(model: Model) -> int:
+    """A transformer saves about each linear layer's input and output, and a gate's twice."""
     total = 0
     for name, layer in model.linear_layers().items():
         outputs, inputs = matrix_of(layer).shape

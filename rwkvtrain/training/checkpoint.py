@@ -21,10 +21,11 @@ from rwkvtrain.base import checksums, console, files, provenance, tensorfile
 from rwkvtrain.base.errors import RunError
 from rwkvtrain.base.provenance import Provenance
 from rwkvtrain.base.run_record import CONFIG, MODEL, PROVENANCE, STATE
+from rwkvtrain.base.stored_keys import from_stored, to_stored
 from rwkvtrain.config import flags, recipe_file
 from rwkvtrain.config.recipe_file import Typed
 from rwkvtrain.config.schedule import CurvePoint
-from rwkvtrain.config.sections import FIRST_READING
+from rwkvtrain.config.sections import FIRST_DATA_VERSION
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.base import Engine, LossScale
@@ -49,10 +50,10 @@ class Progress:
     wandb_id: str | None = None
     first_valid_loss: float | None = None  # before any training
     earlier_best_steps: list[int] = field(default_factory=list)  # by other validation data
-    rate_anchor: CurvePoint = field(default_factory=CurvePoint)  # see `schedule.Start`
+    lr_anchor: CurvePoint = field(default_factory=CurvePoint)  # see `schedule.Start`
 
     def __post_init__(self) -> None:
-        self.rate_anchor = CurvePoint(*self.rate_anchor)  # JSON gives a list
+        self.lr_anchor = CurvePoint(*self.lr_anchor)  # JSON gives a list
 
     @property
     def updates(self) -> int:
@@ -60,7 +61,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Identity:
+class RunIdentity:
     """What a resumed run is compared with."""
 
     data: dict[str, str]  # fingerprints by flag
@@ -69,7 +70,7 @@ class Identity:
     # Before any adjustment to keep the global batch:
     asked_batch_size: int
     asked_grad_accum: int
-    reading: int = FIRST_READING  # which format 1 does not record
+    data_version: int = FIRST_DATA_VERSION  # which format 1 does not record
     grouped_rows: int = 0  # see Sampler
     from_adapter: bool = False  # whether --load_model was this adapter, and not its base
     added_tokens: str | None = None  # the fingerprint of --add_tokens
@@ -79,7 +80,7 @@ class Identity:
 class Checkpoint:
     folder: Path
     progress: Progress
-    identity: Identity
+    identity: RunIdentity
     loss_scale: LossScale | None
     optimizer_files: list[str]
     provenance: Provenance
@@ -88,7 +89,10 @@ class Checkpoint:
     def read(cls, folder: Path) -> "Checkpoint":
         state = files.read_versioned_json(folder / STATE, FORMAT)
         scale = state["loss_scale"] and LossScale(**state["loss_scale"])
-        progress, identity = Progress(**state["progress"]), Identity(**state["identity"])
+        progress, identity = (
+            Progress(**state["progress"]),
+            RunIdentity(**from_stored(state["identity"])),
+        )
         origin = provenance.of_model(folder)
         if state["format"] == 1:
             progress.first_valid_loss = origin.before.get("valid_loss")
@@ -101,6 +105,10 @@ class Checkpoint:
     @functools.cached_property
     def settings(self) -> Settings:
         return flags.Arguments("finetune", (self.recipe,)).settings
+
+    @property
+    def from_first_release(self) -> bool:
+        return self.identity.data_version == FIRST_DATA_VERSION
 
     @property
     def global_batch(self) -> int:
@@ -130,7 +138,7 @@ class WriteError(RunError):
 
 
 @dataclass(frozen=True)
-class State:
+class TrainerState:
     """What a checkpoint records besides tensors, as it stood at its step."""
 
     progress: Progress
@@ -139,14 +147,14 @@ class State:
 
 
 @dataclass(frozen=True)
-class Writer:
+class CheckpointWriter:
     """All processes gather together. Rank 0 writes, which needs nothing that a step changes."""
 
     engine: Engine
     settings: Settings
     model: Model
     tokenizer: Tokenizer
-    identity: Identity
+    identity: RunIdentity
     provenance: Provenance  # the trainer keeps its step and scores up to date
     lock: SoftFileLease | None  # rank 0's hold on the run's folder
 
@@ -155,9 +163,9 @@ class Writer:
         shapes = *self.engine.shapes.values(), *self._moment_shapes().values()
         return 4 * sum(map(math.prod, shapes))
 
-    def state_now(self, progress: Progress) -> State:
+    def state_now(self, progress: Progress) -> TrainerState:
         scale = self.engine.loss_scale()
-        return State(copy.deepcopy(progress), scale, copy.deepcopy(self.provenance))
+        return TrainerState(copy.deepcopy(progress), scale, copy.deepcopy(self.provenance))
 
     def gather_weights(self) -> Iterator[Tensor]:
         """Each may be a view of live memory."""
@@ -184,7 +192,7 @@ class Writer:
     def write_checkpoint(
         self,
         target: Path,
-        state: State,
+        state: TrainerState,
         tensors: Iterator[Tensor],
         may_interrupt: Callable[[], None] = lambda: None,
     ) -> None:
@@ -225,14 +233,14 @@ class Writer:
             self.tokenizer,
             shards,
             step,
-            self.identity.reading,
+            self.identity.data_version,
         )
 
-    def _write_state(self, draft: Path, state: State, optimizer_files: list[str]) -> None:
+    def _write_state(self, draft: Path, state: TrainerState, optimizer_files: list[str]) -> None:
         record: dict[str, Any] = {
             "format": FORMAT,
             "progress": dataclasses.asdict(state.progress),
-            "identity": dataclasses.asdict(self.identity),
+            "identity": to_stored(self.identity),
             "loss_scale": state.loss_scale and dataclasses.asdict(state.loss_scale),
             "optimizer": optimizer_files,
         }

@@ -1,10 +1,10 @@
 """Read what a run starts from: a stored model, its tokenizer and the data."""
 
 from rwkvtrain.base import console
-from rwkvtrain.config.sections import FIRST_READING
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading, training_data
 from rwkvtrain.data.loading import ModelVocabulary
+from rwkvtrain.data.readers import versions
 from rwkvtrain.data.tokenization.added_tokens import Extended
 from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.models.io import weights
@@ -21,7 +21,8 @@ def read_stored(settings: Settings, start: Checkpoint | None) -> StoredModel | N
     if not settings.load_model:
         return None
     stored = weights.read_model(settings.load_model, settings.base_model)
-    if stored.reading == FIRST_READING and stored.tokenizer and stored.tokenizer.start_of_document:
+    saw_bos = versions.reader_of(stored.data_version).adds_bos
+    if stored.tokenizer and stored.tokenizer.start_of_document and not saw_bos:
         console.warn(
             f"{stored.name} was trained without BOS by an earlier release. This run adds it, as "
             "the tokenizer says, so its first losses may be higher."

@@ -20,11 +20,11 @@ from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.engine.rendezvous import Rendezvous
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.inference import model_loading
-from rwkvtrain.models import adapters, new_rows, nf4
+from rwkvtrain.models import adapters, building, new_rows, nf4, quantization
 from rwkvtrain.models.families import new_spec
-from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening
+from rwkvtrain.models.objective import NextTokenObjective, Objective
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops.backend import Backend
 from rwkvtrain.planning import batching, cards
@@ -33,7 +33,7 @@ from rwkvtrain.planning.forecast import DataSize, Forecast
 from rwkvtrain.planning.out_of_memory import memory_explained
 from rwkvtrain.planning.workload import Workload
 from rwkvtrain.training import inputs, limits, resolve, resume
-from rwkvtrain.training.checkpoint import Checkpoint, Identity, Progress
+from rwkvtrain.training.checkpoint import Checkpoint, Progress, RunIdentity
 from rwkvtrain.training.resolve import Outline, Resolved, Sizes
 
 
@@ -45,14 +45,18 @@ class Job:
     config: EngineConfig
     device: torch.device
     backend: Backend
-    model: Model
+    objective: Objective
     tokenizer: Tokenizer
     data: TrainingData
     sampler: Sampler
-    identity: Identity
+    identity: RunIdentity
     # The trainer keeps these two up to date.
     progress: Progress
     provenance: Provenance
+
+    @property
+    def model(self) -> Model:
+        return self.objective.model
 
 
 class ThisMachine:
@@ -61,6 +65,7 @@ class ThisMachine:
     def __init__(self, rendezvous: Rendezvous, training: bool) -> None:
         self._rendezvous, self._training = rendezvous, training
         self.processes = rendezvous.world.size
+        self._objective: Objective | None = None
 
     def capability(self, settings: Settings) -> hardware.Capability | None:
         self.device = hardware.choose_device(settings.device)
@@ -88,9 +93,15 @@ class ThisMachine:
         return Sizes(DataSize.of(self.data), Workload.of(self.model), cards.at_hand(self.device))
 
     def largest_batch(self, costs: Costs, limit: int) -> int:
-        self.model.configure(costs.settings.runtime)
-        here = batching.largest_here(self.model, costs, self.device, limit)
-        return min(self._rendezvous.exchange("batch", here))
+        here = batching.largest_here(self.objective(costs.settings), costs, self.device, limit)
+        return min(self._rendezvous.all_gather("batch", here))
+
+    def objective(self, settings: Settings) -> Objective:
+        """The run's one objective, from settings that have the model's defaults."""
+        if not self._objective:
+            self.model.configure(settings.runtime)
+            self._objective = NextTokenObjective(self.model, settings.logit_penalty)
+        return self._objective
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -105,7 +116,7 @@ class ThisMachine:
         stored, new_tokens = self.stored, self.vocabulary.pieces
         if not stored:
             spec = new_spec(settings.model, self.tokenizer.vocab_size)
-            return opening.new_model(spec, settings.model)
+            return building.from_scratch(spec, settings.model)
 
         def probe_text() -> Rows:
             if new_tokens:  # the data has ids that the model lacks as yet
@@ -122,7 +133,7 @@ class ThisMachine:
             adapter = adapters.new_adapter(settings.adapting, stored.lineage, new_tokens)
             adapters.attach(model, adapter, settings.seed)
         if settings.quant == NF4 and model.adapter:
-            opening.quantize(model, self.device)
+            quantization.quantize(model, self.device)
             model.adapter = dataclasses.replace(model.adapter, quant=NF4)
         return model
 
@@ -132,7 +143,7 @@ class ThisMachine:
         found["the tokenizer"] = self.tokenizer.fingerprint
         found |= {f"the data of --{flag}": x for flag, x in self.data.fingerprints.items()}
         found["the weights of --load_model"] = str(self.first_weights(start))
-        found["the kind of model"] = self.model.spec.reading
+        found["the kind of model"] = self.model.spec.variant
         found["--batch_size"] = str(settings.batch_size)  # or only some would search for one
         return found
 
@@ -146,19 +157,18 @@ def prepare(
     rendezvous.agree(_settings_by_name(resolved), topic="resolved")
     # config.yaml leaves the device and the kernels open, for the next machine.
     forecast = resolved.forecast.changed(device=here.device.type, kernel=here.backend.name)
-    settings, schedule, model = forecast.settings, forecast.schedule, here.model
-
-    model.configure(settings.runtime)
-    if settings.compile and isinstance(model, HuggingFaceModel):  # after the trials of other shapes
-        console.say("The blocks are compiled on first use, which may take a minute")
-        model.compile_blocks()
-    identity = Identity(
+    settings, schedule = forecast.settings, forecast.schedule
+    objective = here.objective(settings)
+    here.model.kernel = settings.kernel
+    if settings.compile:  # after the batch search, whose other shapes would each be compiled
+        here.model.compile_blocks()
+    identity = RunIdentity(
         data=here.data.fingerprints,
         first_weights=here.first_weights(start),
         processes=world.size,
         asked_batch_size=resolved.asked.batch_size,
         asked_grad_accum=resolved.asked.grad_accum,
-        reading=settings.reading,
+        data_version=settings.data_version,
         grouped_rows=_grouped_rows(schedule, here.data, start),
         from_adapter=start.identity.from_adapter if start else here.continues_adapter,
         added_tokens=start.identity.added_tokens if start else here.vocabulary.listed,
@@ -179,7 +189,7 @@ def prepare(
         config=resolved.engine,
         device=here.device,
         backend=here.backend,
-        model=model,
+        objective=objective,
         tokenizer=here.tokenizer,
         data=here.data,
         sampler=Sampler(
@@ -199,7 +209,7 @@ def prepare(
 
 def _settings_by_name(resolved: Resolved) -> dict[str, str]:
     """Those that all processes must have in common."""
-    found = {"the ZeRO stage": str(resolved.engine.stage)}
+    found = {"the ZeRO stage": str(resolved.engine.zero_stage)}
     for name, flag in COMMANDS["finetune"].flags.items():
         if not flag.per_node:
             found[f"--{name}"] = str(getattr(resolved.forecast.settings, name))

@@ -2,16 +2,16 @@
 
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.sections import FIRST_READING, NF4
+from rwkvtrain.config.sections import NF4
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading, training_data
 from rwkvtrain.engine import capture
-from rwkvtrain.engine.capture import Circumstances, obstacle
-from rwkvtrain.models.spec import GPT, ModelSpec
+from rwkvtrain.models.families import family_of
+from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import choice
 from rwkvtrain.planning.forecast import Forecast
 
-MOST_WINDOWS_IN_A_STEP = 1 << 16  # for one process
+MAX_WINDOWS_IN_A_STEP = 1 << 16  # for one process
 _FIRST_CARD_TO_COMPILE_FOR = (8, 0)  # Triton supports no older one
 _HOPELESS = 3  # times the memory at hand; the estimate is far better than that
 
@@ -27,28 +27,28 @@ def check_data_flags(settings: Settings) -> None:
 
 
 def check_step(settings: Settings, processes: int) -> None:
-    if (settings.global_batch or 0) > MOST_WINDOWS_IN_A_STEP * processes:
+    if (settings.global_batch or 0) > MAX_WINDOWS_IN_A_STEP * processes:
         flag = "global_batch"
-    elif max(1, settings.batch_size) * settings.grad_accum > MOST_WINDOWS_IN_A_STEP:
+    elif max(1, settings.batch_size) * settings.grad_accum > MAX_WINDOWS_IN_A_STEP:
         flag = "batch_size" if settings.batch_size > settings.grad_accum else "grad_accum"
     else:
         return
     raise UserError(
         f"--{flag} {getattr(settings, flag)} is too large: a process takes at most "
-        f"{MOST_WINDOWS_IN_A_STEP:,} windows in a step. It counts windows, not tokens. Lower it."
+        f"{MAX_WINDOWS_IN_A_STEP:,} windows in a step. It counts windows, not tokens. Lower it."
     )
 
 
-def check_rates(settings: Settings) -> None:
+def check_lr(settings: Settings, only_warn: bool) -> None:
     if settings.lr_schedule == "exponential" and settings.lr_final == 0 and settings.lr_init:
         problem = "An exponential decay never reaches --lr_final 0, so the rate would be 0 at once."
-        if settings.reading == FIRST_READING:  # only the first release could begin such a run
+        if only_warn:
             console.warn(f"{problem} This run learns nothing until you pass --lr_final.")
         else:
             raise UserError(f"{problem} Pass a small --lr_final, or --lr_schedule linear.")
 
 
-def check_combinations(settings: Settings, stage: int) -> None:
+def check_combinations(settings: Settings, zero_stage: int) -> None:
     in_four_bits, is_adapted = settings.quant == NF4, settings.adapting.wanted
     has_lora_options = settings.lora_alpha or settings.lora_targets or settings.lora_dropout
     refusals = {
@@ -61,8 +61,8 @@ def check_combinations(settings: Settings, stage: int) -> None:
         "Weights in four bits cannot be trained. Add --lora_rank or --tune_state.": (
             in_four_bits and not is_adapted
         ),
-        "ZeRO-3 cannot share out weights in four bits. Use --deepspeed zero2, or drop --quant.": (
-            in_four_bits and stage == 3
+        "ZeRO-3 cannot shard weights in four bits. Use --deepspeed zero2, or drop --quant.": (
+            in_four_bits and zero_stage == 3
         ),
         "--compile does not take layers in four bits. Drop it, or --quant.": (
             in_four_bits and settings.compile
@@ -82,7 +82,7 @@ def check_combinations(settings: Settings, stage: int) -> None:
 def check_new_model(spec: ModelSpec, processes_on_host: int | None) -> None:
     """A new model is built whole, in fp32, in the host's memory.
 
-    If processes train it there, their shares of the gradient and of Adam's state lie there too.
+    If processes train it there, their shards of the gradient and of Adam's state lie there too.
     """
     in_blocks, in_embedding = 11 * spec.n_layer * spec.n_embd**2, spec.vocab_size * spec.n_embd
     per_parameter = 4 + 12 / processes_on_host if processes_on_host else 4
@@ -115,19 +115,20 @@ def check_batch(forecast: Forecast) -> None:
 
 
 def check_speed_flags(
-    settings: Settings, spec: ModelSpec, capability: hardware.Capability | None, stage: int
+    settings: Settings, spec: ModelSpec, capability: hardware.Capability | None, zero_stage: int
 ) -> None:
     """--kernel, --cuda_graphs on and --compile fail rather than fall back."""
     on_gpu = capability is not None
     choice.check_name(settings.kernel, "cuda" if on_gpu else "cpu")
-    capture.refuse_if_required(settings, obstacle(settings, Circumstances(on_gpu, stage, spec)))
+    why_not = capture.why_graphs_unsupported(settings, spec, on_gpu, zero_stage)
+    capture.refuse_if_required(settings, why_not)
     if not settings.compile:
         return
-    if spec.family != GPT:
+    if family_of(spec).is_native:
         problem = "is for GPT-style models; RWKV and SpikeGPT have fused kernels already"
     elif capability and capability < _FIRST_CARD_TO_COMPILE_FOR:
         problem = "needs an Ampere card or newer, and this one is sm_{}{}".format(*capability)
-    elif stage == 3:
+    elif zero_stage == 3:
         problem = "does not work under ZeRO-3, which gathers weights inside the blocks"
     else:
         return

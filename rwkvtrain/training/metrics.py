@@ -74,33 +74,39 @@ class Reporter(ExitStack):
                 self._tensorboard.log(line)
 
     def step(
-        self, result: StepResult, lr: float, seconds: float, on_data: float, scale: LossScale | None
+        self,
+        result: StepResult,
+        tokens: int,
+        lr: float,
+        seconds: float,
+        on_data: float,
+        scale: LossScale | None,
     ) -> None:
         if not self._active:
             return
         progress, every = self._progress, self._settings.log_every
         split = {"data": on_data, "compute": result.compute_seconds}
         split["wait"] = max(0.0, seconds - sum(split.values()))
-        split |= {"steps": 1, "tokens": result.tokens, "seconds": seconds}
+        split |= {"steps": 1, "tokens": tokens, "seconds": seconds}
         if result.launch_seconds is not None:
             split["launch"] = result.launch_seconds
         self._on_step(split)
         for key, amount in split.items():
             self._unlogged[key] += amount
             self._whole[key] += amount
-        tally = self._unlogged
-        rate = tally["tokens"] / tally["seconds"]
+        unlogged = self._unlogged
+        tokens_per_s = unlogged["tokens"] / unlogged["seconds"]
         last = progress.step == self._schedule.steps
         due = last or progress.step % (every or 1) == 0
         if due:
-            record = {"loss": result.loss, "lr": lr, "grad_norm": result.grad_norm}
-            record |= {"tokens_per_s": round(rate, 1), "skipped": progress.skipped}
-            parts = [*_PARTS, "launch"] if "launch" in tally else _PARTS
-            record |= {f"{part}_s": round(tally[part] / tally["steps"], 5) for part in parts}
+            record = result.means | {"lr": lr, "grad_norm": result.grad_norm}
+            record |= {"tokens_per_s": round(tokens_per_s, 1), "skipped": progress.skipped}
+            parts = [*_PARTS, "launch"] if "launch" in unlogged else _PARTS
+            record |= {f"{part}_s": round(unlogged[part] / unlogged["steps"], 5) for part in parts}
             record |= {"loss_scale": scale.scale} if scale else {}
             self._record({"step": progress.step, "tokens": progress.tokens} | _finite(record))
-            tally.clear()
-        status = self._status(result.loss, lr, rate)
+            unlogged.clear()
+        status = self._status(result.loss, lr, tokens_per_s)
         if self._bar is not None:
             self._bar.set_description_str(status, refresh=False)
             self._bar.update()
@@ -115,7 +121,7 @@ class Reporter(ExitStack):
         step, ppl = self._progress.step, perplexity(score.loss)
         figures = {"loss": score.loss, "ppl": ppl}
         if text_bytes:
-            figures["bits_per_byte"] = score.nats / math.log(2) / text_bytes
+            figures["bits_per_byte"] = score.nll_sum / math.log(2) / text_bytes
         figures |= {f"loss/{name}": own.loss for name, own in by_source.items()}
         scores = _finite({f"{split}_{key}": value for key, value in figures.items()})
         self._record(run_record.score_line(step, self._progress.tokens, scores))
@@ -145,7 +151,7 @@ class Reporter(ExitStack):
         if self._active:
             os.fsync(self._file.fileno())
 
-    def _status(self, loss: float, lr: float, rate: float) -> str:
+    def _status(self, loss: float, lr: float, tokens_per_s: float) -> str:
         progress, ends = self._progress, self._step_ends
         ends.append(time.monotonic())
         if len(ends) == 1:
@@ -153,7 +159,7 @@ class Reporter(ExitStack):
         if progress.step == self._schedule.start.step + 2:
             ends.popleft()  # the first step is slow
         left = (ends[-1] - ends[0]) / (len(ends) - 1) * (self._schedule.steps - progress.step)
-        parts = [f"loss {loss:.4f}", f"lr {lr:.2e}", f"{rate:,.0f} tokens/s"]
+        parts = [f"loss {loss:.4f}", f"lr {lr:.2e}", f"{tokens_per_s:,.0f} tokens/s"]
         if progress.skipped:
             parts.append(f"{progress.skipped} skipped")
         return "  ".join([*parts, f"{console.duration(left)} left"])

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.flags import Arguments
-from rwkvtrain.config.rates import default_lr_final, tuning_rates
+from rwkvtrain.config.learning_rates import default_lr_final, finetuning_lr
 from rwkvtrain.config.schedule import NEW_RUN
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.data import loading
@@ -88,7 +88,8 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
     limits.check_step(settings, processes)
     settings = asked = engine.apply(settings, processes)
     limits.check_step(settings, processes)  # the JSON may have set the batch
-    limits.check_rates(settings)
+    # The first release accepted a rate that we now refuse, and its runs still have to resume.
+    limits.check_lr(settings, only_warn=bool(start and start.from_first_release))
     settings = _with_precision(settings, engine, capability)
 
     # The model's outline.
@@ -101,8 +102,8 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
     elif outline:
         settings = _with_stored_model(settings, outline)
     spec = outline.spec if outline else new_spec(settings.model, tokenizer_size=1)
-    limits.check_combinations(settings, engine.stage)
-    limits.check_speed_flags(settings, spec, capability, engine.stage)
+    limits.check_combinations(settings, engine.zero_stage)
+    limits.check_speed_flags(settings, spec, capability, engine.zero_stage)
     model_loading.check_window(spec, settings)
 
     # The sizes of the data and the model. All that needs neither has been checked by now.
@@ -110,11 +111,11 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
     settings = _with_model_defaults(settings, sizes.work.spec)
     settings = _with_absolute_paths(settings, engine)
     setup = Setup.of(sizes.card, processes, engine)
-    costs = Costs(settings, sizes.work, setup, ragged=bool(sizes.data.lengths))
+    costs = Costs(settings, sizes.work, setup, variable_length=bool(sizes.data.lengths))
 
     # The split of the batch.
     if settings.batch_size == AUTO_BATCH:
-        limit = batching.most_useful(settings, processes, sizes.data.windows)
+        limit = batching.max_useful_batch(settings, processes, sizes.data.windows)
         if start and start.identity.processes == processes:  # the same split gives the same bits
             limit = min(limit, start.settings.batch_size)
         settings = batching.with_batch(settings, site.largest_batch(costs, limit), processes)
@@ -145,7 +146,7 @@ def _with_precision(
     precision = hardware.choose_precision(settings.precision, capability)
     if settings.precision == "auto":
         precision = engine.allowed_precision(precision)
-    if engine.json and not engine.stage:
+    if engine.json and not engine.zero_stage:
         console.say(f"{engine.label} has no ZeRO stage, so its settings run without DeepSpeed")
     return settings.with_choices(precision=precision)
 
@@ -172,7 +173,7 @@ def _with_stored_model(settings: Settings, outline: Outline) -> Settings:
 def _with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
     defaults: dict[str, float] = dict(family_of(spec).defaults)
     if settings.load_model:
-        defaults["lr_init"] = tuning_rates(settings).default
+        defaults["lr_init"] = finetuning_lr(settings).default
     if settings.save_every:
         defaults["epoch_save_frequency"] = 0
     settings = settings.with_defaults(**defaults)

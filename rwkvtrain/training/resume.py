@@ -16,7 +16,7 @@ from rwkvtrain.config.flag import OnResume
 from rwkvtrain.config.flags import Arguments
 from rwkvtrain.config.recipe_file import Typed
 from rwkvtrain.config.schedule import CurvePoint, Schedule, Start, largest_divisor
-from rwkvtrain.config.sections import DENSE, READING
+from rwkvtrain.config.sections import DATA_VERSION, DENSE
 from rwkvtrain.config.settings import AUTO_BATCH, FLAGS, Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.tokenization import added_tokens, vocabulary
@@ -32,7 +32,7 @@ _REPORTED = [name for name, flag in FLAGS.items() if flag.on_resume is OnResume.
 # The groups of flags that say how the steps are taken, and not what is scored or kept.
 _OF_THE_UPDATE = ("optimizer", "adapter")
 _OF_THE_STEPS = (*_OF_THE_UPDATE, "length", "batch", "device", "engine")
-_OF_THE_RATE = ("lr_init", "lr_final", "lr_schedule", "warmup_steps", "warmup_tokens")
+_LR_FLAGS = ("lr_init", "lr_final", "lr_schedule", "warmup_steps", "warmup_tokens")
 _OF_THE_SCORES = ("valid_file", "test_file", "eval_windows")
 _NOTABLE_LIFT = 1.5  # of the learning rate, from one step to the next
 
@@ -45,13 +45,18 @@ def over_saved(arguments: Arguments, start: Checkpoint) -> Settings:
     asked, saved = arguments.settings, start.recipe | _scored_since(start)
     of_the_run = {name: typed for name, typed in saved.items() if not FLAGS[name].per_launch}
     settings = arguments.over(of_the_run if asked.data_file else saved)
-    if start.identity.reading != READING:
+    if start.identity.data_version != DATA_VERSION:
         console.say(
             "This run began under an earlier release, and goes on reading its data as it did then. "
             "Newer runs read differently: they add BOS, and use more fields of a chat."
         )
     inherited = (settings.given - asked.given) & {*of_the_run, "base_model"}
-    return dataclasses.replace(settings, inherited=inherited, reading=start.identity.reading)
+    return dataclasses.replace(
+        settings,
+        inherited=inherited,
+        data_version=start.identity.data_version,
+        fp32_grad_accum=not start.from_first_release,  # which would change its loss curve
+    )
 
 
 def _scored_since(start: Checkpoint) -> Typed:
@@ -96,7 +101,7 @@ def inherit(settings: Settings, start: Checkpoint, spec: ModelSpec) -> Settings:
     wants_ffn_pre = (settings.model_type or "").endswith("ffnPre")
     if not spec.agrees_with(settings.model) or (wants_ffn_pre and not spec.ffn_pre):
         asked = f"{settings.model_type or 'RWKV'} {settings.spike_embedding or ''}".strip()
-        raise _changed(f"--model_type is {asked}", start, spec.reading)
+        raise _changed(f"--model_type is {asked}", start, spec.variant)
     if settings.load_model and "load_model" not in settings.inherited:
         _check_first_weights(settings.load_model, start)
     inherited = {name: getattr(saved, name) for name in (*_FIXED, "load_model")}
@@ -191,7 +196,7 @@ def start_of_schedule(
     """With another global batch, the learning rate goes on from the point that it had reached."""
     progress, saved = start.progress, start.settings
     warm_ups = {(found.warmup_steps, found.warmup_tokens) for found in (settings, saved)}
-    anchor = progress.rate_anchor if len(warm_ups) == 1 else CurvePoint()
+    anchor = progress.lr_anchor if len(warm_ups) == 1 else CurvePoint()
     resumed_at = Start(progress.step, progress.windows, anchor)
     if settings.windows_per_step(processes) == start.global_batch:
         return resumed_at
@@ -217,8 +222,8 @@ def review_changes(schedule: Schedule, start: Checkpoint, processes: int) -> Non
             )
         else:
             console.say(f"Changed on resume: {change}")
-    if any(x.name in _OF_THE_RATE or FLAGS[x.name].group == "length" for x in changes):
-        _announce_rate(schedule, start)
+    if any(x.name in _LR_FLAGS or FLAGS[x.name].group == "length" for x in changes):
+        _announce_lr(schedule, start)
 
 
 def _changes(schedule: Schedule, start: Checkpoint) -> list[Change]:
@@ -247,13 +252,13 @@ def _refuse_relabelling(changes: list[Change], start: Checkpoint, processes: int
         )
 
 
-def _announce_rate(schedule: Schedule, start: Checkpoint) -> None:
+def _announce_lr(schedule: Schedule, start: Checkpoint) -> None:
     progress, step = start.progress, start.progress.step
     earlier = dataclasses.replace(
         schedule,
         settings=start.settings,
         global_batch=start.global_batch,
-        start=Start(step, progress.windows, progress.rate_anchor),
+        start=Start(step, progress.windows, progress.lr_anchor),
     )
     last, first = earlier.lr(step), schedule.lr(step + 1)
     course = (
@@ -261,7 +266,7 @@ def _announce_rate(schedule: Schedule, start: Checkpoint) -> None:
         f"{schedule.lr(schedule.steps):.2e} at step {schedule.steps:,}"
     )
     is_asked_for = any(
-        getattr(start.settings, x) != getattr(schedule.settings, x) for x in _OF_THE_RATE
+        getattr(start.settings, x) != getattr(schedule.settings, x) for x in _LR_FLAGS
     )
     is_warming_up = schedule.curve_point(step).warmed < 1
     if first > _NOTABLE_LIFT * last and not (is_asked_for or is_warming_up):
@@ -278,7 +283,7 @@ def carried_over(
 ) -> tuple[Progress, Provenance]:
     """The checkpoint's counters and scores, as far as they hold for the run `now`."""
     earlier, step = start.provenance, start.progress.step
-    progress = dataclasses.replace(start.progress, rate_anchor=schedule.start.anchor)
+    progress = dataclasses.replace(start.progress, lr_anchor=schedule.start.anchor)
     now = dataclasses.replace(now, step=step, changes=list(earlier.changes))
     if schedule.steps > step:
         changes = _changes(schedule, start)

@@ -11,16 +11,15 @@ from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.data import loading, preview
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.capture import start_graphs
-from rwkvtrain.engine.feed import Feed
+from rwkvtrain.engine.prefetch import Prefetcher
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.inference import scoring
-from rwkvtrain.models.loss import Objective
 from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import out_of_memory, summary
 from rwkvtrain.planning.watch import SpeedWatch
 from rwkvtrain.training import job, signals, tensorboard_log, verdict
-from rwkvtrain.training.checkpoint import Checkpoint, Writer
+from rwkvtrain.training.checkpoint import Checkpoint, CheckpointWriter
 from rwkvtrain.training.metrics import Reporter
 from rwkvtrain.training.run_folder import RunFolder, keep_for_adapter
 from rwkvtrain.training.saver import Saver
@@ -48,18 +47,19 @@ def train(arguments: Arguments, started: float) -> Result:
         text_bytes = _text_bytes(ready)
 
         stack.enter_context(out_of_memory.memory_explained(settings))
-        objective = Objective(ready.model, settings.logit_penalty)
         engine = stack.enter_context(
-            start_engine(objective, settings, ready.config, world, ready.device)
+            start_engine(ready.objective, settings, ready.config, world, ready.device)
         )
         if start:
             start.restore(engine)
         _announce(engine, schedule, start)
         costs = ready.forecast.costs
-        console.say(start_graphs(engine, settings, costs.ragged, costs.beside_graphs()))
+        console.say(
+            start_graphs(engine, settings, costs.variable_length, costs.bytes_outside_graphs())
+        )
         if world.rank == 0 and ready.model.adapter:
             keep_for_adapter(Path(ready.model.adapter.base), folder.path)
-        writer = Writer(
+        writer = CheckpointWriter(
             engine=engine,
             settings=settings,
             model=ready.model,
@@ -73,14 +73,14 @@ def train(arguments: Arguments, started: float) -> Result:
         watch = SpeedWatch(ready.forecast, ready.backend.name)
         with (
             Reporter(schedule, progress, watch.note) as reporter,
-            Feed(ready.sampler, ready.device) as feed,
+            Prefetcher(ready.sampler, ready.objective, ready.device) as prefetcher,
             cpu_runtime.tuned(ready.backend),
         ):
             trainer = Trainer(
                 settings=settings,
                 schedule=schedule,
                 data=ready.data,
-                feed=feed,
+                prefetcher=prefetcher,
                 engine=engine,
                 progress=progress,
                 provenance=ready.provenance,
@@ -95,8 +95,8 @@ def train(arguments: Arguments, started: float) -> Result:
     if result.final:
         done = f"{console.count(result.steps, 'step')}, {result.tokens:,} tokens"
         console.say(f"Done: {done}{reporter.summary()}. The model is in {result.final}.")
-        if trainer.test_score and ready.data.test_part:
-            figures = scoring.figures(trainer.test_score, [ready.data.test_part], ready.tokenizer)
+        if trainer.test_score and ready.data.test_subset:
+            figures = scoring.figures(trainer.test_score, [ready.data.test_subset], ready.tokenizer)
             shown = (f"{name} {value}" for name, value in scoring.labelled(figures).items())
             console.say(f"Test: {'; '.join(shown)}")
         verdict.announce(result, progress, ready.forecast, folder)
@@ -106,9 +106,9 @@ def train(arguments: Arguments, started: float) -> Result:
 def _text_bytes(ready: job.Job) -> dict[str, int | None]:
     """By split. Chat data has no size, nor has a validation that takes only some windows."""
     data = ready.data
-    scored = {"test": data.test_part}
+    scored = {"test": data.test_subset}
     if data.valid and len(data.valid) <= (ready.settings.eval_windows or math.inf):
-        scored["valid"] = data.valid_part
+        scored["valid"] = data.valid_subset
     return {
         split: loading.scored_text_size(part, ready.tokenizer)[0]
         for split, part in scored.items()
@@ -126,9 +126,9 @@ def _show_an_example(ready: job.Job) -> None:
 
 def _announce(engine: Engine, schedule: Schedule, start: Checkpoint | None) -> None:
     processes = console.count(engine.world.size, "process", "processes")
-    place = hardware.describe(engine.device)
+    device_name = hardware.describe(engine.device)
     settings = schedule.settings
-    console.say(f"Engine: {engine.description}, {settings.precision}, {processes} on {place}")
+    console.say(f"Engine: {engine.description}, {settings.precision}, {processes} on {device_name}")
     if start:
         console.say(f"Resuming from {start.folder}, step {start.progress.step}")
         if start.progress.step == schedule.steps:

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import RunError, first_line
-from rwkvtrain.planning.forecast import SNAPSHOT_SHARE, Forecast
+from rwkvtrain.planning.forecast import SNAPSHOT_FRACTION, Forecast
 from rwkvtrain.training.background import Background
-from rwkvtrain.training.checkpoint import Progress, WriteError, Writer
+from rwkvtrain.training.checkpoint import CheckpointWriter, Progress, WriteError
 from rwkvtrain.training.snapshot import Snapshot
 
 
 class Saver:
-    def __init__(self, writer: Writer, forecast: Forecast) -> None:
+    def __init__(self, writer: CheckpointWriter, forecast: Forecast) -> None:
         self._writer, self._engine = writer, writer.engine
         self._writes = writer.engine.world.rank == 0
         self._background = Background()
@@ -88,7 +88,7 @@ class Saver:
     def _reserve(self) -> Snapshot | None:
         if self._wants_snapshot and not self._snapshot:
             size = self._writer.checkpoint_bytes
-            if size <= SNAPSHOT_SHARE * hardware.free_memory(torch.device("cpu")):
+            if size <= SNAPSHOT_FRACTION * hardware.free_memory(torch.device("cpu")):
                 self._snapshot = Snapshot(size)
         return self._snapshot
 
@@ -106,7 +106,7 @@ class Saver:
 
     def _raise_on_all(self, failure: Exception | None) -> None:
         """The others wait here for rank 0, and learn whether it has failed."""
-        (failed,) = self._engine.total(failure is not None)
+        (failed,) = self._engine.all_reduce_sum(failure is not None)
         if not failed:
             return
         message = [str(failure)]

@@ -25,7 +25,7 @@ class Snapshot:
         copies, start = [], 0
         for tensor in tensors:
             end = start + tensor.numel()
-            place = torch.from_numpy(self._buffer[start:end]).view(tensor.shape)
-            copies.append(place.copy_(tensor))
+            view = torch.from_numpy(self._buffer[start:end]).view(tensor.shape)
+            copies.append(view.copy_(tensor))
             start = end
         return copies

@@ -15,16 +15,16 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import Rows
 from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.engine.base import Engine, StepResult
-from rwkvtrain.engine.feed import Feed
+from rwkvtrain.engine.prefetch import Prefetcher
 from rwkvtrain.inference import scoring
-from rwkvtrain.inference.scoring import Score, score_share
+from rwkvtrain.inference.scoring import Score, score_shard
 from rwkvtrain.training.checkpoint import Checkpoint, Progress
 from rwkvtrain.training.metrics import Reporter
 from rwkvtrain.training.run_folder import RunFolder
 from rwkvtrain.training.saver import Saver
 from rwkvtrain.training.signals import STOP_SIGNALS, StopRequest
 
-MOST_STUCK_STEPS = 10
+MAX_STUCK_STEPS = 10
 _TIMER, _FAILED_SAVE = "--save_interval", "a failed save"
 
 
@@ -49,7 +49,7 @@ class Trainer:
     settings: Settings
     schedule: Schedule
     data: TrainingData
-    feed: Feed
+    prefetcher: Prefetcher
     engine: Engine
     progress: Progress
     provenance: Provenance
@@ -79,12 +79,12 @@ class Trainer:
             self._stop_if_diverged(result)
             if not result.skipped:
                 self._prune()  # only now has the newest checkpoint proved that it trains
-            last, sound = progress.step == steps, math.isfinite(result.loss)
+            last, finite_loss = progress.step == steps, math.isfinite(result.loss)
             if last:
                 progress.valid_loss = None  # an earlier score says nothing of the end
-            best = valid and sound and self._due_validation() and self._validate(valid)
+            best = valid and finite_loss and self._due_validation() and self._validate(valid)
             reasons = [vote for vote in result.stop_votes if vote != _TIMER]  # that one only saves
-            if last or (sound and (result.stop_votes or best or self._due_save())):
+            if last or (finite_loss and (result.stop_votes or best or self._due_save())):
                 self._save(run_goes_on=not (last or reasons))
             if reasons and not last:
                 return self._stop(reasons[0])
@@ -110,28 +110,30 @@ class Trainer:
     def _step(self, stop: StopRequest) -> StepResult:
         settings, progress, engine = self.settings, self.progress, self.engine
         began, world, step = time.monotonic(), engine.world, progress.step + 1
-        data, lr = self.feed.take(progress.windows), self.schedule.lr(step)
+        data, lr = self.prefetcher.take(progress.windows), self.schedule.lr(step)
         data_seconds = time.monotonic() - began
         while True:
             # Dropout is a function of the step too, so there is no generator state to save.
             torch.manual_seed(int(files.digest(settings.seed, step, world.rank)[:15], 16))
             scale = engine.loss_scale()
             result = engine.train_step(data, lr, lambda: self._stop_votes(stop))
-            curable = math.isfinite(result.loss) and scale and scale.gave_way(engine.loss_scale())
+            may_recover = (
+                math.isfinite(result.loss) and scale and scale.scale_decreased(engine.loss_scale())
+            )
             # The first step is repeated until the loss scale fits, so the search costs no data.
-            if not (step == 1 and result.skipped and curable):
+            if not (step == 1 and result.skipped and may_recover):
                 break
         seconds = time.monotonic() - began
         self._begin_record()
         progress.step, progress.windows = step, self.schedule.windows_after(step)
         self.provenance.step, self.provenance.after = step, {}
-        progress.tokens += result.tokens
+        progress.tokens += data.tokens
         if result.skipped:
             progress.skipped += 1
         else:
             progress.last_update = step
-        progress.stuck = progress.stuck + 1 if result.skipped and not curable else 0
-        self.reporter.step(result, lr, seconds, data_seconds, scale)
+        progress.stuck = progress.stuck + 1 if result.skipped and not may_recover else 0
+        self.reporter.step(result, data.tokens, lr, seconds, data_seconds, scale)
         return result
 
     def _begin_record(self) -> None:
@@ -143,10 +145,10 @@ class Trainer:
 
     def _stop_if_diverged(self, result: StepResult) -> None:
         progress, finite = self.progress, math.isfinite(result.loss)
-        idle = progress.step - progress.last_update
-        doubtful = progress.stuck > 1 or idle >= min(progress.step, MOST_STUCK_STEPS)
-        ends_badly = doubtful and progress.step == self.schedule.steps
-        if progress.stuck < MOST_STUCK_STEPS and not ends_badly:
+        steps_since_update = progress.step - progress.last_update
+        in_doubt = progress.stuck > 1 or steps_since_update >= min(progress.step, MAX_STUCK_STEPS)
+        ends_badly = in_doubt and progress.step == self.schedule.steps
+        if progress.stuck < MAX_STUCK_STEPS and not ends_badly:
             return
         self.saver.wait()
         # Weights that give no finite loss were ruined by the last update.
@@ -219,27 +221,25 @@ class Trainer:
             progress.best_valid_loss, progress.best_step = loss, progress.step
         return best
 
-    def _score(self, split: str, rows: Rows, most_rows: int | None = None) -> Score:
-        """The sources of a mixture are scored one by one, and share `most_rows` evenly."""
+    def _score(self, split: str, rows: Rows, max_rows: int | None = None) -> Score:
+        """The sources of a mixture are scored one by one, and share `max_rows` evenly."""
         sources = self.data.valid_by_source if split == "valid" else {}
-        most_each = most_rows and max(1, most_rows // max(1, len(sources)))
-        each = {name: self._score_rows(name, own, most_each) for name, own in sources.items()}
-        score = scoring.total(each.values()) if each else self._score_rows(split, rows, most_rows)
+        max_each = max_rows and max(1, max_rows // max(1, len(sources)))
+        each = {name: self._score_rows(name, own, max_each) for name, own in sources.items()}
+        score = scoring.total(each.values()) if each else self._score_rows(split, rows, max_rows)
         self._begin_record()
         scores = self.reporter.score(split, score, self.text_bytes.get(split), each)
         (self.provenance.after if self.progress.step else self.provenance.before).update(scores)
         return score
 
-    def _score_rows(self, label: str, rows: Rows, most_rows: int | None) -> Score:
+    def _score_rows(self, label: str, rows: Rows, max_rows: int | None) -> Score:
         engine = self.engine
-        with console.progress(
-            f"Scoring {label}", min(len(rows), most_rows or len(rows))
-        ) as advance:
-            share = score_share(
-                rows, engine.entropy, self.settings.batch_size, engine.world, most_rows, advance
+        with console.progress(f"Scoring {label}", min(len(rows), max_rows or len(rows))) as advance:
+            local = score_shard(
+                rows, engine.eval_step, self.settings.batch_size, engine.world, max_rows, advance
             )
-        nats, tokens = engine.total(share.nats, share.tokens)
-        return Score(nats, round(tokens))
+        nll_sum, tokens = engine.all_reduce_sum(local.nll_sum, local.tokens)
+        return Score(nll_sum, round(tokens))
 
     def _save(self, run_goes_on: bool) -> None:
         self.reporter.sync()

@@ -4,7 +4,7 @@ import math
 
 from rwkvtrain.base import console
 from rwkvtrain.inference.scoring import perplexity
-from rwkvtrain.models.spec import GPT
+from rwkvtrain.models.families import family_of
 from rwkvtrain.planning.forecast import Forecast
 from rwkvtrain.training.checkpoint import Progress
 from rwkvtrain.training.run_folder import RunFolder
@@ -55,7 +55,8 @@ def _compare_validations(progress: Progress, forecast: Forecast, folder: RunFold
 
 def _causes(forecast: Forecast, held_out: str) -> list[str]:
     settings, passes, causes = forecast.settings, forecast.schedule.passes, []
-    if settings.logit_penalty and forecast.costs.work.spec.family == GPT:
+    family_defaults = family_of(forecast.costs.work.spec).defaults
+    if settings.logit_penalty and family_defaults.get("logit_penalty") == 0:
         causes.append("--logit_penalty, which this family was not trained with (try 0)")
     if passes > 2:
         causes.append(f"{passes:,.0f} passes over the same data (try --passes 1)")

@@ -45,8 +45,8 @@ def test_our_cache_is_that_same_format(tmp_path):
 
 
 def test_a_document_too_long_for_one_sequence_and_a_wide_vocabulary(tmp_path, monkeypatch):
-    monkeypatch.setattr(binidx, "LONGEST_SEQUENCE", 4)
-    with binidx.Writer(tmp_path / "x", 70_000) as writer:
+    monkeypatch.setattr(binidx, "MAX_SEQUENCE", 4)
+    with binidx.IndexedDatasetBuilder(tmp_path / "x", 70_000) as writer:
         writer.add(np.arange(69_990, 70_000))
         writer.end_document()
         writer.finish()
@@ -66,7 +66,7 @@ def test_a_foreign_pair_shows_a_sample_and_checks_its_ids(shared, capsys):
 def test_our_prefix_brings_its_tokenizer_and_refuses_another(tmp_path):
     made = corpus_of(written(tmp_path, "a.txt", "abc"), tokenizer="char")
     again = corpus_of(made.prefix)
-    assert (again.tokens.tolist(), again.facts) == ([0, 1, 2], made.facts)
+    assert (again.tokens.tolist(), again.metadata) == ([0, 1, 2], made.metadata)
     with pytest.raises(UserError, match=r"made with another tokenizer \(fingerprint"):
         corpus_of(made.prefix, tokenizer="bytes")
 

@@ -26,8 +26,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def words_in(parts):
-    text = " ".join(bytes(map(int, part.tokens[:])).decode() for part in parts.values())
+def words_in(subsets):
+    text = " ".join(bytes(map(int, part.tokens[:])).decode() for part in subsets.values())
     return {word for word in text.split() if word.startswith("<") and word.endswith(">")}
 
 
@@ -40,11 +40,11 @@ def test_what_any_source_trains_on_is_not_scored(folder, names, fraction):
     sources = tuple(str(folder / name) for name in names)
     chosen = Settings(data_file=sources, data_weights=(1.0,) * len(names), valid_fraction=fraction)
     try:
-        parts = training_data._parts(chosen.data, ByteTokenizer())
+        subsets = training_data._subsets(chosen.data, ByteTokenizer())
     except UserError as error:
         assert "is trained on in another" in str(error)
         return
-    assert words_in(parts["data_file"]).isdisjoint(words_in(parts["valid_file"]))
+    assert words_in(subsets["data_file"]).isdisjoint(words_in(subsets["valid_file"]))
 
 
 def test_an_overlap_is_said(folder, tmp_path, capsys):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from rwkvtrain.data import order
 from rwkvtrain.data.mixture import Mixture
-from rwkvtrain.data.parts import Part
 from rwkvtrain.data.rows import Examples, Windows
 from rwkvtrain.data.sampler import Sampler
+from rwkvtrain.data.subsets import Subset
 from tests import worker
 from tests.data.helpers import corpus_of
 from tests.runs import TINY, as_flags, assert_same_bits, json_of
@@ -84,7 +84,7 @@ def test_tenfold_lengths_give_under_5_percent_padding_and_like_work(tmp_path, sp
     if spread == "long tail":
         lengths = random.lognormal(4.2, 0.6, 3001).clip(30, 480).astype(int)
     lengths[2900] = 490
-    rows = Examples(Part.whole(corpus_of(chats(tmp_path / "c.jsonl", lengths))), 1024, "")
+    rows = Examples(Subset.whole(corpus_of(chats(tmp_path / "c.jsonl", lengths))), 1024, "")
     steps = steps_of(rows, 400, batch_size=4, processes=2)
     work = np.array([[positions(own) for own in step] for step in steps])
     used = sum(len(x) for step in steps for own in step for batch in own for x, _ in batch)

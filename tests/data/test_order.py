@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rwkvtrain.data.order import permute
-from rwkvtrain.data.parts import hold_out
 from rwkvtrain.data.rows import IGNORE, ScoringWindows, Windows
 from rwkvtrain.data.sampler import Sampler
+from rwkvtrain.data.subsets import hold_out
 from tests.data.helpers import corpus_of, written
 
 layouts = st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(1, 5))
@@ -32,11 +32,11 @@ def test_any_layouts_visit_each_window_once_per_pass(count, ctx_len, layouts, se
     starts = []
     while len(starts) < 3 * count:
         batch_size, grad_accum, processes = layouts[len(starts) % len(layouts)]
-        shares = [
+        by_rank = [
             Sampler(rows, seed, batch_size, grad_accum, rank, processes).batches(len(starts))
             for rank in range(processes)
         ]
-        starts += [row[0][0] for turn in zip(*shares, strict=True) for b in turn for row in b]
+        starts += [row[0][0] for turn in zip(*by_rank, strict=True) for b in turn for row in b]
     (alone,) = Sampler(rows, seed, len(starts)).batches(0)
     assert starts == [inputs[0] for inputs, _ in alone]
     passes = np.array(starts[: 3 * count]).reshape(3, count)

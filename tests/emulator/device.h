@@ -38,7 +38,7 @@ namespace emulator {
 
 enum Order { ASCENDING, REVERSED, SHUFFLED };
 enum Failure { NONE, TOO_MANY_THREADS, DIVERGENT_BARRIER, DIVERGENT_WARP, MISALIGNED };
-constexpr int MOST_THREADS = 1024, WARP = 32, STACK = 64 << 10;
+constexpr int MAX_THREADS = 1024, WARP = 32, STACK = 64 << 10;
 // What a fiber waits at, if not a source line.
 constexpr int FINISHED = -1, ANY_LINE = -2, UNDER_WAY = -3;
 
@@ -58,15 +58,15 @@ struct Fiber {
   unsigned long long offered, received;
 };
 
-static Fiber fibers[MOST_THREADS], scheduler;
+static Fiber fibers[MAX_THREADS], scheduler;
 static Index block_size;
 static unsigned block, block_count, running, round_number;
-static unsigned ready[MOST_THREADS], ready_count;  // a stack of the fibers that can go on
+static unsigned ready[MAX_THREADS], ready_count;  // a stack of the fibers that can go on
 static bool misaligned;
 static void (*body)(void**);
 static void** arguments;
 // One token per round's parity: a fast fiber must not publish to a slow one within a round.
-[[maybe_unused]] static char round_tokens[2], warp_tokens[MOST_THREADS / WARP][2];
+[[maybe_unused]] static char round_tokens[2], warp_tokens[MAX_THREADS / WARP][2];
 [[maybe_unused]] static char block_start, block_end;
 
 UNCHECKED static Index thread_index() { return {running % block_size.x, running / block_size.x, 0}; }
@@ -202,7 +202,7 @@ UNCHECKED static int run(void (*kernel)(void**), unsigned bound, unsigned blocks
   misaligned = false, scheduler.started = true;
   IF_TSAN(scheduler.sanitizer = __tsan_get_current_fiber());
   std::mt19937 random(1);
-  unsigned turns[MOST_THREADS];
+  unsigned turns[MAX_THREADS];
   for (unsigned i = 0; i < threads; ++i) {
     turns[i] = order == REVERSED ? threads - 1 - i : i;
     if (!fibers[i].stack || fibers[i].barrier != FINISHED) start(fibers[i]);
@@ -254,7 +254,7 @@ extern "C" [[gnu::visibility("hidden")]] UNCHECKED void __ubsan_handle_type_mism
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __syncthreads() emulator::wait_at(__LINE__)
-#define MEET() emulator::wait_at(emulator::ANY_LINE)  // PTX's barrier.sync
+#define BLOCK_BARRIER() emulator::wait_at(emulator::ANY_LINE)  // PTX's barrier.sync
 #define __syncwarp(...) emulator::wait_for_warp(__VA_ARGS__)
 #define __shfl_sync(...) emulator::shuffle<emulator::FROM_LANE>(__LINE__, __VA_ARGS__)
 #define __shfl_up_sync(...) emulator::shuffle<emulator::UP>(__LINE__, __VA_ARGS__)

@@ -1,6 +1,6 @@
 // Small kernels for the emulator's own tests. Each runs as one block of 64 threads.
-#ifndef MEET
-#define MEET() asm volatile("barrier.sync 0;" ::: "memory")
+#ifndef BLOCK_BARRIER
+#define BLOCK_BARRIER() asm volatile("barrier.sync 0;" ::: "memory")
 #endif
 #define KERNEL(name) extern "C" __global__ void name(const float* in, float* out, int operand)
 
@@ -41,10 +41,10 @@ KERNEL(hand_over) {
   if (threadIdx.x < 32) {
     board[threadIdx.x] = in[threadIdx.x];
     if (operand == 1) __syncthreads();
-    else MEET();
+    else BLOCK_BARRIER();
   } else {
     if (operand == 1) __syncthreads();
-    else if (operand == 0) MEET();
+    else if (operand == 0) BLOCK_BARRIER();
     out[threadIdx.x - 32] = board[threadIdx.x - 32];
   }
 }

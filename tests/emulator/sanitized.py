@@ -10,9 +10,9 @@ from rwkvtrain.ops.catalogue import head_ops
 from tests.emulator import EmulatedBackend
 from tests.ops.cases import (
     OPS,
+    assert_fused_residual_matches_float64,
     assert_loss_matches_float64,
     assert_matches_float64,
-    assert_settling_mix_matches_float64,
 )
 from tests.ops.tiles import assert_tiles_match_float64
 
@@ -22,14 +22,14 @@ sanitizer, *sabotage = sys.argv[1:]
 backend = EmulatedBackend(150, "ascending", sanitizer, tuple(sabotage))
 if not sabotage or any(sabotage[0] in text for text in read_sources("wkv_*.cuh").values()):
     for name, case in ("wkv7", "few heads"), ("wkv7", "ampere"), ("wkv6", "volta"):
-        assert_tiles_match_float64(backend, name, case, (1, 139, 64))  # two spans, ending ragged
+        assert_tiles_match_float64(backend, name, case, (1, 139, 64))  # the second span is partial
 for op in OPS:
     for dtype in [torch.float32] if sabotage else [torch.float32, torch.float16]:
         # A partly idle block, a partial chunk, two tiles and two spans.
         assert_matches_float64(backend, op, (2, 171, 19), dtype)
-    assert_matches_float64(backend, op, (1, 171, 24), torch.float16, carried=False)  # wide loads
+    assert_matches_float64(backend, op, (1, 171, 24), torch.float16, carried=False)  # vector loads
 for width in (19, 24, 2052):  # the last takes two slabs
-    assert_settling_mix_matches_float64(backend, 3, (1, 19, width), torch.float16)
+    assert_fused_residual_matches_float64(backend, 3, (1, 19, width), torch.float16)
 for padding in (12, 13):
     assert_loss_matches_float64(backend, 3, 2100, padding)
 for op in head_ops(12):

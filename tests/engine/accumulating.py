@@ -12,12 +12,13 @@ from pathlib import Path
 import torch
 
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.engine.feed import StepData
+from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.engine.zero_json import import_deepspeed
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.objective import NextTokenObjective
 from tests.models.live import live_model, random_tokens
 
 BATCHES = 16  # a power of two, so that dividing by it rounds nothing
@@ -28,9 +29,9 @@ def first_moment(precision, config, batches):
     settings = Settings(precision=precision, batch_size=1, grad_accum=batches, grad_clip=0)
     row = random_tokens(world.size, 1, 8)[world.rank]
     tokens = row.numel() * batches * world.size
-    objective = Objective(live_model(n_layer=1))
+    objective = NextTokenObjective(live_model(n_layer=1))
     with start_engine(objective, settings, config, world, torch.device("cpu")) as engine:
-        engine.train_step(StepData([(row, row)] * batches, tokens, tokens), lr=0.0)
+        engine.train_step(StepData([Batch(row, row)] * batches, tokens, tokens), lr=0.0)
         return torch.cat([engine.gather(name, "exp_avg").flatten() for name in engine.shapes])
 
 

@@ -5,13 +5,13 @@ import torch
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.engine.determinism import fixed_order
+from rwkvtrain.engine.determinism import deterministic
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.models import building
 from rwkvtrain.models.families import new_spec
-from rwkvtrain.models.io import opening
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import NextTokenObjective
 from tests.runs import curve, train
 
 GPT = {"model_type": "GPT", "n_embd": 16, "head_size": 8, "n_layer": 3}
@@ -39,11 +39,13 @@ def unordered(*_):
 @pytest.mark.parametrize("orderly", [True, False])
 def test_a_model_without_a_fixed_order_still_trains(orderly, capsys):
     settings = Settings(precision="fp32", **GPT)
-    model = opening.new_model(new_spec(settings.model, 256), settings.model)
+    model = building.from_scratch(new_spec(settings.model, 256), settings.model)
     if not orderly:
         model.inner.base_model.register_forward_hook(unordered)
-    started = start_engine(Objective(model), settings, EngineConfig(), World(), torch.device("cpu"))
-    with started as engine, fixed_order(engine):
+    started = start_engine(
+        NextTokenObjective(model), settings, EngineConfig(), World(), torch.device("cpu")
+    )
+    with started as engine, deterministic(engine):
         assert torch.are_deterministic_algorithms_enabled() == orderly
     assert not torch.are_deterministic_algorithms_enabled()
     assert ("will differ in the last bits" in capsys.readouterr().err) != orderly

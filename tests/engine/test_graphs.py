@@ -12,14 +12,14 @@ from tests.runs import as_flags
     ("flags", "given", "said"),
     [
         ({}, {"on_gpu": False}, "need a GPU"),
-        ({}, {"stage": 3}, "ZeRO-3"),
+        ({}, {"zero_stage": 3}, "ZeRO-3"),
         ({"segment_len": 8}, {}, "--segment_len"),
         ({"dropout": 0.1}, {}, "dropout"),
         ({"cuda_graphs": "off"}, {}, "is off"),
     ],
 )
 def test_the_run_says_why_not(flags, given, said):
-    usual = {"on_gpu": True, "stage": 2, "spec": ModelSpec(GPT, 2, 8, 256)}
-    assert capture.obstacle(parse("finetune", []), capture.Circumstances(**usual)) is None
+    usual = {"on_gpu": True, "zero_stage": 2, "spec": ModelSpec(GPT, 2, 8, 256)}
+    assert capture.why_graphs_unsupported(parse("finetune", []), **usual) is None
     settings = parse("finetune", as_flags(**flags))
-    assert said in capture.obstacle(settings, capture.Circumstances(**usual | given))
+    assert said in capture.why_graphs_unsupported(settings, **usual | given)

@@ -11,9 +11,12 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("deepspeed", "budget"), [(None, 900), ("zero2-v100", 1400)])
+@pytest.mark.parametrize(("deepspeed", "budget"), [(None, 657), ("zero2-v100", 961)])
 def test_the_budget_of_an_fp16_step_of_18_spiking_blocks(deepspeed, budget, monkeypatch):
-    """With the CUDA kernels, emulated: the CPU's own would add calls to widen their inputs."""
+    """With the CUDA kernels, emulated: the CPU's own would add calls to widen their inputs.
+
+    Each budget is 10% over the count in docs/performance.md.
+    """
     shape = {"n_layer": 18, "n_embd": 64, "ctx_len": 2, "batch_size": 1}
     settings = Settings(model_type="SpikeGPT", precision="fp16", deepspeed=deepspeed, **shape)
     model = steps.live_model(settings, CPU)

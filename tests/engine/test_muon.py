@@ -21,7 +21,7 @@ def test_singular_values_come_near_one_and_vectors_stay(rows, columns, size):
     torch.manual_seed(rows * columns)
     left, _, right = torch.linalg.svd(torch.randn(rows, columns), full_matrices=False)
     matrix = left * torch.linspace(0.05, 1, len(right)) @ right * size
-    (found,) = muon.orthogonalised(matrix[None], torch.float32)
+    (found,) = muon.newton_schulz(matrix[None], torch.float32)
     values = left.T @ found @ right.T
     assert 0.65 < values.diag().min() <= values.diag().max() < 1.25
     torch.testing.assert_close(values, values.diag().diag(), atol=1e-3, rtol=0)
@@ -32,14 +32,14 @@ def test_fp16_is_enough_and_zero_stays_zero():
     stack = torch.stack(
         [1e-7 * torch.randn(32, 96), 1e6 * torch.randn(32, 96), torch.zeros(32, 96)]
     )
-    exact, narrow = (muon.orthogonalised(stack, t).float() for t in (torch.float32, torch.float16))
+    exact, narrow = (muon.newton_schulz(stack, t).float() for t in (torch.float32, torch.float16))
     assert (narrow - exact).norm() < 0.02 * exact.norm()
     assert not narrow[2].any()
 
 
 @pytest.mark.parametrize("size", [1e-20, 1e-25, 1e-35, 1e-42])
 def test_faded_momentum_moves_nothing(size):
-    assert muon.orthogonalised(torch.full((1, 8, 16), size), torch.float32).abs().max() < 1e-4
+    assert muon.newton_schulz(torch.full((1, 8, 16), size), torch.float32).abs().max() < 1e-4
 
 
 def test_it_steps_as_torch_s_muon_and_adamw_do():
@@ -53,7 +53,7 @@ def test_it_steps_as_torch_s_muon_and_adamw_do():
     }
     optimizer = optimizers.make_optimizer(optimizers.parameter_groups(ours, settings), settings)
     optimizer.locate(
-        lambda name: muon.Piece((w := weights[name]).shape, w, 0, slice(0, w.numel())),
+        lambda name: muon.MatrixShard((w := weights[name]).shape, w, 0, slice(0, w.numel())),
         torch.device("cpu"),
     )
     optimizer.inner.state |= {w: optimizer.blank_state(w, 0) for w in weights.values()}
@@ -66,7 +66,7 @@ def test_it_steps_as_torch_s_muon_and_adamw_do():
         for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             other.grad = torch.randn_like(other)
             mine.grad = 4 * other.grad
-        optimizer.update(divisor=torch.tensor(4.0), overflowed=torch.tensor(False))
+        optimizer.update(grad_scale=torch.tensor(4.0), found_inf=torch.tensor(False))
         for reference in references:
             reference.step()
     for name, expected in theirs.trained().items():

@@ -62,7 +62,7 @@ def test_fixed_values_fill_what_the_flags_leave_open(applied, capsys):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_as_people_save_it(applied, encoding):
     text = '{\r\n  // mine\r\n  "zero_optimization": {"stage": 3,},\r\n}'
-    assert applied(text.encode(encoding))[0].stage == 3
+    assert applied(text.encode(encoding))[0].zero_stage == 3
 
 
 @pytest.mark.parametrize(

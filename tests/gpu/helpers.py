@@ -20,7 +20,7 @@ def run(proj_dir, data_file, **settings):
 
 
 def assert_replays_follow(replayed, eager):
-    """cuBLAS may choose other kernels in a recording, which the simulator never does."""
+    """cuBLAS may choose other kernels in a capture, which the simulator never does."""
     if simulator.is_on():
         assert_same_bits(replayed, eager)
     assert curve(replayed) == pytest.approx(curve(eager), rel=1e-4)

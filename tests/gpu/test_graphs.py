@@ -1,4 +1,4 @@
-"""CUDA graphs on one card: replays train as ordinary steps do, and a run survives their failure."""
+"""CUDA graphs on one card: replays train as eager steps do, and a run survives their failure."""
 
 import json
 import sys
@@ -11,9 +11,9 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.flags import parse
 from rwkvtrain.engine import capture, graphs
 from rwkvtrain.engine.base import Engine
-from rwkvtrain.engine.cuda_recorder import CudaRecorder
-from rwkvtrain.engine.trainee import Trainee
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.engine.graph_pool import GraphPool
+from rwkvtrain.engine.train_module import TrainModule
+from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.tools.bench.steps import live_model
 from tests import simulator
 from tests.gpu.helpers import LOADED, SMALL, SPIKING, assert_replays_follow, run
@@ -31,7 +31,7 @@ CASES = {
 
 @pytest.fixture
 def checked_gradients(monkeypatch):
-    """The samples of the ordinary step that each replay is compared with."""
+    """The samples of the eager step that each replay is compared with."""
     samples, real = [], capture._agree
 
     def agree(expected, found):
@@ -50,9 +50,7 @@ def both_ways(folder, text_file, **settings):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_replays_follow_ordinary_steps_across_a_resume(
-    case, tmp_path, text_file, checked_gradients
-):
+def test_replays_follow_eager_steps_across_a_resume(case, tmp_path, text_file, checked_gradients):
     both_ways(tmp_path, text_file, **CASES[case])
     # A new model has matrices of zeros, and the check at the start must see behind them.
     assert all(sample.count_nonzero() > 0.1 * len(sample) for sample in checked_gradients)
@@ -67,13 +65,13 @@ def test_adapters_replay_too(adapter, tmp_path, text_file, checked_gradients):
 
 def test_gradients_reach_the_engine_while_backward_goes_on(monkeypatch):
     settings, card = parse("finetune", as_flags(**SMALL | {"n_layer": 4})), torch.device("cuda", 0)
-    trainee = Trainee(Objective(live_model(settings, card)), [], torch.float16)
+    train_module = TrainModule(NextTokenObjective(live_model(settings, card)), [], torch.float16)
     replays, real_replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(real_replay(g)))
-    batch = capture._random_batch(trainee, settings, card, 1)
-    captured = graphs.CapturedBatch(trainee, trainee.run, batch, CudaRecorder(card))
+    batch = capture._static_batch(train_module, settings, card, 1)
+    captured = graphs.CapturedBatch(train_module, batch, GraphPool(card))
     replays_before = set()
-    for parameter in trainee.parameters():
+    for parameter in train_module.parameters():
         parameter.register_post_accumulate_grad_hook(lambda _: replays_before.add(len(replays)))
     captured.replay(batch)[0].backward()
     assert len(replays_before) == len(replays) - 1 > 5
@@ -94,11 +92,12 @@ def eager(tmp_path_factory, text_file):
     return run(folder, text_file, cuda_graphs="off", **SPIKING).proj_dir
 
 
-def with_a_frozen_seed(self, batch, real=Trainee.run):
-    """Each recording keeps the seeds of its rehearsal, as it would if the host read them."""
+def with_a_frozen_seed(self, batch, real=TrainModule.forward):
+    """Each capture keeps the seeds of its warm-up, as it would if the host read them."""
     if torch.cuda.is_current_stream_capturing():
-        return real(self, batch._replace(seeds=self.seeds_before))
-    self.seeds_before = batch.seeds.clone()
+        return real(self, batch._replace(dropout_seeds=self.seeds_before))
+    if batch.dropout_seeds is not None:
+        self.seeds_before = batch.dropout_seeds.clone()
     return real(self, batch)
 
 
@@ -106,13 +105,13 @@ def run_out_of_memory(*_):
     raise torch.OutOfMemoryError
 
 
-def read_a_value(self, *batch, real=Objective.forward):
-    loss, entropy = real(self, *batch)
-    entropy.item()
-    return loss, entropy
+def read_a_value(self, *batch, real=NextTokenObjective.forward):
+    loss = real(self, *batch)
+    loss.sums.item()
+    return loss
 
 
-def spoil_the_recording(self, *batch, real=Objective.forward):
+def spoil_the_capture(self, *batch, real=NextTokenObjective.forward):
     results = real(self, *batch)
     if torch.cuda.is_current_stream_capturing():
         torch.cuda.synchronize()
@@ -123,21 +122,21 @@ def spoil_the_recording(self, *batch, real=Objective.forward):
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        ((Trainee, "run", with_a_frozen_seed), "a replay gave other gradients"),
-        ((CudaRecorder, "begin", run_out_of_memory), "they need more memory than is free"),
-        ((Objective, "forward", read_a_value), "this model could not be recorded"),
-        ((Objective, "forward", spoil_the_recording), "this model could not be recorded"),
+        ((TrainModule, "forward", with_a_frozen_seed), "a replay gave other gradients"),
+        ((GraphPool, "begin_capture", run_out_of_memory), "they need more memory than is free"),
+        ((NextTokenObjective, "forward", read_a_value), "this model could not be captured"),
+        ((NextTokenObjective, "forward", spoil_the_capture), "this model could not be captured"),
     ],
     ids=["frozen seed", "no memory", "a wait", "rejected by the driver"],
 )
 def test_auto_goes_on_without_them(fault, said, eager, monkeypatch, tmp_path, text_file, capsys):
     alive, pools = weakref.WeakSet(), []
-    real_record, real_step = graphs.CapturedBatch._record, Engine.train_step
+    real_capture, real_step = graphs.CapturedBatch._capture, Engine.train_step
 
-    def record(self, module, forward, recorder):
+    def watched_capture(self, module, pool):
         alive.add(self)
-        pools.append(recorder._pool)
-        real_record(self, module, forward, recorder)
+        pools.append(pool._pool)
+        real_capture(self, module, pool)
 
     def step(self, *arguments):
         assert not alive
@@ -145,7 +144,7 @@ def test_auto_goes_on_without_them(fault, said, eager, monkeypatch, tmp_path, te
         return real_step(self, *arguments)
 
     monkeypatch.setattr(*fault)
-    monkeypatch.setattr(graphs.CapturedBatch, "_record", record)
+    monkeypatch.setattr(graphs.CapturedBatch, "_capture", watched_capture)
     monkeypatch.setattr(Engine, "train_step", step)
     run(tmp_path / "auto", text_file, **SPIKING)
     assert f"CUDA graphs: off; {said}" in capsys.readouterr().out
@@ -157,7 +156,7 @@ def test_auto_goes_on_without_them(fault, said, eager, monkeypatch, tmp_path, te
 
 @pytest.mark.xdist_group("failed graphs")
 def test_a_frozen_seed_would_fail_the_comparison_of_runs(eager, monkeypatch, tmp_path, text_file):
-    monkeypatch.setattr(Trainee, "run", with_a_frozen_seed)
+    monkeypatch.setattr(TrainModule, "forward", with_a_frozen_seed)
     monkeypatch.setattr(capture, "_agree", lambda *_: True)
     run(tmp_path / "frozen", text_file, cuda_graphs="on", **SPIKING)
     with pytest.raises(AssertionError):
@@ -166,12 +165,12 @@ def test_a_frozen_seed_would_fail_the_comparison_of_runs(eager, monkeypatch, tmp
 
 REJECTED = """
 import torch
-from rwkvtrain.engine.cuda_recorder import CudaRecorder
+from rwkvtrain.engine.graph_pool import GraphPool
 
-recorder = CudaRecorder(torch.device("cuda", 0))
+pool = GraphPool(torch.device("cuda", 0))
 try:
-    with recorder.session():
-        recorder.begin()
+    with pool.side_stream():
+        pool.begin_capture()
         torch.ones(1, device="cuda")
         torch.cuda.synchronize()
 except RuntimeError:
@@ -180,14 +179,14 @@ except RuntimeError:
 """
 
 
-def test_a_process_exits_well_after_a_rejected_recording():
+def test_a_process_exits_well_after_a_rejected_capture():
     result = execute([sys.executable, "-c", REJECTED], on_gpu=True)
     assert (result.returncode, result.stdout) == (0, "True\n"), result.stderr
 
 
 @pytest.mark.skipif(simulator.is_on(), reason="the simulator cannot run Triton's kernels")
 @pytest.mark.slow
-def test_compiled_blocks_follow_ordinary_ones(tmp_path, text_file):
+def test_compiled_blocks_follow_eager_ones(tmp_path, text_file):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs an Ampere card or newer")
     for name in ("ordinary", "compiled"):

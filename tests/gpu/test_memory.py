@@ -8,7 +8,7 @@ import torch
 
 from rwkvtrain.base import files
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.ops import catalogue
 from rwkvtrain.ops.choice import build_backend
 from rwkvtrain.planning import batching, cards
@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.without_values, pytest.mark.simulated_only]
 
 CARD = torch.device("cuda", 0)
 # What is said of weights that are all zero, and of bytes in place of the model's tokenizer.
-OF_THE_STAND_INS = re.compile("warning: (--tokenizer bytes has|That was close|No reading of)")
+OF_THE_STAND_INS = re.compile("warning: (--tokenizer bytes has|That was close|No variant of)")
 
 
 def watched(flags, card="V100", processes=1):
@@ -93,14 +93,15 @@ def test_a_lora_under_zero_gets_buckets_of_its_own_size(tmp_path):
 def costs_of_a_small_model():
     settings = Settings(n_layer=2, n_embd=64, ctx_len=1024, precision="fp16")
     model = live_model(settings, torch.device("cpu"))
-    return model, Costs(settings, Workload.of(model), Setup(cards.at_hand(CARD), 1, 0, False))
+    costs = Costs(settings, Workload.of(model), Setup(cards.at_hand(CARD), 1, 0, False))
+    return NextTokenObjective(model), costs
 
 
 def test_the_search_leaves_nothing_on_the_card():
-    model, costs = costs_of_a_small_model()
-    batching.largest_by_trial(model, costs, CARD, 1)  # cuBLAS keeps its workspace
+    objective, costs = costs_of_a_small_model()
+    batching.largest_by_trial(objective, costs, CARD, 1)  # cuBLAS keeps its workspace
     before = torch.cuda.memory_allocated()
-    assert batching.largest_by_trial(model, costs, CARD, 64) == 64
+    assert batching.largest_by_trial(objective, costs, CARD, 64) == 64
     assert torch.cuda.memory_allocated() == before
 
 
@@ -122,10 +123,10 @@ def allocate_too_much():
     "fail", [load_a_module_on_a_full_card, allocate_outside_the_allocator, allocate_too_much]
 )
 def test_each_lack_of_memory_quietly_means_that_a_batch_does_not_fit(fail, monkeypatch, capfd):
-    def forward(self, tokens, *rest, real=Objective.forward):
-        return real(self, tokens, *rest) if len(tokens) <= 5 else fail()
+    def forward(self, batch, real=NextTokenObjective.forward):
+        return real(self, batch) if len(batch.input_ids) <= 5 else fail()
 
-    monkeypatch.setattr(Objective, "forward", forward)
+    monkeypatch.setattr(NextTokenObjective, "forward", forward)
     assert batching.largest_by_trial(*costs_of_a_small_model(), CARD, 16) == 5
     assert capfd.readouterr().err == ""
     assert torch.cuda.get_per_process_memory_fraction() == 1

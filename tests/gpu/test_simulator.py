@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rwkvtrain.engine.flat import Flat
+from rwkvtrain.engine.flat import FlatParameter
 from tests import simulator
 from tests.gpu.helpers import SMALL, needs_two_cards, run
 from tests.runs import launch_many
@@ -71,13 +71,13 @@ def test_a_copy_to_pinned_memory_arrives_only_after_a_wait():
 
 
 def test_a_stale_buffer_in_a_real_run(tmp_path, text_file, monkeypatch):
-    def refresh_into_new_memory(flat, real=Flat.refresh):
-        flat._working = None
+    def cast_into_new_memory(flat, real=FlatParameter.cast_weights):
+        flat._compute_copy = None
         real(flat)
         with torch.no_grad():
-            flat.lend()
+            flat.bind_views()
 
-    monkeypatch.setattr(Flat, "refresh", refresh_into_new_memory)
+    monkeypatch.setattr(FlatParameter, "cast_weights", cast_into_new_memory)
     run(tmp_path / "run", text_file, max_steps=2, cuda_graphs="on")
     assert kinds_of_faults() == {"stale buffer"}
 

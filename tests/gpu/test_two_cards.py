@@ -34,7 +34,7 @@ def printed(home):
             resumed = replaying | {"proj_dir": home / f"{name}-resumed"}
             runs += [resumed | {"signal_at": 2}, resumed | {"resume": True}]
         if name in WITH_GRAPHS:
-            runs.append(common | {"proj_dir": home / f"{name}-eager", "cannot_record": True})
+            runs.append(common | {"proj_dir": home / f"{name}-eager", "cannot_capture": True})
     return launch_many(2, runs, home).stdout
 
 
@@ -45,9 +45,7 @@ def test_it_resumes_to_the_same_bits(engine, home, printed):
 
 
 @pytest.mark.parametrize("engine", WITH_GRAPHS)
-def test_replays_follow_the_ordinary_steps_that_all_take_if_one_cannot_record(
-    engine, home, printed
-):
+def test_replays_follow_the_eager_steps_that_all_take_if_one_cannot_capture(engine, home, printed):
     assert printed.count("CUDA graphs: off; another process could not") == len(WITH_GRAPHS)
     assert_replays_follow(home / engine, home / f"{engine}-eager")
 

@@ -70,10 +70,10 @@ def flags(home):
     return ["evaluate", *model, "--task_dir", home]
 
 
-def answerer(model, batch_size=3, **flags):
-    from rwkvtrain.inference.benchmarks.answerer import Answerer
+def lm_of(model, batch_size=3, **flags):
+    from rwkvtrain.inference.benchmarks.lm_eval_model import LmEvalModel
 
-    return Answerer(model, Settings().with_choices(**flags), batch_size, Rendezvous(World(), 0))
+    return LmEvalModel(model, Settings().with_choices(**flags), batch_size, Rendezvous(World(), 0))
 
 
 def requests(*arguments):
@@ -113,7 +113,7 @@ def test_every_kind_of_request_is_answered_as_by_the_hf_back_end(tmp_path, kind,
     served.write_tokenizer(tmp_path)
     served.write_model(tmp_path, kind, intermediate_size=48, max_position_embeddings=16)
     pairs = [(text, ending) for text in ["", "It is ", *TEXTS] for ending in (" a", " the", " x y")]
-    ours = answerer(rwkvtrain.load_model(tmp_path))
+    ours = lm_of(rwkvtrain.load_model(tmp_path))
     assert_same_answers(ours, hf_back_end(tmp_path), pairs, TEXTS)
     assert "is cut off, to fit a window of 16 tokens" in capsys.readouterr().err
 
@@ -130,7 +130,7 @@ def test_pythia_on_lambada_is_as_by_the_hf_back_end(shared):
     texts = [json.loads(line)["text"].rpartition(" ") for line in lines[:6]]
     pairs = [(context, f" {word}") for context, _, word in texts]
     # This model's logits are near 1,000, so in fp32 the order of a sum would show in the result.
-    ours, theirs = answerer(model.double(), 1), hf_back_end(name, "float64")
+    ours, theirs = lm_of(model.double(), 1), hf_back_end(name, "float64")
     found = assert_same_answers(ours, theirs, pairs, TEXTS[:1])
     assert {greedy for _, greedy in found} == {True, False}
 
@@ -159,7 +159,7 @@ def test_log_likelihoods_are_the_rwkv_package_s(shared, monkeypatch):
         tokens = list(f"{context}{ending}".encode())
         logs = theirs.forward(tokens[:-1], None, full_output=True)[0].log_softmax(-1)
         expected.append(logs[range(-4, 0), tokens[-4:]].sum().item())
-    found = answerer(rwkvtrain.load_model(path))
+    found = lm_of(rwkvtrain.load_model(path))
     nats = [nats for nats, _ in found.loglikelihood(requests(*pairs))]
     assert nats == pytest.approx(expected, abs=1e-4)
 
@@ -174,7 +174,7 @@ def test_a_batch_is_continued_as_each_prompt_alone(tmp_path, family):
     @given(st.lists(st.text("abc ", min_size=1), min_size=2, max_size=4), st.sampled_from([0, 0.8]))
     def check(prompts, temperature):
         options = {"until": ["e"], "max_gen_toks": 6, "temperature": temperature}
-        found = answerer(model).generate_until(requests(*((text, options) for text in prompts)))
+        found = lm_of(model).generate_until(requests(*((text, options) for text in prompts)))
         flags = {"stop": "e", "max_new_tokens": 6, "temperature": temperature, "top_p": 1}
         assert found == [model.generate(text, seed=n, **flags) for n, text in enumerate(prompts)]
 
@@ -217,7 +217,7 @@ def test_an_adapter_is_scored_with_its_changes(tmp_path, home, text_file):
 
 
 def test_processes_share_out_the_requests_and_all_learn_every_result(home, monkeypatch):
-    from rwkvtrain.inference.benchmarks import answerer as module
+    from rwkvtrain.inference.benchmarks import lm_eval_model as module
 
     monkeypatch.setattr(module, "_RESULTS_AT_ONCE", 3)
     model, store = (
@@ -231,7 +231,7 @@ def test_processes_share_out_the_requests_and_all_learn_every_result(home, monke
         """Threads stand in for processes, each of which would take seconds to import lm-eval."""
         rendezvous = Rendezvous(world, 0)
         rendezvous._store = store if world.size > 1 else None
-        asked = module.Answerer(model, Settings(), 2, rendezvous)
+        asked = module.LmEvalModel(model, Settings(), 2, rendezvous)
         return asked.loglikelihood(pairs), asked.generate_until(prompts)
 
     alone = answers(World())

@@ -18,9 +18,9 @@ import rwkvtrain
 from rwkvtrain.config import cli
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.tokenization import chat, vocabulary
+from rwkvtrain.inference.chat_session import ChatSession
 from rwkvtrain.inference.chat_tokens import ChatTokens
-from rwkvtrain.inference.dialogue import Dialogue
-from rwkvtrain.inference.reading import Reader
+from rwkvtrain.inference.prefix_cache import PrefixCache
 from tests import served
 from tests.models.live import live_model
 from tests.runs import ROOT, command, wait_for
@@ -75,12 +75,12 @@ def tokens_fed(model):
 )
 def test_a_reader_gives_the_logits_of_a_fresh_start(model_of, kind, edits):
     model = model_of(kind)
-    reader, tokens = Reader(model), []
+    cache, tokens = PrefixCache(model), []
     for dropped, added, goes_on in edits:
         tokens = tokens[: max(0, len(tokens) - dropped)] + added
-        found = reader.read(tokens)
+        found = cache.prefill(tokens)
         if goes_on:
-            found, tokens = reader.append(9), [*tokens, 9]
+            found, tokens = cache.decode(9), [*tokens, 9]
         expected = model(torch.tensor([tokens])).logits[0, -1]
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
@@ -94,10 +94,10 @@ def test_a_reader_gives_the_logits_of_a_fresh_start(model_of, kind, edits):
 )
 def test_each_answer_is_that_of_the_whole_conversation(model_of, kind, questions, system, seed):
     model, flags = model_of(kind), {"max_new_tokens": 5, "repetition_penalty": 1.2, "seed": seed}
-    dialogue, said = Dialogue(model, Settings(system=system, **flags)), []
+    session, said = ChatSession(model, Settings(system=system, **flags)), []
     for question in questions:
         said.append(question)
-        answer = "".join(dialogue.answer(turns(*said)))
+        answer = "".join(session.answer(turns(*said)))
         assert answer == model.chat(turns(*said), system=system, **flags)
         said.append(answer)
 
@@ -105,10 +105,10 @@ def test_each_answer_is_that_of_the_whole_conversation(model_of, kind, questions
 @pytest.mark.parametrize("kind", ["RWKV-7", "thinking"])
 def test_a_turn_costs_no_more_as_the_conversation_grows(model_of, kind):
     model, said, costs = model_of(kind), [], []
-    dialogue = Dialogue(model, Settings(max_new_tokens=2))
+    session = ChatSession(model, Settings(max_new_tokens=2))
     for _ in range(8):
         with tokens_fed(model) as fed:
-            "".join(dialogue.answer(turns(*said, "the")))
+            "".join(session.answer(turns(*said, "the")))
         said += ["the", "value"]  # not what the model said, so that it has to go back
         costs.append(sum(call.args[0].numel() for call in fed.call_args_list))
     assert max(costs[4:]) <= max(costs[:4])
@@ -126,16 +126,16 @@ def test_the_prompt_is_the_one_that_transformers_makes(folder_of, model_of):
 
 def test_ctrl_c_in_the_middle_of_a_layer_spoils_no_cache(model_of):
     model = model_of("plain")
-    reader = Reader(model)
-    reader.read([5, 6, 7])
+    cache = PrefixCache(model)
+    cache.prefill([5, 6, 7])
     last = model.inner.model.layers[-1]
     with (
         patch.object(last, "forward", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
-        reader.append(8)
+        cache.decode(8)
     expected = model(torch.tensor([[5, 6, 7, 8, 9]])).logits[0, -1]
-    torch.testing.assert_close(reader.read([5, 6, 7, 8, 9]), expected)
+    torch.testing.assert_close(cache.prefill([5, 6, 7, 8, 9]), expected)
 
 
 def test_the_oldest_turns_go_when_positions_run_out(model_of, capsys):
@@ -191,7 +191,7 @@ def test_after_ctrl_c_the_model_knows_what_was_shown(folder_of, capsys, monkeypa
     monkeypatch.setattr(sys, "stdin", stdin := io.StringIO("One\nTwo\n"))
     stdin.isatty = lambda: True
     monkeypatch.setattr(cli, "stream", stream)
-    monkeypatch.setattr(Dialogue, "answer", answer)
+    monkeypatch.setattr(ChatSession, "answer", answer)
     assert command(capsys, "chat", "--load_model", folder_of("RWKV-7"))[0] == 0
     assert asked[1] == turns("One", "ab", "Two")
 
@@ -251,10 +251,10 @@ def test_spliced_tokens_are_those_of_the_whole_conversation(tmp_path, template, 
 @pytest.mark.parametrize("kind", ["RWKV-7", "thinking", "short"])
 def test_a_long_chat_is_not_tokenized_again_at_every_turn(model_of, kind):
     model, said, rendered = model_of(kind), [], []
-    dialogue = Dialogue(model, Settings(max_new_tokens=1))
+    session = ChatSession(model, Settings(max_new_tokens=1))
     for _ in range(240):
         with patch.object(chat, "ask", wraps=chat.ask) as ask:
-            dialogue.answer(turns(*said, "the"))
+            session.answer(turns(*said, "the"))
         said += ["the", "value"]
         rendered.append(sum(len(call.args[0].messages) for call in ask.call_args_list))
     assert sum(rendered[180:]) <= 1.5 * sum(rendered[60:120])

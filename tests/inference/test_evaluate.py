@@ -41,14 +41,14 @@ def test_several_processes_give_the_result_of_one(flags, capsys):
 
 def test_firing_rates_count_each_spike_once_and_no_padding(flags, capsys, monkeypatch):
     padded = json_of(capsys, *flags, "--batch_size", "auto")
-    spikes, real = [], reference.step
+    spikes, real = [], reference.heaviside
 
     def recorded(z):
         if z.ndim == 2:  # of neurons, not of the embedding
             spikes.append(real(z))
         return real(z)
 
-    monkeypatch.setattr(reference, "step", recorded)
+    monkeypatch.setattr(reference, "heaviside", recorded)
     json_of(capsys, *flags, "--kernel", "reference", "--batch_size", 1)
     rates = padded["firing_rates"]
     assert 0 < rates["mean"] == pytest.approx(torch.cat(spikes[-4 * 776 :]).mean().item(), abs=1e-3)

@@ -81,7 +81,7 @@ def test_a_piped_prompt_is_like_a_typed_one(capsys, monkeypatch, final, text, en
 def test_a_stdin_with_nothing_in_it_is_no_prompt(capsys, monkeypatch, final):
     words = ["generate", "--load_model", final, "--max_new_tokens", 20]
     expected = command(capsys, *words, "--prompt=")[1]
-    monkeypatch.setattr(piped, "PATIENCE", 0.01)
+    monkeypatch.setattr(piped, "WAIT_SECONDS", 0.01)
     silent, writer = os.pipe()
     with os.fdopen(silent) as never_closed, os.fdopen(writer, "w"):
         monkeypatch.setattr(sys, "stdin", never_closed)
@@ -97,7 +97,7 @@ def test_piped_text_that_is_no_prompt_is_refused(capsys, monkeypatch, final):
     assert "--encoding" in refused(capsys, "generate", "--load_model", final)
     pipe_in(monkeypatch, "café".encode("cp1252"))
     assert command(capsys, "generate", "--load_model", final, "--encoding=cp1252")[1][:4] == "café"
-    monkeypatch.setattr(piped, "LONGEST", 9)
+    monkeypatch.setattr(piped, "MAX_CHARACTERS", 9)
     pipe_in(monkeypatch, b"y\n" * 9)
     assert "over 9 characters" in refused(capsys, "generate", "--load_model", final)
 

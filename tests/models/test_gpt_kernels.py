@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 import rwkvtrain
 from rwkvtrain.base import hardware
-from rwkvtrain.models.io import writers
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.io import export_formats
+from rwkvtrain.models.objective import NextTokenObjective
 from tests.models.live import random_tokens
 
 transformers = pytest.importorskip("transformers")
@@ -31,7 +32,7 @@ def folder(tmp_path_factory):
 
 def train_score_and_generate(model):
     tokens = random_tokens(2, 9)
-    loss, _ = Objective(model)(tokens, tokens)
+    loss, _ = NextTokenObjective(model)(Batch(tokens, tokens))
     gradients = torch.autograd.grad(loss / tokens.numel(), list(model.parameters()))
     with torch.no_grad():
         logits, state = model(tokens[:, :-1])
@@ -73,7 +74,9 @@ def test_expanding_changes_neither_results_nor_exports(folder, tmp_path, monkeyp
     torch.testing.assert_close(train_score_and_generate(model), expected)
     for name in ("export", "checkpoint"):
         (tmp_path / name).mkdir()
-    writers.FOLDER.write(writers.Export(model, torch.float32, None, 16), tmp_path / "export")
+    export_formats.FOLDER.write(
+        export_formats.Export(model, torch.float32, None, 16), tmp_path / "export"
+    )
     model.write_configs(tmp_path / "checkpoint", torch.float32, None)
     original = json.loads((folder / "config.json").read_text())
     original["rope_theta"] = original["rope_parameters"]["rope_theta"]  # added for transformers 4

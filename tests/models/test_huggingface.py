@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import rwkvtrain
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.objective import NextTokenObjective
 from tests.models.live import random_tokens
 from tests.runs import command, json_of, refused, tiny_flags, train
 
@@ -42,10 +43,10 @@ def saved(folder, kind, dtype=torch.float32, **options):
 def test_loss_gradients_and_steps_are_the_model_s_own(tmp_path, kind):
     theirs, tokens = saved(tmp_path, kind), random_tokens(2, 13)
     ours, inputs, targets = rwkvtrain.load_model(tmp_path), tokens[:, :-1], tokens[:, 1:]
-    assert ours.plain_head == KINDS[kind][0]
+    assert ours.has_linear_head == KINDS[kind][0]
     logits = theirs(inputs).logits
     expected = F.cross_entropy(logits.flatten(0, 1), targets.flatten())
-    found = Objective(ours)(inputs, targets)[0] / targets.numel()
+    found = NextTokenObjective(ours)(Batch(inputs, targets))[0] / targets.numel()
     torch.testing.assert_close(found, expected)
     gradients = (
         torch.autograd.grad(y, [*m.parameters()]) for y, m in ((found, ours), (expected, theirs))

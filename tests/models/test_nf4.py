@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import rwkvtrain
 from rwkvtrain.base.mapped import MappedFiles
-from rwkvtrain.models import nf4
+from rwkvtrain.models import nf4, quantization
 from tests import served, worker
 from tests.models.live import random_tokens
 from tests.models.test_adapters import SIZES, base_of
@@ -83,7 +83,7 @@ def test_logits_equal_those_of_transformers_in_nf4(tmp_path, kind):
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
     ours, tokens = rwkvtrain.load_model(tmp_path), random_tokens(2, 9)
     dense = ours(tokens).logits
-    ours.quantize(CPU)
+    quantization.quantize(ours, CPU)
     # In eval mode, the library would repack its weights for some CPUs, in bf16.
     for layer in theirs.modules():
         layer.training = isinstance(layer, bnb.nn.Linear4bit)

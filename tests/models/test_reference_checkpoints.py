@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import rwkvtrain
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.ops.backend import Backend
 from tests.runs import command, json_of
 
@@ -43,7 +44,7 @@ def test_logits_loss_and_gradients(shared, backend, name):
     tokens, targets = expected["tokens"], expected["targets"]
     assert (model(tokens).logits - expected["logits"]).abs().max() <= 1e-4
 
-    loss = Objective(model)(tokens, targets)[0] / targets.numel()
+    loss = NextTokenObjective(model)(Batch(tokens, targets))[0] / targets.numel()
     assert loss.item() == pytest.approx(expected["loss"].item(), abs=1e-5)
     if model.spec.spiking:
         loss.backward()
@@ -108,7 +109,7 @@ def test_gradients_match_float64(shared, tmp_path, backend, version):
     for each, on in ((model, backend), (copy.deepcopy(model).cpu().double(), Backend())):
         each.backend = on
         tokens = tokens.to(each.head.weight.device)
-        Objective(each, 5e-5)(tokens[:, :-1], tokens[:, 1:])[0].backward()
+        NextTokenObjective(each, 5e-5)(Batch(tokens[:, :-1], tokens[:, 1:]))[0].backward()
         found.append({key: parameter.grad.cpu() for key, parameter in each.named_parameters()})
     for key, wanted in found[1].items():
         assert (found[0][key] - wanted).abs().max() <= 1e-4 * wanted.abs().max(), key
@@ -117,5 +118,9 @@ def test_gradients_match_float64(shared, tmp_path, backend, version):
 def test_half_precision_stays_close(shared):
     model = rwkvtrain.load_model(shared / "checkpoints/rwkv4-trained.pth")
     expected = load_file(shared / "checkpoints/rwkv4-trained.expected.safetensors")
-    _, entropy = Objective(model.to(torch.float16))(expected["tokens"], expected["targets"])
-    assert entropy / expected["targets"].numel() == pytest.approx(expected["loss"].item(), rel=2e-3)
+    _, nll_sum = NextTokenObjective(model.to(torch.float16))(
+        Batch(expected["tokens"], expected["targets"])
+    )
+    assert nll_sum[0] / expected["targets"].numel() == pytest.approx(
+        expected["loss"].item(), rel=2e-3
+    )

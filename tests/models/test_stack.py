@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.families import new_spec
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.models.stack import Block, LanguageModel
 from rwkvtrain.tools.bench import memory, steps
 from tests.models.live import live_model, random_tokens
@@ -45,7 +46,7 @@ def test_grad_cp_changes_no_bit_even_with_dropout(model_type):
     model.dropout, found = 0.1, []
     for model.grad_cp in (False, True):
         torch.manual_seed(0)
-        found.append(gradients(model, Objective(model)(tokens, tokens)[0]))
+        found.append(gradients(model, NextTokenObjective(model)(Batch(tokens, tokens))[0]))
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
@@ -79,8 +80,8 @@ def test_segments_give_the_loss_and_gradients_of_the_whole(model_type, grad_cp):
     model, tokens, found = live_model(model_type), random_tokens(2, 64), []
     model.grad_cp = grad_cp
     for model.segment_len in (0, 16, 25):
-        loss, entropy = Objective(model, 5e-5)(tokens, tokens)
-        found.append((entropy.float(), gradients(model, loss / 128)))
+        loss, nll_sum = NextTokenObjective(model, 5e-5)(Batch(tokens, tokens))
+        found.append((nll_sum.float(), gradients(model, loss / 128)))
     for segmented in found[1:]:
         torch.testing.assert_close(segmented, found[0], rtol=1e-3, atol=1e-5)
 

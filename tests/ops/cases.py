@@ -2,8 +2,8 @@
 
 import torch
 
-from rwkvtrain.ops.backend import Backend, Stream, outputs_of
-from rwkvtrain.ops.catalogue import SQUARED_RELU, WKV4, Kind, every_op, mix, random_inputs
+from rwkvtrain.ops.backend import Backend, Residual, outputs_of
+from rwkvtrain.ops.catalogue import SQUARED_RELU, WKV4, InputKind, every_op, mix, random_inputs
 
 FP32_ERROR = 2e-5  # what a thousand steps of fp32 may add up to
 OPS = every_op(torch.float32)
@@ -17,12 +17,14 @@ def scale_free(op, state):
     return torch.stack([numerator / denominator, denominator.log() + top], dim=1)
 
 
-def results(backend, op, inputs, state, dtype=torch.float32, wide=False):
+def results(backend, op, inputs, state, dtype=torch.float32, in_float64=False):
     """Outputs, state and all gradients, of a loss that depends on both outputs and state."""
     device = getattr(backend, "device", "cpu")
-    leaves = [(x.double() if wide else x).detach().to(device).requires_grad_() for x in inputs]
+    leaves = [
+        (x.double() if in_float64 else x).detach().to(device).requires_grad_() for x in inputs
+    ]
     if state is not None:
-        state = (state.double() if wide else state).detach().to(device).requires_grad_()
+        state = (state.double() if in_float64 else state).detach().to(device).requires_grad_()
     output, new_state = backend.run(op, *leaves, state=state)
     found = {f"output {index}": y for index, y in enumerate(outputs_of(output))}
     found |= {"state": scale_free(op, new_state)} if op.state_rows else {}
@@ -51,31 +53,33 @@ def assert_matches_float64(backend, op, shape, dtype=torch.float32, carried=True
             op, (shape[0], 5, shape[2]), torch.float32, **options | {"seed": 99}
         )
         state = Backend().run(op, *earlier)[1]
-    expected = results(Backend(), exact, inputs, state, dtype, wide=True)
+    expected = results(Backend(), exact, inputs, state, dtype, in_float64=True)
     found = results(backend, op, inputs, state, dtype)
-    wide = op.state_rows if op.by_head else Kind.STREAM in op.kinds
-    assert found["output 0"].dtype == (torch.float32 if wide else dtype)
+    is_fp32 = op.state_rows if op.by_head else InputKind.RESIDUAL in op.kinds
+    assert found["output 0"].dtype == (torch.float32 if is_fp32 else dtype)
     assert "state" not in found or found["state"].dtype == torch.float32
     for name, value in found.items():
         assert_close(f"{op.name} {name}", value, expected[name])
 
 
-def assert_settling_mix_matches_float64(
-    backend, mixes, shape, dtype=torch.float32, update=True, dropout=0.25
+def assert_fused_residual_matches_float64(
+    backend, mixes, shape, dtype=torch.float32, delta=True, dropout=0.25
 ):
     """Against an addition, dropout and a mix, one after the other."""
     generator = torch.Generator().manual_seed(2)
     inputs = random_inputs(mix(mixes, dtype), shape, dtype)
     inputs.append(torch.randn(shape[0], 1, shape[2], generator=generator))
-    inputs += [torch.randn(shape, generator=generator).to(dtype)] if update else []
+    inputs += [torch.randn(shape, generator=generator).to(dtype)] if delta else []
     weights = [torch.randn(shape, generator=generator).to(dtype) for _ in range(1 + mixes)]
 
     def settled_and_mixed(on, op, tensors):
         device = getattr(on, "device", "cpu")
-        table, base, shift, *added = leaves = [x.to(device).requires_grad_() for x in tensors]
+        params, base, shift, *added = leaves = [x.to(device).requires_grad_() for x in tensors]
         seeds = torch.tensor([0, 2**31 - 1], dtype=torch.int32, device=device)
-        stream = Stream(base, added[0] if update else None, dropout, seeds[1] if dropout else None)
-        outputs, last = on.mix(op, table, stream, shift)
+        residual = Residual(
+            base, added[0] if delta else None, dropout, seeds[1] if dropout else None
+        )
+        outputs, last = on.mix(op, params, residual, shift)
         grads = [weight.to(y) for weight, y in zip(weights, outputs, strict=True)]
         return [*outputs, last, *torch.autograd.grad(outputs, leaves, grads)]
 
@@ -90,12 +94,12 @@ def assert_loss_matches_float64(backend, rows, vocab_size, padding, dtype=torch.
     generator, device = torch.Generator().manual_seed(seed), getattr(backend, "device", "cpu")
     logits = (8 * torch.randn(rows, vocab_size + padding, generator=generator)).to(dtype)
     targets = torch.randint(-vocab_size // 3, vocab_size, (rows,), generator=generator)
-    slopes, exact = logits.to(device, copy=True), logits.double()
+    grad_logits, exact = logits.to(device, copy=True), logits.double()
     expected = Backend().cross_entropy(exact, targets, vocab_size, 0.01, 64.0)
     for scale in (0.0, 64.0):
-        assert torch.equal(slopes.cpu(), logits)
-        found = backend.cross_entropy(slopes, targets.to(device), vocab_size, 0.01, scale)
-        for column, name in enumerate(("entropy", "square")):
+        assert torch.equal(grad_logits.cpu(), logits)
+        found = backend.cross_entropy(grad_logits, targets.to(device), vocab_size, 0.01, scale)
+        for column, name in enumerate(("nll", "square")):
             assert_close(name, found[:, column], expected[:, column])
-    assert_close("slopes", slopes, exact)
-    assert not slopes[:, vocab_size:].any()
+    assert_close("grad_logits", grad_logits, exact)
+    assert not grad_logits[:, vocab_size:].any()

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.families import new_spec
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.ops import checking, wkv_tiles
 from rwkvtrain.ops.backend import Backend, BackendError
@@ -21,8 +22,8 @@ CPU = torch.device("cpu")
 class Listing(cuda.CudaBackend):
     """It launches nothing, and notes all that sets one launch's code apart from another's."""
 
-    def __init__(self, arch, processors):
-        self.device, self.t_max, self.arch, self.processors = CPU, 1024, arch, processors
+    def __init__(self, arch, sm_count):
+        self.device, self.t_max, self.arch, self.sm_count = CPU, 1024, arch, sm_count
         self.launched = set()
 
     def launch(self, op, direction, sequence, arguments):
@@ -30,7 +31,7 @@ class Listing(cuda.CudaBackend):
         layout = cuda.layout_of(op, channels, flattened(arguments)[1])
         build = (op.name, direction, *cuda.defines(op, sequence.dtype, self.t_max, layout))
         self.launched.add(build)
-        if cuda.KERNELS[op.name].saved_every and time > self.t_max:
+        if cuda.KERNELS[op.name].save_every and time > self.t_max:
             self.launched.add((*build, "in several launches"))
         if cuda.source_of(op) == "wkv_tiled" and time > wkv_tiles.SPAN:
             self.launched.add((*build, "across spans"))
@@ -57,7 +58,7 @@ def test_it_meets_what_a_run_launches(model_type, n_embd, head_size, vocab_size,
     for shape in ((1, 1030), (3, 140)):  # with few heads, and with enough to fill that card
         tokens = torch.zeros(shape, dtype=torch.int64)
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            loss, _ = Objective(model)(tokens, tokens)
+            loss, _ = NextTokenObjective(model)(Batch(tokens, tokens))
         loss.backward()
 
     checked = Listing(*card)
@@ -72,9 +73,10 @@ def test_it_meets_what_a_run_launches(model_type, n_embd, head_size, vocab_size,
 def test_a_card_s_rounding_flips_no_spike_in_it(width, dtype):
     """Or a good card would fail the check. Only the gate is approximate there, so LIF is safe."""
     inputs = checking.inputs_for(GATED_LIF, (2, 420, width), dtype)
-    stream, current, gate = (x.double() for x in inputs)
+    residual, current, gate = (x.double() for x in inputs)
     above, below = (
-        Backend().run(GATED_LIF, stream, current * (1 + error), gate)[0] for error in (1e-5, -1e-5)
+        Backend().run(GATED_LIF, residual, current * (1 + error), gate)[0]
+        for error in (1e-5, -1e-5)
     )
     assert torch.equal(above, below)
 

@@ -18,9 +18,9 @@ from tests.conftest import cuda_backend
 from tests.ops.cases import (
     OPS,
     assert_close,
+    assert_fused_residual_matches_float64,
     assert_loss_matches_float64,
     assert_matches_float64,
-    assert_settling_mix_matches_float64,
 )
 
 cuda = pytest.importorskip("rwkvtrain.ops.cuda", reason="needs the cuda-check extra")
@@ -86,14 +86,14 @@ def test_batch_3_fills_a_v100(op):
 
 @pytest.mark.gpu
 def test_the_benchmark_s_classic_kernel_is_right():
-    backend, wide = cuda_backend(), random_inputs(WKV4, (2, 70, 35), torch.float64)
-    wide = [x.double().requires_grad_() for x in wide[:4]]
-    leaves = [x.detach().float().to(backend.device).requires_grad_() for x in wide]
-    expected = 2 * Backend().run(WKV4, *wide, torch.zeros_like(wide[3]))[0]
+    backend, in_float64 = cuda_backend(), random_inputs(WKV4, (2, 70, 35), torch.float64)
+    in_float64 = [x.double().requires_grad_() for x in in_float64[:4]]
+    leaves = [x.detach().float().to(backend.device).requires_grad_() for x in in_float64]
+    expected = 2 * Backend().run(WKV4, *in_float64, torch.zeros_like(in_float64[3]))[0]
     found = ClassicWkv.apply(backend, *leaves)
     assert_close(CLASSIC.name, found, expected)
     gradients = (
-        torch.autograd.grad(y.sin().sum(), x) for y, x in ((found, leaves), (expected, wide))
+        torch.autograd.grad(y.sin().sum(), x) for y, x in ((found, leaves), (expected, in_float64))
     )
     for ours, truth in zip(*gradients, strict=True):
         assert_close("gradient", ours, truth)
@@ -139,7 +139,7 @@ def test_every_thread_order(op, order, width):
 @pytest.mark.parametrize("width", [256, 2052])
 def test_mixes_of_several_warps_and_slabs_in_every_thread_order(order, width):
     backend = emulator.EmulatedBackend(order=order)
-    assert_settling_mix_matches_float64(backend, 3, (2, 19, width), torch.float16)
+    assert_fused_residual_matches_float64(backend, 3, (2, 19, width), torch.float16)
 
 
 @emulated

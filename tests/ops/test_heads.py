@@ -47,7 +47,7 @@ def test_decays_of_nothing_and_of_everything(backend, name):
     op = head_op(name, 12)
     inputs = random_inputs(op, (1, 40, 12), torch.float32)
     inputs[0] = torch.tensor([[-60.0, -20, -10, 0, 1, 2, 3, 4, 6, 10, 30, 60]])
-    expected = results(Backend(), op, inputs, None, wide=True)
+    expected = results(Backend(), op, inputs, None, in_float64=True)
     for key, value in results(backend, op, inputs, None).items():
         assert_close(key, value, expected[key])
 

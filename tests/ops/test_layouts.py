@@ -9,8 +9,8 @@ from tests.conftest import cuda_backend
 from tests.ops.cases import (
     OPS,
     assert_close,
+    assert_fused_residual_matches_float64,
     assert_matches_float64,
-    assert_settling_mix_matches_float64,
     results,
 )
 
@@ -37,7 +37,7 @@ def test_wide_loads(op, dtype):
 def test_each_input_may_start_anywhere(op):
     backend, inputs = cuda_backend(), random_inputs(op, (1, 9, 24), torch.float32)
     exact = mix(op.size, torch.float64) if op.name == "mix" else op
-    expected = results(Backend(), exact, inputs, None, wide=True)
+    expected = results(Backend(), exact, inputs, None, in_float64=True)
     for index, tensor in enumerate(inputs):
         moved = [*inputs[:index], off_by_one(tensor, backend.device), *inputs[index + 1 :]]
         for name, value in results(backend, op, moved, None).items():
@@ -50,16 +50,16 @@ def test_logits_may_start_anywhere_and_the_first_of_equal_tops_is_penalised(back
     logits[:, [13, 14, 290, 1000]] = 9.0
     expected = logits.double()
     Backend().cross_entropy(expected, targets, 1020, 0.01, 2.0)
-    for slopes in (logits.to(device, copy=True), off_by_one(logits, device)):
-        backend.cross_entropy(slopes, targets.to(device), 1020, 0.01, 2.0)
-        assert_close("slopes", slopes, expected)
+    for grad_logits in (logits.to(device, copy=True), off_by_one(logits, device)):
+        backend.cross_entropy(grad_logits, targets.to(device), 1020, 0.01, 2.0)
+        assert_close("grad_logits", grad_logits, expected)
 
 
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize(("mixes", "width"), [(6, 1027), (6, 4096)])
 def test_mixes_too_wide_for_one_pass(mixes, width):
-    assert_settling_mix_matches_float64(cuda_backend(), mixes, (2, 18, width))
+    assert_fused_residual_matches_float64(cuda_backend(), mixes, (2, 18, width))
 
 
 @pytest.mark.gpu

@@ -148,9 +148,11 @@ def test_any_number_of_mixes_at_any_width(backend, count, width):
 
 def test_the_norm_survives_a_large_mean(backend):
     op = mix(3, torch.float32)
-    table, stream = random_inputs(op, (1, 5, 64))
-    expected = Backend().run(mix(3, torch.float64), table.double(), (stream + 300).double())[0][1]
-    found = backend.run(op, *on(backend, [table, stream + 300]))[0][1]
+    params, residual = random_inputs(op, (1, 5, 64))
+    expected = Backend().run(mix(3, torch.float64), params.double(), (residual + 300).double())[0][
+        1
+    ]
+    found = backend.run(op, *on(backend, [params, residual + 300]))[0][1]
     assert (found.cpu() - expected).abs().max() < 1e-3 * expected.abs().max()
 
 
@@ -184,13 +186,13 @@ def test_a_broken_logit_shows_in_loss_and_gradient(backend, bad):
     assert not logits.isfinite().all()
 
 
-@pytest.mark.parametrize("rate", [0.03, 0.5])
-def test_dropout_is_the_same_everywhere_and_fair(backend, rate):
+@pytest.mark.parametrize("p", [0.03, 0.5])
+def test_dropout_is_the_same_everywhere_and_fair(backend, p):
     (ones,) = on(backend, [torch.ones(3, 301, 111)])
-    found, other = (backend.dropout(ones.requires_grad_(), rate, seed) for seed in (2**31 - 1, 5))
-    assert torch.equal(found.cpu(), Backend().dropout(ones.cpu(), rate, 2**31 - 1))
+    found, other = (backend.dropout(ones.requires_grad_(), p, seed) for seed in (2**31 - 1, 5))
+    assert torch.equal(found.cpu(), Backend().dropout(ones.cpu(), p, 2**31 - 1))
     assert torch.equal(torch.autograd.grad(found.sum(), ones)[0], found)
     assert found.mean().item() == pytest.approx(1, abs=0.01)
     dropped = found == 0
     for neighbour in (other == 0, dropped.roll(1, 1), dropped.roll(1, 2)):
-        assert (dropped & neighbour).float().mean().item() == pytest.approx(rate**2, abs=rate / 100)
+        assert (dropped & neighbour).float().mean().item() == pytest.approx(p**2, abs=p / 100)

@@ -57,7 +57,7 @@ def test_a_long_window_does_not_drift(name):
 def test_extreme_decays(name, decays):
     op = head_op(name, 64)
     inputs = [decays[None], *random_inputs(op, (1, 260, 64), torch.float32)[1:]]
-    expected = results(Backend(), op, inputs, None, wide=True)
+    expected = results(Backend(), op, inputs, None, in_float64=True)
     for key, value in results(cuda_backend(), op, inputs, None).items():
         assert_close(key, value, expected[key])
 
@@ -135,7 +135,7 @@ def test_a_sum_that_several_lanes_store_is_a_race():
     result = run_sanitized("thread", ("if (group % COPIES == 0) results", "results"))
     assert result.returncode != 0
     assert "data race" in result.stderr
-    assert "wkv_walker" in result.stderr
+    assert "wkv_consumer" in result.stderr
 
 
 @pytest.mark.slow
@@ -170,4 +170,4 @@ def test_tiles_follow_the_card(card, heads, by_value, by_key):
 
 @emulated
 def test_the_backend_asks_the_card_for_its_sms():
-    assert cuda_backend().processors == 80
+    assert cuda_backend().sm_count == 80

@@ -14,7 +14,7 @@ from unittest.mock import patch
 from rwkvtrain import finetune
 from rwkvtrain.base import tensorfile
 from rwkvtrain.engine.base import Engine, StepResult
-from rwkvtrain.engine.feed import StepData
+from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.models import huggingface
 from rwkvtrain.models.io.stored import StoredModel
 from rwkvtrain.training import job
@@ -55,12 +55,11 @@ def watch(words: Sequence[str], steps: int, finish: Callable[[Engine, Watched], 
         run.steps.append(Step(data, counts, simulator.take_tallies()))
         if len(run.steps) < steps:
             return result
-        inputs, targets = data.batches[0]
-        engine.entropy((inputs.numpy(), targets.numpy()))
+        engine.eval_step(data.batches[0])
         run.peak_bytes = simulator.counts().peak_bytes
         with patch.object(Engine, "train_step", real_step):
             finish(engine, run)
-        engine.wait_for_all()
+        engine.barrier()
         raise _Seen
 
     with (
@@ -81,7 +80,10 @@ class _Seen(Exception):
 
 def _print_summary(engine: Engine, run: Watched) -> None:
     summary = {"batch_size": run.batch_size, "peak_bytes": run.peak_bytes}
-    summary |= {"launches": run.steps[-1].counts.direct, "graphs": bool(engine.trainee.captured)}
+    summary |= {
+        "launches": run.steps[-1].counts.direct,
+        "graphs": bool(engine.train_module.captured),
+    }
     if engine.world.rank == 0:
         print(json.dumps(summary))
 
@@ -90,7 +92,7 @@ def _print_summary(engine: Engine, run: Watched) -> None:
 def blank_weights_unread() -> Iterator[None]:
     """Each of these checks reads all the weights on the CPU, and every blank model passes them."""
     with (
-        patch.object(huggingface, "_has_plain_head", lambda _: True),
+        patch.object(huggingface, "_has_linear_head", lambda _: True),
         patch.object(tensorfile, "is_finite", lambda _: True),
     ):
         yield

@@ -14,19 +14,19 @@ from hypothesis import strategies as st
 from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.engine.feed import StepData
+from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
-from rwkvtrain.models import adapters
+from rwkvtrain.models import adapters, building
+from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.huggingface import HuggingFaceModel
-from rwkvtrain.models.io import opening
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.planning import batching, cards, watch
-from rwkvtrain.planning.costs import GOOD, POOR, Costs, Setup
-from rwkvtrain.planning.forecast import DataSize, Forecast, Pace
+from rwkvtrain.planning.costs import OPTIMISTIC, PESSIMISTIC, Costs, Setup
+from rwkvtrain.planning.forecast import DataSize, Forecast, Timing
 from rwkvtrain.planning.workload import Workload
 from rwkvtrain.tools.bench import memory, steps
 from rwkvtrain.tools.plan import trial
@@ -72,7 +72,7 @@ def test_the_range_holds_steps_that_were_timed_on_an_h100(
     work = Workload.of(model)
     work = dataclasses.replace(work, launches=launches or work.launches)
     costs = Costs(settings, work, Setup(cards.parse("H100")[1], 1, stage, False))
-    good, poor = (1000 * costs.step_time(case, ctx_len).total for case in (GOOD, POOR))
+    good, poor = (1000 * costs.step_time(case, ctx_len).total for case in (OPTIMISTIC, PESSIMISTIC))
     assert good <= measured_ms <= poor
     assert ("graphs" in costs.memory()) == bool(stage)
 
@@ -84,7 +84,7 @@ def test_the_largest_batch_leaves_room_for_graphs():
     costs = Costs(settings, work, Setup(cards.parse("V100-16GB")[1], 4, 2, False))
     without = costs.changed(cuda_graphs="off").largest_batch(256)
     assert 12 <= costs.largest_batch(256) < without
-    assert dataclasses.replace(costs, ragged=True).largest_batch(256) == without
+    assert dataclasses.replace(costs, variable_length=True).largest_batch(256) == without
 
 
 def test_forty_two_passes_are_told_with_better_settings(tmp_path, capsys):
@@ -216,22 +216,24 @@ def test_mistakes(capsys, tmp_path):
 def test_activations_on_paper_are_those_that_the_allocator_counts(model_type):
     settings = Settings(model_type=model_type, n_layer=6, n_embd=128, ctx_len=256, precision="fp32")
     if model_type == "GPT":
-        model = opening.new_model(new_spec(settings.model, 256), settings.model)
+        model = building.from_scratch(new_spec(settings.model, 256), settings.model)
         model.configure(settings.runtime)
     else:
         model = steps.live_model(settings, CPU)
-    on_paper = 6 * costs_of(model).kept_per_token_and_block()
+    on_paper = 6 * costs_of(model).activation_bytes_per_token_and_block()
     assert on_paper == pytest.approx(memory.bytes_per_token(model, settings, CPU), rel=0.1)
 
 
 @given(st.integers(1, 64), st.integers(1, 4096), st.integers(0, 3), st.booleans())
 def test_costs_grow_with_the_batch_and_poor_conditions(size, ctx_len, stage, grad_cp):
     costs = costs_of(live_model(), "4xT4", batch_size=size, ctx_len=ctx_len, grad_cp=grad_cp)
-    costs = dataclasses.replace(costs, setup=dataclasses.replace(costs.setup, stage=stage))
+    costs = dataclasses.replace(costs, setup=dataclasses.replace(costs.setup, zero_stage=stage))
     larger = costs.changed(batch_size=size + 1)
     assert sum(costs.memory().values()) < sum(larger.memory().values())
-    assert 0 < costs.step_time(GOOD, ctx_len).busy < larger.step_time(GOOD, ctx_len).busy
-    assert costs.step_time(GOOD, ctx_len).total < costs.step_time(POOR, ctx_len).total
+    assert (
+        0 < costs.step_time(OPTIMISTIC, ctx_len).busy < larger.step_time(OPTIMISTIC, ctx_len).busy
+    )
+    assert costs.step_time(OPTIMISTIC, ctx_len).total < costs.step_time(PESSIMISTIC, ctx_len).total
 
 
 @pytest.mark.slow
@@ -254,7 +256,9 @@ def test_the_plan_here_counts_what_the_run_then_does(tmp_path, text_file, capsys
 def test_validations_are_part_of_the_time():
     costs = costs_of(live_model(), max_steps=100, eval_every=30, eval_windows=8, batch_size=4)
     forecast = Forecast(costs, DataSize(1000, 16, valid_windows=50, test_windows=9))
-    assert forecast.seconds(Pace(1, 100, 7)) == pytest.approx(7 + 100 + (5 * 2 + 3) * 100, abs=0.1)
+    assert forecast.seconds(Timing(1, 100, 7)) == pytest.approx(
+        7 + 100 + (5 * 2 + 3) * 100, abs=0.1
+    )
 
 
 def test_a_run_too_large_for_this_machine_is_not_tried(tmp_path, text_file, capsys, monkeypatch):
@@ -278,15 +282,15 @@ def test_an_automatic_batch_keeps_the_global_one_and_resumes_exactly(tmp_path, t
 @pytest.mark.slow
 @pytest.mark.parametrize("room", [0, 1, 13, 64])
 def test_real_batches_are_tried_until_memory_ends(monkeypatch, room):
-    model, real = live_model("RWKV-7"), Objective.forward
+    model, real = live_model("RWKV-7"), NextTokenObjective.forward
     model.grad_cp, before = True, {name: p.clone() for name, p in model.named_parameters()}
 
-    def forward(self, tokens, *rest):
-        return real(self, tokens, *rest) if len(tokens) <= room else torch.empty(2**50)
+    def forward(self, batch):
+        return real(self, batch) if len(batch.input_ids) <= room else torch.empty(2**50)
 
-    monkeypatch.setattr(Objective, "forward", forward)
+    monkeypatch.setattr(NextTokenObjective, "forward", forward)
     costs = costs_of(model, ctx_len=8, precision="fp16")
-    assert batching.largest_by_trial(model, costs, CPU, 64) == room
+    assert batching.largest_by_trial(NextTokenObjective(model), costs, CPU, 64) == room
     torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
 
@@ -306,14 +310,16 @@ def test_the_trial_needs_the_memory_of_a_real_step_under_autocast(lora_rank):
     model.compute(torch.zeros(1, dtype=torch.bfloat16))  # the kernels' self-check
     # The costs are a V100's, and the real step here has no graphs.
     costs = dataclasses.replace(costs_of(model), settings=settings).changed(cuda_graphs="off")
-    batch = random_tokens(4, 64), random_tokens(4, 64)
+    batch = Batch(random_tokens(4, 64), random_tokens(4, 64))
 
     def two_steps():
-        with start_engine(Objective(model), settings, EngineConfig(), World(), CPU) as engine:
+        with start_engine(
+            NextTokenObjective(model), settings, EngineConfig(), World(), CPU
+        ) as engine:
             for _ in range(2):
-                engine.train_step(StepData([batch, batch], tokens=512, scored=512), lr=0.0)
+                engine.train_step(StepData([batch, batch], denominator=512, tokens=512), lr=0.0)
 
-    tried = peak_bytes(lambda: batching.try_batch(model, costs, CPU))
+    tried = peak_bytes(lambda: batching.try_batch(NextTokenObjective(model), costs, CPU))
     assert tried == pytest.approx(peak_bytes(two_steps), rel=0.02)
 
 
@@ -350,7 +356,7 @@ def test_bytes_per_weight_follow_the_type_of_zero_s_sum(
 def test_a_slow_run_is_told_once_with_its_cause(capsys, kernel, data, wait, cause):
     forecast = Forecast(costs_of(live_model()), DataSize(1000, 16))
     watcher, step = watch.SpeedWatch(forecast, kernel), {"steps": 1, "tokens": 64}
-    seconds = forecast.paces()[1].step
+    seconds = forecast.timings()[1].step
     for _ in range(math.ceil(2.1 * watch.JUDGED_SECONDS / seconds)):  # few spill into the third
         watcher.note(step | {"seconds": seconds})
     assert not capsys.readouterr().err

@@ -13,7 +13,7 @@ from rwkvtrain import finetune
 from rwkvtrain.config.flags import parse
 from rwkvtrain.config.settings import MODEL_TYPES
 from rwkvtrain.engine.optimizers import parameter_groups
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.ops import choice
 from tests.models.live import live_model
 from tests.runs import assert_same_bits, curve, json_of, metrics, refused, tiny_flags, train
@@ -83,7 +83,7 @@ def test_training_goes_on_without_a_compiler(tmp_path, text_file, capsys, monkey
 
 
 def test_out_of_memory_says_what_to_try(tmp_path, text_file, capsys, monkeypatch):
-    monkeypatch.setattr(Objective, "forward", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(NextTokenObjective, "forward", lambda *_: torch.empty(2**50))
     message = refused(capsys, "finetune", *tiny_flags(tmp_path, text_file, batch_size=12))
     assert "--batch_size 6 --grad_accum 2" in message
     assert "--grad_cp" in message

@@ -18,7 +18,7 @@ from rwkvtrain import finetune
 from rwkvtrain.base import tensorfile
 from rwkvtrain.base.errors import NewerFormatError, RunError, UserError
 from rwkvtrain.inference.scoring import Score
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import Loss, NextTokenObjective
 from rwkvtrain.training import checkpoint
 from rwkvtrain.training.run_folder import RunFolder
 from rwkvtrain.training.trainer import Trainer
@@ -191,9 +191,11 @@ def test_the_timer_saves(tmp_path, text_file):
 
 
 def test_nan_stops_the_run_and_keeps_the_good_weights(home, run, resume, text_file, capsys):
-    real = Objective.forward
+    real = NextTokenObjective.forward
     flags = tiny_flags(run.path, text_file, **RUN | {"max_steps": 100}, resume=True, keep_last=1)
-    with patch.object(Objective, "forward", lambda *a: [x * math.nan for x in real(*a)]):
+    with patch.object(
+        NextTokenObjective, "forward", lambda *a: Loss(*(x * math.nan for x in real(*a)))
+    ):
         status, _, err = command(capsys, "finetune", *flags)
     assert status == 1
     assert "loss is NaN" in err

@@ -16,8 +16,8 @@ import torch
 from rwkvtrain import finetune
 from rwkvtrain.base import checksums, hardware, tensorfile
 from rwkvtrain.base.errors import RunError
-from rwkvtrain.models.loss import Objective
-from rwkvtrain.planning.forecast import DataSize, Forecast, Pace
+from rwkvtrain.models.objective import Loss, NextTokenObjective
+from rwkvtrain.planning.forecast import DataSize, Forecast, Timing
 from rwkvtrain.training import saver
 from rwkvtrain.training.background import Background
 from rwkvtrain.training.metrics import Reporter
@@ -213,13 +213,13 @@ def test_large_weights_are_finite_although_their_sum_is_not():
 
 @contextmanager
 def nan_after(last_good):
-    real, calls = Objective.forward, []
+    real, calls = NextTokenObjective.forward, []
 
     def forward(*arguments):
         calls.append(None)
-        return [x * (math.nan if len(calls) > last_good else 1) for x in real(*arguments)]
+        return Loss(*(x * (math.nan if len(calls) > last_good else 1) for x in real(*arguments)))
 
-    with patch.object(Objective, "forward", forward):
+    with patch.object(NextTokenObjective, "forward", forward):
         yield
 
 
@@ -318,7 +318,7 @@ def test_the_forecast_counts_only_the_time_that_saves_hold_training_up():
     forecast = Forecast(costs, DataSize(1000, 16))
 
     def held(step_seconds):
-        return forecast.seconds(Pace(step_seconds, 0)) - 100 * step_seconds
+        return forecast.seconds(Timing(step_seconds, 0)) - 100 * step_seconds
 
     assert forecast.snapshot_fits
     with patch.object(Forecast, "snapshot_fits", False):

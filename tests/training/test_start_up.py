@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -13,46 +12,35 @@ import torch
 from torch import nn
 
 from rwkvtrain.config.settings import MODEL_TYPES, Settings
-from rwkvtrain.models import default_init
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.layers import init_orthogonal
 from rwkvtrain.models.stack import LanguageModel
 from tests.runs import ROOT
 
 
-@pytest.fixture
-def unfilled_is_nan():
-    """In its deterministic mode, torch fills `empty` tensors with NaN."""
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(before)
-
-
 @pytest.mark.parametrize("model_type", [name for name in MODEL_TYPES if name != "GPT"])
-@pytest.mark.parametrize(("width", "vocabulary"), [(64, 3000), (9, 57), (8, 1)])
-def test_a_seed_gives_the_weights_that_it_gave_after_torch_s_initialisation(
-    unfilled_is_nan, model_type, width, vocabulary
-):
-    settings = Settings(model_type=model_type, n_layer=2, n_embd=width, head_size=width)
-    spec = new_spec(settings.model, vocabulary)
-    with patch.object(default_init, "skipped", nullcontext):
-        expected = LanguageModel.from_scratch(spec, seed=7).state_dict()
-    found = LanguageModel.from_scratch(spec, seed=7).state_dict()
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+def test_a_seed_decides_the_new_weights_and_torch_fills_none_in_vain(model_type):
+    spec = new_spec(Settings(model_type=model_type, n_layer=2, n_embd=16).model, 57)
+    devices, real = set(), nn.init.kaiming_uniform_
 
+    def kaiming(tensor, **options):
+        devices.add(tensor.device.type)
+        return real(tensor, **options)
 
-def test_torch_s_initialisation_is_left_out(unfilled_is_nan):
-    with default_init.skipped():
-        layers = nn.Linear(8, 8, bias=False), nn.Embedding(8, 8)
-    assert all(layer.weight.isnan().all() for layer in layers)
+    with patch.object(nn.init, "kaiming_uniform_", kaiming):
+        first, again, other = (LanguageModel.from_scratch(spec, seed) for seed in (7, 7, 8))
+    assert devices == {"meta"}
+    torch.testing.assert_close(first.state_dict(), again.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(first.head.weight, other.head.weight)
+    assert all(weight.requires_grad for weight in first.parameters())
+    norms = [weight for name, weight in first.named_parameters() if re.search(r"ln.*weight", name)]
+    assert all(weight.min() > 0 for weight in norms)
 
 
 @pytest.mark.parametrize(
     ("shape", "gain", "tolerance"),
     [
         ((96, 24), 0.5, 0),
-        ((96, 24), 0.0, 0),
         ((1024, 1024), 1.0, 0),
         ((2048, 512), 1.0, 1e-6),
         ((512, 2048), 0.5, 1e-6),

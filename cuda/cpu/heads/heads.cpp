@@ -31,7 +31,7 @@ OPERATOR(*)
 DEVICE V& operator+=(V& a, const V& b) { EACH_VECTOR a.parts[j] += b.parts[j]; return a; }
 DEVICE V exp_of(V x) { EACH_VECTOR x.parts[j] = exp(x.parts[j]); return x; }
 DEVICE V sigmoid(V x) { EACH_VECTOR x.parts[j] = ::sigmoid(x.parts[j]); return x; }
-DEVICE float inverse_root(float x) { return 1.f / std::sqrt(x); }
+DEVICE float rsqrt_of(float x) { return 1.f / std::sqrt(x); }
 DEVICE void put(Row& row, const V& x) { EACH_VECTOR row.parts[j] = x.parts[j]; }
 DEVICE const V& get(const Row& row) { return row; }
 DEVICE void sync() {}
@@ -75,19 +75,19 @@ template <typename Op>
 struct Pointwise {
   static constexpr bool RECURRENT = false;
 
-  DEVICE static void load_table(V* p, const Task& task, const float* table) {
+  DEVICE static void load_params(V* p, const Task& task, const float* params) {
     for (int i = 0; i < Op::PARAMETERS; ++i)
-      p[i] = load(table + i * task.channels + task.channel);
+      p[i] = load(params + i * task.channels + task.channel);
   }
 
   DEVICE static void load_inputs(V* x, const Pointers& in, long long at) {
     for (int i = 0; i < Op::INPUTS; ++i) x[i] = load(in.sequence(i) + at);
   }
 
-  DEVICE static void forward(const Task& task, const float* table, const Pointers& in,
+  DEVICE static void forward(const Task& task, const float* params, const Pointers& in,
                              const Pointers& out) {
     V p[Op::PARAMETERS], x[Op::INPUTS], y[Op::OUTPUTS];
-    load_table(p, task, table);
+    load_params(p, task, params);
     for (int t = 0; t < task.count; ++t) {
       load_inputs(x, in, task.at(t));
       Op::forward(p, x, y);
@@ -95,11 +95,11 @@ struct Pointwise {
     }
   }
 
-  DEVICE static void backward(const Task& task, const float* table, const Pointers& in,
-                              const Pointers& grad_out, float* grad_table,
+  DEVICE static void backward(const Task& task, const float* params, const Pointers& in,
+                              const Pointers& grad_out, float* grad_params,
                               const Pointers& grad_in) {
     V p[Op::PARAMETERS], gp[Op::PARAMETERS] = {}, x[Op::INPUTS], gx[Op::INPUTS], gy[Op::OUTPUTS];
-    load_table(p, task, table);
+    load_params(p, task, params);
     for (int t = 0; t < task.count; ++t) {
       const long long at = task.at(t);
       load_inputs(x, in, at);
@@ -108,13 +108,13 @@ struct Pointwise {
       for (int i = 0; i < Op::INPUTS; ++i) store(grad_in.sequence(i) + at, gx[i]);
     }
     for (int i = 0; i < Op::PARAMETERS; ++i)
-      store(grad_table + task.in_row(i, Op::PARAMETERS), gp[i]);
+      store(grad_params + task.in_row(i, Op::PARAMETERS), gp[i]);
   }
 };
 
 template <typename Op, typename Work>
 void for_each_head(Shape shape, Work work) {
-  const int run_length = Op::RECURRENT ? shape.time : MIX_ROWS;
+  const int run_length = Op::RECURRENT ? shape.time : TOKENS_PER_TASK;
   const int64_t runs = int64_t(shape.batch) * ceil_div(shape.time, run_length);
   for_each_task(runs * (shape.channels / SIZE), shape.threads, [&](int64_t index) {
     ahead = (Op::RECURRENT ? CHUNK : 2) * shape.channels;
@@ -125,17 +125,17 @@ void for_each_head(Shape shape, Work work) {
 }  // namespace
 
 #define DEFINE_KERNELS(name, Op)                                                                \
-  extern "C" void name##_forward(Shape shape, const float* table, const Pointers* in,           \
+  extern "C" void name##_forward(Shape shape, const float* params, const Pointers* in,           \
                                  const Pointers* out) {                                         \
     for_each_head<Op>(shape, [=](Task task) __attribute__((flatten)) {                          \
-      Op::forward(task, table, *in, *out);                                                      \
+      Op::forward(task, params, *in, *out);                                                      \
     });                                                                                         \
   }                                                                                             \
-  extern "C" void name##_backward(Shape shape, const float* table, const Pointers* in,          \
-                                  const Pointers* grad_out, float* grad_table,                  \
+  extern "C" void name##_backward(Shape shape, const float* params, const Pointers* in,          \
+                                  const Pointers* grad_out, float* grad_params,                  \
                                   const Pointers* grad_in) {                                    \
     for_each_head<Op>(shape, [=](Task task) __attribute__((flatten)) {                          \
-      Op::backward(task, table, *in, *grad_out, grad_table, *grad_in);                          \
+      Op::backward(task, params, *in, *grad_out, grad_params, *grad_in);                          \
     });                                                                                         \
   }
 

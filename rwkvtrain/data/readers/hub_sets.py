@@ -124,7 +124,7 @@ def _has_a_form(name: str) -> bool:
 
 def _may_be_data(name: str) -> bool:
     parts = name.split("/")
-    return not (any(map(walking.is_clutter, parts)) or walking.is_no_data(parts[-1]))
+    return not (any(map(walking.is_clutter, parts)) or walking.FileRules().is_no_data(parts[-1]))
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.data.readers.findings import Findings
+from rwkvtrain.data.readers.read_warnings import ReadWarnings
 
 Message = dict[str, Any]  # role and content; maybe tool_calls, reasoning_content and others
 
-DEEPEST_NESTING = 64
+MAX_NESTING = 64
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CALL = "function_call"
 _ROLE_NAMES = {
@@ -55,11 +55,11 @@ def reasoning_of(message: Message) -> str:
     return next((text for text in found if isinstance(text, str) and text.strip()), "")
 
 
-class Transcript:
+class ConversationBuilder:
     """Collects the turns of one record."""
 
-    def __init__(self, where: str, findings: Findings) -> None:
-        self._where, self._findings = where, findings
+    def __init__(self, where: str, read_warnings: ReadWarnings) -> None:
+        self._where, self._read_warnings = where, read_warnings
         self.messages: list[Message] = []
         self.unscored: set[int] = set()
 
@@ -92,7 +92,7 @@ class Transcript:
         spelled = (rest.pop("role", None) or rest.pop("from")).strip().lower()
         role = _ROLES.get(spelled, spelled)
         if spelled not in _ROLES:
-            self._findings.note("role", spelled)
+            self._read_warnings.note("role", spelled)
         content_key = next((key for key in ("content", "value", "text") if key in rest), "content")
         content = rest.pop(content_key, "")
         calls = rest.pop("tool_calls", None) or rest.pop(_CALL, None)
@@ -110,10 +110,10 @@ class Transcript:
         weights = {key: turn.pop(key) for key in _WEIGHT_KEYS if key in turn}
         for key, weight in weights.items() if role == "assistant" else ():
             if is_false(weight) or is_zero(weight):
-                self._findings.note("bad", f"{key}: {json.dumps(weight)}")
+                self._read_warnings.note("bad", f"{key}: {json.dumps(weight)}")
                 return False
             if weight != 1:
-                self._findings.note("weight", f"{key}: {json.dumps(weight)}")
+                self._read_warnings.note("weight", f"{key}: {json.dumps(weight)}")
         return True
 
     def _content(self, content: Any, role: str) -> Message:
@@ -149,7 +149,7 @@ class Transcript:
         name, labels = function.pop("name"), {"id": outer.pop("id")} if "id" in outer else {}
         for unused, value in (outer | function).items():
             if unused not in ("type", "function") and holds_text(value):
-                self._findings.note("field", f"tool_calls.{unused}")
+                self._read_warnings.note("field", f"tool_calls.{unused}")
         return {"type": "function"} | labels | {"function": {"name": name, "arguments": arguments}}
 
 
@@ -188,7 +188,7 @@ def structure_of(value: Any, where: str) -> Any:
                 f"{where}: messages must be a list, and tools and calls valid JSON, unlike "
                 f"{value[:40]!r}. Mend or remove that record."
             ) from None
-    return _cleaned(value, where, DEEPEST_NESTING)
+    return _cleaned(value, where, MAX_NESTING)
 
 
 def _cleaned(value: Any, where: str, levels_left: int) -> Any:
@@ -209,7 +209,7 @@ def _cleaned(value: Any, where: str, levels_left: int) -> Any:
 
 def _too_deep(where: str) -> UserError:
     return UserError(
-        f"{where} is nested over {DEEPEST_NESTING} levels deep. Mend or remove that record."
+        f"{where} is nested over {MAX_NESTING} levels deep. Mend or remove that record."
     )
 
 

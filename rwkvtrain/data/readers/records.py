@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.data.readers.shapes import Interpreter, two_sets_of_records
+from rwkvtrain.data.readers.shapes import RecordParser, two_sets_of_records
 from rwkvtrain.data.readers.streams import Stream, damage_reported, read_text
 
 MAX_RECORD = 32 << 20  # characters
@@ -56,7 +56,11 @@ def read_jsonl(stream: Stream) -> Iterator[Located]:
 
 
 class _JsonScanner:
-    """Takes JSON values off the front of a stream without holding more than one."""
+    """Takes JSON values off the front of a stream without holding more than one.
+
+    ijson would do this too, but it refuses what Python and pandas write, and users' files have:
+    NaN, raw control characters in strings, and trailing commas.
+    """
 
     _GAP = re.compile(r"[\s\ufeff\x1a]*")
 
@@ -152,7 +156,7 @@ class _JsonScanner:
         return len(parts) > 1
 
 
-def read_json(stream: Stream, interpreter: Interpreter | None = None) -> Iterator[Located]:
+def read_json(stream: Stream, parser: RecordParser | None = None) -> Iterator[Located]:
     """An array of records, or records one after another.
 
     With an interpreter, a large object that only wraps the records is streamed too.
@@ -161,15 +165,15 @@ def read_json(stream: Stream, interpreter: Interpreter | None = None) -> Iterato
     while mark := scanner.peek():
         if scanner.skip("["):
             yield from scanner.items()
-        elif mark != "{" or not interpreter:
+        elif mark != "{" or not parser:
             yield scanner.value()
         elif small := scanner.value_within(min(_WRAPPER_SIZE, MAX_RECORD)):
             yield small
         else:
-            yield from _large_object(scanner, interpreter)
+            yield from _large_object(scanner, parser)
 
 
-def _large_object(scanner: _JsonScanner, interpreter: Interpreter) -> Iterator[Located]:
+def _large_object(scanner: _JsonScanner, parser: RecordParser) -> Iterator[Located]:
     where, wrapping = scanner.where, None
     fields: dict[str, Any] = {}
     held_since = scanner.taken
@@ -186,7 +190,7 @@ def _large_object(scanner: _JsonScanner, interpreter: Interpreter) -> Iterator[L
             continue
         items = scanner.items()
         first = next(items, None)
-        if first and not interpreter.shape_of(fields) and interpreter.wraps_records(key, first[0]):
+        if first and not parser.shape_of(fields) and parser.wraps_records(key, first[0]):
             if wrapping:
                 raise two_sets_of_records(where, wrapping, key)
             yield first
@@ -196,10 +200,10 @@ def _large_object(scanner: _JsonScanner, interpreter: Interpreter) -> Iterator[L
             fields[key] = [first[0], *(hold(item) for item, _ in items)] if first else []
     if not wrapping:
         yield fields, where
-    elif shape := interpreter.shape_of(fields):
+    elif shape := parser.shape_of(fields):
         raise two_sets_of_records(where, wrapping, shape[0])
     else:
-        interpreter.note_unused(fields)
+        parser.note_unused(fields)
 
 
 def read_parquet(

@@ -6,8 +6,8 @@ from typing import Any
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.readers import messages
-from rwkvtrain.data.readers.findings import Findings
-from rwkvtrain.data.readers.messages import Conversation, Transcript
+from rwkvtrain.data.readers.messages import Conversation, ConversationBuilder
+from rwkvtrain.data.readers.read_warnings import ReadWarnings
 
 # The fields that make a record, in order of preference. Names match in any letter case.
 _SHAPES = (
@@ -41,7 +41,7 @@ _KNOWN |= {*_CONTEXT, *_SYSTEM, *_TOOLS, *_VERDICTS, _OPTIONS, "history", "rejec
 
 
 @dataclass(frozen=True)
-class Text:
+class TextPart:
     """The next part of a document."""
 
     text: str
@@ -59,9 +59,9 @@ class _Fields:
         return self.untaken.pop(name if name in self.untaken else self._spelled.get(name, ""), None)
 
 
-class Interpreter:
-    def __init__(self, text_key: str | None, findings: Findings) -> None:
-        self._text_key, self.findings = text_key, findings
+class RecordParser:
+    def __init__(self, text_key: str | None, read_warnings: ReadWarnings) -> None:
+        self._text_key, self.read_warnings = text_key, read_warnings
 
     def shape_of(self, names: Collection[str]) -> tuple[str, ...]:
         """The fields that make a record of these, or none."""
@@ -82,9 +82,9 @@ class Interpreter:
     def note_unused(self, fields: dict[str, Any]) -> None:
         for name, value in fields.items():
             if messages.holds_text(value):
-                self.findings.note("field", name)
+                self.read_warnings.note("field", name)
 
-    def interpret(self, record: Any, where: str) -> Iterator[Text | Conversation]:
+    def parse(self, record: Any, where: str) -> Iterator[TextPart | Conversation]:
         if isinstance(record, str):
             record = {self._text_key or "text": record}
         elif _is_turns(record):
@@ -104,13 +104,13 @@ class Interpreter:
             yield self._conversation(shape, values, fields, where)
         elif (text := messages.text_of(values[0] if values[0] != [] else "", where)).strip():
             if messages.is_zero(weight := fields.take("weight")):
-                self.findings.note("bad", "weight: 0")
+                self.read_warnings.note("bad", "weight: 0")
             else:
                 self.note_unused({"weight": weight})
-                yield Text(text, True)
+                yield TextPart(text, True)
         self.note_unused(fields.untaken)
 
-    def _unwrap(self, record: dict[str, Any], where: str) -> Iterator[Text | Conversation]:
+    def _unwrap(self, record: dict[str, Any], where: str) -> Iterator[TextPart | Conversation]:
         lists = {name: value for name, value in record.items() if isinstance(value, list) and value}
         wrapping = [name for name, value in lists.items() if self.wraps_records(name, value[0])]
         if not wrapping:
@@ -122,13 +122,13 @@ class Interpreter:
         if len(wrapping) > 1:
             raise two_sets_of_records(where, *wrapping[:2])
         for number, inner in enumerate(lists[wrapping[0]], 1):
-            yield from self.interpret(inner, f"{where}, record {number}")
+            yield from self.parse(inner, f"{where}, record {number}")
         self.note_unused({name: value for name, value in record.items() if name not in wrapping})
 
     def _conversation(
         self, shape: tuple[str, ...], values: list[Any], fields: _Fields, where: str
     ) -> Conversation:
-        talk = Transcript(where, self.findings)
+        talk = ConversationBuilder(where, self.read_warnings)
         systems = [messages.text_of(fields.take(name), where) for name in _SYSTEM]
         if system := _joined(list(dict.fromkeys(systems))):
             talk.say("system", system)
@@ -159,7 +159,7 @@ class Interpreter:
             # Outside KTO's shape, a label of 0 is a class like any other.
             zero_is_bad = name != "label" or "completion" in shape
             if messages.is_false(verdict) or (zero_is_bad and messages.is_zero(verdict)):
-                self.findings.note("bad", f"{name}: {str(verdict).lower()}")
+                self.read_warnings.note("bad", f"{name}: {str(verdict).lower()}")
                 return True
             if str(verdict).strip().lower() not in ("true", "1", "1.0"):
                 self.note_unused({name: verdict})
@@ -173,7 +173,7 @@ def two_sets_of_records(where: str, first: str, second: str) -> UserError:
     )
 
 
-def _add_history(talk: Transcript, history: Any, where: str) -> None:
+def _add_history(talk: ConversationBuilder, history: Any, where: str) -> None:
     """Pairs of question and answer, or turns. Their answers are scored, as in LLaMA-Factory."""
     history = messages.structure_of(history or [], where)
     if _is_turns(history):
@@ -188,7 +188,7 @@ def _add_history(talk: Transcript, history: Any, where: str) -> None:
         talk.say("assistant", pair[1])
 
 
-def _add_question(talk: Transcript, question: Any, fields: _Fields, where: str) -> None:
+def _add_question(talk: ConversationBuilder, question: Any, fields: _Fields, where: str) -> None:
     if _is_turns(question):
         talk.add_turns(question)
         talk.score_none_so_far()  # as in TRL, only the completion is learned
@@ -204,7 +204,7 @@ def _add_question(talk: Transcript, question: Any, fields: _Fields, where: str) 
     talk.say("user", _joined([messages.text_of(part, where) for part in parts]))
 
 
-def _add_answer(talk: Transcript, answer: Any, fields: _Fields) -> None:
+def _add_answer(talk: ConversationBuilder, answer: Any, fields: _Fields) -> None:
     if answer is None:
         return
     if _is_turns(answer) or _is_turns([answer]):
@@ -216,7 +216,7 @@ def _add_answer(talk: Transcript, answer: Any, fields: _Fields) -> None:
     talk.add_turns([{"role": "assistant", "content": answer} | extras])
 
 
-def _drop_repeated_question(talk: Transcript, before: int) -> None:
+def _drop_repeated_question(talk: ConversationBuilder, before: int) -> None:
     """Preference sets often give the whole conversation as the answer, and its question again."""
     asked, added = talk.messages[:before], talk.messages[before:]
     questions = [index for index, message in enumerate(added) if message["role"] == "user"]

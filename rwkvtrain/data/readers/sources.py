@@ -1,15 +1,15 @@
 """Turn what the user typed into a sorted list of files, each with its format."""
 
-import glob
 import os
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError, did_you_mean
-from rwkvtrain.config.sections import FIRST_READING, DataConfig
+from rwkvtrain.config.sections import DataConfig
 from rwkvtrain.data.readers import hub_sets, named, walking
+from rwkvtrain.data.readers.walking import FileRules
 
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 _FORMATS = {
@@ -27,7 +27,6 @@ class Source:
     index: Path | None = None  # the pair's .idx
     # An empty file is a mistake if it was named, and just skipped inside a folder.
     named_directly: bool = field(default=True, compare=False)
-    alone: bool = field(default=False, compare=False)  # the only file of the whole command
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -48,28 +47,24 @@ def format_of(name: str) -> str:
     return _FORMATS.get(path.suffix, "text")
 
 
-def expand(words: Sequence[str], config: DataConfig, split: str) -> list[Source]:
+def expand(words: Sequence[str], config: DataConfig, split: str, rules: FileRules) -> list[Source]:
     """Sorted by path, whatever order they were given in. A file reached twice counts once."""
     by_path: dict[Path, Source] = {}
     for word in words:
-        for source in _expand_one(word, config, split):
+        for source in _expand_one(word, config, split, rules):
             if source.named_directly or source.path.absolute() not in by_path:
                 by_path[source.path.absolute()] = source
-    found = list(by_path.values())
-    if config.reading != FIRST_READING:
-        found = _each_real_file_once(_only_data(found))
-    found.sort(key=lambda source: walking.sort_key(str(source.path.absolute())))
-    all_words = {*config.data_file, *config.valid_file, *config.test_file}
-    if len(found) == 1 and len(all_words) <= 1:
-        return [replace(found[0], alone=True)]
-    return found
+    found = _only_data(list(by_path.values()), rules)
+    if rules.skips_repeated_files:
+        found = _each_real_file_once(found)
+    return sorted(found, key=lambda source: walking.sort_key(str(source.path.absolute())))
 
 
-def _only_data(found: list[Source]) -> list[Source]:
+def _only_data(found: list[Source], rules: FileRules) -> list[Source]:
     kept: list[Source] = []
     skipped: list[Source] = []
     for source in found:
-        is_data = source.named_directly or not walking.is_no_data(source.path.name)
+        is_data = source.named_directly or not rules.is_no_data(source.path.name)
         (kept if is_data else skipped).append(source)
     if not kept:
         raise UserError(
@@ -101,7 +96,7 @@ def _listed(found: list[Source]) -> str:
     return f"{shown} and {more:,} more" if more > 0 else shown
 
 
-def _expand_one(word: str, config: DataConfig, split: str) -> list[Source]:
+def _expand_one(word: str, config: DataConfig, split: str, rules: FileRules) -> list[Source]:
     path = Path(word).expanduser()
     # A folder with a set's name may hold all its splits, so only a file hides the name.
     if not path.is_file() and (chosen := named.parse(word, split)):
@@ -118,7 +113,7 @@ def _expand_one(word: str, config: DataConfig, split: str) -> list[Source]:
         return [Source(path, format_of(path.name), config.encoding)]
     if path.exists() and not path.is_dir():
         raise UserError(f"{word} is not a regular file. Save its contents to one, and pass that.")
-    sources = list(_find(path, config))
+    sources = list(_find(path, config, rules))
     if sources:
         return sources
     if path.is_dir():
@@ -133,36 +128,17 @@ def _expand_one(word: str, config: DataConfig, split: str) -> list[Source]:
     )
 
 
-def _find(path: Path, config: DataConfig) -> Iterator[Source]:
+def _find(path: Path, config: DataConfig, rules: FileRules) -> Iterator[Source]:
     """The files of a folder or a glob."""
     ours = {config.cache.resolve(), Path(config.proj_dir).expanduser().resolve()}
-    as_first_read = config.reading == FIRST_READING
-    if path.is_dir():
-        matches = [path]
-    else:
-        root, parts = walking.split_pattern(path)
-        if as_first_read:
-            names = glob.glob("/".join(parts), root_dir=root, recursive=True)  # noqa: PTH207
-            matches = [root / name for name in names]
-        else:
-            matches = list(walking.matches(root, parts, ours))
-    folders_under = _folders_by_every_link if as_first_read else walking.folders_under
+    matches = [path] if path.is_dir() else rules.matches(*walking.split_pattern(path), ours)
     for match in matches:
         if match.is_dir():
-            for folder in folders_under(match, ours):
+            for folder in rules.folders_under(match, ours):
                 yield from _files_in(folder, config)
-        else:
-            by_name = not as_first_read and not walking.has_wildcard(path.name)
-            wanted = by_name and walking.is_no_data(match.name)  # as in **/README.md
-            yield replace(_source(match, config), named_directly=wanted)
-
-
-def _folders_by_every_link(root: Path, excluded: Set[Path]) -> Iterator[Path]:
-    yield root
-    excluded = excluded | {root.resolve()}
-    for child in walking.children(root):
-        if child.is_dir() and child.resolve() not in excluded:
-            yield from _folders_by_every_link(child, excluded)
+        else:  # a pattern such as **/README.md asks for that file by its name
+            is_named = not walking.has_wildcard(path.name) and rules.is_no_data(match.name)
+            yield replace(_source(match, config), named_directly=is_named)
 
 
 def _files_in(folder: Path, config: DataConfig) -> list[Source]:

@@ -13,12 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
-from rwkvtrain.base import console, files
+from rwkvtrain.base import files
 from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.config.sections import FIRST_READING, READING
-from rwkvtrain.data.readers.findings import Findings
+from rwkvtrain.data.readers.read_warnings import ReadWarnings
 from rwkvtrain.data.readers.sources import Source, format_of
-from rwkvtrain.data.readers.walking import is_clutter, is_no_data, sort_key
+from rwkvtrain.data.readers.walking import FileRules, is_clutter, sort_key
 
 BLOCK = 1 << 20
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -30,9 +29,8 @@ class Stream:
     format: str
     encoding: str | None
     data: IO[bytes]
-    findings: Findings = field(default_factory=Findings)
-    reading: int = READING
-    alone: bool = True  # whether --encoding would reach no other file
+    read_warnings: ReadWarnings = field(default_factory=ReadWarnings)
+    rules: FileRules = field(default_factory=FileRules)
 
 
 class _CountedFile(io.FileIO):
@@ -46,36 +44,35 @@ class _CountedFile(io.FileIO):
 
 
 def open_streams(
-    source: Source, advance: Callable[[int], object], findings: Findings, reading: int
+    source: Source, advance: Callable[[int], object], read_warnings: ReadWarnings, rules: FileRules
 ) -> Iterator[Stream]:
     """The file, or each file in its archive. `advance` hears of every byte read from disk."""
 
-    def opened(name: str, data: IO[bytes], alone: bool) -> Stream:
-        if reading != FIRST_READING:
+    def opened(name: str, data: IO[bytes]) -> Stream:
+        if rules.refuses_lfs_pointers:
             refuse_lfs_pointer(name, cast(Any, data).peek(len(_LFS_POINTER)))
         kind = source.format if source.format != "zip" else format_of(name)
-        return Stream(name, kind, source.encoding, _decompressed(data), findings, reading, alone)
+        return Stream(name, kind, source.encoding, _decompressed(data), read_warnings, rules)
 
     name = str(source.path)
     with io.BufferedReader(_CountedFile(source.path, advance)) as file:
         if source.format != "zip":
-            yield opened(name, file, source.alone)
+            yield opened(name, file)
             return
         with _archive(name, file) as archive:
-            members = _members(archive, reading, findings)
-            for member in members:
+            for member in _members(archive, rules, read_warnings):
                 inner = f"{name}/{member.filename}"
                 if format_of(inner) in ("zip", "npy") or member.flag_bits & 1:
                     raise UserError(f"{inner} cannot be read inside the archive. Unpack it first.")
                 with archive.open(member) as data:
-                    yield opened(inner, data, source.alone and len(members) == 1)
+                    yield opened(inner, data)
 
 
-def formats_inside(source: Source, reading: int) -> list[str]:
+def formats_inside(source: Source, rules: FileRules) -> list[str]:
     if source.format != "zip":
         return [source.format]
     with source.path.open("rb") as file, _archive(str(source.path), file) as archive:
-        return [format_of(member.filename) for member in _members(archive, reading, Findings())]
+        return [format_of(member.filename) for member in _members(archive, rules, ReadWarnings())]
 
 
 def refuse_lfs_pointer(name: object, head: bytes) -> None:
@@ -114,8 +111,7 @@ def read_text(stream: Stream) -> Iterator[str]:
     if stream.encoding == "raw":
         yield from filter(None, blocks)
         return
-    lone_cr = "\r" if stream.reading == FIRST_READING else "\n"
-    held, first = "", True
+    held, first, lone_cr = "", True, stream.rules.lone_cr
     for text in filter(None, blocks):
         text = held + (text.removeprefix("\ufeff") if first else text)
         # A CR at the end of a block may be half of a CRLF.
@@ -145,14 +141,15 @@ def _decoded(stream: Stream) -> Iterator[str]:
         if may_garble and not block.isascii():
             may_garble = False
             if _is_utf8(block):
-                stream.findings.note("utf-8", PurePosixPath(stream.name).name)
+                stream.read_warnings.note("utf-8", PurePosixPath(stream.name).name)
         try:
             yield decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
             offset = position - len(error.object) + error.start
-            around = error.object[max(0, error.start - 2000) : error.start + 60_000]
             raise UserError(
-                f"{stream.name} is not valid {encoding} at byte {offset}. {_cure(stream, around)}"
+                f"{stream.name} is not valid {encoding} at byte {offset}. Save it as UTF-8; or, if "
+                "all your files are alike, name their encoding, such as --encoding cp1252. "
+                "--encoding raw keeps the bytes as they are."
             ) from None
         except UnicodeError:
             raise UserError(f"{stream.name} has no BOM. Use --encoding {encoding}-le.") from None
@@ -162,20 +159,15 @@ def _decoded(stream: Stream) -> Iterator[str]:
 
 
 def _refuse_binary(stream: Stream, head: bytes) -> None:
+    """Zero bytes are valid UTF-8, so decoding alone would let a binary file through."""
     sample = head[:4096]
-    if (zeros := sample.count(0)) * 50 <= len(sample) or zeros < 2:
-        return
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if min(even, odd) * 10 < max(even, odd):
-        guess = f"utf-16-{'le' if odd > even else 'be'}"
-        how = f"use --encoding {guess}" if stream.alone else _conversion(stream, guess)
-        cure = f"If it is UTF-16, {how}"
-    else:
-        cure = "Unpack or convert it, or choose the text files with a glob such as '*.txt'"
-    raise UserError(
-        f"{stream.name} is not text: it is full of zero bytes, from byte {sample.index(0)}. "
-        f"{cure}. Token ids in a .bin need their .idx; --encoding raw takes any bytes as they are."
-    )
+    if (zeros := sample.count(0)) >= 2 and zeros * 50 > len(sample):
+        raise UserError(
+            f"{stream.name} is not text: it is full of zero bytes, from byte {sample.index(0)}. If "
+            "it is UTF-16, use --encoding utf-16-le or utf-16-be. Otherwise unpack it, or choose "
+            "the text files with a glob such as '*.txt'. Token ids in a .bin need their .idx; "
+            "--encoding raw takes any bytes as they are."
+        )
 
 
 def _is_utf8(block: bytes) -> bool:
@@ -186,33 +178,16 @@ def _is_utf8(block: bytes) -> bool:
     return True
 
 
-def _cure(stream: Stream, sample: bytes) -> str:
-    import chardet
-
-    guess = (chardet.detect(sample)["encoding"] or "").lower()
-    is_a_guess = guess not in ("", "ascii", "utf-8")
-    if not stream.alone:  # --encoding would garble the UTF-8 files beside this one
-        return f"Mend that spot, or {_conversion(stream, guess if is_a_guess else 'cp1252')}."
-    if not is_a_guess:
-        return "Mend that spot, or name its encoding (--encoding cp1252), or use --encoding raw."
-    return f"Try --encoding {guess} (a guess), or --encoding raw to keep the bytes as they are."
-
-
-def _conversion(stream: Stream, guess: str) -> str:
-    return (
-        f"replace this one file by what `iconv -f {guess} -t utf-8 {console.quoted(stream.name)}` "
-        "prints (the encoding is a guess; unpack the file first if it is packed)"
-    )
-
-
-def _members(archive: zipfile.ZipFile, reading: int, findings: Findings) -> list[zipfile.ZipInfo]:
+def _members(
+    archive: zipfile.ZipFile, rules: FileRules, read_warnings: ReadWarnings
+) -> list[zipfile.ZipInfo]:
     members = []
     for member in archive.infolist():
         path = PurePosixPath(member.filename)
         if member.is_dir() or any(map(is_clutter, path.parts)):
             continue
-        if reading != FIRST_READING and is_no_data(path.name):
-            findings.note("member", member.filename)
+        if rules.is_no_data(path.name):
+            read_warnings.note("member", member.filename)
         else:
             members.append(member)
     return sorted(members, key=lambda member: sort_key(member.filename))

@@ -11,7 +11,7 @@ from typing import Any
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.readers import messages, records
 from rwkvtrain.data.readers.records import Located
-from rwkvtrain.data.readers.shapes import Interpreter
+from rwkvtrain.data.readers.shapes import RecordParser
 from rwkvtrain.data.readers.streams import Stream
 
 DELIMITERS = ",;\t|"
@@ -33,26 +33,26 @@ class _Line:
 
 
 @dataclass(frozen=True)
-class Row:
+class CsvRow:
     cells: list[str]
     lines: list[str]  # as they stand in the file
     where: str
 
 
-def read_table(stream: Stream, interpreter: Interpreter) -> Iterator[Located]:
+def read_table(stream: Stream, parser: RecordParser) -> Iterator[Located]:
     lines = records.read_lines(stream)
     head = list(itertools.islice(lines, HEADER_WITHIN))
     if not any(line.strip() for line in head):
         return
-    header = _find_header(stream.name, head, interpreter)
+    header = _find_header(stream.name, head, parser)
     names, delimiter = _distinct(header.cells), header.delimiter
     file_name = PurePath(stream.name).name
     for row in read_rows(stream.name, head, lines, header.number, delimiter, len(names)):
         if _may_swallow_rows(row, delimiter):
-            interpreter.findings.note("lines", file_name)
+            parser.read_warnings.note("lines", file_name)
         cells = _checked_cells(row, len(names), delimiter)
         if [cell.strip() for cell in cells] == header.cells:
-            interpreter.findings.note("header", file_name)
+            parser.read_warnings.note("header", file_name)
         elif any(cell.strip(" \t\x1a") for cell in cells):
             fields = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
             yield {name: _value(name, cell, row.where) for name, cell in fields}, row.where
@@ -69,8 +69,8 @@ def split_line(name: str, line: str) -> tuple[str, list[str]]:
     """(the delimiter that gives the most cells, those cells)."""
     csv.field_size_limit(max(records.MAX_RECORD, csv.field_size_limit()))
     delimiters = "\t" + DELIMITERS if ".tsv" in name.lower() else DELIMITERS
-    readings = [(mark, next(csv.reader([line], delimiter=mark))) for mark in delimiters]
-    mark, cells = max(readings, key=lambda reading: len(reading[1]))
+    splits = [(mark, next(csv.reader([line], delimiter=mark))) for mark in delimiters]
+    mark, cells = max(splits, key=lambda split: len(split[1]))
     return mark, [cell.strip().strip('"') for cell in cells]
 
 
@@ -79,7 +79,7 @@ def has_content(line: str) -> bool:
     return bool(line.strip(DELIMITERS + " \n")) and not line.lower().startswith("sep=")
 
 
-def _find_header(name: str, head: list[str], interpreter: Interpreter) -> _Line:
+def _find_header(name: str, head: list[str], parser: RecordParser) -> _Line:
     """The first row, unless titles stand clearly apart above the table."""
     lines = [
         _Line(number, *split_line(name, line))
@@ -89,11 +89,11 @@ def _find_header(name: str, head: list[str], interpreter: Interpreter) -> _Line:
     if not lines:
         raise UserError(f"{name} has no header. Add a first line that names the fields.")
     for index, line in enumerate(lines):
-        if interpreter.shape_of(line.cells):
+        if parser.shape_of(line.cells):
             if index and not _starts_a_table(line, lines[:index], head):
                 break
             for title in lines[:index]:
-                interpreter.findings.note("title", head[title.number - 1].strip())
+                parser.read_warnings.note("title", head[title.number - 1].strip())
             return line
     return lines[0]
 
@@ -112,7 +112,7 @@ def _starts_a_table(line: _Line, above: list[_Line], head: list[str]) -> bool:
 
 def read_rows(
     name: str, head: list[str], rest: Iterator[str], header_line: int, delimiter: str, width: int
-) -> Iterator[Row]:
+) -> Iterator[CsvRow]:
     """The rows below the header."""
     # A text may start with a space, so those are dropped only where the header has them too.
     spaced = 0 < head[header_line - 1].count(f"{delimiter} ") == width - 1
@@ -137,11 +137,11 @@ def read_rows(
                 f"{where} is not valid CSV ({error}). A field that starts with a double quote "
                 'must end with one, and write each one inside as "".'
             ) from None
-        yield Row(cells, taken.copy(), where)
+        yield CsvRow(cells, taken.copy(), where)
         taken.clear()
 
 
-def _checked_cells(row: Row, width: int, delimiter: str) -> list[str]:
+def _checked_cells(row: CsvRow, width: int, delimiter: str) -> list[str]:
     if width == 1 and len(row.cells) > 1 and len(row.lines) == 1:
         return [row.lines[0].removesuffix("\n")]  # with one column, nothing needs quotes
     if any(cell.strip() for cell in row.cells[width:]):
@@ -152,7 +152,7 @@ def _checked_cells(row: Row, width: int, delimiter: str) -> list[str]:
     return row.cells
 
 
-def _may_swallow_rows(row: Row, delimiter: str) -> bool:
+def _may_swallow_rows(row: CsvRow, delimiter: str) -> bool:
     """Whether each line of a quoted field has enough cells to be a row, were the quotes stray."""
     spanning = [cell for cell in row.cells if "\n" in cell]
     if len(spanning) != 1 or '"' in spanning[0]:  # a writer has escaped that quote

@@ -12,7 +12,7 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
-_LARGEST_FILE, _LONGEST_TOKEN = 4 << 20, 100  # bytes, characters
+_MAX_FILE, _MAX_TOKEN = 4 << 20, 100  # bytes, characters
 _CHAT_MARK = re.compile(r"<\|.+\|>")
 _SHIELD = "\ufdd0\ufdd1"  # noncharacters, which Unicode keeps for a program's own use
 
@@ -64,7 +64,7 @@ def fingerprint(tokens: list[str]) -> str:
 def read(name: str) -> list[str]:
     """A space before a token is part of it; those after it are taken for an accident."""
     path = Path(name).expanduser()
-    text = files.read_small_text(path, _LARGEST_FILE)
+    text = files.read_small_text(path, _MAX_FILE)
     if path.suffix.lower() == ".json":
         tokens = _json_list(text, path)
     else:
@@ -78,9 +78,9 @@ def read(name: str) -> list[str]:
     if not (tokens := list(dict.fromkeys(filter(None, tokens)))):
         raise UserError(f"{path} holds no tokens. Write one on each line.")
     for token in tokens:
-        if len(token) > _LONGEST_TOKEN or any(unicodedata.category(c) == "Cs" for c in token):
+        if len(token) > _MAX_TOKEN or any(unicodedata.category(c) == "Cs" for c in token):
             raise UserError(
-                f"{path}: {token[:40]!r} is no token, which is text of at most {_LONGEST_TOKEN} "
+                f"{path}: {token[:40]!r} is no token, which is text of at most {_MAX_TOKEN} "
                 "characters. Write one on each line."
             )
     return tokens

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from rwkvtrain.data.readers.findings import Kind
 from rwkvtrain.data.readers.messages import (
     REASONING_KEYS,
     Conversation,
@@ -13,11 +12,12 @@ from rwkvtrain.data.readers.messages import (
     holds_text,
     reasoning_of,
 )
+from rwkvtrain.data.readers.read_warnings import WarningKind
 from rwkvtrain.data.tokenization import templates
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Segments, Tokenizer
 
-LONGEST_CONVERSATION = 1 << 20  # characters; the rest lies far beyond any window
+MAX_CONVERSATION = 1 << 20  # characters; the rest lies far beyond any window
 _BLANK_LINES = re.compile(r"\n\s*\n")
 _OTHERS_TURNS = ("\n\nUser:", "\n\nSystem:", "\n\nTool:")
 _WRITTEN_IN_RWKV_FORM = ("role", "content", "tool_calls", "tool_call_id")
@@ -26,7 +26,7 @@ _WRITTEN_IN_RWKV_FORM = ("role", "content", "tool_calls", "tool_call_id")
 @dataclass(frozen=True)
 class Rendering:
     segments: Segments
-    left_out: list[tuple[Kind, str]] = field(default_factory=list)
+    left_out: list[tuple[WarningKind, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ def render(conversation: Conversation, tokenizer: Tokenizer) -> Rendering:
         return rwkv_form(conversation)
     assert isinstance(tokenizer, HuggingFaceTokenizer)
     renderer = templates.Renderer(tokenizer, conversation)
-    left_out: list[tuple[Kind, str]] = [("template", name) for name in renderer.left_out()]
-    return Rendering(renderer.segments(LONGEST_CONVERSATION), left_out)
+    left_out: list[tuple[WarningKind, str]] = [("template", name) for name in renderer.left_out()]
+    return Rendering(renderer.segments(MAX_CONVERSATION), left_out)
 
 
 def ask(conversation: Conversation | str, tokenizer: Tokenizer) -> list[int]:
@@ -71,7 +71,7 @@ def turn_stops(tokenizer: Tokenizer) -> Stops:
 
 def rwkv_form(conversation: Conversation) -> Rendering:
     segments: Segments = []
-    left_out: list[tuple[Kind, str]] = []
+    left_out: list[tuple[WarningKind, str]] = []
     if conversation.tools:
         segments.append((f"System: Tools: {_as_json(conversation.tools)}\n\n", False))
     answers = set(conversation.answers())

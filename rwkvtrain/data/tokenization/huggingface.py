@@ -20,11 +20,11 @@ from rwkvtrain.data.tokenization.tokenizers import Segments, UnicodeTokenizer
 
 DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
-_LONGEST_MARK = 100  # characters
+_MAX_MARK = 100  # characters
 
 
 @dataclass(frozen=True)
-class Served:
+class TransformersOverrides:
     """What transformers changes as it loads a tokenizer.json through the model's own class.
 
     Llama's class, for one, puts no space after a special token where the file would.
@@ -44,7 +44,7 @@ class HuggingFaceTokenizer(UnicodeTokenizer):
         definition: str,
         config: dict[str, Any],
         originals: dict[str, bytes] | None = None,
-        served: Served | None = None,
+        overrides: TransformersOverrides | None = None,
     ) -> None:
         """From the contents of a tokenizer.json and of its tokenizer_config.json, if any.
 
@@ -52,11 +52,11 @@ class HuggingFaceTokenizer(UnicodeTokenizer):
         """
         super().__init__()
         self.definition, self.originals = definition, originals or {}
-        self.served = served or Served()
+        self.overrides = overrides or TransformersOverrides()
         self._as_defined = self._encoder = _open(definition)
-        if self.served.steps or self.served.model_options:
-            parts = json.loads(definition) | self.served.steps
-            parts["model"] |= self.served.model_options
+        if self.overrides.steps or self.overrides.model_options:
+            parts = json.loads(definition) | self.overrides.steps
+            parts["model"] |= self.overrides.model_options
             self._encoder = _open(json.dumps(parts))
         self.vocab_size = max(self._encoder.get_vocab().values()) + 1
         self._configured_tokens = {
@@ -64,7 +64,7 @@ class HuggingFaceTokenizer(UnicodeTokenizer):
             for name in ("bos_token", "eos_token", "unk_token", "pad_token")
             if (token := config.get(name))
         }
-        self.special_tokens = self._configured_tokens | self.served.special_tokens
+        self.special_tokens = self._configured_tokens | self.overrides.special_tokens
         self.end_of_document = _end_of_document(self._encoder, self.special_tokens)
         self.start_of_document = _start_of_document(self._encoder)
         templates = config.get("chat_template") or []
@@ -86,7 +86,7 @@ class HuggingFaceTokenizer(UnicodeTokenizer):
 
     @property
     def behaviour(self) -> object:
-        changes = [self.served.steps, self.served.model_options]
+        changes = [self.overrides.steps, self.overrides.model_options]
         template_inputs = [self._templates, self.special_tokens] if self._templates else None
         return [changes, self.start_of_document, self.end_of_document, template_inputs]
 
@@ -211,7 +211,7 @@ class HuggingFaceTokenizer(UnicodeTokenizer):
         """What both texts start with, without the half of a mark that they go on to differ in."""
         shared = os.path.commonprefix([first, second])  # noqa: RUF071
         for text in (first, second):
-            for mark in self._mark_pattern.finditer(text, 0, len(shared) + _LONGEST_MARK):
+            for mark in self._mark_pattern.finditer(text, 0, len(shared) + _MAX_MARK):
                 if mark.start() < len(shared) < mark.end():
                     return shared[: mark.start()]
         return shared

@@ -9,7 +9,12 @@ from typing import Any
 
 from rwkvtrain.base import files, hub
 from rwkvtrain.base.errors import UserError, did_you_mean, first_line
-from rwkvtrain.data.tokenization.huggingface import CONFIG, DEFINITION, HuggingFaceTokenizer, Served
+from rwkvtrain.data.tokenization.huggingface import (
+    CONFIG,
+    DEFINITION,
+    HuggingFaceTokenizer,
+    TransformersOverrides,
+)
 from rwkvtrain.data.tokenization.tokenizers import (
     ByteTokenizer,
     CharTokenizer,
@@ -23,7 +28,7 @@ NEOX_REPOSITORY = "EleutherAI/pythia-70m"
 BY_VOCAB_SIZE = {256: "bytes", 50277: "neox", 50304: "neox", 65536: "world"}
 KIND_FILE = "tokenizer_kind.json"
 _FORMAT = 2
-_LARGEST_FILE = 256 << 20
+_MAX_FILE = 256 << 20
 _TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 _FILES = (
     *(DEFINITION, CONFIG, _TEMPLATE, f"{_MORE_TEMPLATES}/tool_use.jinja"),
@@ -43,7 +48,7 @@ def load(name: str) -> Tokenizer:
     if name.lower() == "neox":
         if not (found := hub.download(NEOX_REPOSITORY, DEFINITION, "--tokenizer")):
             raise UserError(f"{NEOX_REPOSITORY} has no {DEFINITION}. Pass a copy as --tokenizer.")
-        return HuggingFaceTokenizer(files.read_small_text(found, _LARGEST_FILE), {})
+        return HuggingFaceTokenizer(files.read_small_text(found, _MAX_FILE), {})
     if path.is_dir():
         return saved_in(path) or _from_folder(path)
     if path.is_file():
@@ -59,7 +64,7 @@ def save(tokenizer: Tokenizer, folder: Path) -> None:
     record: dict[str, Any] = {"format": _FORMAT, "kind": tokenizer.kind}
     if isinstance(tokenizer, HuggingFaceTokenizer):
         # Recorded, so that another version of transformers cannot change a run's tokens.
-        record["served"] = dataclasses.asdict(tokenizer.served)
+        record["served"] = dataclasses.asdict(tokenizer.overrides)
         record["originals"] = list(tokenizer.originals)
     files.write_json(folder / KIND_FILE, record)
 
@@ -74,12 +79,12 @@ def saved_in(folder: Path) -> Tokenizer | None:
     if record["kind"] != HuggingFaceTokenizer.kind:
         return _from_folder(folder)
     with _explained(path := folder / DEFINITION):
-        definition = files.read_small_text(path, _LARGEST_FILE)
+        definition = files.read_small_text(path, _MAX_FILE)
         originals = _originals(folder) if record.get("originals") else {}
         if DEFINITION not in record.get("originals", ()):
             originals.pop(DEFINITION, None)
-        served = Served(**record.get("served", {}))
-        return HuggingFaceTokenizer(definition, _config_in(folder), originals, served)
+        overrides = TransformersOverrides(**record.get("served", {}))
+        return HuggingFaceTokenizer(definition, _config_in(folder), originals, overrides)
 
 
 def _from_hub(repository: str) -> Tokenizer:
@@ -103,7 +108,7 @@ def _from_folder(folder: Path) -> Tokenizer:
 
 
 def _from_file(path: Path) -> Tokenizer:
-    text = files.read_small_text(path, _LARGEST_FILE)
+    text = files.read_small_text(path, _MAX_FILE)
     with _explained(path):
         content = json.loads(text)
         merges = path.with_name(path.name.replace("vocab.json", "merges.txt"))
@@ -133,8 +138,8 @@ def _with_its_folder(definition: str, path: Path) -> HuggingFaceTokenizer:
     if path.name not in (DEFINITION, "vocab.json"):
         return HuggingFaceTokenizer(definition, {})
     folder, config = path.parent, _config_in(path.parent)
-    served = _as_served(definition, folder) if config.get("tokenizer_class") else None
-    return HuggingFaceTokenizer(definition, config, _originals(folder), served)
+    overrides = _overrides_of(definition, folder) if config.get("tokenizer_class") else None
+    return HuggingFaceTokenizer(definition, config, _originals(folder), overrides)
 
 
 def _originals(folder: Path) -> dict[str, bytes]:
@@ -151,14 +156,14 @@ def _more_templates(folder: Path) -> list[Path]:
 def _config_in(folder: Path) -> dict[str, Any]:
     config = {}
     if (folder / CONFIG).is_file():
-        config = json.loads(files.read_small_text(folder / CONFIG, _LARGEST_FILE))
+        config = json.loads(files.read_small_text(folder / CONFIG, _MAX_FILE))
     if (folder / _TEMPLATE).is_file():
         named = {"default": folder / _TEMPLATE} | {p.stem: p for p in _more_templates(folder)}
         config["chat_template"] = {name: files.read_small_text(p) for name, p in named.items()}
     return config
 
 
-def _as_served(definition: str, folder: Path) -> Served | None:
+def _overrides_of(definition: str, folder: Path) -> TransformersOverrides | None:
     """None where only the model's own code could load it: the file then counts as it is."""
     import tokenizers
 
@@ -177,7 +182,7 @@ def _as_served(definition: str, folder: Path) -> Served | None:
         if key not in ("vocab", "merges") and (value or None) != (ours["model"].get(key) or None)
     }
     steps = {key: theirs[key] for key in _STEPS if theirs[key] != ours[key]}
-    return Served(steps, options, _special_tokens(loaded))
+    return TransformersOverrides(steps, options, _special_tokens(loaded))
 
 
 def _load_in_transformers(name: str) -> Any:
@@ -194,7 +199,7 @@ def _special_tokens(loaded: Any) -> dict[str, str]:
 def _byte_level_bpe(vocabulary: dict[str, int], merges_file: Path) -> str:
     from tokenizers import ByteLevelBPETokenizer
 
-    lines = files.read_small_text(merges_file, _LARGEST_FILE).splitlines()
+    lines = files.read_small_text(merges_file, _MAX_FILE).splitlines()
     merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
     tokenizer = ByteLevelBPETokenizer(vocabulary, merges)
     if "<|endoftext|>" in vocabulary:
@@ -209,8 +214,8 @@ def _converted(name: str, originals: dict[str, bytes]) -> Tokenizer:
         special_tokens = _special_tokens(loaded)
         config = special_tokens | {"chat_template": loaded.chat_template}
         definition = loaded.backend_tokenizer.to_str()
-        served = Served(special_tokens=special_tokens)
-        return HuggingFaceTokenizer(definition, config, originals, served)
+        overrides = TransformersOverrides(special_tokens=special_tokens)
+        return HuggingFaceTokenizer(definition, config, originals, overrides)
     except Exception as error:
         raise UserError(
             f"--tokenizer {name} does not load ({first_line(error, 160)}). Pass a "

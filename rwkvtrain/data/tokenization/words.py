@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 SMALLEST_BATCH = 1 << 16  # characters
-MOST_DISTINCT = 0.3  # beyond this share, the library's cost per text outweighs the saving
+MAX_DISTINCT = 0.3  # beyond this fraction, the library's cost per text outweighs the saving
 
 
 def encode_by_words(
@@ -25,7 +25,7 @@ def encode_by_words(
     buffers = [None, pyarrow.py_buffer(cuts), pyarrow.py_buffer(data)]
     words = pyarrow.Array.from_buffers(pyarrow.large_string(), len(cuts) - 1, buffers)
     words = words.dictionary_encode()
-    if len(words.dictionary) > MOST_DISTINCT * len(words):
+    if len(words.dictionary) > MAX_DISTINCT * len(words):
         return None
     encoded = encode(words.dictionary.to_pylist())
     ids = pyarrow.array(encoded, pyarrow.list_(pyarrow.int32())).take(words.indices)
@@ -34,7 +34,7 @@ def encode_by_words(
 
 
 def _word_ends(utf8: np.ndarray) -> np.ndarray:
-    """For each place, the end too: whether a space follows a character that is surely none."""
+    """For each position, the end too: whether a space follows a character that is surely none."""
     padded = np.concatenate([np.zeros(3, np.uint8), utf8, np.zeros(1, np.uint8)])
     third, second, last, following = (padded[i : i + len(utf8) + 1] for i in range(4))
     # Unicode's other white space begins with the bytes C2, E1, E2 or E3.

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.inference import generation
-from rwkvtrain.inference.reading import Reader
-from rwkvtrain.inference.sampling import Sampler
+from rwkvtrain.inference.prefix_cache import PrefixCache
+from rwkvtrain.inference.sampling import TokenSampler
 from rwkvtrain.models.gpt_kernels import portable_kernels
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.interface import Model
@@ -19,7 +19,7 @@ from rwkvtrain.models.interface import Model
 SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
 
 
-class Draft:
+class Generation:
     """One text, as it grows."""
 
     def __init__(self, model: Model, prompt: list[int], stops: Sequence[str], seed: int) -> None:
@@ -39,16 +39,18 @@ class Draft:
 
 
 @torch.no_grad()
-def complete(model: Model, drafts: list[Draft], most_tokens: int, options: dict[str, Any]) -> None:
+def complete(
+    model: Model, generations: list[Generation], max_new_tokens: int, options: dict[str, Any]
+) -> None:
     """`options` are a task's generation_kwargs, which are transformers' own."""
     if isinstance(model, HuggingFaceModel):
-        _with_transformers(model, drafts, most_tokens, options)
+        _with_transformers(model, generations, max_new_tokens, options)
     else:
-        _from_states(model, drafts, most_tokens, options)
+        _from_states(model, generations, max_new_tokens, options)
 
 
 def _from_states(
-    model: Model, drafts: list[Draft], most_tokens: int, options: dict[str, Any]
+    model: Model, generations: list[Generation], max_new_tokens: int, options: dict[str, Any]
 ) -> None:
     """Padding would enter a recurrent state, so each prompt is read alone. Then they go in step."""
     asked: dict[str, Any] = {name: options.get(name) or usual for name, usual in SAMPLING.items()}
@@ -56,17 +58,19 @@ def _from_states(
         asked["temperature"] = 0.0
     settings, vocab_size = Settings(**asked), model.tokenizer.vocab_size
     samplers = [
-        Sampler(draft.prompt, vocab_size, dataclasses.replace(settings, seed=draft.seed))
-        for draft in drafts
+        TokenSampler(text.prompt, vocab_size, dataclasses.replace(settings, seed=text.seed))
+        for text in generations
     ]
-    readers = [Reader(model) for _ in drafts]
-    logits = torch.stack([r.read(draft.prompt) for r, draft in zip(readers, drafts, strict=True)])
-    state = _joined([reader.state for reader in readers])
-    for step in range(1, most_tokens + 1):
+    caches = [PrefixCache(model) for _ in generations]
+    logits = torch.stack(
+        [r.prefill(text.prompt) for r, text in zip(caches, generations, strict=True)]
+    )
+    state = _joined([cache.state for cache in caches])
+    for step in range(1, max_new_tokens + 1):
         drawn = [sampler.draw(row) for sampler, row in zip(samplers, logits.cpu(), strict=True)]
-        for draft, token in zip(drafts, drawn, strict=True):
-            draft.add(token)
-        if step == most_tokens or all(draft.finished for draft in drafts):
+        for text, token in zip(generations, drawn, strict=True):
+            text.add(token)
+        if step == max_new_tokens or all(text.finished for text in generations):
             break
         output, state = model(torch.tensor(drawn, device=logits.device)[:, None], state)
         logits = output[:, -1]
@@ -82,26 +86,29 @@ def _joined(states: Sequence[Any]) -> Any:
 
 
 def _with_transformers(
-    model: HuggingFaceModel, drafts: list[Draft], most_tokens: int, options: dict[str, Any]
+    model: HuggingFaceModel,
+    generations: list[Generation],
+    max_new_tokens: int,
+    options: dict[str, Any],
 ) -> None:
     """It knows how each architecture masks padding on the left, and counts positions after it."""
-    width, device = max(len(draft.prompt) for draft in drafts), model.inner.device
-    tokens = torch.tensor([[0] * (width - len(d.prompt)) + d.prompt for d in drafts])
-    mask = torch.tensor([[0] * (width - len(d.prompt)) + [1] * len(d.prompt) for d in drafts])
+    width, device = max(len(text.prompt) for text in generations), model.inner.device
+    tokens = torch.tensor([[0] * (width - len(d.prompt)) + d.prompt for d in generations])
+    mask = torch.tensor([[0] * (width - len(d.prompt)) + [1] * len(d.prompt) for d in generations])
 
     def finished(so_far: Tensor, *_: object, **__: object) -> Tensor:
-        for draft, token in zip(drafts, so_far[:, -1].tolist(), strict=True):
-            draft.add(token)
-        return torch.tensor([draft.finished for draft in drafts], device=device)
+        for text, token in zip(generations, so_far[:, -1].tolist(), strict=True):
+            text.add(token)
+        return torch.tensor([text.finished for text in generations], device=device)
 
     if not options["do_sample"]:
         options = {name: value for name, value in options.items() if name != "temperature"}
-    torch.manual_seed(drafts[0].seed)
+    torch.manual_seed(generations[0].seed)
     generate = portable_kernels()(model.inner.generate)
     generate(
         input_ids=tokens.to(device),
         attention_mask=mask.to(device),
-        max_new_tokens=most_tokens,
+        max_new_tokens=max_new_tokens,
         stopping_criteria=[finished],
         pad_token_id=0,
         use_cache=True,

@@ -8,20 +8,20 @@ import numpy as np
 
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import RunError, UserError
-from rwkvtrain.inference.benchmarks.answerer import Answerer
+from rwkvtrain.inference.benchmarks.lm_eval_model import LmEvalModel
 from rwkvtrain.inference.benchmarks.tasks import described
 
 _BOOTSTRAP_SAMPLES = 100_000  # as lm-eval's own command
 
 
 def run(
-    answerer: Answerer, tasks: dict[str, Any], limit: int | None
+    lm: LmEvalModel, tasks: dict[str, Any], limit: int | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """(lm-eval's `results`, what is needed to repeat them)."""
-    answerer.unseen.clear()
+    lm.unseen.clear()
     try:
         found = lm_eval.evaluate(
-            lm=answerer,
+            lm=lm,
             task_dict=tasks,
             limit=limit,
             log_samples=False,
@@ -37,14 +37,14 @@ def run(
             f"lm-eval failed on these tasks ({described(error)}). Check that the fields and "
             "metrics in their YAML files exist."
         ) from error
-    if answerer.unseen:
-        commonest = "".join(character for character, _ in answerer.unseen.most_common(20))
+    if lm.unseen:
+        commonest = "".join(character for character, _ in lm.unseen.most_common(20))
         console.warn(f"The vocabulary lacks characters of the tasks, such as {commonest!r}.")
     protocol = {
         "lm_eval": lm_eval.__version__,
         "limit": limit,
-        "window": answerer.window or None,
-        "document_window": answerer.document_window,
+        "window": lm.window or None,
+        "document_window": lm.document_window,
         **{key: found[key] for key in ("versions", "n-shot", "n-samples")},
     }
     return _plain(found["results"]), _plain(protocol)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.sections import READING
+from rwkvtrain.config.sections import DATA_VERSION
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import keys
-from rwkvtrain.models.io.labels import Label
+from rwkvtrain.models.io.headers import Header
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Export:
     dtype: torch.dtype
     tokenizer: Tokenizer | None
     ctx_len: int
-    reading: int = READING
+    data_version: int = DATA_VERSION
     q8_0: bool = False  # for GGUF's large matrices; `dtype` then serves where that does not fit
 
     def weights(self) -> keys.Weights:
@@ -32,12 +32,18 @@ class Export:
     def converted(self, weights: keys.Weights) -> keys.Weights:
         return {name: converted(name, value, self.dtype) for name, value in weights.items()}
 
-    def label(self, packed: str = "") -> Label:
+    def header(self, packed: str = "") -> Header:
         spec, adapter = self.model.spec, self.model.adapter
         if not adapter:
-            return Label(spec, self.ctx_len, self.reading, packed)
-        return Label(
-            spec, self.ctx_len, self.reading, packed, adapter.base, adapter.base_hash, adapter.alpha
+            return Header(spec, self.ctx_len, self.data_version, packed)
+        return Header(
+            spec,
+            self.ctx_len,
+            self.data_version,
+            packed,
+            adapter.base,
+            adapter.base_hash,
+            adapter.alpha,
         )
 
 

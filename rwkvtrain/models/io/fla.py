@@ -79,8 +79,8 @@ def read(name: str, config: dict[str, Any], weights: Weights) -> Weights:
             )
     weights = dict(weights)
     for key in [key for key in weights if key.endswith(".attn.x_x")]:  # fla's first layout
-        shares = zip("rwkvag", weights.pop(key), strict=False)
-        weights |= {key.removesuffix("x") + letter: share.clone() for letter, share in shares}
+        mixes = zip("rwkvag", weights.pop(key), strict=False)
+        weights |= {key.removesuffix("x") + letter: mix.clone() for letter, mix in mixes}
     bonus = weights.get("model.layers.0.attn.r_k")
     return from_fla(weights, bonus.shape[-1] if bonus is not None and bonus.ndim == 2 else 64)
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.models.families import family_of
 from rwkvtrain.models.io import contents, gguf_vocabulary, keys
 from rwkvtrain.models.io.contents import Export
-from rwkvtrain.models.spec import GPT, RWKV6, RWKV7, ModelSpec
+from rwkvtrain.models.spec import RWKV6, RWKV7, ModelSpec
 
-_ARCHITECTURES = {RWKV6: "rwkv6", RWKV7: "rwkv7"}
 _ANY_LENGTH = 1 << 20  # llama.cpp wants a context length, and a recurrent model has none
 _FILE_TYPES = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "BF16": "MOSTLY_BF16", "Q8_0": "MOSTLY_Q8_0"}
 _TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -38,19 +38,15 @@ _INNER = {
     "ffn.time_maa_k": "channel_mix_lerp_k",
     "ffn.time_maa_r": "channel_mix_lerp_r",
 }
-# The shares of the token before are one tensor there, in this order.
-_SHARES = {RWKV6: ("time_maa_", "wkvrg"), RWKV7: ("x_", "rwkvag")}
+# The token shift's weights are one tensor there, in this order.
+_TIME_MIXES = {RWKV6: ("time_maa_", "wkvrg"), RWKV7: ("x_", "rwkvag")}
 
 
 def check(export: Export) -> None:
     spec, instead = export.model.spec, "Name a .pth file as --output"
-    if spec.family == GPT:
-        raise UserError(
-            "Only RWKV-6 and 7 are written as GGUF. Export this model to a folder, and run "
-            "llama.cpp's `convert_hf_to_gguf.py FOLDER --outfile model.gguf` on that."
-        )
-    if spec.family not in _ARCHITECTURES:
-        raise UserError(f"llama.cpp runs RWKV-6 and 7, but not {spec.model_type}. {instead}.")
+    if not (family := family_of(spec)).gguf_architecture:
+        usual = f"llama.cpp runs RWKV-6 and 7, but not {spec.model_type}. {instead}."
+        raise UserError(family.not_in_gguf or usual)
     if export.model.adapter:
         raise UserError("A .gguf file holds a whole model. Leave out --adapter apart.")
     if spec.tuned_state:
@@ -75,7 +71,7 @@ def write(export: Export, path: Path) -> None:
             "for GPUs, and for RWKV-7 those with AVX-512, are made for heads of 64 or 128."
         )
     kind = "Q8_0" if export.q8_0 else _TYPES[export.dtype]
-    with closing(gguf.GGUFWriter(path, _ARCHITECTURES[spec.family])) as writer:
+    with closing(gguf.GGUFWriter(path, family_of(spec).gguf_architecture)) as writer:
         writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[kind]])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_sizes(writer, spec)
@@ -103,9 +99,9 @@ def _add_sizes(writer: Any, spec: ModelSpec) -> None:
     writer.add_head_count(0)
     writer.add_layer_norm_eps(1e-5)
     if spec.family == RWKV7:
-        decay, rate, values, gate = spec.ranks
+        decay, iclr, values, gate = spec.ranks
         writer.add_decay_lora_rank(decay)
-        writer.add_iclr_lora_rank(rate)
+        writer.add_iclr_lora_rank(iclr)
         writer.add_value_residual_mix_lora_rank(values)
         writer.add_gate_lora_rank(gate)
     else:
@@ -117,10 +113,10 @@ def _add_sizes(writer: Any, spec: ModelSpec) -> None:
 
 def _tensors(weights: keys.Weights, spec: ModelSpec) -> Iterator[tuple[str, Tensor, bool]]:
     """Each with llama.cpp's name and shape, and whether it is one of the large matrices."""
-    start, letters = _SHARES[spec.family]
+    start, letters = _TIME_MIXES[spec.family]
     for block in range(spec.n_layer):
-        shares = [weights.pop(f"blocks.{block}.att.{start}{letter}") for letter in letters]
-        weights[f"blocks.{block}.att.lerp_fused"] = torch.stack(shares)
+        mixes = [weights.pop(f"blocks.{block}.att.{start}{letter}") for letter in letters]
+        weights[f"blocks.{block}.att.lerp_fused"] = torch.stack(mixes)
     if spec.family == RWKV7:  # never used, but looked for
         for digit in "012":
             weights[f"blocks.0.att.v{digit}"] = torch.zeros_like(weights[f"blocks.0.att.a{digit}"])

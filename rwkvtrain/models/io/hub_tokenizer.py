@@ -8,9 +8,9 @@ from rwkvtrain.base import console
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.models.families import family_of
 from rwkvtrain.models.io.contents import Export
 from rwkvtrain.models.io.rwkv_text import BYTE_KINDS, CHAT_TEMPLATE, END_OF_TEXT
-from rwkvtrain.models.spec import GPT
 
 Trie = dict[str, Any]  # by the next character; "" marks the end of a token
 
@@ -18,7 +18,7 @@ Trie = dict[str, Any]  # by the next character; "" marks the end of a token
 def write(export: Export, folder: Path) -> None:
     spec, tokenizer = export.model.spec, export.tokenizer
     usual = vocabulary.BY_VOCAB_SIZE.get(spec.vocab_size, "")
-    if not tokenizer and spec.family != GPT and usual in BYTE_KINDS:
+    if not tokenizer and family_of(spec).is_native and usual in BYTE_KINDS:
         tokenizer = vocabulary.load(usual)
     if not tokenizer:
         console.warn("The model records no tokenizer, so the folder has none. Pass --tokenizer.")

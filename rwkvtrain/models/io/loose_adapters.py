@@ -9,16 +9,16 @@ import torch
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.sections import READING
+from rwkvtrain.config.sections import DATA_VERSION
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.models.huggingface import HuggingFaceModel
-from rwkvtrain.models.interface import Model, is_transposed
-from rwkvtrain.models.io import fla, keys
-from rwkvtrain.models.io.labels import Label
+from rwkvtrain.models import building
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.io import hub_layouts, keys
+from rwkvtrain.models.io.headers import Header
 from rwkvtrain.models.io.stored import StoredModel, address
-from rwkvtrain.models.spec import GPT, RWKV7, Adapter, ModelSpec
-from rwkvtrain.models.stack import LanguageModel
+from rwkvtrain.models.linear import matrix_of
+from rwkvtrain.models.spec import Adapter, ModelSpec
 
 PEFT_PREFIX = "base_model.model."
 _LORA = re.compile(r"(?P<layer>.+)\.lora_(?P<half>[AB])(\.default)?\.weight")
@@ -30,7 +30,7 @@ class LooseAdapter:
     name: str
     path: Path
     weights: keys.Weights  # under the file's names
-    label: Label | None = None  # only our own exports have one
+    header: Header | None = None  # only our own exports have one
     # What a peft folder says:
     configured_base: str | None = None
     configured_rank: int | None = None
@@ -39,11 +39,11 @@ class LooseAdapter:
 
     @property
     def base(self) -> str | None:
-        return self.configured_base or (self.label.base if self.label else None)
+        return self.configured_base or (self.header.base if self.header else None)
 
     @property
     def base_hash(self) -> str:
-        return self.label.base_hash if self.label else ""
+        return self.header.base_hash if self.header else ""
 
     @property
     def what(self) -> str:
@@ -70,16 +70,16 @@ def on_base(found: LooseAdapter, base: StoredModel) -> StoredModel:
         state=bool(state),
         deeper_bases=base.lineage[1:],
     )
-    spec, label = base.spec, found.label
+    spec, header = base.spec, found.header
     if state:
         spec = dataclasses.replace(spec, tuned_state=True)
     # The base's file may not tell RWKV-4 from SpikeGPT. peft knows only the first.
     is_known = base.recorded or found.configured_alpha is not None
-    if label and not base.recorded and label.spec in spec.readings():
-        spec, is_known = label.spec, True
+    if header and not base.recorded and header.spec in spec.variants():
+        spec, is_known = header.spec, True
     path, tokenizer = found.path, found.tokenizer
-    if label and label.files:
-        path = label.unpacked(path)
+    if header and header.files:
+        path = header.unpacked(path)
         tokenizer = vocabulary.saved_in(path.parent)
     return StoredModel(
         found.name,
@@ -88,10 +88,10 @@ def on_base(found: LooseAdapter, base: StoredModel) -> StoredModel:
         spec,
         recorded=is_known,
         tokenizer=tokenizer or base.tokenizer,
-        ctx_len=label.ctx_len if label else base.ctx_len,
+        ctx_len=header.ctx_len if header else base.ctx_len,
         adapter=adapter,
         base=base,
-        reading=label.reading if label else READING,
+        data_version=header.data_version if header else DATA_VERSION,
         loose_adapter=True,
     )
 
@@ -103,11 +103,7 @@ def _under_our_names(found: LooseAdapter, spec: ModelSpec) -> keys.Weights:
             "adapter_model.safetensors, beside its adapter_config.json."
         )
     weights = {key.removeprefix(PEFT_PREFIX): value for key, value in found.weights.items()}
-    if spec.family == GPT:
-        return weights
-    if spec.family == RWKV7 and any(key.startswith("model.layers.") for key in weights):
-        return fla.from_fla(weights, spec.head_size)
-    return keys.unwrapped({keys.from_transformers(key): value for key, value in weights.items()})
+    return hub_layouts.from_hub(weights, spec)
 
 
 def _lora(
@@ -116,27 +112,20 @@ def _lora(
     """The weights as a model has them, and the layers that they are for unless that is all."""
     if not weights:
         return {}, ()
-    model = _skeleton(base.innermost)
+    model = building.on_meta_device(base.innermost.spec, base.innermost.paths[0].parent)
     layers, lora, targets = model.linear_layers(), {}, set()
     for key, value in weights.items():
         match = _LORA.fullmatch(key)
         if not match or match["layer"] not in layers:
             raise _no_place_for(key, found, base, model)
         layer, is_first = layers[match["layer"]], match["half"] == "A"
-        outputs, inputs = (layer.weight.T if is_transposed(layer) else layer.weight).shape
+        outputs, inputs = matrix_of(layer).shape
         width = inputs if is_first else outputs
         if value.ndim != 2 or value.shape[1 if is_first else 0] != width:
             raise _misfit(found, base, f"{key} is {tuple(value.shape)}, for a width of {width}")
         lora[f"{match['layer']}.lora_{match['half']}.default.weight"] = value
         targets.add(match["layer"])
     return lora, () if targets == layers.keys() else tuple(n for n in layers if n in targets)
-
-
-def _skeleton(base: StoredModel) -> Model:
-    with torch.device("meta"):
-        if base.spec.family == GPT:
-            return HuggingFaceModel.from_config(base.spec, base.paths[0].parent)
-        return LanguageModel(base.spec)
 
 
 def _rank(found: LooseAdapter, lora: keys.Weights) -> int:
@@ -154,8 +143,8 @@ def _rank(found: LooseAdapter, lora: keys.Weights) -> int:
 def _alpha(found: LooseAdapter, rank: int) -> float:
     if found.configured_alpha is not None:
         return found.configured_alpha
-    if found.label:
-        return found.label.alpha
+    if found.header:
+        return found.header.alpha
     if rank:
         console.warn(
             f"{found.name} does not record its alpha, so the default is assumed: {2 * rank}, twice "

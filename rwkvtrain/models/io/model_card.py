@@ -9,10 +9,11 @@ from rwkvtrain import __version__
 from rwkvtrain.base import console, files, hub
 from rwkvtrain.base.provenance import Provenance
 from rwkvtrain.config.sections import NF4
+from rwkvtrain.models.families import family_of
 from rwkvtrain.models.io.contents import Export
 from rwkvtrain.models.io.stacking import stages
 from rwkvtrain.models.io.stored import StoredModel, address
-from rwkvtrain.models.spec import GPT, RWKV7
+from rwkvtrain.models.spec import RWKV7
 
 NAME = "README.md"
 _SOURCES = {"data_file": "Training", "valid_file": "Validation", "test_file": "Test"}
@@ -28,7 +29,7 @@ _SCORES = {
     "test_ppl": "Test perplexity",
     "test_bits_per_byte": "Test bits per byte",
 }
-_MOST_SOURCES = 10
+_MAX_SOURCES = 10
 
 
 def write(stored: StoredModel, export: Export, folder: Path) -> None:
@@ -40,9 +41,9 @@ def write(stored: StoredModel, export: Export, folder: Path) -> None:
         library_name="peft" if is_apart else "transformers",
         pipeline_tag="text-generation",
         base_model=_repository(base),
-        tags=["rwkvtrain", *(["rwkv"] * (spec.family != GPT)), *(["lora"] * is_apart)],
+        tags=["rwkvtrain", *family_of(spec).hub_tags, *(["lora"] * is_apart)],
     )
-    kind = type(export.model.network).__name__ if spec.family == GPT else spec.model_type
+    kind = spec.model_type if family_of(spec).is_native else export.model.architecture
     title = f"{kind}, {spec.n_layer} × {spec.n_embd}"
     sections = [
         f"---\n{data.to_yaml()}\n---",
@@ -67,8 +68,8 @@ def _base_of(stored: StoredModel, run: Provenance | None) -> tuple[str | None, s
 def _repository(name: str | None) -> str | None:
     if cached := re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/", name or ""):
         return f"{cached[1]}/{cached[2]}"
-    place = hub.split_id(name) if name else None
-    return place[0] if place else None
+    hub_id = hub.split_id(name) if name else None
+    return hub_id[0] if hub_id else None
 
 
 def _origin(
@@ -150,9 +151,9 @@ def _data(run: Provenance) -> str:
     for flag, title in _SOURCES.items():
         sources = run.settings.get(flag) or []
         sources = sources if isinstance(sources, list) else [sources]
-        parts = [_public(str(source)) for source in sources[:_MOST_SOURCES]]
-        if len(sources) > _MOST_SOURCES:
-            parts.append(f"{len(sources) - _MOST_SOURCES:,} more")
+        parts = [_public(str(source)) for source in sources[:_MAX_SOURCES]]
+        if len(sources) > _MAX_SOURCES:
+            parts.append(f"{len(sources) - _MAX_SOURCES:,} more")
         if flag == "valid_file" and not sources and run.settings.get("valid_fraction"):
             parts.append("held out from the training data")
         if fingerprint := run.data.get(flag):

@@ -5,20 +5,17 @@ from dataclasses import replace
 
 import torch
 
-from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import NF4, ModelConfig, RuntimeConfig
 from rwkvtrain.data import loading
 from rwkvtrain.data.readers.english import english_text
 from rwkvtrain.data.rows import Rows, ScoringWindows
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.models import adapters, nf4
-from rwkvtrain.models.huggingface import HuggingFaceModel
+from rwkvtrain.models import adapters, building, nf4, quantization
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import probe, weights
 from rwkvtrain.models.io.weights import StoredModel
-from rwkvtrain.models.spec import GPT, ModelSpec
-from rwkvtrain.models.stack import LanguageModel
+from rwkvtrain.models.spec import ModelSpec
 
 
 def read_stored(config: ModelConfig) -> StoredModel:
@@ -39,7 +36,7 @@ def check_flags(config: ModelConfig, spec: ModelSpec) -> None:
                 f"--{name} is {asked}, but {config.load_model} has {found}. "
                 "Leave the flag out: sizes are read from the file."
             )
-    if not any(reading.agrees_with(config) for reading in spec.readings()):
+    if not any(variant.agrees_with(config) for variant in spec.variants()):
         asked = " ".join(filter(None, (config.model_type, config.spike_embedding)))
         raise UserError(
             f"{config.load_model} is {spec.model_type}, and cannot be read as {asked}. "
@@ -64,7 +61,7 @@ def open_stored(
     rows: Callable[[], Rows | None],
     keep_adapter: bool = False,
 ) -> Model:
-    """The model under the reading that `rows` bears out, still mapped from its files.
+    """The model in the variant that scores best on `rows`, still mapped from its files.
 
     In four bits, as asked or as its adapter was trained, it keeps that adapter apart.
     """
@@ -73,23 +70,14 @@ def open_stored(
         nf4.library()  # if it is missing, say so before any wait
     spec = stored.spec
     if not stored.adapter:
-        spec = probe.choose_reading(stored, config, runtime, device, rows)
-    elif not stored.recorded and len(spec.readings()) > 1:  # nor does its base tell the reading
-        spec = probe.choose_reading(stored.innermost, config, runtime, device, rows)
+        spec = probe.choose_variant(stored, config, runtime, device, rows)
+    elif not stored.recorded and len(spec.variants()) > 1:  # nor does its base tell the variant
+        spec = probe.choose_variant(stored.innermost, config, runtime, device, rows)
     model = _assemble(stored, spec, keep_adapter or in_four_bits)
     if in_four_bits:
-        quantize(model, device)
+        quantization.quantize(model, device)
     model.configure(runtime)
     return model
-
-
-def quantize(model: Model, device: torch.device) -> None:
-    model.quantize(device)
-    size = model.quantized_size
-    console.say(
-        f"In four bits: {size:,} of {model.size:,} weights, in "
-        f"{console.size(size * nf4.BYTES_PER_WEIGHT)}"
-    )
 
 
 def _assemble(stored: StoredModel, spec: ModelSpec, keep_adapter: bool = False) -> Model:
@@ -102,27 +90,15 @@ def _assemble(stored: StoredModel, spec: ModelSpec, keep_adapter: bool = False) 
         if not keep_adapter:
             adapters.merge(model)
         return model
-    if spec.family == GPT:
-        return HuggingFaceModel.from_folder(spec, stored.paths[0].parent)
-    return LanguageModel.from_weights(spec, stored.weights)
-
-
-def new_model(spec: ModelSpec, config: ModelConfig) -> Model:
-    if spec.family == GPT:
-        return HuggingFaceModel.from_scratch(spec, config)
-    return LanguageModel.from_scratch(spec, config.seed)
-
-
-def kind_of(model: Model) -> str:
-    return type(model.network).__name__ if model.spec.family == GPT else model.spec.reading
+    return building.from_files(spec, stored.weights, stored.paths[0].parent)
 
 
 def describe(model: Model) -> str:
-    spec, size = model.spec, model.size
+    spec, size = model.spec, quantization.weight_count(model)
     shape = f"{spec.n_layer} x {spec.n_embd}, vocabulary {spec.vocab_size:,}"
     trained = sum(parameter.numel() for parameter in model.trained().values())
-    share = f", of which {trained:,} are trained" if model.adapter else ""
-    return f"{kind_of(model)}, {shape}, {size:,} parameters{share}"
+    trained_part = f", of which {trained:,} are trained" if model.adapter else ""
+    return f"{model.architecture}, {shape}, {size:,} parameters{trained_part}"
 
 
 def english_rows(tokenizer: Tokenizer) -> Rows:

@@ -9,10 +9,9 @@ from typing import Any
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.models import adapters, hf_config
-from rwkvtrain.models.io import fla, keys, labels, tensor_files
+from rwkvtrain.models.io import headers, hub_layouts, keys, tensor_files
 from rwkvtrain.models.io.contents import Export
 from rwkvtrain.models.io.loose_adapters import PEFT_PREFIX, LooseAdapter
-from rwkvtrain.models.spec import GPT, RWKV7
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -59,7 +58,7 @@ def read(name: str, folder: Path, base_is_named: bool) -> LooseAdapter:
         name,
         path,
         weights,
-        labels.read(path, metadata),
+        headers.read(path, metadata),
         configured_base=str(config.get("base_model_name_or_path") or ""),
         configured_rank=rank,
         # rsLoRA divides by the root of the rank, where plain LoRA divides by the rank.
@@ -68,20 +67,16 @@ def read(name: str, folder: Path, base_is_named: bool) -> LooseAdapter:
 
 
 def write(export: Export, folder: Path) -> None:
-    model, weights = export.model, export.weights()
+    model, weights = export.model, hub_layouts.to_hub(export.weights(), export.model.spec)
     assert model.adapter
-    if model.spec.family == RWKV7:
-        weights = fla.to_fla(weights, model.spec.head_size)
-    elif model.spec.family != GPT:
-        weights = {keys.to_transformers(key): value for key, value in weights.items()}
     config = adapters.lora_config(model, model.adapter)
     config.task_type, config.base_model_name_or_path = "CAUSAL_LM", model.adapter.base
     config.target_modules = sorted({key.partition(".lora_")[0] for key in weights})
     config.save_pretrained(folder)
     named = {PEFT_PREFIX + key: value for key, value in export.converted(weights).items()}
     # Only the config names the base, so that there is one place to change it.
-    label = dataclasses.replace(export.label(), base="")
-    tensor_files.write_safetensors(folder / WEIGHTS[0], named, label.as_metadata())
+    header = dataclasses.replace(export.header(), base="")
+    tensor_files.write_safetensors(folder / WEIGHTS[0], named, header.as_metadata())
 
 
 def _compare_targets(name: str, config: dict[str, Any], weights: keys.Weights) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from rwkvtrain.base import files
 from rwkvtrain.base.provenance import Provenance, of_model
 from rwkvtrain.base.run_record import MODEL
-from rwkvtrain.config.sections import READING
+from rwkvtrain.config.sections import DATA_VERSION
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.io import keys
@@ -27,12 +27,12 @@ class StoredModel:
     paths: list[Path]
     weights: keys.Weights  # mapped from the files; a GPT-style model's are left to transformers
     spec: ModelSpec
-    recorded: bool = False  # otherwise the keys may allow several readings, and `spec` is one
+    recorded: bool = False  # otherwise the keys may allow several variants, and `spec` is one
     tokenizer: Tokenizer | None = None
     ctx_len: int | None = None
     adapter: Adapter | None = None  # with one, `weights` are only its own
     base: "StoredModel | None" = None
-    reading: int = READING  # of the data that it was trained on here
+    data_version: int = DATA_VERSION  # of the data that it was trained on here
     loose_adapter: bool = False  # a peft folder or a lone file, as opposed to a run's folder
     sha256: list[str] | None = None  # of `paths`, if they were just checked
 

@@ -12,16 +12,17 @@ import torch
 from rwkvtrain.base import checksums, console, files, hub
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.base.run_record import MODEL, RunRecord
-from rwkvtrain.config.sections import FIRST_READING
+from rwkvtrain.config.sections import FIRST_DATA_VERSION
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.huggingface import CONFIG as TOKENIZER_CONFIG
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import hf_config, huggingface
+from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import (
     fla,
+    headers,
     keys,
-    labels,
     loose_adapters,
     peft_folder,
     rwkv_text,
@@ -29,7 +30,7 @@ from rwkvtrain.models.io import (
 )
 from rwkvtrain.models.io.loose_adapters import LooseAdapter
 from rwkvtrain.models.io.stored import StoredModel, address
-from rwkvtrain.models.spec import GPT, Adapter, Base, ModelSpec
+from rwkvtrain.models.spec import Adapter, Base, ModelSpec
 
 FORMAT = 3
 _SUFFIXES = (".pth", ".pt", ".safetensors")
@@ -89,15 +90,15 @@ def write_record(
     tokenizer: Tokenizer,
     shards: dict[str, Any],
     step: int,
-    reading: int,
+    data_version: int,
 ) -> None:
     """What makes a folder of weights a model that opens without flags."""
     record = {"format": FORMAT, "model_type": model.spec.model_type, "ctx_len": ctx_len}
     record |= {"spec": dataclasses.asdict(model.spec), "weights": list(shards), "step": step}
-    record["reading"] = reading
+    record["reading"] = data_version
     if model.adapter:
         record["adapter"] = dataclasses.asdict(model.adapter)
-    elif isinstance(model, huggingface.HuggingFaceModel):
+    else:
         model.write_configs(folder, torch.float32, tokenizer)
         model.write_index(folder, shards)
     files.write_json(folder / MODEL, record)
@@ -211,18 +212,17 @@ def _read_ours(name: str, folder: Path, search: _BaseSearch, checked: bool) -> S
         recorded=True,
         tokenizer=tokenizer,
         ctx_len=ctx_len,
-        reading=record.get("reading", FIRST_READING),
+        data_version=record.get("reading", FIRST_DATA_VERSION),
         sha256=sums,
     )
     if adapter:
         base = _find_base(name, adapter.bases, search)
         own = tensor_files.read_all(paths)
         return dataclasses.replace(found, adapter=adapter.on(base.lineage), weights=own, base=base)
-    if spec.family == GPT:
+    if not family_of(spec).is_native:
         return found
-    return dataclasses.replace(
-        found, weights=keys.checked(name, tensor_files.read_all(paths), spec)
-    )
+    weights = keys.checked(name, tensor_files.read_all(paths), spec)
+    return dataclasses.replace(found, weights=weights)
 
 
 def _refuse_damage(folder: Path, paths: list[Path]) -> None:
@@ -276,23 +276,23 @@ def _find_base(name: str, bases: Sequence[Base], search: _BaseSearch) -> StoredM
 
 def _read_lone_file(name: str, path: Path, search: _BaseSearch) -> StoredModel:
     weights, metadata = tensor_files.read_with_metadata(path)
-    label = labels.read(path, metadata)
+    header = headers.read(path, metadata)
     if loose_adapters.is_adapter(weights):
-        return _on_its_base(LooseAdapter(name, path, weights, label), search)
-    if not label:
+        return _on_its_base(LooseAdapter(name, path, weights, header), search)
+    if not header:
         weights = keys.unwrapped(weights)
         spec = keys.spec_of(name, weights)
         return StoredModel(name, [path], keys.checked(name, weights, spec), spec)
-    link = label.unpacked(path)
+    link = header.unpacked(path)
     return StoredModel(
         name,
         [link],
-        {} if label.spec.family == GPT else keys.checked(name, weights, label.spec),
-        label.spec,
+        keys.checked(name, weights, header.spec) if family_of(header.spec).is_native else {},
+        header.spec,
         recorded=True,
         tokenizer=vocabulary.saved_in(link.parent),
-        ctx_len=label.ctx_len,
-        reading=label.reading,
+        ctx_len=header.ctx_len,
+        data_version=header.data_version,
     )
 
 

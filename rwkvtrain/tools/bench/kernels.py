@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rwkvtrain.ops import catalogue, reference
 from rwkvtrain.ops.backend import Backend, outputs_of
-from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, SQUARED_RELU, WKV4, Kind, Op
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, SQUARED_RELU, WKV4, InputKind, Op
 from rwkvtrain.ops.compiled import CompiledBackend
 from rwkvtrain.tools.bench.timing import Work, race
 
@@ -52,18 +52,18 @@ def measure(
 
 def bytes_moved(op: Op, inputs: list[Tensor]) -> int:
     """What forward and backward cannot avoid reading and writing."""
-    stream = inputs[-1].numel() * 4
+    residual = inputs[-1].numel() * 4
     if op is DROPOUT:
-        return 4 * stream
+        return 4 * residual
     if op.output_type:  # the norm and mixes of the stream
-        return 4 * stream + 2 * op.size * inputs[-1].numel() * op.output_type.itemsize
-    sequence, count = inputs[-1].nbytes, op.kinds.count(Kind.SEQUENCE)
+        return 4 * residual + 2 * op.size * inputs[-1].numel() * op.output_type.itemsize
+    sequence, count = inputs[-1].nbytes, op.kinds.count(InputKind.SEQUENCE)
     if op.by_head:
-        outputs = stream if op.state_rows else op.outputs * sequence
+        outputs = residual if op.state_rows else op.outputs * sequence
         return 3 * sum(tensor.nbytes for tensor in inputs[1:]) + 2 * outputs
     if op is CROSS_ENTROPY:
         return 2 * sequence
-    return 3 * count * sequence + (3 * stream if Kind.STREAM in op.kinds else 2 * sequence)
+    return 3 * count * sequence + (3 * residual if InputKind.RESIDUAL in op.kinds else 2 * sequence)
 
 
 class ClassicWkv(torch.autograd.Function):
@@ -71,10 +71,12 @@ class ClassicWkv(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, backend: CompiledBackend, *inputs: Tensor) -> Tensor:
-        wide = [tensor.float().contiguous() for tensor in inputs]
-        backend.launch(CLASSIC, "forward", wide[-1], [*wide, output := torch.empty_like(wide[-1])])
+        in_fp32 = [tensor.float().contiguous() for tensor in inputs]
+        backend.launch(
+            CLASSIC, "forward", in_fp32[-1], [*in_fp32, output := torch.empty_like(in_fp32[-1])]
+        )
         ctx.backend = backend
-        ctx.save_for_backward(*wide)
+        ctx.save_for_backward(*in_fp32)
         return output.to(inputs[-1].dtype)
 
     @staticmethod

@@ -7,19 +7,18 @@ from torch.profiler import ProfilerActivity, profile
 
 from rwkvtrain.base import hardware
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.tools.bench.steps import random_batch
 
 
 def saved_bytes(model: LanguageModel, settings: Settings, device: torch.device) -> int:
-    batch, dtype = random_batch(settings), hardware.DTYPES[settings.precision]
-    inputs, targets = (tensor.to(device) for tensor in batch)
+    batch, dtype = random_batch(settings).to(device), hardware.DTYPES[settings.precision]
     model.grad_cp = settings.grad_cp
 
     def forward() -> object:
         with torch.autocast(device.type, dtype, dtype != torch.float32):
-            return Objective(model)(inputs, targets)
+            return NextTokenObjective(model)(batch)
 
     gc.collect()  # or an earlier graph may be freed during this one
     if device.type == "cuda":

@@ -10,19 +10,21 @@ from rwkvtrain.base import console, hardware
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.base import StepResult
 from rwkvtrain.engine.capture import start_graphs
-from rwkvtrain.engine.feed import StepData
 from rwkvtrain.engine.optimizers import make_optimizer, parameter_groups
+from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.models import hub_kernels
+from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.families import family_of, new_spec
-from rwkvtrain.models.interface import is_low_rank
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.linear import is_low_rank
+from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.models.stack import LanguageModel
+from rwkvtrain.planning.workload import matrices_of
 from rwkvtrain.tools.bench.timing import Work
 
-RATE = 1e-5
+LR = 1e-5
 
 
 def live_model(settings: Settings, device: torch.device) -> LanguageModel:
@@ -30,6 +32,7 @@ def live_model(settings: Settings, device: torch.device) -> LanguageModel:
     torch.manual_seed(0)
     with device:
         model = LanguageModel(new_spec(settings.model, 256))
+    nn.init.normal_(model.emb.weight)
     for name, parameter in model.named_parameters():
         if is_low_rank(name):
             nn.init.uniform_(parameter, -0.05, 0.05)
@@ -43,21 +46,20 @@ def live_model(settings: Settings, device: torch.device) -> LanguageModel:
     return model
 
 
-def random_batch(settings: Settings) -> tuple[Tensor, Tensor]:
-    inputs, targets = torch.randint(256, (2, settings.batch_size, settings.ctx_len))
-    return inputs, targets
+def random_batch(settings: Settings) -> Batch:
+    return Batch.random(settings.batch_size, settings.ctx_len, vocab_size=256)
 
 
 def matrix_shapes(settings: Settings) -> list[torch.Size]:
     with torch.device("meta"):
         model = LanguageModel(new_spec(settings.model, 256))
-    return [matrix.shape for matrix in model.matrices()]
+    return [matrix.shape for matrix in matrices_of(model)]
 
 
 @contextmanager
 def our_step(settings: Settings, device: torch.device) -> Iterator[Callable[[], StepResult]]:
     """The very step that `finetune` takes on one process."""
-    objective = Objective(live_model(settings, device), settings.logit_penalty)
+    objective = NextTokenObjective(live_model(settings, device), settings.logit_penalty)
     tokens = settings.batch_size * settings.ctx_len
     data = StepData([random_batch(settings)], tokens, tokens)
     config = (
@@ -65,9 +67,13 @@ def our_step(settings: Settings, device: torch.device) -> Iterator[Callable[[], 
     )
     with start_engine(objective, settings, config, World(), device) as engine:
         graphs = start_graphs(engine, settings)
-        if device.type == "cuda" and settings.cuda_graphs != "off" and not engine.trainee.captured:
+        if (
+            device.type == "cuda"
+            and settings.cuda_graphs != "off"
+            and not engine.train_module.captured
+        ):
             console.warn(graphs)
-        yield lambda: engine.train_step(data, RATE)
+        yield lambda: engine.train_step(data, LR)
 
 
 def ceiling_step(settings: Settings, device: torch.device) -> Work:
@@ -76,12 +82,12 @@ def ceiling_step(settings: Settings, device: torch.device) -> Work:
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     optimizer = make_optimizer(
-        parameter_groups(model, settings), settings.with_choices(lr_init=RATE)
+        parameter_groups(model, settings), settings.with_choices(lr_init=LR)
     ).inner
     tokens = settings.batch_size * settings.ctx_len
     layers = []
     rows: dict[int, Tensor] = {}
-    for matrix in model.matrices():
+    for matrix in matrices_of(model):
         weight = matrix.detach().to(dtype)
         if dtype != torch.float32 and len(weight) % 8:  # padded, as our head is
             weight = nn.functional.pad(weight, (0, 0, 0, -len(weight) % 64))
@@ -108,8 +114,8 @@ def transformers_step(settings: Settings, device: torch.device) -> Work:
     config = RwkvConfig(vocab_size=256, context_length=settings.ctx_len, use_cache=False, **sizes)
     with hub_kernels.downloads_refused():
         model = RwkvForCausalLM(config).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
-    tokens, dtype = random_batch(settings)[0].to(device), hardware.DTYPES[settings.precision]
+    optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
+    tokens, dtype = random_batch(settings).input_ids.to(device), hardware.DTYPES[settings.precision]
 
     def step() -> None:
         with torch.autocast(device.type, dtype, dtype != torch.float32):

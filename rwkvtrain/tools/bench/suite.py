@@ -14,8 +14,8 @@ from rwkvtrain.ops import checking, choice
 from rwkvtrain.tools.bench import kernels, launches, memory, steps
 from rwkvtrain.tools.bench.timing import race
 
-Row = dict[str, Any]
-_MOST_OVERFLOWS = 16  # halvings that take the first loss scale down to 1
+Measurement = dict[str, Any]
+_MAX_OVERFLOWS = 16  # halvings that take the first loss scale down to 1
 
 # Dense 16-bit tensor-core peaks in TFLOP/s, from NVIDIA's data sheets, by the driver's name.
 PEAKS = {"Tesla V100-SXM2": 125, "Tesla V100-PCIE": 112, "Tesla T4": 65, "NVIDIA A100-": 312}
@@ -40,7 +40,7 @@ class Suite:
     device: torch.device
     shapes: Shapes
 
-    def kernels(self) -> Iterator[Row]:
+    def kernels(self) -> Iterator[Measurement]:
         dtype = hardware.DTYPES[self.settings.precision]
         in_use = checking.every_op_in_use(self.shapes.reference[1], self.shapes.head_size)
         kernel, t_max = self.settings.kernel, self.settings.t_max
@@ -50,7 +50,7 @@ class Suite:
             backend, self.device, dtype, shape, self.shapes.head_size, 0.15 * self.settings.seconds
         )
 
-    def steps(self) -> Iterator[Row]:
+    def steps(self) -> Iterator[Measurement]:
         yield self._step(self._model("RWKV-4", self.shapes.small), 0.1, rival=True)
         yield self._step(self._model("RWKV-4", self.shapes.medium), 0.2, rival=True)
         for model_type in ("SpikeGPT", "RWKV-6", "RWKV-7"):
@@ -59,7 +59,7 @@ class Suite:
             for size in (3, 12) if self._roomy else (1,):
                 yield self._step(self._reference().with_choices(batch_size=size), 0.1)
 
-    def engines(self) -> Iterator[Row]:
+    def engines(self) -> Iterator[Measurement]:
         first, *others = self._engine_cases()
         cases = [first.with_choices(deepspeed=None), first, *others]
         if self.device.type == "cuda":
@@ -67,7 +67,7 @@ class Suite:
             cases.insert(0, first.with_choices(cuda_graphs="off"))
         for case in cases:
             with steps.our_step(case, self.device) as step:
-                for _ in range(_MOST_OVERFLOWS):  # a skipped step is quicker than a real one
+                for _ in range(_MAX_OVERFLOWS):  # a skipped step is quicker than a real one
                     if not step().skipped:
                         break
                 seconds = race({"ours": step}, self.device, 0.05 * case.seconds)["ours"]
@@ -104,7 +104,7 @@ class Suite:
             return False
         return torch.cuda.get_device_properties(self.device).total_memory > 14 << 30
 
-    def contexts(self) -> Iterator[Row]:
+    def contexts(self) -> Iterator[Measurement]:
         short = self._model("RWKV-4", self.shapes.medium)
         both = {str(n): short.with_choices(ctx_len=n * short.ctx_len) for n in (1, 10)}
         with ExitStack() as stack:
@@ -120,7 +120,7 @@ class Suite:
                 "bytes_per_token": memory.bytes_per_token(model, settings, self.device),
             }
 
-    def memory(self) -> Iterator[Row]:
+    def memory(self) -> Iterator[Measurement]:
         whole = self._reference()
         model = steps.live_model(whole, self.device)
         # A CPU would need minutes for whole windows; what is saved is proportional to the length.
@@ -133,12 +133,12 @@ class Suite:
             found = {"precision": precision, "grad_cp": grad_cp, "measured_at_ctx_len": length}
             yield self._label(case) | found | {"mib_per_window": per_token * case.ctx_len / 2**20}
 
-    def _step(self, settings: Settings, share: float, rival: bool = False) -> Row:
+    def _step(self, settings: Settings, time_fraction: float, rival: bool = False) -> Measurement:
         with steps.our_step(settings, self.device) as ours:
             rivals = {"ours": ours, "ceiling": steps.ceiling_step(settings, self.device)}
             if rival and self.device.type == "cpu":  # its GPU kernel is code from the Hub
                 rivals["transformers"] = steps.transformers_step(settings, self.device)
-            times = race(rivals, self.device, share * settings.seconds)
+            times = race(rivals, self.device, time_fraction * settings.seconds)
         tokens = settings.batch_size * settings.ctx_len
         flops = 6 * tokens * sum(shape.numel() for shape in steps.matrix_shapes(settings))
         card = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
@@ -159,7 +159,7 @@ class Suite:
         return settings.with_choices(vocab_size=self.shapes.reference_vocabulary)
 
     @staticmethod
-    def _label(settings: Settings) -> Row:
+    def _label(settings: Settings) -> Measurement:
         model = f"{settings.model_type} {settings.n_layer} x {settings.n_embd}"
         return {"model": model, "ctx_len": settings.ctx_len}
 

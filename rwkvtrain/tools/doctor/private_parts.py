@@ -14,7 +14,7 @@ import torch
 
 @dataclass(frozen=True)
 class PrivatePart:
-    place: str  # as `module:attribute`
+    import_path: str  # as `module:attribute`
     without_it: str
     # A patch takes only if the library looks the name up. This is the function that should.
     used_in: str | None = None
@@ -22,15 +22,15 @@ class PrivatePart:
 
     @property
     def library(self) -> str:
-        return self.place.partition(":")[0].partition(".")[0]
+        return self.import_path.partition(":")[0].partition(".")[0]
 
     @property
     def name(self) -> str:
-        return self.place.replace(":", ".").rpartition(".")[2]
+        return self.import_path.replace(":", ".").rpartition(".")[2]
 
     def is_there(self) -> bool:
         try:
-            pkgutil.resolve_name(self.place)
+            pkgutil.resolve_name(self.import_path)
             user = pkgutil.resolve_name(self.used_in) if self.used_in else None
         except (ImportError, AttributeError):
             return False

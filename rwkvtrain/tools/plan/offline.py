@@ -13,13 +13,12 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.loading import ModelVocabulary
 from rwkvtrain.data.tokenization import added_tokens, vocabulary
 from rwkvtrain.data.tokenization.train_bpe import DEFAULT_BPE_SIZE
-from rwkvtrain.models import adapters, huggingface, new_rows
-from rwkvtrain.models.families import new_spec
+from rwkvtrain.models import adapters, building, huggingface, new_rows, quantization
+from rwkvtrain.models.families import family_of, new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import fla, opening
 from rwkvtrain.models.io.stored import StoredModel
-from rwkvtrain.models.spec import GPT, RWKV4, ModelSpec
-from rwkvtrain.models.stack import LanguageModel
+from rwkvtrain.models.spec import RWKV4, ModelSpec
 from rwkvtrain.planning import cards
 from rwkvtrain.planning.costs import Costs
 from rwkvtrain.planning.forecast import DataSize, Forecast
@@ -134,22 +133,19 @@ class OnPaper:
     def _skeleton(self, settings: Settings, spec: ModelSpec, new_ids: range) -> Model:
         """On the meta device."""
         spec = next(
-            found for found in (spec, *spec.readings()) if found.agrees_with(settings.model)
+            found for found in (spec, *spec.variants()) if found.agrees_with(settings.model)
         )
         with torch.device("meta"):
-            model: Model
-            if spec.family != GPT:
-                model = LanguageModel(spec)
-            elif self._config_folder:
-                model = huggingface.HuggingFaceModel.from_config(spec, self._config_folder)
+            if self._config_folder or family_of(spec).is_native:
+                model = building.on_meta_device(spec, self._config_folder or Path())
             else:
-                model = huggingface.HuggingFaceModel.from_scratch(spec, settings.model)
+                model = building.from_scratch(spec, settings.model)
             new_rows.grow(model, new_ids.stop if new_ids else 0)
             if settings.adapting.wanted:
                 no_base = [("", "")]
                 adapters.attach(model, adapters.new_adapter(settings.adapting, no_base, new_ids))
             if settings.quant == NF4:
-                opening.quantize(model, torch.device("meta"))
+                quantization.quantize(model, torch.device("meta"))
         return model
 
 

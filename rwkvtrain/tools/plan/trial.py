@@ -10,16 +10,14 @@ import torch
 
 from rwkvtrain.base import console, files, hardware
 from rwkvtrain.config.flags import Arguments
-from rwkvtrain.data.rows import collate
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.capture import start_graphs
-from rwkvtrain.engine.feed import Feed
+from rwkvtrain.engine.prefetch import Prefetcher
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.start import start_engine
-from rwkvtrain.models.loss import Objective
 from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import out_of_memory
-from rwkvtrain.planning.forecast import Forecast, Pace, Trial
+from rwkvtrain.planning.forecast import Forecast, Timing, Trial
 from rwkvtrain.training import job
 from rwkvtrain.training.checkpoint import Checkpoint
 
@@ -33,21 +31,23 @@ def forecast(arguments: Arguments, start: Checkpoint | None) -> tuple[Forecast, 
     with Rendezvous(world, settings.timeout) as rendezvous:
         ready = job.prepare(arguments, start, rendezvous, training=False)
         safe = ready.forecast.costs.fits or ready.device.type == "cuda"
-        if not all(rendezvous.exchange("trial", safe)):
+        if not all(rendezvous.all_gather("trial", safe)):
             return ready.forecast, None
-    settings, objective = ready.settings, Objective(ready.model, ready.settings.logit_penalty)
+    settings, objective = ready.settings, ready.objective
     with (
         out_of_memory.memory_explained(settings),
         start_engine(objective, settings, ready.config, world, ready.device) as engine,
-        Feed(ready.sampler, ready.device) as feed,
+        Prefetcher(ready.sampler, objective, ready.device) as prefetcher,
         cpu_runtime.tuned(ready.backend),
     ):
         costs = ready.forecast.costs
-        console.say(start_graphs(engine, settings, costs.ragged, costs.beside_graphs()))
-        return ready.forecast, _time_steps(ready, engine, feed)
+        console.say(
+            start_graphs(engine, settings, costs.variable_length, costs.bytes_outside_graphs())
+        )
+        return ready.forecast, _time_steps(ready, engine, prefetcher)
 
 
-def _time_steps(ready: job.Job, engine: Engine, feed: Feed) -> Trial:
+def _time_steps(ready: job.Job, engine: Engine, prefetcher: Prefetcher) -> Trial:
     schedule, times = ready.schedule, list[float]()
     # The run will find the kernels and tokens that were built just now.
     first = psutil.Process(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None)
@@ -63,20 +63,21 @@ def _time_steps(ready: job.Job, engine: Engine, feed: Feed) -> Trial:
     over: list[str] = []
     while not over:
         began = time.perf_counter()
-        data = feed.take(len(times) * schedule.global_batch)
-        # A rate of zero costs the same, and cannot diverge.
+        data = prefetcher.take(len(times) * schedule.global_batch)
+        # A learning rate of zero costs the same, and cannot diverge.
         over = engine.train_step(data, 0.0, vote_to_stop).stop_votes
         times.append(time.perf_counter() - began)
     step, batch_seconds = sum(times[1:]) / len(times[1:]), []
     if rows := ready.data.valid or ready.data.test:
-        batch = collate([rows.row(n % len(rows)) for n in range(ready.settings.batch_size)])
+        indices = range(ready.settings.batch_size)
+        batch = ready.objective.collate([rows.row(index % len(rows)) for index in indices])
         for _ in range(3):
             began = time.perf_counter()
-            engine.entropy(batch).item()
+            engine.eval_step(batch).tolist()
             batch_seconds.append(time.perf_counter() - began)
     start += max(0.0, times[0] - step) + _EXIT_SECONDS
-    pace = Pace(step, min(batch_seconds, default=0.0), start)
-    return Trial(pace, len(times) - 1, _peak_bytes(ready.device))
+    timing = Timing(step, min(batch_seconds, default=0.0), start)
+    return Trial(timing, len(times) - 1, _peak_bytes(ready.device))
 
 
 def _peak_bytes(device: torch.device) -> int:

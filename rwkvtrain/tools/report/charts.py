@@ -29,9 +29,9 @@ TITLES = {
     "grad_norm": "Gradient norm, before clipping",
     "tokens_per_s": "Throughput (tokens/s)",
 }
-MOST_POINTS = 300
-MOST_SOURCES = 12
-_LARGEST_DRAWN = 1e100  # matplotlib's sums overflow near the largest float
+MAX_POINTS = 300
+MAX_SOURCES = 12
+_MAX_DRAWN = 1e100  # matplotlib's sums overflow near the largest float
 _TEST = "test"  # the key of the one chart that is no curve
 _METADATA: dict[str, dict[str, str | None]] = {  # no dates, so the same runs give the same file
     "png": {"Software": MARK},
@@ -47,9 +47,9 @@ def titles(runs: list[Run]) -> dict[str, str]:
         measure = results.MEASURES[_test_measure(runs)].lower()
         losses[_TEST] = f"Test {measure}, before (○) and after (●)"
     sources = list(dict.fromkeys(source for run in runs for source in run.sources))
-    if len(sources) > MOST_SOURCES:
-        console.say(f"The first {MOST_SOURCES} sources are charted. The tables have them all.")
-    for source in sources[:MOST_SOURCES]:
+    if len(sources) > MAX_SOURCES:
+        console.say(f"The first {MAX_SOURCES} sources are charted. The tables have them all.")
+    for source in sources[:MAX_SOURCES]:
         losses[f"valid_loss/{source}"] = f"Validation loss: {_label(source, 26)}"
     return losses | TITLES
 
@@ -119,7 +119,7 @@ def _draw_test_scores(axes: Axes, runs: list[Run]) -> None:
     for index, run in enumerate(runs):
         scores, row, ink = results.test_scores(run).scores, len(names), colour(index)
         found = {
-            when: min(value, _LARGEST_DRAWN)
+            when: min(value, _MAX_DRAWN)
             for (name, when), value in scores.items()
             if name == measure
         }
@@ -147,9 +147,9 @@ def _draw_curves(axes: Axes, runs: list[Run], key: str) -> None:
         return
     for index, run in enumerate(runs):
         if key in run.series:
-            rows = run.series[key].clip(-_LARGEST_DRAWN, _LARGEST_DRAWN)
+            rows = run.series[key].clip(-_MAX_DRAWN, _MAX_DRAWN)
             x, y = np.array(
-                [part.mean(0) for part in np.array_split(rows, min(len(rows), MOST_POINTS))]
+                [part.mean(0) for part in np.array_split(rows, min(len(rows), MAX_POINTS))]
             ).T
             axes.plot(x, y, color=colour(index), lw=1.3, marker="o" if len(x) < 30 else "", ms=3)
     axes.set_xlabel("tokens")
@@ -163,9 +163,7 @@ def _draw_curves(axes: Axes, runs: list[Run], key: str) -> None:
             axes.yaxis.set_minor_locator(LogLocator(subs=(2, 5)))
         axes.yaxis.set_minor_formatter("{x:g}" if high < 300 * low else "")
     elif "loss" in key:  # a run that diverged would flatten all others
-        highest = 2 * max(
-            min(run.values(key)[0], _LARGEST_DRAWN) for run in runs if key in run.series
-        )
+        highest = 2 * max(min(run.values(key)[0], _MAX_DRAWN) for run in runs if key in run.series)
         if axes.dataLim.ymax > highest > 0:
             axes.set_ylim(0, highest)
     elif key in ("lr", "tokens_per_s"):

@@ -16,8 +16,8 @@ from rwkvtrain.base.run_record import METRICS, Line, RunRecord
 from rwkvtrain.config import recipe_file
 from rwkvtrain.tools.report import naming
 
-MOST_RUNS = 20
-_LONGEST_LINE, _LARGEST_FILE = 1 << 16, 2 << 30
+MAX_RUNS = 20
+_MAX_LINE, _MAX_FILE = 1 << 16, 2 << 30
 _KEY = re.compile(
     r"""step | loss | lr | grad_norm | tokens_per_s | skipped
       | valid_(loss|bits_per_byte)(/.+)? | test_(loss|bits_per_byte)(_before)?""",
@@ -52,12 +52,13 @@ class Run:
 
 def read_all(names: Sequence[str]) -> list[Run]:
     paths = list(dict.fromkeys(_metrics_file(Path(name).expanduser()) for name in names))
-    if len(paths) > MOST_RUNS:
-        raise UserError(f"{len(paths)} runs cannot be told apart. Name at most {MOST_RUNS}.")
-    places = [path.parent if path.name == METRICS else path for path in paths]
-    root = os.path.commonpath([place.parent for place in places])
+    if len(paths) > MAX_RUNS:
+        raise UserError(f"{len(paths)} runs cannot be told apart. Name at most {MAX_RUNS}.")
+    folders = [path.parent if path.name == METRICS else path for path in paths]
+    root = os.path.commonpath([folder.parent for folder in folders])
     return [
-        _read(str(place.relative_to(root)), path) for place, path in zip(places, paths, strict=True)
+        _read(str(folder.relative_to(root)), path)
+        for folder, path in zip(folders, paths, strict=True)
     ]
 
 
@@ -82,9 +83,9 @@ def _metrics_file(path: Path) -> Path:
 def _read_series(path: Path) -> dict[str, np.ndarray]:
     points: dict[str, list[tuple[float, float]]] = defaultdict(list)
     unreadable = 0
-    if path.stat().st_size > _LARGEST_FILE:
+    if path.stat().st_size > _MAX_FILE:
         raise UserError(f"{path} is over 2 GiB, so it is no run's record.")
-    for line in run_record.read_metrics(path, _LONGEST_LINE):
+    for line in run_record.read_metrics(path, _MAX_LINE):
         try:
             for key, point in _points_of(line or {}).items():
                 points[key].append(point)

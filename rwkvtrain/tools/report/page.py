@@ -47,7 +47,7 @@ def render(runs: list[Run]) -> str:
 {_by_run(overview)}
 {"<h2>Before and after training</h2>" + _by_run(scores) if scores else ""}
 <div class="charts">{figures}</div>
-<p>Curves of over {charts.MOST_POINTS} points show means of neighbouring steps. Losses and
+<p>Curves of over {charts.MAX_POINTS} points show means of neighbouring steps. Losses and
 perplexities are per token, so they compare only between runs with the same tokenizer and data. Bits
 per byte compare across tokenizers.</p>
 {_settings(runs, names)}
@@ -56,14 +56,14 @@ per byte compare across tokenizers.</p>
 
 
 def _overview(run: Run) -> dict[str, str]:
-    rate, seconds = results.speed(run)
+    tokens_per_s, seconds = results.speed(run)
     return {
         "Model": run.model,
         "Steps": f"{run.steps:,}",
         "Tokens": f"{run.tokens:,}",
         "Loss, last 10": _figure(results.mean_of_last(run, "loss", 10), ".4f"),
         "Best validation": _best_validation(run),
-        "Tokens/s": _figure(rate, ",.0f"),
+        "Tokens/s": _figure(tokens_per_s, ",.0f"),
         "Time in steps": console.duration(seconds) if seconds else "",
         "Skipped steps": _figure(results.mean_of_last(run, "skipped") or None, ",.0f"),
         "Changed on resume": run.changes,

@@ -4,8 +4,6 @@ import csv
 import io
 import json
 import os
-import shlex
-import subprocess
 
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.data import parts
+from rwkvtrain.data import subsets
 from rwkvtrain.data.readers import records, streams
 from rwkvtrain.data.rows import Examples
 from tests.data.helpers import corpus_of, documents_of, written
@@ -159,10 +157,10 @@ def test_the_advice_for_one_odd_file_leaves_the_others_alone(tmp_path, capsys):
         ["--data_file", odd, "--valid_file", odd.with_name("new.txt")],
     ):
         advice = refused(capsys, "prepare", *flags)
-        assert "--encoding" not in advice
+        assert "Save it as UTF-8; or, if all your files are alike" in advice
     corpus_of(odd.parent, encoding="cp1252")
     assert "look like UTF-8, which --encoding garbles: 'new.txt'" in capsys.readouterr().err
-    odd.write_bytes(subprocess.check_output(shlex.split(advice.split("`")[1])))
+    odd.write_text(text, encoding="utf-8")
     assert texts_of(odd.parent) == [text, text]
 
 
@@ -187,10 +185,10 @@ def test_a_share_of_each_file_is_held_out(tmp_path):
         written(tmp_path / "texts", f"{letter}.txt", letter * size)
         chats = ({"prompt": "?", "response": f"{letter}{n}"} for n in range(size // 20))
         jsonl(tmp_path / "chats", *chats, name=f"{letter}.jsonl")
-    train, valid = parts.hold_out(corpus_of(tmp_path / "texts"), 0.1)
+    train, valid = subsets.hold_out(corpus_of(tmp_path / "texts"), 0.1)
     assert bytes(valid.tokens[:].tolist()) == b"a" * 89 + b"\0" + b"b" * 9 + b"\0"
     assert bytes(train.tokens[:].tolist()) == b"a" * 810 + b"b" * 90
-    rows = Examples(parts.hold_out(corpus_of(tmp_path / "chats"), 0.05)[1], 99, "x")
+    rows = Examples(subsets.hold_out(corpus_of(tmp_path / "chats"), 0.05)[1], 99, "x")
     answers = [bytes(rows.row(n)[0].tolist()).split()[-1] for n in range(len(rows))]
     assert answers == [b"a42", b"a43", b"b3"]
 
@@ -198,7 +196,7 @@ def test_a_share_of_each_file_is_held_out(tmp_path):
 def test_of_many_small_files_whole_ones_are_held_out(tmp_path):
     for number in range(50):
         written(tmp_path, f"{number:02}.txt", f"file {number:02}")
-    held = bytes(parts.hold_out(corpus_of(tmp_path), 0.1)[1].tokens[:].tolist())
+    held = bytes(subsets.hold_out(corpus_of(tmp_path), 0.1)[1].tokens[:].tolist())
     assert held.split(b"\0")[:-1] == [b"file %02d" % number for number in range(4, 50, 10)]
 
 
@@ -209,7 +207,7 @@ def test_the_two_parts_share_out_every_token(tmp_path_factory, sizes, fraction, 
     for number, size in enumerate([*sizes, 50]):
         written(folder, f"{number}.txt", ("abcdefg" * size)[:size])
     corpus = corpus_of(folder)
-    train, valid = parts.hold_out(corpus, fraction)
+    train, valid = subsets.hold_out(corpus, fraction)
     positions = [[at for span in part.spans for at in span] for part in (train, valid)]
     assert all(positions)
     assert sorted(positions[0] + positions[1]) == list(range(len(corpus.tokens)))

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.readers import documents, records, streams
+from rwkvtrain.data.readers import records, streams
+from rwkvtrain.data.readers.reader import Reader
 from tests.data.helpers import corpus_of, documents_of, written
 from tests.runs import execute
 
@@ -143,7 +144,7 @@ def test_raw_keeps_every_byte(tmp_path):
 def read(data, format_name, block, monkeypatch, **settings):
     monkeypatch.setattr(streams, "BLOCK", block)
     stream = streams.Stream("x", format_name, None, io.BytesIO(data))
-    parts = documents.read_documents(stream, Settings(**settings).data)
+    parts = Reader().read(stream, Settings(**settings).data)
     return "".join(part.text + "\0" * part.ends_document for part in parts)
 
 
@@ -210,15 +211,17 @@ def test_a_missing_file_suggests_its_neighbour(tmp_path):
 @pytest.mark.parametrize(
     ("name", "encoding"), [("sv_doktor_glas.txt", "cp1252"), ("zh_sanguo_yanyi.txt", "gb18030")]
 )
-def test_an_undecodable_file_gets_an_encoding_that_works(shared, tmp_path, name, encoding):
+def test_an_undecodable_file_is_refused_with_the_place_and_the_flag(
+    shared, tmp_path, name, encoding
+):
     text = (shared / "data/novels" / name).read_text(encoding="utf-8-sig")[:30_000]
     data = b"x" * 1_200_000 + text.encode(encoding, errors="ignore")
     with pytest.raises(UnicodeDecodeError) as first:
         data.decode()
     with pytest.raises(UserError, match=rf"old\.txt .* at byte {first.value.start}\.") as error:
         corpus_of(path := written(tmp_path, "old.txt", data))
-    suggested = str(error.value).split("--encoding ")[1].split()[0]
-    assert documents_of(path, encoding=suggested) == [data.decode(encoding)]
+    assert "--encoding" in str(error.value)
+    assert documents_of(path, encoding=encoding) == [data.decode(encoding)]
 
 
 @pytest.mark.parametrize(
@@ -229,9 +232,7 @@ def test_a_record_past_the_limit_is_refused_without_reading_on(monkeypatch, form
     monkeypatch.setattr(streams, "BLOCK", 1000)
     data = io.BytesIO(start.encode() + b"x" * 100_000)
     with pytest.raises(UserError, match="over the limit of 5,000 characters"):
-        list(
-            documents.read_documents(streams.Stream("x", format_name, None, data), Settings().data)
-        )
+        list(Reader().read(streams.Stream("x", format_name, None, data), Settings().data))
     assert data.tell() < 10_000
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.data.parts import Part, hold_out
 from rwkvtrain.data.rows import IGNORE, Examples
+from rwkvtrain.data.subsets import Subset, hold_out
 from rwkvtrain.data.tokenization import chat, vocabulary
 from tests.data.helpers import corpus_of, documents_of, written
 from tests.data.tokenization.test_tokenizers import trained
@@ -96,12 +96,12 @@ def test_cut_and_dropped_examples_are_counted_and_skipped(tmp_path, capsys):
     result = json_of(capsys, "prepare", "--data_file", path, "--ctx_len", 30)
     assert (result["cut"], result["dropped"]) == (1, 3)
     for source in (path, result["prefix"]):
-        rows = Examples(Part.whole(corpus_of(source)), 30, "x")
+        rows = Examples(Subset.whole(corpus_of(source)), 30, "x")
         targets = [rows.row(index)[1] for index in range(len(rows))]
         found = [bytes(row[row != IGNORE].astype(np.uint8)) for row in targets]
         assert found == [b" a\n\n\0", b" " + b"b" * 11]
     with pytest.raises(UserError, match="no answer starts within 5 tokens"):
-        Examples(Part.whole(corpus_of(path)), 5, "x")
+        Examples(Subset.whole(corpus_of(path)), 5, "x")
 
 
 def test_whole_examples_are_held_out(tmp_path):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.corpus import TextCounter
 from rwkvtrain.data.readers.english import english_text
-from rwkvtrain.data.readers.shapes import Text
-from rwkvtrain.data.tokenization import cutting, train_bpe, vocabulary, words
+from rwkvtrain.data.readers.shapes import TextPart
+from rwkvtrain.data.tokenization import chunking, train_bpe, vocabulary, words
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import learn_characters
 from tests.data.helpers import corpus_of, written
@@ -69,25 +69,25 @@ def neox(shared):
 
 
 def in_pieces(tokenizer, text, block):
-    cutter = cutting.Cutter(tokenizer)
-    parts = [Text(text[at : at + block], False) for at in range(0, len(text), block)]
-    pieces = [piece for part in (*parts, Text("", True)) for piece in cutter.feed(part)]
+    chunker = chunking.Chunker(tokenizer)
+    parts = [TextPart(text[at : at + block], False) for at in range(0, len(text), block)]
+    pieces = [piece for part in (*parts, TextPart("", True)) for piece in chunker.feed(part)]
     ids = [tokenizer.encode(p.lead_in + p.text)[p.lead_tokens :] for p in pieces]
-    return np.concatenate(ids).tolist(), pieces, cutter
+    return np.concatenate(ids).tolist(), pieces, chunker
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ours", "world", "gpt2", "neox", "llama", "unigram", "wordpiece"])
 @given(st.randoms(use_true_random=True), st.integers(0, 2**32), st.integers(1, 900))
 def test_cutting_changes_no_token(monkeypatch, kind, generator, seed, block):
-    monkeypatch.setattr(cutting, "PIECE", 20)
-    monkeypatch.setattr(cutting, "HUGGING_FACE_PIECE", 20)
-    monkeypatch.setattr(cutting, "LONGEST_PIECE", 500)
+    monkeypatch.setattr(chunking, "CHUNK", 20)
+    monkeypatch.setattr(chunking, "HUGGING_FACE_CHUNK", 20)
+    monkeypatch.setattr(chunking, "MAX_CHUNK", 500)
     generator.seed(seed)
     text = "".join(generator.choices(FRAGMENTS, k=500))
-    ids, pieces, cutter = in_pieces(trained(kind), text, block)
+    ids, pieces, chunker = in_pieces(trained(kind), text, block)
     assert len(pieces) > 5
-    assert not cutter.forced_cuts
+    assert not chunker.forced_cuts
     assert ids == trained(kind).encode(text).tolist()
 
 
@@ -96,7 +96,7 @@ def test_cutting_changes_no_token(monkeypatch, kind, generator, seed, block):
 )
 def test_encoding_by_words_changes_no_token(shared, monkeypatch, fragments):
     monkeypatch.setattr(words, "SMALLEST_BATCH", 1)
-    monkeypatch.setattr(words, "MOST_DISTINCT", 1)
+    monkeypatch.setattr(words, "MAX_DISTINCT", 1)
     texts, (ours, library) = ["".join(text) for text in fragments], neox(shared)
     assert ours._restarts_at_spaces
     expected = [library.encode(text).ids for text in texts]
@@ -125,7 +125,7 @@ def test_real_files_equal_their_whole_encoding(shared, tmp_path, tokenizer, name
 def test_without_any_border_pieces_stay_bounded_and_it_is_said(tmp_path, capsys):
     text = "ACGT" * 150_000
     ids, pieces, _ = in_pieces(trained("ours"), text, 100_000)
-    assert max(len(piece.text) for piece in pieces) <= cutting.LONGEST_PIECE + 128
+    assert max(len(piece.text) for piece in pieces) <= chunking.MAX_CHUNK + 128
     assert trained("ours").decode(ids) == text
     vocabulary.save(trained("ours"), tmp_path)
     corpus_of(written(tmp_path, "dna.txt", text), tokenizer=tmp_path)
@@ -164,7 +164,7 @@ def test_a_new_bpe_suits_its_language(shared, tmp_path):
     ours = [
         corpus_of(novel, tokenizer="bpe", vocab_size=4000, cache_dir=tmp_path / c) for c in "ab"
     ]
-    assert ours[0].facts.fingerprint == ours[1].facts.fingerprint  # as on two nodes
+    assert ours[0].metadata.fingerprint == ours[1].metadata.fingerprint  # as on two nodes
     neox = corpus_of(novel, tokenizer=shared / "data/20B_tokenizer.json")
     assert len(ours[0].tokens) < 0.8 * len(neox.tokens)
     assert vocabulary.load(str(ours[0].prefix.parent)).vocab_size == 4000
@@ -199,7 +199,7 @@ def test_wrong_tokenizers_are_explained(tmp_path):
 
 
 def test_wikitext_s_word_count(shared):
-    assert corpus_of(shared / "data/wikitext-2/wiki.test.raw").facts.words == 245_569
+    assert corpus_of(shared / "data/wikitext-2/wiki.test.raw").metadata.words == 245_569
 
 
 @given(st.lists(st.text("ab \n")))

@@ -210,10 +210,10 @@ def test_a_pth_of_the_first_release_and_a_base_that_has_changed(tmp_path, text_f
 
 def test_a_pth_of_the_first_release_is_read_as_asked(tmp_path, text_file):
     base = base_of(tmp_path, "SpikeGPT", text_file)
-    reading = {"model_type": "SpikeGPT", "spike_embedding": "binary"}
-    run = train(tmp_path / "run", text_file, load_model=base, lora_rank=2, **reading, **ON_A_BASE)
+    variant = {"model_type": "SpikeGPT", "spike_embedding": "binary"}
+    run = train(tmp_path / "run", text_file, load_model=base, lora_rank=2, **variant, **ON_A_BASE)
     torch.save(load_file(run.final / "adapter.safetensors"), tmp_path / "old.pth")
-    found = logits_of(tmp_path / "old.pth", base_model=base, **reading)
+    found = logits_of(tmp_path / "old.pth", base_model=base, **variant)
     assert torch.equal(found, logits_of(run.final))
 
 

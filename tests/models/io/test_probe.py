@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.io import probe
 from rwkvtrain.models.io.weights import StoredModel
-from rwkvtrain.models.loss import Objective
+from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.models.stack import LanguageModel
 from tests.allocator import peak_bytes
 from tests.models.live import live_model, random_tokens
@@ -21,19 +22,21 @@ def stored_in_bf16(**sizes):
 
 
 def scores(stored):
-    sample = INPUTS.numpy(), TARGETS.numpy()
-    return probe._score_readings(stored, Settings().runtime, torch.device("cpu"), sample)
+    sample = Batch(INPUTS, TARGETS)
+    return probe._score_variants(stored, Settings().runtime, torch.device("cpu"), sample)
 
 
-def test_each_reading_scores_as_the_whole_model_in_fp32_does():
+def test_each_variant_scores_as_the_whole_model_in_fp32_does():
     stored = stored_in_bf16()
     found = scores(stored)
-    assert list(found) == list(stored.spec.readings())
+    assert list(found) == list(stored.spec.variants())
     assert {weight.dtype for weight in stored.weights.values()} == {torch.bfloat16}
     widened = {name: weight.float() for name, weight in stored.weights.items()}
     for spec, loss in found.items():
-        _, entropy = Objective(LanguageModel.from_weights(spec, widened).eval())(INPUTS, TARGETS)
-        assert loss == pytest.approx(entropy.item() / TARGETS.numel(), rel=1e-6)
+        _, nll_sum = NextTokenObjective(LanguageModel.from_weights(spec, widened).eval())(
+            Batch(INPUTS, TARGETS)
+        )
+        assert loss == pytest.approx(nll_sum.item() / TARGETS.numel(), rel=1e-6)
 
 
 def test_it_holds_one_block_at_a_time():

@@ -1,4 +1,4 @@
-"""Record CUDA graphs that share a pool of memory, and leave torch usable if that fails."""
+"""Capture CUDA graphs that share a pool of memory, and leave torch usable if that fails."""
 
 import ctypes
 import warnings
@@ -8,33 +8,33 @@ from contextlib import contextmanager, suppress
 import torch
 
 
-class CudaRecorder:
+class GraphPool:
     def __init__(self, device: torch.device) -> None:
         self._device, self._pool = device, torch.cuda.graph_pool_handle()
         self._graph: torch.cuda.CUDAGraph | None = None
 
     @contextmanager
-    def session(self) -> Iterator[None]:
-        """Holds the rehearsal and all recordings."""
+    def side_stream(self) -> Iterator[None]:
+        """Enter this for the warm-up and all captures."""
         torch.cuda.synchronize(self._device)
-        # The default stream cannot record.
-        with torch.cuda.stream(torch.cuda.Stream(self._device)), _waits_refused():
+        # The default stream cannot capture.
+        with torch.cuda.stream(torch.cuda.Stream(self._device)), _syncs_forbidden():
             try:
                 yield
             finally:
-                if self._graph:  # a stream that is left recording would refuse all work
+                if self._graph:  # a stream that is left capturing would refuse all work
                     with suppress(RuntimeError):
-                        self.end()
-                torch.cuda.synchronize(self._device)  # also if the rehearsal has failed midway
+                        self.end_capture()
+                torch.cuda.synchronize(self._device)  # also if the warm-up has failed midway
 
-    def begin(self) -> None:
+    def begin_capture(self) -> None:
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog asks the driver from its own thread, which the default mode forbids.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         self._graph = graph
 
-    def end(self) -> Callable[[], None]:
-        """What replays the work since `begin`."""
+    def end_capture(self) -> Callable[[], None]:
+        """What replays the work since `begin_capture`."""
         graph, self._graph = self._graph, None
         assert graph
         try:
@@ -45,7 +45,7 @@ class CudaRecorder:
         return graph.replay
 
     def _clean_up_after(self, graph: torch.cuda.CUDAGraph) -> None:
-        """What `capture_end` leaves undone when the driver rejects a recording."""
+        """What `capture_end` leaves undone when the driver rejects a capture."""
         with suppress(RuntimeError):
             graph.pool()  # only a graph that has ended answers, and that frees its pool itself
             return
@@ -56,7 +56,7 @@ class CudaRecorder:
         with suppress(RuntimeError):  # newer releases of torch have done so already
             torch._C._cuda_endAllocateToPool(card, self._pool)
         torch._C._cuda_releasePool(card, self._pool)
-        # The random generator stays in its recording mode until some recording ends well.
+        # The random generator stays in its capture mode until some capture ends well.
         harmless = torch.cuda.CUDAGraph()
         harmless.capture_begin(capture_error_mode="thread_local")
         torch.zeros(1, device=self._device)
@@ -64,8 +64,8 @@ class CudaRecorder:
 
 
 @contextmanager
-def _waits_refused() -> Iterator[None]:
-    """A model that waits for the device then fails in the rehearsal, and spoils no recording."""
+def _syncs_forbidden() -> Iterator[None]:
+    """A model that syncs with the host then fails in the warm-up, and spoils no capture."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")

@@ -1,7 +1,6 @@
 """What a lone file of weights says about itself in its metadata. See docs/formats.md."""
 
 import base64
-import dataclasses
 import io
 import json
 import zipfile
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from rwkvtrain.base import files
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.stored_keys import from_stored, to_stored
 from rwkvtrain.models import huggingface
 from rwkvtrain.models.families import FAMILIES
 from rwkvtrain.models.io.tensor_files import Metadata
@@ -19,14 +19,14 @@ from rwkvtrain.models.spec import ModelSpec
 
 FORMAT = 1
 KEY = "rwkvtrain"
-_LARGEST_UNPACKED = 512 << 20
+_MAX_UNPACKED = 512 << 20
 
 
 @dataclass(frozen=True)
-class Label:
+class Header:
     spec: ModelSpec
     ctx_len: int
-    reading: int
+    data_version: int
     files: str = ""  # what a folder would hold besides the weights, from `pack`
     # Of an adapter:
     base: str = ""
@@ -34,7 +34,7 @@ class Label:
     alpha: float = 0.0
 
     def as_metadata(self) -> Metadata:
-        return {KEY: json.dumps({"format": FORMAT} | dataclasses.asdict(self))}
+        return {KEY: json.dumps({"format": FORMAT} | to_stored(self))}
 
     def unpacked(self, path: Path) -> Path:
         """A link to the file, in a folder of the cache that has the packed files beside it.
@@ -52,17 +52,18 @@ class Label:
         return folder / name
 
 
-def read(path: Path, metadata: Metadata) -> Label | None:
+def read(path: Path, metadata: Metadata) -> Header | None:
     if KEY not in metadata:
         return None
     try:
         record = json.loads(metadata[KEY])
         found = record.pop("format")
         if found <= FORMAT:
-            label = Label(**record | {"spec": ModelSpec(**record["spec"])})
-            if label.spec.family not in FAMILIES:
+            record["spec"] = ModelSpec(**record["spec"])
+            header = Header(**from_stored(record))
+            if header.spec.family not in FAMILIES:
                 raise _damaged(path)
-            return label
+            return header
     except (ValueError, KeyError, TypeError, AttributeError):
         raise _damaged(path) from None
     raise files.newer_format(path, found, FORMAT)
@@ -82,7 +83,7 @@ def _unpack(path: Path, packed: str, folder: Path) -> None:
         return
     try:
         with zipfile.ZipFile(io.BytesIO(base64.b64decode(packed))) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > _LARGEST_UNPACKED:
+            if sum(entry.file_size for entry in archive.infolist()) > _MAX_UNPACKED:
                 raise _damaged(path)
             archive.extractall(folder)
     except (ValueError, TypeError, zipfile.BadZipFile, zlib.error):

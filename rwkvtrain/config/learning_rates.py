@@ -6,17 +6,17 @@ from rwkvtrain.config.settings import Settings
 
 
 @dataclass(frozen=True)
-class TuningRates:
+class FinetuningLr:
     default: float
     highest_sound: float
 
 
-def tuning_rates(settings: Settings) -> TuningRates:
+def finetuning_lr(settings: Settings) -> FinetuningLr:
     if settings.lora_rank:
-        return TuningRates(default=2e-4, highest_sound=2e-3)
+        return FinetuningLr(default=2e-4, highest_sound=2e-3)
     if settings.tune_state:
-        return TuningRates(default=1e-2, highest_sound=1.0)
-    return TuningRates(default=3e-5, highest_sound=1e-4)
+        return FinetuningLr(default=1e-2, highest_sound=1.0)
+    return FinetuningLr(default=3e-5, highest_sound=1e-4)
 
 
 def default_lr_final(lr_init: float) -> float:

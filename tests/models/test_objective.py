@@ -4,7 +4,8 @@ import torch
 
 import rwkvtrain
 from rwkvtrain.data.rows import IGNORE
-from rwkvtrain.inference import scoring
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.objective import NextTokenObjective
 from tests import served
 from tests.models.live import live_model
 
@@ -19,7 +20,7 @@ def model(request, tmp_path):
     return rwkvtrain.load_model(tmp_path)
 
 
-def test_each_row_gets_its_own_log_probability(model):
+def test_the_score_of_padded_rows_is_that_of_their_own_logits(model):
     texts = ["The value", "of", "an expression is an object"]
     rows, expected = [], []
     for text in texts:
@@ -27,4 +28,6 @@ def test_each_row_gets_its_own_log_probability(model):
         rows.append((ids[:-1], np.append(IGNORE, ids[2:])))
         logs = model(torch.tensor(ids[None])).logits[0].log_softmax(-1)
         expected.append(sum(logs[at - 1, ids[at]].item() for at in range(2, len(ids))))
-    assert scoring.log_probabilities(model, rows, 2) == pytest.approx(expected, abs=1e-4)
+    objective = NextTokenObjective(model)
+    found = [-objective(Batch.collate(batch)).sums.item() for batch in ([rows[1]], rows)]
+    assert found == pytest.approx([expected[1], sum(expected)], abs=1e-4)

@@ -1,4 +1,4 @@
-"""Feed a model tokens, and keep its recurrent state or key-value cache for those that follow."""
+"""Prefill and decode, reusing the recurrent state or KV cache of the prefix that texts share."""
 
 import bisect
 import copy
@@ -9,15 +9,15 @@ from torch import Tensor
 
 from rwkvtrain.models.interface import Model
 
-_SPAN = 1024  # tokens in one call, which bounds the memory of a long prompt
+_PREFILL_TOKENS = 1024  # tokens in one call, which bounds the memory of a long prompt
 
 
-class _Place(NamedTuple):
+class _Prefix(NamedTuple):
     length: int = 0  # of the tokens that led to this state
     state: Any = None
 
 
-class Reader:
+class PrefixCache:
     """Reads each text from where it parts from the last one, or from a state kept before that.
 
     A conversation's tokens do not simply grow: a template may write a turn differently once
@@ -29,19 +29,19 @@ class Reader:
         self.model, self._device = model, next(model.parameters()).device
         # transformers' Mamba layers heed their state only when they are given a single token.
         has_mamba = any("Mamba" in type(layer).__name__ for layer in model.modules())
-        self._later_span = 1 if has_mamba else _SPAN
+        self._later_tokens = 1 if has_mamba else _PREFILL_TOKENS
         self._tokens: list[int] = []
-        self._latest = self._kept = _Place()
+        self._latest = self._kept = _Prefix()
 
     @property
     def state(self) -> Any:
         return self._latest.state
 
-    def read(self, tokens: list[int]) -> Tensor:
+    def prefill(self, tokens: list[int]) -> Tensor:
         """The logits that follow these tokens, as if they were the first that the model saw."""
         shared = shared_length(self._tokens, tokens[:-1])
         if self._kept.length > shared:
-            self._kept = _Place()
+            self._kept = _Prefix()
         if not self._kept.length <= self._latest.length <= shared:
             self._latest = copy.deepcopy(self._kept)
         self._tokens = list(tokens)
@@ -50,26 +50,26 @@ class Reader:
         self._kept = copy.deepcopy(self._latest)
         return self._advance(len(tokens))
 
-    def append(self, token: int) -> Tensor:
+    def decode(self, token: int) -> Tensor:
         self._tokens.append(token)
         return self._advance(len(self._tokens))
 
     @torch.no_grad()
     def _advance(self, length: int) -> Tensor:
         # A cache is extended in place, layer by layer, so Ctrl-C would leave it half changed.
-        (start, state), self._latest = self._latest, _Place()
+        (start, state), self._latest = self._latest, _Prefix()
         while start < length:
-            stop = min(length, start + (self._later_span if start else _SPAN))
+            stop = min(length, start + (self._later_tokens if start else _PREFILL_TOKENS))
             span = torch.tensor([self._tokens[start:stop]], device=self._device)
             (logits, state), start = self.model(span, state, last_only=True), stop
-        self._latest = _Place(length, state)
+        self._latest = _Prefix(length, state)
         return logits[0, -1]
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
     """Of their common start. Slices compare far faster than a loop, and most texts only grow."""
     shorter = min(len(first), len(second))
-    near_the_end = max(0, shorter - _SPAN)
+    near_the_end = max(0, shorter - _PREFILL_TOKENS)
     start = near_the_end if first[:near_the_end] == second[:near_the_end] else 0
     stops = range(start + 1, shorter + 1)
     return start + bisect.bisect(stops, False, key=lambda n: first[start:n] != second[start:n])

@@ -17,39 +17,37 @@ from rwkvtrain.models.io import (
     contents,
     fla,
     gguf_file,
+    headers,
+    hub_layouts,
     hub_tokenizer,
     keys,
-    labels,
     peft_folder,
     tensor_files,
 )
 from rwkvtrain.models.io.contents import Export
-from rwkvtrain.models.spec import GPT, RWKV7
+from rwkvtrain.models.spec import RWKV7
 
 
 @dataclass(frozen=True)
-class Writer:
+class ExportFormat:
     name: str
     check: Callable[[Export], None]  # refuses a model that the format cannot hold
     write: Callable[[Export, Path], None]
     is_folder: bool = False
 
 
-def writer_for(target: Path) -> Writer:
-    return WRITERS.get(target.suffix.lower(), FOLDER)
+def format_of(target: Path) -> ExportFormat:
+    return FORMATS.get(target.suffix.lower(), FOLDER)
 
 
 def _check_pth(export: Export) -> None:
-    if export.model.spec.family == GPT:
-        raise UserError(
-            "A .pth holds RWKV models only. For this one, name a folder or a .safetensors file as "
-            "--output."
-        )
+    if refusal := family_of(export.model.spec).not_in_pth:
+        raise UserError(refusal)
 
 
 def _write_pth(export: Export, path: Path) -> None:
     # An adapter is of no use without its alpha. A whole model stays a plain dict.
-    metadata = export.label().as_metadata() if export.model.adapter else {}
+    metadata = export.header().as_metadata() if export.model.adapter else {}
     tensor_files.write_pth(path, _as_upstream_has_them(export), metadata)
 
 
@@ -66,8 +64,8 @@ def _write_safetensors(export: Export, path: Path) -> None:
         if export.tokenizer:
             vocabulary.save(export.tokenizer, folder)
         others = [file for file in folder.rglob("*") if ".safetensors" not in file.name]
-        label = export.label(labels.pack(folder, filter(Path.is_file, others)))
-        tensor_files.write_safetensors(path, weights, label.as_metadata())
+        header = export.header(headers.pack(folder, filter(Path.is_file, others)))
+        tensor_files.write_safetensors(path, weights, header.as_metadata())
 
 
 def _as_upstream_has_them(export: Export) -> keys.Weights:
@@ -143,8 +141,7 @@ def _write_rwkv4(export: Export, folder: Path) -> None:
         architectures=["RwkvForCausalLM"],
         dtype=export.dtype,
     ).save_pretrained(folder)
-    renamed = {keys.to_transformers(key): value for key, value in export.weights().items()}
-    _write_beside_config(export, renamed, folder)
+    _write_beside_config(export, folder)
 
 
 def _write_rwkv7(export: Export, folder: Path) -> None:
@@ -152,19 +149,20 @@ def _write_rwkv7(export: Export, folder: Path) -> None:
     end = (export.tokenizer and export.tokenizer.end_of_document) or 0
     config = fla.config_of(spec, export.dtype, export.ctx_len, end)
     files.write_json(folder / hf_config.CONFIG, config)
-    _write_beside_config(export, fla.to_fla(export.weights(), spec.head_size), folder)
+    _write_beside_config(export, folder)
 
 
-def _write_beside_config(export: Export, weights: keys.Weights, folder: Path) -> None:
+def _write_beside_config(export: Export, folder: Path) -> None:
+    weights = hub_layouts.to_hub(export.weights(), export.model.spec)
     if generation := hf_config.generation_config({}, export.tokenizer):
         files.write_json(folder / hf_config.GENERATION_CONFIG, generation)
     tensor_files.write_safetensors(folder / huggingface.WEIGHTS[0], export.converted(weights), {})
 
 
 # By the ending of --output. Any other name is a folder.
-WRITERS = {
-    ".pth": Writer("pth", _check_pth, _write_pth),
-    ".safetensors": Writer("safetensors", lambda export: None, _write_safetensors),
-    ".gguf": Writer("gguf", gguf_file.check, gguf_file.write),
+FORMATS = {
+    ".pth": ExportFormat("pth", _check_pth, _write_pth),
+    ".safetensors": ExportFormat("safetensors", lambda export: None, _write_safetensors),
+    ".gguf": ExportFormat("gguf", gguf_file.check, gguf_file.write),
 }
-FOLDER = Writer("folder", _check_folder, _write_folder, is_folder=True)
+FOLDER = ExportFormat("folder", _check_folder, _write_folder, is_folder=True)

@@ -1,18 +1,21 @@
-"""How the first release read data, kept so that a run begun then resumes on the same tokens.
+"""Data version 1: how the first release read data, so that its runs resume on the same tokens.
 
 It drops fields and misreads some tables, and must go on doing so. No new run uses it.
 """
 
+import glob
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from pathlib import Path
 from typing import Any
 
 from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.data.readers import records, tables
+from rwkvtrain.data.readers import records, tables, walking
 from rwkvtrain.data.readers.messages import Conversation, Message, text_of
+from rwkvtrain.data.readers.reader import Reader
 from rwkvtrain.data.readers.records import Located
-from rwkvtrain.data.readers.shapes import Text
+from rwkvtrain.data.readers.shapes import TextPart
 from rwkvtrain.data.readers.streams import Stream
 from rwkvtrain.data.tokenization.chat import Rendering
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
@@ -32,15 +35,43 @@ _FORMS = (
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
-def read_records(stream: Stream, text_key: str | None) -> Iterator[Text | Conversation]:
-    if stream.format == "csv":
-        found = _table(stream, text_key)
-    elif stream.format == "parquet":
-        found = records.read_parquet(stream, lambda types: _choose_fields(list(types), text_key))
-    else:
-        found = records.read_json(stream) if stream.format == "json" else records.read_jsonl(stream)
-    for record, where in found:
-        yield from _interpret(record, where, text_key)
+class FirstReader(Reader):
+    lone_cr = "\r"
+    skips_repeated_files = refuses_lfs_pointers = False
+    adds_bos = drops_unscored_chats = holds_out_of_each_file = False
+
+    def is_no_data(self, name: str) -> bool:
+        return False
+
+    def folders_under(self, root: Path, excluded: Set[Path]) -> Iterator[Path]:
+        """Once for every link that leads to them."""
+        yield root
+        excluded = excluded | {root.resolve()}
+        for child in walking.children(root):
+            if child.is_dir() and child.resolve() not in excluded:
+                yield from self.folders_under(child, excluded)
+
+    def matches(self, root: Path, parts: tuple[str, ...], excluded: Set[Path]) -> Iterator[Path]:
+        names = glob.glob("/".join(parts), root_dir=root, recursive=True)  # noqa: PTH207
+        return (root / name for name in names)
+
+    def read_records(
+        self, stream: Stream, text_key: str | None
+    ) -> Iterator[TextPart | Conversation]:
+        if stream.format == "csv":
+            found = _table(stream, text_key)
+        elif stream.format == "parquet":
+            found = records.read_parquet(stream, lambda types: _choose_fields([*types], text_key))
+        else:
+            found = (records.read_json if stream.format == "json" else records.read_jsonl)(stream)
+        for record, where in found:
+            yield from _parse(record, where, text_key)
+
+    def render(self, conversation: Conversation, tokenizer: Tokenizer) -> Rendering:
+        return _render(conversation, tokenizer)
+
+    def cache_key(self, tokenizer: Tokenizer) -> object:
+        return tokenizer.chat_template
 
 
 def _table(stream: Stream, text_key: str | None) -> Iterator[Located]:
@@ -75,7 +106,7 @@ def _choose_fields(names: list[str], text_key: str | None) -> list[str]:
     return []
 
 
-def _interpret(record: Any, where: str, text_key: str | None) -> Iterator[Text | Conversation]:
+def _parse(record: Any, where: str, text_key: str | None) -> Iterator[TextPart | Conversation]:
     if isinstance(record, str):
         record = {text_key or "text": record}
     if not isinstance(record, dict):
@@ -89,7 +120,7 @@ def _interpret(record: Any, where: str, text_key: str | None) -> Iterator[Text |
             and _choose_fields(list(lists[0][0]), text_key)
         ):  # {"data": [records]}
             for inner in lists[0]:
-                yield from _interpret(inner, where, text_key)
+                yield from _parse(inner, where, text_key)
             return
         found = ", ".join(repr(name[:40]) for name in list(record)[:20]) or "none"
         raise UserError(
@@ -106,7 +137,7 @@ def _interpret(record: Any, where: str, text_key: str | None) -> Iterator[Text |
         turns = _turns(values[0], where)
     else:
         if (text := text_of(values[0], where)).strip():
-            yield Text(text, True)
+            yield TextPart(text, True)
         return
     opening = [{"role": "system", "content": text_of(system, where)}] if system else []
     yield Conversation(opening + turns, where)
@@ -135,7 +166,7 @@ def _turns(value: Any, where: str) -> list[Message]:
     return [turn | {"content": text_of(turn["content"], where)} for turn in turns]
 
 
-def render(conversation: Conversation, tokenizer: Tokenizer) -> Rendering:
+def _render(conversation: Conversation, tokenizer: Tokenizer) -> Rendering:
     messages, where, answers = conversation.messages, conversation.where, conversation.answers()
     segments: Segments = []
     if not tokenizer.chat_template:

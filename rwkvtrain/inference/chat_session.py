@@ -1,29 +1,31 @@
 """Answer the turns of a conversation, in the form that chat data is trained in."""
 
 import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.readers.findings import Findings
-from rwkvtrain.data.readers.messages import Message, Transcript
+from rwkvtrain.data.readers.messages import ConversationBuilder, Message
+from rwkvtrain.data.readers.read_warnings import ReadWarnings
 from rwkvtrain.data.tokenization import chat
 from rwkvtrain.inference import generation, sampling
 from rwkvtrain.inference.chat_tokens import WHERE, ChatTokens, system_of
-from rwkvtrain.inference.reading import Reader
-from rwkvtrain.models.interface import Messages, Model
+from rwkvtrain.inference.prefix_cache import PrefixCache
+from rwkvtrain.models.interface import Model
+
+Messages = Sequence[Mapping[str, Any]]
 
 
-class Dialogue:
+class ChatSession:
     """An answer depends on the messages alone. What earlier calls read only saves time."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        self._model, self._settings, self._reader = model, settings, Reader(model)
+        self._model, self._settings, self._cache = model, settings, PrefixCache(model)
         self._tokens = ChatTokens(model.tokenizer)
         self._given: list[Any] = []  # the last call's messages, which the transcript holds
-        self._transcript = Transcript(WHERE, Findings())
+        self._transcript = ConversationBuilder(WHERE, ReadWarnings())
         self._warned: set[str] = set()
         self.was_cut = False  # whether --max_new_tokens ended the last answer
 
@@ -35,7 +37,7 @@ class Dialogue:
             self._warn_once(loss)
         turn = chat.turn_stops(tokenizer)
         ends, stops = generation.end_tokens(model) | turn.tokens, turn.texts + settings.stop
-        drawn = sampling.sample_tokens(self._reader, prompt, tokenizer.vocab_size, settings)
+        drawn = sampling.sample_tokens(self._cache, prompt, tokenizer.vocab_size, settings)
         text = generation.text_of(self._watched(drawn), prompt, tokenizer, ends, stops)
         return sampling.stripped(text)
 
@@ -59,7 +61,7 @@ class Dialogue:
         if given and isinstance(messages, list) and messages[: len(given)] == given:
             self._transcript.add_turns(messages[len(given) :])
         else:
-            self._transcript = Transcript(WHERE, Findings())
+            self._transcript = ConversationBuilder(WHERE, ReadWarnings())
             self._transcript.add_turns(messages)
         self._given = list(messages)
         return list(self._transcript.messages)

@@ -1,4 +1,4 @@
-"""Time that stretches of work take on the device and on the host, measured without waiting."""
+"""Time intervals of a step on the device and on the host, by CUDA events and without a sync."""
 
 import time
 from typing import Any, NamedTuple
@@ -18,23 +18,23 @@ class _Mark(NamedTuple):
     time: float
 
 
-class Stopwatch:
+class StepTimer:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._stretches: list[list[_Mark]] = []
+        self._intervals: list[list[_Mark]] = []
 
     def start(self, *_: object) -> None:
-        self._stretches.append([self._now()])
+        self._intervals.append([self._now()])
 
     def stop(self, *_: object) -> None:
         """Of several stops, the last counts. Both methods can serve as torch hooks."""
-        if self._stretches:
-            began = self._stretches[-1][0]
-            self._stretches[-1] = [began, self._now()]
+        if self._intervals:
+            began = self._intervals[-1][0]
+            self._intervals[-1] = [began, self._now()]
 
     def take(self) -> Elapsed:
         """The sums since the last call. The device must have finished that work."""
-        done, self._stretches = [pair for pair in self._stretches if len(pair) == 2], []
+        done, self._intervals = [pair for pair in self._intervals if len(pair) == 2], []
         host = sum(last.time - first.time for first, last in done)
         if not self._on_gpu:
             return Elapsed(device=host, host=host)

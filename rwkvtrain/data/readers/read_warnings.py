@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
-Kind = Literal[
+WarningKind = Literal[
     "field", "role", "template", "bad", "weight", "member", "title", "header", "lines", "utf-8"
 ]
 Counts = dict[str, dict[str, int]]  # by kind, then by name
 
-_SENTENCES: dict[Kind, str] = {
+_SENTENCES: dict[WarningKind, str] = {
     "field": "these fields hold text that is not used: {}. Rename or merge any that you need.",
     "role": "these roles are unknown, so their turns are read but not scored: {}. If one is the "
     "model's, rename it to assistant.",
@@ -24,19 +24,19 @@ _SENTENCES: dict[Kind, str] = {
     "utf-8": "these look like UTF-8, which --encoding garbles: {}. Convert the other files to "
     "UTF-8, and leave the flag out.",
 }
-_MOST_NAMES, _LONGEST_NAME = 40, 60
+_MAX_NAMES, _MAX_NAME = 40, 60
 _OTHERS = "others"
 
 
-class Findings:
+class ReadWarnings:
     def __init__(self) -> None:
-        self._counts: dict[Kind, Counter[str]] = defaultdict(Counter)
+        self._counts: dict[WarningKind, Counter[str]] = defaultdict(Counter)
 
-    def note(self, kind: Kind, name: str) -> None:
+    def note(self, kind: WarningKind, name: str) -> None:
         names = self._counts[kind]
-        if len(name) > _LONGEST_NAME:
-            name = "…" + name[-_LONGEST_NAME:]
-        names[name if name in names or len(names) < _MOST_NAMES else _OTHERS] += 1
+        if len(name) > _MAX_NAME:
+            name = "…" + name[-_MAX_NAME:]
+        names[name if name in names or len(names) < _MAX_NAMES else _OTHERS] += 1
 
     def counts(self) -> Counts:
         return {kind: dict(names) for kind, names in self._counts.items()}

@@ -1,4 +1,4 @@
-"""Parts of a corpus: all of it, or what is trained on and what is held out."""
+"""Subsets of a corpus: all of it, or what is trained on and what is held out."""
 
 import bisect
 import dataclasses
@@ -15,8 +15,8 @@ from rwkvtrain.data.corpus import Corpus
 
 # The end of a small file would be a scrap without context, so such a file is held out whole or
 # not at all; unless it is one of a few, or so much of the data that validation needs it.
-_SHORTEST_END = 256  # tokens
-_FEW_FILES, _MAJOR_SHARE = 20, 0.05
+_MIN_END = 256  # tokens
+_FEW_FILES, _MAJOR_FRACTION = 20, 0.05
 
 
 class JoinedTokens:
@@ -45,14 +45,14 @@ Tokens = np.ndarray | JoinedTokens
 
 
 @dataclass(frozen=True)
-class Part:
+class Subset:
     corpus: Corpus
     spans: tuple[range, ...]  # in tokens; for chat data, in examples
     held_out: bool = False
 
     @classmethod
-    def whole(cls, corpus: Corpus) -> "Part":
-        size = corpus.pair.documents if corpus.facts.chat else len(corpus.tokens)
+    def whole(cls, corpus: Corpus) -> "Subset":
+        size = corpus.pair.documents if corpus.metadata.chat else len(corpus.tokens)
         return cls(corpus, (range(size),))
 
     @property
@@ -60,20 +60,20 @@ class Part:
         return self._starts[-1]
 
     def position(self, index: int) -> int:
-        """Where this part's token or example of that number lies in the corpus."""
+        """Where this subset's token or example of that number lies in the corpus."""
         span = bisect.bisect_right(self._starts, index) - 1
         return self.spans[span][index - self._starts[span]]
 
-    def size_within(self, place: range) -> int:
-        """How much of that stretch of the corpus is in this part."""
-        return self._size_before(place.stop) - self._size_before(place.start)
+    def size_within(self, region: range) -> int:
+        """How much of that stretch of the corpus is in this subset."""
+        return self._size_before(region.stop) - self._size_before(region.start)
 
-    def without(self, places: Sequence[range]) -> "Part":
-        """`places` are stretches of the corpus, in its order."""
-        removed, kept = [place for place in places if place], []
+    def without(self, regions: Sequence[range]) -> "Subset":
+        """`regions` are stretches of the corpus, in its order."""
+        removed, kept = [region for region in regions if region], []
         for span in self.spans:
             start = span.start
-            index = bisect.bisect_right(removed, start, key=lambda place: place.stop)
+            index = bisect.bisect_right(removed, start, key=lambda region: region.stop)
             while index < len(removed) and removed[index].start < span.stop:
                 kept.append(range(start, removed[index].start))
                 start, index = removed[index].stop, index + 1
@@ -92,7 +92,7 @@ class Part:
     @functools.cached_property
     def tokens(self) -> Tokens:
         spans, pair = self.spans, self.corpus.pair
-        if self.corpus.facts.chat:
+        if self.corpus.metadata.chat:
             spans = tuple(range(pair.start(span.start), pair.start(span.stop)) for span in spans)
         if len(spans) == 1:
             return pair.tokens[spans[0].start : spans[0].stop]
@@ -101,31 +101,31 @@ class Part:
     @property
     def fingerprint(self) -> str:
         borders = [f"{span.start}:{span.stop}" for span in self.spans]
-        place = borders[0] if len(borders) == 1 else files.digest(borders)
-        return f"{self.corpus.facts.fingerprint}[{place}]"
+        region = borders[0] if len(borders) == 1 else files.digest(borders)
+        return f"{self.corpus.metadata.fingerprint}[{region}]"
 
 
-def smallest_part(corpus: Corpus) -> int:
+def min_size(corpus: Corpus) -> int:
     """That can be scored: one chat, or a token and the one after it."""
-    return 1 if corpus.facts.chat else 2
+    return 1 if corpus.metadata.chat else 2
 
 
-def hold_out(corpus: Corpus, fraction: float) -> tuple[Part, Part]:
+def hold_out(corpus: Corpus, fraction: float) -> tuple[Subset, Subset]:
     """(training, validation). The end of each file is held out."""
-    total, smallest = Part.whole(corpus).size, smallest_part(corpus)
-    borders = dict.fromkeys([0, *corpus.facts.source_ends, total])
+    total, smallest = Subset.whole(corpus).size, min_size(corpus)
+    borders = dict.fromkeys([0, *corpus.metadata.source_ends, total])
     sources = [range(start, stop) for start, stop in itertools.pairwise(borders)]
     trained, held = [], []
     owed = 0.0  # what rounding has left for the next file
     for source in sources:
-        share = len(source) * fraction
-        stands_out = len(source) >= _MAJOR_SHARE * total or len(sources) <= _FEW_FILES
+        wanted = len(source) * fraction
+        stands_out = len(source) >= _MAJOR_FRACTION * total or len(sources) <= _FEW_FILES
         is_major = stands_out and len(source) > smallest
         if is_major or len(sources) == 1:
-            cut = _cut(corpus, source, max(smallest, round(share)))
+            cut = _cut(corpus, source, max(smallest, round(wanted)))
         else:
-            owed += share
-            if share >= (1 if corpus.facts.chat else _SHORTEST_END):
+            owed += wanted
+            if wanted >= (1 if corpus.metadata.chat else _MIN_END):
                 cut = _cut(corpus, source, max(smallest, round(owed)))
             else:
                 cut = source.start if 2 * owed >= len(source) else source.stop
@@ -136,13 +136,13 @@ def hold_out(corpus: Corpus, fraction: float) -> tuple[Part, Part]:
         trained[-1], held[-1] = range(0), sources[-1]
     if not any(trained):
         raise UserError(f"--valid_fraction {fraction} leaves nothing to train on. Lower it.")
-    return Part(corpus, _merged(trained)), Part(corpus, _merged(held), held_out=True)
+    return Subset(corpus, _merged(trained)), Subset(corpus, _merged(held), held_out=True)
 
 
 def _cut(corpus: Corpus, source: range, held: int) -> int:
     """Where the held-out end starts: at a document's end, if one is near."""
     cut = max(source.start, source.stop - held)
-    if corpus.facts.chat:
+    if corpus.metadata.chat:
         return cut
     pair = corpus.pair
     # numpy.searchsorted would first copy the whole index, which is not aligned in its file.

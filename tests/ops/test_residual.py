@@ -7,11 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rwkvtrain.inference.firing_rates import SpikeCounter
-from rwkvtrain.ops.backend import Stream
+from rwkvtrain.ops.backend import Residual
 from rwkvtrain.ops.catalogue import mix, random_inputs
 from tests.conftest import cpu_backend
 from tests.models.live import live_model, random_tokens
-from tests.ops.cases import assert_settling_mix_matches_float64
+from tests.ops.cases import assert_fused_residual_matches_float64
 
 SEEDS = torch.tensor([11, 12, 13], dtype=torch.int32)
 
@@ -28,25 +28,25 @@ class Calls(TorchDispatchMode):
 
 def model_with_dropout(model_type, n_layer=3):
     model = live_model(model_type, n_layer=n_layer)
-    model.backend, model.dropout, model.dropout_seeds = cpu_backend(), 0.2, SEEDS[:n_layer]
+    model.backend, model.dropout = cpu_backend(), 0.2
     return model
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("update", "dropout"), [(True, 0.25), (True, 0.0), (False, 0.25)])
+@pytest.mark.parametrize(("delta", "dropout"), [(True, 0.25), (True, 0.0), (False, 0.25)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("width", [19, 24])
-def test_against_float64(backend, update, dropout, dtype, width):
-    assert_settling_mix_matches_float64(backend, 3, (2, 70, width), dtype, update, dropout)
+def test_against_float64(backend, delta, dropout, dtype, width):
+    assert_fused_residual_matches_float64(backend, 3, (2, 70, width), dtype, delta, dropout)
 
 
 @pytest.mark.parametrize("update_type", [torch.float16, torch.float32], ids=str)
 def test_fusing_changes_no_bit_of_the_stream_or_the_mixes(backend, update_type):
     op, device = mix(3, torch.float16), getattr(backend, "device", "cpu")
-    table, base = (x.to(device) for x in random_inputs(op, (2, 70, 24), torch.float16))
-    stream = Stream(base, base.flip(1).to(update_type), 0.1, SEEDS.to(device)[1])
-    apart = backend.run(op, table, backend.dropout(base + stream.update, 0.1, 12))
-    torch.testing.assert_close(backend.mix(op, table, stream, None), apart, rtol=0, atol=0)
+    params, base = (x.to(device) for x in random_inputs(op, (2, 70, 24), torch.float16))
+    residual = Residual(base, base.flip(1).to(update_type), 0.1, SEEDS.to(device)[1])
+    apart = backend.run(op, params, backend.dropout(base + residual.delta, 0.1, 12))
+    torch.testing.assert_close(backend.mix(op, params, residual, None), apart, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("model_type", ["SpikeGPT", "RWKV-4", "RWKV-7"])
@@ -56,18 +56,18 @@ def test_each_block_is_followed_by_dropout_with_its_own_seed(model_type):
     x = (x >= 0).float() if model.spec.binary_embedding else x
     compute, shared = model.compute(x), {}
     for block, seed in zip(model.blocks, SEEDS, strict=True):
-        x, (att, _), update = block(x, [shared, {}], compute)
-        shared = shared or {name: att[name] for name in att if name == "first_value"}
-        x = compute.backend.dropout(x if update is None else x + update, 0.2, seed)
-    assert torch.equal(model.hidden(tokens)[0], model.ln_out(x))
+        x, (att, _), delta = block(x, [shared, {}], compute)
+        shared = shared or {name: att[name] for name in att if name == "v_first"}
+        x = compute.backend.dropout(x if delta is None else x + delta, 0.2, seed)
+    assert torch.equal(model.hidden(tokens, None, SEEDS)[0], model.ln_out(x))
 
 
-def test_spikes_are_counted_on_the_settled_stream():
+def test_spikes_are_counted_on_the_summed_residual():
     model, tokens = model_with_dropout("SpikeGPT"), random_tokens(2, 9)
     counter, streams = SpikeCounter(model), []
     model.blocks[1].ln1.register_forward_hook(lambda _, __, outputs: streams.append(outputs[0]))
     model.blocks[1].ln2.register_forward_hook(lambda _, __, outputs: streams.append(outputs[0]))
-    model.hidden(tokens)
+    model.hidden(tokens, None, SEEDS)
     assert counter.totals()[2] == (streams[1] - streams[0]).round().sum() > 0
 
 
@@ -76,7 +76,7 @@ def test_a_further_block_fills_and_adds_nothing_and_sums_thrice(model_type):
     def calls(n_layer):
         model, tokens = model_with_dropout(model_type, n_layer), random_tokens(2, 9)
         with Calls() as seen:
-            model.hidden(tokens)[0].sum().backward()
+            model.hidden(tokens, None, SEEDS)[0].sum().backward()
         return seen.counts
 
     further = calls(3) - calls(2)

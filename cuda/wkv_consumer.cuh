@@ -1,4 +1,4 @@
-// The walkers of wkv_tiled.cu. Each keeps a tile of SUMMED x OWNED entries of the matrix.
+// The consumers of wkv_tiled.cu. Each keeps a tile of SUMMED x OWNED entries of the matrix.
 #pragma once
 #include "wkv_layout.cuh"
 
@@ -6,48 +6,50 @@
 #define EACH_ENTRY(i, j) _Pragma("unroll") for (int i = 0; i < SUMMED; ++i) EACH_OWNED(j)
 
 template <bool BACKWARDS>
-struct Walker {
-  static constexpr int GROUP_LANES = 32 / GROUPS, SPAN_CHUNKS = SPAN / CHUNK, UNROLLED = WALK_UNROLL;
+struct Consumer {
+  static constexpr int GROUP_LANES = 32 / GROUPS, SPAN_CHUNKS = SPAN / CHUNK,
+                       UNROLLED = CONSUMER_UNROLL;
   using Row = float[SUMMED];
   using Owned = float[OWNED];
 
-  const Route<BACKWARDS>& route;
+  const BlockRange<BACKWARDS>& range;
   const Tensors& tensors;
   const int group, first_owned;  // the latter within the block's WIDTH
   float matrix[SUMMED][OWNED];
 
-  __device__ Walker(const Route<BACKWARDS>& route, const Tensors& tensors)
-      : route(route),
+  __device__ Consumer(const BlockRange<BACKWARDS>& range, const Tensors& tensors)
+      : range(range),
         tensors(tensors),
         group(threadIdx.x % 32 / GROUP_LANES),
         first_owned((threadIdx.x / 32 * GROUP_LANES + threadIdx.x % GROUP_LANES) * OWNED) {}
 
   __device__ __forceinline__ void run(const Staged (&staged)[2], Results (&results)[2]) {
     load_matrix();
-    MEET();  // the first chunk is staged
+    BLOCK_BARRIER();  // the first chunk is staged
 #pragma unroll 1
-    for (int turn = 0; turn < route.chunks; ++turn) {
-      if (!BY_KEY && enters_span(turn)) store_anchor(route.chunk_at(turn) / SPAN_CHUNKS);
-      walk(staged[turn % 2], results[turn % 2]);
-      MEET();  // this chunk's results are written, and the next is staged
+    for (int iteration = 0; iteration < range.chunks; ++iteration) {
+      if (!BY_KEY && enters_span(iteration))
+        store_span_state(range.chunk_at(iteration) / SPAN_CHUNKS);
+      for_each_step(staged[iteration % 2], results[iteration % 2]);
+      BLOCK_BARRIER();  // this chunk's results are written, and the next is staged
     }
     if (BY_KEY && !BACKWARDS) store_span_end();
     if (!BY_KEY && tensors.end) EACH_ENTRY(i, j) tensors.end[in_state(i, j)] = matrix[i][j];
   }
 
-  __device__ __forceinline__ void walk(const Staged& chunk, Results& results) {
-    if (ERASES && BACKWARDS) decay(chunk.decays[0]);
+  __device__ __forceinline__ void for_each_step(const Staged& chunk, Results& results) {
+    if (IS_WKV7 && BACKWARDS) decay(chunk.decays[0]);
 #pragma unroll UNROLLED
     for (int count = 0; count < CHUNK; ++count) {
-      if constexpr (ERASES) erasing_step(chunk, route.step_at(count), results);
-      else if constexpr (WRITES_LATE) late_step(chunk, route.step_at(count), results);
-      else decaying_step(chunk, route.step_at(count), results);
+      if constexpr (IS_WKV7) wkv7_step(chunk, range.step_at(count), results);
+      else if constexpr (WRITES_LATE) wkv6_late_step(chunk, range.step_at(count), results);
+      else wkv6_step(chunk, range.step_at(count), results);
     }
-    if (ERASES && !BACKWARDS) decay(chunk.decays[0]);
+    if (IS_WKV7 && !BACKWARDS) decay(chunk.decays[0]);
   }
 
   // RWKV-5 and 6: their step and its gradient have the same form.
-  __device__ __forceinline__ void decaying_step(const Staged& chunk, int step, Results& results) {
+  __device__ __forceinline__ void wkv6_step(const Staged& chunk, int step, Results& results) {
     Owned factors, sums;
     EACH_OWNED(j) factors[j] = chunk.factors[MAIN][step][first_owned + j];
     read(chunk.read_rows[MAIN][step], sums);
@@ -57,7 +59,7 @@ struct Walker {
   }
 
   // The same, where the write is that of the step before.
-  __device__ __forceinline__ void late_step(const Staged& chunk, int step, Results& results) {
+  __device__ __forceinline__ void wkv6_late_step(const Staged& chunk, int step, Results& results) {
     Owned factors, older, whole;
     EACH_OWNED(j) factors[j] = chunk.factors[MAIN][step][first_owned + j];
     read(chunk.read_rows[MAIN][step], older);
@@ -69,25 +71,26 @@ struct Walker {
     publish(older, results[OLDER][step]);
   }
 
-  // RWKV-7. The stagers have folded its decay into the rows and factors.
-  __device__ __forceinline__ void erasing_step(const Staged& chunk, int step, Results& results) {
-    Owned factors, erase_factors, sums, erase_sums;
+  // RWKV-7. The producers have folded its decay into the rows and factors.
+  __device__ __forceinline__ void wkv7_step(const Staged& chunk, int step, Results& results) {
+    Owned factors, removal_factors, sums, removal_sums;
     EACH_OWNED(j) factors[j] = chunk.factors[MAIN][step][first_owned + j];
     if constexpr (BY_KEY)
-      EACH_OWNED(j) erase_factors[j] = chunk.factors[ERASE][step][first_owned + j];
+      EACH_OWNED(j) removal_factors[j] = chunk.factors[REMOVAL][step][first_owned + j];
 
     if (BACKWARDS) write(chunk.write_rows[MAIN][step], factors);
-    read(chunk.read_rows[ERASE][step], erase_sums);
+    read(chunk.read_rows[REMOVAL][step], removal_sums);
     // By value, what was just read is written back, so each lane needs the whole sums.
-    if (!BY_KEY) add_over_groups(erase_sums);
+    if (!BY_KEY) add_over_groups(removal_sums);
     if (BACKWARDS) read(chunk.read_rows[MAIN][step], sums);
     else write(chunk.write_rows[MAIN][step], factors);
-    write(chunk.write_rows[ERASE][step], BY_KEY ? erase_factors : erase_sums);
+    write(chunk.write_rows[REMOVAL][step], BY_KEY ? removal_factors : removal_sums);
     if (!BACKWARDS) read(chunk.read_rows[MAIN][step], sums);
 
-    if (BY_KEY) publish(erase_sums, results[ERASE][step]);
+    if (BY_KEY) publish(removal_sums, results[REMOVAL][step]);
     publish(sums, results[MAIN][step]);
-    if (!BY_KEY && group == 0) EACH_OWNED(j) results[ERASE][step][first_owned + j] = erase_sums[j];
+    if (!BY_KEY && group == 0)
+      EACH_OWNED(j) results[REMOVAL][step][first_owned + j] = removal_sums[j];
   }
 
   __device__ __forceinline__ void read(const float* shared_row, Owned& sums) const {
@@ -166,22 +169,24 @@ struct Walker {
 
   __device__ int key_of(int i, int j) const { return BY_KEY ? first_owned + j : summed_index(i); }
   __device__ int value_of(int i, int j) const {
-    return BY_KEY ? summed_index(i) : route.first_owned + first_owned + j;
+    return BY_KEY ? summed_index(i) : range.first_owned + first_owned + j;
   }
   __device__ long long in_state(int i, int j) const {
-    return route.in_state(key_of(i, j), value_of(i, j));
+    return range.in_state(key_of(i, j), value_of(i, j));
   }
-  __device__ int in_anchor(int i, int j) const { return value_of(i, j) * HEAD + key_of(i, j); }
-  __device__ float* anchors() const { return BACKWARDS ? tensors.grad_anchors : tensors.anchors; }
+  __device__ int in_span_state(int i, int j) const { return value_of(i, j) * HEAD + key_of(i, j); }
+  __device__ float* span_states() const {
+    return BACKWARDS ? tensors.grad_span_states : tensors.span_states;
+  }
 
-  __device__ bool enters_span(int turn) const {
-    return turn == 0 || (route.chunk_at(turn) + BACKWARDS) % SPAN_CHUNKS == 0;
+  __device__ bool enters_span(int iteration) const {
+    return iteration == 0 || (range.chunk_at(iteration) + BACKWARDS) % SPAN_CHUNKS == 0;
   }
 
   __device__ __forceinline__ void load_matrix() {
     if (BY_KEY) {
-      const float* anchor = route.anchor(anchors(), route.span);
-      EACH_ENTRY(i, j) matrix[i][j] = anchor[in_anchor(i, j)];
+      const float* span_state = range.span_state(span_states(), range.span);
+      EACH_ENTRY(i, j) matrix[i][j] = span_state[in_span_state(i, j)];
     } else if (tensors.start) {
       EACH_ENTRY(i, j) matrix[i][j] = tensors.start[in_state(i, j)];
     } else {
@@ -190,15 +195,15 @@ struct Walker {
   }
 
   __device__ __forceinline__ void store_span_end() const {
-    const float* grad = route.anchor(tensors.grad_anchors, route.span);
+    const float* grad = range.span_state(tensors.grad_span_states, range.span);
     Owned sums = {};
-    EACH_ENTRY(i, j) sums[j] += matrix[i][j] * grad[in_anchor(i, j)];
-    publish(sums, tensors.span_ends + route.in_span(0));
+    EACH_ENTRY(i, j) sums[j] += matrix[i][j] * grad[in_span_state(i, j)];
+    publish(sums, tensors.span_ends + range.in_span(0));
   }
 
-  __device__ __forceinline__ void store_anchor(int number) const {
-    if (!anchors()) return;
-    float* anchor = route.anchor(anchors(), number);
-    EACH_ENTRY(i, j) anchor[in_anchor(i, j)] = matrix[i][j];
+  __device__ __forceinline__ void store_span_state(int number) const {
+    if (!span_states()) return;
+    float* span_state = range.span_state(span_states(), number);
+    EACH_ENTRY(i, j) span_state[in_span_state(i, j)] = matrix[i][j];
   }
 };

@@ -20,9 +20,9 @@ from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.rendezvous import Rendezvous
 from rwkvtrain.inference.benchmarks import completion, likelihood
-from rwkvtrain.inference.benchmarks.likelihood import Question, Tokens
+from rwkvtrain.inference.benchmarks.likelihood import LikelihoodRequest, Tokens
+from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.spec import GPT
 
 Item = TypeVar("Item")
 _RESULTS_AT_ONCE = 256  # the launcher's store takes only a few MB in one message
@@ -32,13 +32,13 @@ _RESULTS_AT_ONCE = 256  # the launcher's store takes only a few MB in one messag
 class _Prompt:
     position: int  # among the requests
     tokens: list[int]
-    most_new: int
+    max_new_tokens: int
     stops: list[str]
     options: dict[str, Any]
 
 
-class Answerer(TemplateLM):
-    """Every process gets all requests, works on its share of them, and learns all results."""
+class LmEvalModel(TemplateLM):
+    """Every process gets all requests, works on some of them, and learns all results."""
 
     def __init__(
         self, model: Model, settings: Settings, batch_size: int, rendezvous: Rendezvous
@@ -101,16 +101,16 @@ class Answerer(TemplateLM):
         endings: dict[tuple[Tokens, int], set[int]] = defaultdict(set)
         for inputs, scored, ending in asked:
             endings[inputs, scored].add(ending)
-        questions = [Question(*key, tuple(sorted(found))) for key, found in endings.items()]
-        questions.sort(key=lambda question: (-len(question.inputs), question.inputs))
-        batches = list(self._batches(questions, lambda question: len(question.inputs)))
-        results = self._shared_out(
+        distinct = [LikelihoodRequest(*key, tuple(sorted(found))) for key, found in endings.items()]
+        distinct.sort(key=lambda request: (-len(request.inputs), request.inputs))
+        batches = list(self._batches(distinct, lambda request: len(request.inputs)))
+        results = self._on_all_ranks(
             "Scoring requests", batches, lambda batch: likelihood.score(self._model, batch)
         )
         found = {
-            (question.inputs, question.scored, ending): (nats, is_greedy)
-            for question, result in zip(questions, results, strict=True)
-            for ending, (nats, is_greedy) in zip(question.endings, result, strict=True)
+            (request.inputs, request.scored, ending): (logprob, is_greedy)
+            for request, result in zip(distinct, results, strict=True)
+            for ending, (logprob, is_greedy) in zip(request.endings, result, strict=True)
         }
         return [found[key] for key in asked]
 
@@ -133,44 +133,45 @@ class Answerer(TemplateLM):
         for position, (context, options) in enumerate(request.args for request in requests):
             options = dict(normalize_gen_kwargs(options, defaults.DEFAULT_MAX_GEN_TOKS))
             key = json.dumps(options, sort_keys=True, default=str)
-            stops, most_new = options.pop("until"), options.pop("max_gen_toks")
+            stops, max_new_tokens = options.pop("until"), options.pop("max_gen_toks")
             if key not in alike:
-                self._warn_of_unmet(most_new, options)
-            if 0 < self.window <= most_new:
-                most_new = max(1, self.window // 2)
+                self._warn_of_unmet(max_new_tokens, options)
+            if 0 < self.window <= max_new_tokens:
+                max_new_tokens = max(1, self.window // 2)
             tokens = self.tok_encode(context) or [self.prefix_token_id]
-            kept = tokens[-max(1, self.window - most_new) :] if self.window else tokens
+            kept = tokens[-max(1, self.window - max_new_tokens) :] if self.window else tokens
             cuts += len(kept) < len(tokens)
-            alike[key].append(_Prompt(position, kept, most_new, stops, options))
+            alike[key].append(_Prompt(position, kept, max_new_tokens, stops, options))
         self._warn_of_cuts(cuts)
         batches: list[Sequence[_Prompt]] = []
         for prompts in alike.values():
             prompts.sort(key=lambda prompt: -len(prompt.tokens))
-            # A cache holds a key and a value where scoring is reckoned to keep one vector.
-            batches += self._batches(prompts, lambda p: 2 * (len(p.tokens) + p.most_new))
-        texts = self._shared_out("Generating", batches, self._complete)
+            # A KV cache holds two vectors for a token, where the batch was sized for one.
+            batches += self._batches(prompts, lambda p: 2 * (len(p.tokens) + p.max_new_tokens))
+        texts = self._on_all_ranks("Generating", batches, self._complete)
         positions = (prompt.position for batch in batches for prompt in batch)
         return [text for _, text in sorted(zip(positions, texts, strict=True))]
 
     def _complete(self, prompts: Sequence[_Prompt]) -> list[str]:
         first, seed = prompts[0], self._settings.seed
-        drafts = [
-            completion.Draft(self._model, prompt.tokens, first.stops, seed + prompt.position)
+        generations = [
+            completion.Generation(self._model, prompt.tokens, first.stops, seed + prompt.position)
             for prompt in prompts
         ]
-        completion.complete(self._model, drafts, first.most_new, first.options)
-        spelled = ([token for token in d.tokens if token not in self._marks] for d in drafts)
+        completion.complete(self._model, generations, first.max_new_tokens, first.options)
+        spelled = ([token for token in d.tokens if token not in self._marks] for d in generations)
         texts = map(self._tokenizer.decode, spelled)
         return [postprocess_generated_text(text, first.stops, None) for text in texts]
 
-    def _warn_of_unmet(self, most_new: int, options: dict[str, Any]) -> None:
-        if 0 < self.window <= most_new:
+    def _warn_of_unmet(self, max_new_tokens: int, options: dict[str, Any]) -> None:
+        if 0 < self.window <= max_new_tokens:
             console.warn(
-                f"A task allows {most_new:,} new tokens, and gets half a window of {self.window:,}."
+                f"A task allows {max_new_tokens:,} new tokens, and gets half a window of "
+                f"{self.window:,}."
             )
         unmet = options.keys() - {"do_sample", *completion.SAMPLING}
         unmet -= {"num_beams"} if options.get("num_beams") == 1 else set()
-        if unmet and self._model.spec.family != GPT:
+        if unmet and family_of(self._model.spec).is_native:
             names = ", ".join(sorted(unmet))
             console.warn(f"A task asks for {names}, which only GPT-style models carry out.")
 
@@ -193,17 +194,17 @@ class Answerer(TemplateLM):
             yield longest_first[start : start + size]
             start += size
 
-    def _shared_out(
+    def _on_all_ranks(
         self,
         label: str,
         batches: list[Sequence[Item]],
         work: Callable[[Sequence[Item]], Sequence[Any]],
     ) -> list[Any]:
         """The results of all items, in order. The batches are those of a lone process."""
-        world, exchange = self._rendezvous.world, self._rendezvous.exchange
+        world, all_gather = self._rendezvous.world, self._rendezvous.all_gather
         if world.size > 1:
             digest = files.digest([files.digest(repr(batch)) for batch in batches])
-            if len(set(exchange(next(self._topics), digest))) > 1:
+            if len(set(all_gather(next(self._topics), digest))) > 1:
                 raise UserError(
                     "The processes got different requests from their tasks. Give every node the "
                     "same files, or use one process."
@@ -213,20 +214,22 @@ class Answerer(TemplateLM):
             for batch in ours:
                 results += work(batch)
                 advance(len(batch))
-        shares: list[list[Any]] = [[] for _ in range(world.size)]
-        for start in range(0, max(exchange(next(self._topics), len(results))), _RESULTS_AT_ONCE):
-            parts = exchange(next(self._topics), results[start : start + _RESULTS_AT_ONCE])
-            for share, part in zip(shares, parts, strict=True):
-                share.extend(part)
-        turns = itertools.cycle(map(iter, shares))
-        return [next(share) for batch, share in zip(batches, turns, strict=False) for _ in batch]
+        by_rank: list[list[Any]] = [[] for _ in range(world.size)]
+        for start in range(0, max(all_gather(next(self._topics), len(results))), _RESULTS_AT_ONCE):
+            parts = all_gather(next(self._topics), results[start : start + _RESULTS_AT_ONCE])
+            for own, part in zip(by_rank, parts, strict=True):
+                own.extend(part)
+        owners = itertools.cycle(map(iter, by_rank))
+        return [next(own) for batch, own in zip(batches, owners, strict=False) for _ in batch]
 
 
 def _window(model: Model, settings: Settings) -> int:
     """The most tokens that a request is given; 0 is all."""
     if "ctx_len" in settings.given:
         return settings.ctx_len
-    return (model.spec.positions or defaults.DEFAULT_MAX_LENGTH) if model.spec.family == GPT else 0
+    if family_of(model.spec).is_recurrent:
+        return 0
+    return model.spec.positions or defaults.DEFAULT_MAX_LENGTH
 
 
 def _special_tokens(tokenizer: Tokenizer) -> set[int]:

@@ -1,0 +1,63 @@
+"""The module that DDP or DeepSpeed wraps: the objective, its flat parameters and its graphs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rwkvtrain.engine.flat import FlatParameter
+from rwkvtrain.engine.graphs import CapturedBatch
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.objective import Loss, Objective
+
+
+class TrainModule(nn.Module):
+    def __init__(
+        self,
+        objective: Objective,
+        flats: Sequence[FlatParameter],
+        autocast_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__()
+        self.objective, self.flats = objective, nn.ModuleList(flats)
+        self._flats, self._autocast_dtype = flats, autocast_dtype
+        self.views = {name: view for flat in flats for name, view in flat.views.items()}
+        self.captured: CapturedBatch | None = None
+
+    def forward(self, batch: Batch) -> Loss:
+        if self.captured and self.training:
+            return self.captured.replay(self.with_dropout_seeds(batch))
+        for flat in self._flats:
+            flat.bind_views()
+        device_type, dtype = batch.input_ids.device.type, self._autocast_dtype
+        # Autocast's weight cache is redundant beside the flat parameters' 16-bit copies, and it
+        # breaks graph capture.
+        with torch.autocast(device_type, dtype, dtype != torch.float32, cache_enabled=False):
+            return self.objective(batch)
+
+    def with_dropout_seeds(self, batch: Batch) -> Batch:
+        """A graph would freeze the seeds that forward draws on the host, so it reads them here."""
+        model = self.objective.model
+        return batch._replace(dropout_seeds=model.draw_dropout_seeds()) if model.dropout else batch
+
+    def compute_weights(self) -> list[Tensor]:
+        """The trained weights, in the very memory that forward reads."""
+        alone = [weight.detach() for weight in self.objective.parameters() if weight.requires_grad]
+        return alone + [view for flat in self._flats for view in flat.compute_views]
+
+    def cast_weights(self) -> None:
+        """Bring the copies that forward reads up to date. Call it after each optimizer step."""
+        for flat in self._flats:
+            flat.cast_weights()
+
+    @torch.no_grad()
+    def release_autograd_graph(self) -> None:
+        """The layers still hold the last forward's views, and through them its gradient hooks."""
+        for flat in self._flats:
+            flat.bind_views()
+
+    def unflatten(self) -> None:
+        """Leave an ordinary model, whose layers own their parameters."""
+        self.captured = None
+        for flat in self._flats:
+            flat.unflatten()

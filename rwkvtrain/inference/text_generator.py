@@ -1,0 +1,63 @@
+"""The work behind a loaded model's `generate` and `chat`."""
+
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+from rwkvtrain.base.errors import UserError, did_you_mean
+from rwkvtrain.config import flags
+from rwkvtrain.config.settings import FLAGS, Settings
+from rwkvtrain.inference import generation
+from rwkvtrain.inference.chat_session import ChatSession, Messages
+from rwkvtrain.models.huggingface import HuggingFaceModel
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.stack import LanguageModel
+
+_GROUPS = ("sampling", "seed", "conversation")  # the commands' other flags are for loading
+_KEYWORDS = [name for name, flag in FLAGS.items() if flag.group in _GROUPS]
+
+
+class TextGenerator(Model):
+    """The methods that `rwkvtrain.load_model` adds to a model."""
+
+    def generate(self, prompt: str, **flags: object) -> str:
+        """The text that follows the prompt. Keywords are the sampling flags of `generate`."""
+        if not isinstance(prompt, str):
+            raise TypeError(f"the prompt is one string, not a {type(prompt).__name__}")
+        return "".join(reply(self, prompt, _settings(flags, [*_KEYWORDS, "chat"])))
+
+    def chat(self, messages: Messages, **flags: object) -> str:
+        """The assistant's next turn after messages with a `role` and a `content`."""
+        return "".join(ChatSession(self, _settings(flags, _KEYWORDS)).answer(messages))
+
+
+class RwkvGenerator(LanguageModel, TextGenerator):
+    pass
+
+
+class TransformersGenerator(HuggingFaceModel, TextGenerator):
+    pass
+
+
+def with_generation(model: Model) -> TextGenerator:
+    """The same object. A wrapper would change the names in its `state_dict`."""
+    model.__class__ = RwkvGenerator if isinstance(model, LanguageModel) else TransformersGenerator
+    return cast(TextGenerator, model)
+
+
+def is_chat(settings: Settings) -> bool:
+    return settings.chat or settings.system is not None
+
+
+def reply(model: Model, prompt: str, settings: Settings) -> Iterator[str]:
+    """The answer to a prompt that is a user's turn, and else its continuation."""
+    if is_chat(settings):
+        return ChatSession(model, settings).answer([{"role": "user", "content": prompt}])
+    return generation.continuation(model, prompt, settings)
+
+
+def _settings(keywords: Mapping[str, object], known: list[str]) -> Settings:
+    for name in keywords:
+        if name not in known:
+            hint = did_you_mean(name, known)
+            raise UserError(f"unknown keyword {name!r}.{hint} The keywords: {', '.join(known)}.")
+    return flags.parse("generate", keywords=keywords)

@@ -1,0 +1,28 @@
+"""Recognise a model's linear layers, whichever class they have."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rwkvtrain.models.nf4 import Nf4Linear
+
+
+def is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear | Nf4Linear) or is_transposed(layer)
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
+
+
+def is_low_rank(name: str) -> bool:
+    """Whether a parameter is half of a low-rank pair of RWKV-6 or 7, such as `att.w1`."""
+    return ".att." in name and name.endswith(("1", "2"))
+
+
+def matrix_of(layer: Any) -> Tensor:
+    """A linear layer's weight as (outputs, inputs); of one in four bits, only the shape."""
+    if isinstance(layer, Nf4Linear):
+        return torch.empty(layer.shape, device="meta")
+    return layer.weight.T if is_transposed(layer) else layer.weight

@@ -1,0 +1,83 @@
+"""What a run minimises. The engine knows only `Objective`, and nothing of tokens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from rwkvtrain.data.rows import Row, RowCounts
+from rwkvtrain.models import loss
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.interface import Model
+
+
+class Loss(NamedTuple):
+    """Sums over one batch. The engine divides them by the whole step's denominator."""
+
+    total: Tensor  # what backward starts from
+    sums: Tensor  # to report, in float64 and in the order of `Objective.sum_names`
+
+
+class Objective(nn.Module, ABC):
+    sum_names: tuple[str, ...] = ("loss",)
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Loss: ...
+
+    @abstractmethod
+    def denominator(self, counts: RowCounts) -> int:
+        """What turns the sums over these rows into means."""
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        return Batch.collate(rows)
+
+    def example(self, batch_size: int, length: int, seed: int = 0) -> Batch:
+        """Random tokens, with every field that `collate` gives."""
+        return Batch.random(batch_size, length, self.model.spec.vocab_size, seed)
+
+
+class NextTokenObjective(Objective):
+    """Cross-entropy, plus `logit_penalty` times the largest logit squared (RWKV-LM's L2Wrap).
+
+    Every scored token of a step weighs the same. The reported loss is without the penalty.
+    """
+
+    def __init__(self, model: Model, logit_penalty: float = 0.0) -> None:
+        super().__init__(model)
+        self.logit_penalty = logit_penalty
+
+    def denominator(self, counts: RowCounts) -> int:
+        return counts.scored_tokens
+
+    def forward(self, batch: Batch) -> Loss:
+        segment_len = self.model.segment_len or batch.length
+        if segment_len >= batch.length:
+            return self.from_state(batch, None)[0]
+        # Backward recomputes each segment from its first state, so only those states are kept.
+        # The gradient flows back through them, and so is exact.
+        state, losses = None, []
+        for segment in batch.split(segment_len):
+            segment_loss, state = checkpoint(self.from_state, segment, state, use_reentrant=False)
+            losses.append(segment_loss)
+        return Loss(*(torch.stack(parts).sum(0) for parts in zip(*losses, strict=True)))
+
+    def from_state(self, batch: Batch, state: Any) -> tuple[Loss, Any]:
+        """The loss of a batch that follows a recurrent state, and the state after it."""
+        model, labels, penalty = self.model, batch.labels, self.logit_penalty
+        if not model.has_linear_head:
+            total, nll_sum = loss.cross_entropy(model.logits(batch.input_ids), labels, penalty)
+            return Loss(total, nll_sum[None]), None
+        hidden, state = model.hidden(batch.input_ids, state, batch.dropout_seeds)
+        backend = model.compute(hidden).backend
+        hidden, weight = loss.fold_bias(hidden, model.head)
+        total, nll_sum = loss.linear_cross_entropy(
+            backend, hidden, weight, labels, penalty, batch.grad_scale
+        )
+        return Loss(total, nll_sum[None]), state
