@@ -1,4 +1,4 @@
-"""The share of padding in one pass over made-up chats, with and without --group_by_length."""
+"""The padding in one unpacked pass over made-up chats, with and without --group_by_length."""
 
 import json
 import tempfile

@@ -28,7 +28,7 @@ SHOWN_OPERATORS = 14
 
 def traffic_of(engine: Engine, steps: list[StepData]) -> traffic.Traffic:
     """The same steps once more, without graphs, so that each operator can be seen."""
-    engine.train_module.captured = None
+    engine.train_module.captured = {}
     release_memory()
     with (counted := traffic.Traffic()).counting():
         for data in steps:
@@ -46,9 +46,12 @@ def report(engine: Engine, run: watching.Watched) -> None:
     for name, tally in steps[-1].tallies.items():
         if tally.exchanged_bytes:
             print(f"{tally.exchanged_bytes / 1e6:9.1f} MB {tally.direct:6} x {name}")
+    batches = [batch for step in steps for batch in step.data.batches]
+    own_tokens = [step.data.tokens / engine.world.size for step in steps]
     launches = statistics.mean(step.counts.direct for step in steps)
     figures: dict[str, Any] = {
-        "tokens": statistics.mean(step.data.tokens for step in steps) / engine.world.size,
+        "tokens": statistics.mean(own_tokens),
+        "spare": 1 - sum(own_tokens) / sum(batch.input_ids.numel() for batch in batches),
         "launches_by_host": launches,
         "launches_replayed": statistics.mean(step.counts.replayed for step in steps),
         "waits": statistics.mean(step.counts.waits for step in steps),
@@ -57,7 +60,7 @@ def report(engine: Engine, run: watching.Watched) -> None:
         "card_ms": 1000 * counted.seconds.total() / STEPS,
         "host_ms": 1000 * launches * HOST_SECONDS_PER_LAUNCH,
     }
-    rounded = {name: round(value, 2) for name, value in figures.items()}
+    rounded = {name: round(value, 3) for name, value in figures.items()}
     print(json.dumps({"graphs": has_graphs, "batch_size": run.batch_size} | rounded))
 
 

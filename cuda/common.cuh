@@ -14,6 +14,7 @@
 #pragma once
 #include "half.cuh"
 #include "instructions.cuh"
+#include "sequence.h"
 
 constexpr int TILE = CHUNKS * STEPS;
 
@@ -42,26 +43,30 @@ __device__ inline float sigmoid(float x) { return reciprocal(1.f + fast_exp(-x))
 // The steps [start, start + length) of tensors shaped (batch, time, channels).
 struct Span {
   int batch, time, channels, start, length;
+  const int* cu_seqlens;  // see shared/sequence.h
 
-  __device__ bool ends_sequence() const { return start + length == time; }
+  __device__ Sequence sequence(long long index) const { return {index, time, cu_seqlens}; }
 };
 
 // The row and channel that a thread works on. Threads past the last channel stay in the block
 // for its barriers, and help to move its tiles.
 struct TileIndex {
   long long batch, corner;  // `corner` is the index of the block's first channel at its first step
-  int channel, channels, lanes, length;
-  bool live;
+  int channel, channels, lanes;
+  int length;  // of the span within this sequence; not positive if that has ended
+  bool live, ends_sequence;
 
-  __device__ explicit TileIndex(Span span)
-      : channels(span.channels), length(min(span.length, T_MAX)) {
+  __device__ explicit TileIndex(Span span) : channels(span.channels) {
     const int groups = (channels + blockDim.x - 1) / blockDim.x;
     const int first = blockIdx.x % groups * blockDim.x;
     batch = blockIdx.x / groups;
     lanes = channels - first;
     live = int(threadIdx.x) < lanes;
     channel = live ? first + threadIdx.x : channels - 1;
-    corner = (batch * span.time + span.start) * channels + first;
+    const Sequence sequence = span.sequence(batch);
+    length = min(min(span.length, T_MAX), sequence.length - span.start);
+    ends_sequence = span.start + length == sequence.length;
+    corner = (sequence.first + span.start) * channels + first;
   }
 
   __device__ bool has(int step) const { return live && step < length; }

@@ -36,17 +36,16 @@ DEVICE void store(Element* to, V x) { to[threadIdx.x] = to_element(x); }
 
 #include "task.h"
 
-#define TASK(Op) \
-  Task(blockIdx.x, span.time, span.channels, Op::RECURRENT ? span.time : TOKENS_PER_TASK)
+#define TASK Task(blockIdx.x, span.time, span.channels, span.time, span.cu_seqlens)
 #define DEFINE_KERNELS(name, Op)                                                                \
   extern "C" __global__ void __launch_bounds__(SIZE, 1)                                         \
       name##_forward(Span span, const float* params, Pointers in, Pointers out) {                \
-    Op::forward(TASK(Op), params, in, out);                                                      \
+    Op::forward(TASK, params, in, out);                                                          \
   }                                                                                             \
   extern "C" __global__ void __launch_bounds__(SIZE, 1) name##_backward(                        \
       Span span, const float* params, Pointers in, Pointers grad_out, float* grad_params,         \
       Pointers grad_in) {                                                                       \
-    Op::backward(TASK(Op), params, in, grad_out, grad_params, grad_in);                           \
+    Op::backward(TASK, params, in, grad_out, grad_params, grad_in);                               \
   }
 
 EACH_OP(DEFINE_KERNELS)

@@ -95,14 +95,15 @@ __device__ inline void forward(Span span, const float* first_state, float* state
                                float* __restrict__ output, Staged<float>& staged) {
   using Fp32Rows = Rows<float>;
   const TileIndex where(span);
-  const int chunks = ceil_div(span.length, STEPS);
+  if (where.length <= 0) return;
+  const int chunks = ceil_div(span.length, STEPS);  // that `saved` has room for
   const bool runs_neuron = threadIdx.y == 0 && where.live;
   const float* before = span.start == 0 ? first_state : state;
   float membrane = runs_neuron && before ? before[where.in_row(0, 1)] : 0.f;
   Currents<GATED> currents;
   currents.fetch(value, gate, where, threadIdx.y * STEPS);
 
-  for (int start = 0; start < span.length; start += TILE) {
+  for (int start = 0; start < where.length; start += TILE) {
     const int begin = start + threadIdx.y * STEPS;
     Fp32Rows sums;
     sums.fetch(residual, where, begin);
@@ -111,7 +112,7 @@ __device__ inline void forward(Span span, const float* first_state, float* state
     __syncthreads();  // currents written
     if (runs_neuron) {
       float* saved_here = saved + where.in_row(start / STEPS, chunks);
-      const int steps = min(TILE, span.length - start);
+      const int steps = min(TILE, where.length - start);
       membrane = run_neuron(staged, membrane, steps, saved_here, span.channels);
     }
     __syncthreads();  // charges written
@@ -144,8 +145,9 @@ __device__ inline void backward(Span span, const float* grad_last, float* grad_s
                                 Element* __restrict__ grad_value, Element* __restrict__ grad_gate,
                                 BackwardMemory& staged) {
   const TileIndex where(span);
-  const int chunks = ceil_div(span.length, STEPS);
-  const float* later = span.ends_sequence() ? grad_last : grad_state;
+  if (where.length <= 0) return;
+  const int chunks = ceil_div(span.length, STEPS);  // that `saved` has room for
+  const float* later = where.ends_sequence ? grad_last : grad_state;
   Adjoint carried = {later ? later[where.in_row(0, 1)] : 0.f, 0.f};
 
   Rows<Element> values, gates;
@@ -157,7 +159,7 @@ __device__ inline void backward(Span span, const float* grad_last, float* grad_s
     grads.fetch(grad_output, where, begin);
     first_membrane = where.has(begin) ? saved[where.in_row(begin / STEPS, chunks)] : 0.f;
   };
-  int begin = (span.length - 1) / TILE * TILE + threadIdx.y * STEPS;
+  int begin = (where.length - 1) / TILE * TILE + threadIdx.y * STEPS;
   fetch(begin);
 
   for (; begin >= 0; begin -= TILE) {
@@ -181,7 +183,7 @@ __device__ inline void backward(Span span, const float* grad_last, float* grad_s
       const float factor = 0.5f * (1.f - fire(charged) - charged * surrogate);
       // A step past the end has a zero gradient, and must pass the state's gradient on.
       adjoints[i] = {0.5f * staged.grad.column(i) * surrogate,
-                     begin + i < span.length ? factor : 1.f};
+                     begin + i < where.length ? factor : 1.f};
       chunk_adjoint = join(adjoints[i], chunk_adjoint);
       membrane = reset(charged);
     }

@@ -25,17 +25,20 @@ struct Mixes {
 // A block's tokens are its rows 1 to `count`. Row 0 is the token before.
 struct TokenRun {
   long long batch, first;  // `first` is the index of row 0 among all tokens
-  int count, channels;
+  long long slot;          // see shared/sequence.h
+  int count, channels;     // `count` is not positive past the sequence's end
   bool starts_sequence, ends_sequence;
 
   __device__ TokenRun(Span span, int length) : channels(ALIGNED ? WIDTH : span.channels) {
     const int per_sequence = ceil_div(span.time, length),
               start = blockIdx.x % per_sequence * length;
     batch = blockIdx.x / per_sequence;
-    first = batch * span.time + start - 1;
-    count = min(length, span.time - start);
+    const Sequence sequence = span.sequence(batch);
+    first = sequence.first + start - 1;
+    slot = sequence.first_slot(length) + start / length;
+    count = min(length, sequence.length - start);
     starts_sequence = start == 0;
-    ends_sequence = start + count == span.time;
+    ends_sequence = start + count == sequence.length;
   }
 
   // A row that does not exist is read from its neighbour, so that no load waits for a branch.
@@ -78,10 +81,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
                 const float* __restrict__ residual, const Element* __restrict__ delta,
                 const unsigned* __restrict__ seed, unsigned drop_below, float keep_scale,
                 float* __restrict__ new_residual, Mixes mixes, float* __restrict__ last,
-                float* __restrict__ moments) {
+                float* __restrict__ norm_stats) {
   constexpr int ROWS = FORWARD_RUN + 1;
   __shared__ float partials[2][ROWS][WARPS];
   const TokenRun run(span, FORWARD_RUN);
+  if (run.count <= 0) return;
   const float per_channel = __fdividef(1.f, run.channels);
 
   float x[ROWS][SLABS][VECTOR];
@@ -111,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
   sum_over_block(sums, partials[0]);
   EACH(row, ROWS) {
     const float mean = sums[row] * per_channel;
-    if (threadIdx.x == 0 && row > 0 && row <= run.count) moments[2 * (run.first + row)] = mean;
+    if (threadIdx.x == 0 && row > 0 && row <= run.count) norm_stats[2 * (run.first + row)] = mean;
     EACH(slab, SLABS) EACH(i, VECTOR) {
       float& centred = x[row][slab][i];
       centred = exists(i, run.channels_left(slab)) ? centred - mean : 0.f;
@@ -123,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
   EACH(row, ROWS) {
     rstds[row] = rsqrtf(squares[row] * per_channel + EPS);
     if (threadIdx.x == 0 && row > 0 && row <= run.count)
-      moments[2 * (run.first + row) + 1] = rstds[row];
+      norm_stats[2 * (run.first + row) + 1] = rstds[row];
   }
 
   EACH(slab, SLABS) {
@@ -150,11 +154,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
 struct Token {
   float x[VECTOR], mean, rstd;
 
-  __device__ void fetch(const float* residual, const float* moments, const TokenRun& run, int row,
+  __device__ void fetch(const float* residual, const float* norm_stats, const TokenRun& run, int row,
                         int slab) {
     load(x, residual + run.at(row, slab), run.channels_left(slab));
-    mean = moments[2 * (run.first + row)];
-    rstd = moments[2 * (run.first + row) + 1];
+    mean = norm_stats[2 * (run.first + row)];
+    rstd = norm_stats[2 * (run.first + row) + 1];
   }
 
   __device__ float x_hat(int i) const { return (x[i] - mean) * rstd; }
@@ -164,7 +168,7 @@ struct Token {
 // adds up. `shift`, `seed`, `grad_shift`, `grad_delta` and every incoming gradient may be null.
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
     mix_backward(Span span, const float* __restrict__ shift, const float* __restrict__ params,
-                 const float* __restrict__ residual, const float* __restrict__ moments,
+                 const float* __restrict__ residual, const float* __restrict__ norm_stats,
                  const unsigned* __restrict__ seed, unsigned drop_below, float keep_scale,
                  const float* __restrict__ grad_residual, Mixes grads,
                  const float* __restrict__ grad_last, float* __restrict__ grad_shift,
@@ -173,6 +177,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
   // For each token and warp: the sum of x_hat's gradient, and of that times x_hat.
   __shared__ float grad_sums[TOKENS_PER_TASK][WARPS], grad_dots[TOKENS_PER_TASK][WARPS];
   const TokenRun run(span, TOKENS_PER_TASK);
+  if (run.count <= 0) return;
   const float per_channel = __fdividef(1.f, run.channels);
   const DropoutMask mask = {seed ? *seed : 0, drop_below, keep_scale};
 
@@ -212,10 +217,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
       EACH(j, SIZE)
         grad_mixes[j] =
             read_vector<VECTOR>(grads.at[j] + run.at(row, slab), grads.at[j] ? left : 0);
-      before.fetch(residual, moments, run, max(row - 1, int(run.starts_sequence)), slab);
+      before.fetch(residual, norm_stats, run, max(row - 1, int(run.starts_sequence)), slab);
     };
     Token last;
-    last.fetch(residual, moments, run, run.count, slab);
+    last.fetch(residual, norm_stats, run, run.count, slab);
     fetch(run.count);
     float x_hat[VECTOR], rstd = last.rstd;
     EACH(i, VECTOR) x_hat[i] = last.x_hat(i);
@@ -274,7 +279,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
     }
 
     if (run.starts_sequence && grad_shift) store(grad_shift + run.in_state(slab), from_next, left);
-    float* own_grad_params = grad_params + (long long)blockIdx.x * NUM_PARAMS * run.channels;
+    float* own_grad_params = grad_params + run.slot * NUM_PARAMS * run.channels;
     EACH(j, NUM_PARAMS)
       store(own_grad_params + j * run.channels + run.channel(slab), grad_p[j], left);
   }
@@ -287,7 +292,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
     for (int row = run.count; row > 0; --row) {
       Token token;
       float x_hat[VECTOR], grad_x_hat[VECTOR], passed[VECTOR];
-      token.fetch(residual, moments, run, row, slab);
+      token.fetch(residual, norm_stats, run, row, slab);
       load(grad_x_hat, grad_input + run.at(row, slab), run.channels_left(slab));
       load_optional(passed, grad_residual, run.at(row, slab), run.channels_left(slab));
       EACH(i, VECTOR) x_hat[i] = token.x_hat(i);

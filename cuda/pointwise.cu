@@ -90,13 +90,48 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    dropout_forward(Span span, const float* __restrict__ input, float* __restrict__ output,
+    swiglu_forward(Span span, const Element* __restrict__ gate, const Element* __restrict__ up,
+                   Element* __restrict__ output) {
+  const Vectors vectors(span);
+  EACH(index, Vectors::COUNT) {
+    float g[Vectors::VECTOR], u[Vectors::VECTOR];
+    load(g, gate + vectors.at(index), vectors.left(index));
+    load(u, up + vectors.at(index), vectors.left(index));
+    EACH(i, Vectors::VECTOR) u[i] *= g[i] * sigmoid(g[i]);
+    store(output + vectors.at(index), u, vectors.left(index));
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    swiglu_backward(Span span, const Element* __restrict__ gate, const Element* __restrict__ up,
+                    const Element* __restrict__ grad_output, Element* __restrict__ grad_gate,
+                    Element* __restrict__ grad_up) {
+  const Vectors vectors(span);
+  EACH(index, Vectors::COUNT) {
+    float g[Vectors::VECTOR], u[Vectors::VECTOR], grad[Vectors::VECTOR];
+    load(g, gate + vectors.at(index), vectors.left(index));
+    load(u, up + vectors.at(index), vectors.left(index));
+    load(grad, grad_output + vectors.at(index), vectors.left(index));
+    float by_gate[Vectors::VECTOR], by_up[Vectors::VECTOR];
+    EACH(i, Vectors::VECTOR) {
+      const float sigmoid_gate = sigmoid(g[i]);
+      by_gate[i] = grad[i] * sigmoid_gate * u[i] * (1.f + g[i] * (1.f - sigmoid_gate));
+      by_up[i] = grad[i] * sigmoid_gate * g[i];
+    }
+    store(grad_gate + vectors.at(index), by_gate, vectors.left(index));
+    store(grad_up + vectors.at(index), by_up, vectors.left(index));
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    dropout_forward(Span span, const Element* __restrict__ input, Element* __restrict__ output,
                     const unsigned* __restrict__ seed, unsigned drop_below, float scale) {
   const DropoutMask mask = {*seed, drop_below, scale};
-  const TokenRun run(span);
-  float x[STEPS];
-  load_steps(x, input, run, 0);
-#pragma unroll
-  for (int i = 0; i < STEPS; ++i)
-    if (run.has(i)) output[run.at(i)] = mask.applied(x[i], run.at(i));
+  const Vectors vectors(span);
+  EACH(index, Vectors::COUNT) {
+    float x[Vectors::VECTOR];
+    load(x, input + vectors.at(index), vectors.left(index));
+    EACH(i, Vectors::VECTOR) x[i] = mask.applied(x[i], vectors.at(index) + i);
+    store(output + vectors.at(index), x, vectors.left(index));
+  }
 }

@@ -120,8 +120,9 @@ extern "C" __global__ void __launch_bounds__(LANES * CHUNKS, 2)
   __shared__ Tile keys, values, gates;  // the output leaves through `gates`
   __shared__ ScanBuffer<Sums> buffer;
   const TileIndex where(span);
+  if (where.length <= 0) return;
   const float w = decay[where.channel], u = bonus[where.channel];
-  const int tiles = ceil_div(span.length, TILE);
+  const int tiles = ceil_div(where.length, TILE), saved_tiles = ceil_div(span.length, TILE);
   const float* before = span.start == 0 ? first_state : state;
   Sums carried = before ? load_sums(before, where, 0, 1) : Sums{0.f, 0.f, NO_EXPONENT, 0.f};
 
@@ -139,10 +140,10 @@ extern "C" __global__ void __launch_bounds__(LANES * CHUNKS, 2)
     values.put(next_values);
     gates.put(next_gates);
     fetch(begin + TILE);
-    store_sums(saved, where, tile, tiles, carried);
+    store_sums(saved, where, tile, saved_tiles, carried);
     __syncwarp();  // rows written
 
-    const Chunk chunk = {keys, values, w, span.length - begin};
+    const Chunk chunk = {keys, values, w, where.length - begin};
     const auto scanned = scan(carried, chunk.reduced(), threadIdx.y, buffer);
     carried = scanned.total;
     Sums past = scanned.before;
@@ -176,9 +177,10 @@ extern "C" __global__ void __launch_bounds__(LANES * CHUNKS, BACKWARD_BLOCKS)
   __shared__ ScanBuffer<Sums> sums_buffer;
   __shared__ ScanBuffer<Adjoint> adjoint_buffer;
   const TileIndex where(span);
+  if (where.length <= 0) return;
   const float w = decay[where.channel], u = bonus[where.channel];
-  const int tiles = ceil_div(span.length, TILE);
-  const float* later = span.ends_sequence() ? grad_last : grad_state;
+  const int tiles = ceil_div(where.length, TILE), saved_tiles = ceil_div(span.length, TILE);
+  const float* later = where.ends_sequence ? grad_last : grad_state;
   const Sums incoming = later ? load_sums(later, where, 0, 1) : Sums{};
   Adjoint carried = {incoming.numerator, incoming.denominator, 0.f};
   float grad_w = 0.f, grad_u = 0.f;
@@ -194,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(LANES * CHUNKS, BACKWARD_BLOCKS)
 
   for (int tile = tiles - 1; tile >= 0; --tile) {
     const int begin = tile * TILE + threadIdx.y * STEPS;
-    const Sums start = load_sums(saved, where, tile, tiles);
+    const Sums start = load_sums(saved, where, tile, saved_tiles);
     keys.put(next_keys);
     values.put(next_values);
     gates.put(next_gates);
@@ -202,7 +204,7 @@ extern "C" __global__ void __launch_bounds__(LANES * CHUNKS, BACKWARD_BLOCKS)
     if (tile > 0) fetch(begin - TILE);
     __syncwarp();  // rows written
 
-    const Chunk chunk = {keys, values, w, span.length - begin};
+    const Chunk chunk = {keys, values, w, where.length - begin};
     const Sums reduced = chunk.reduced();
     const auto sums = scan(start, reduced, threadIdx.y, sums_buffer);
 
@@ -263,7 +265,7 @@ extern "C" __global__ void __launch_bounds__(LANES * CHUNKS, BACKWARD_BLOCKS)
     gates.rows().write(grad_gate, where, begin);
   }
 
-  const Sums first = load_sums(saved, where, 0, tiles);
+  const Sums first = load_sums(saved, where, 0, saved_tiles);
   const float grad_max_exponent =
       first.numerator * carried.numerator + first.denominator * carried.denominator;
   store_sums(grad_state, where, 0, 1,
@@ -274,6 +276,6 @@ extern "C" __global__ void __launch_bounds__(LANES * CHUNKS, BACKWARD_BLOCKS)
       scan(Adjoint{}, Adjoint{grad_w, grad_u, 1.f}, threadIdx.y, adjoint_buffer).total;
   if (!where.live || threadIdx.y != 0) return;
   const long long at = where.in_row(0, 1);
-  grad_decay[at] = totals.numerator + (span.ends_sequence() ? 0.f : grad_decay[at]);
-  grad_bonus[at] = totals.denominator + (span.ends_sequence() ? 0.f : grad_bonus[at]);
+  grad_decay[at] = totals.numerator + (where.ends_sequence ? 0.f : grad_decay[at]);
+  grad_bonus[at] = totals.denominator + (where.ends_sequence ? 0.f : grad_bonus[at]);
 }

@@ -58,24 +58,26 @@ using Results = float[WRITES_LATE ? 2 : PAIRS][CHUNK][WIDTH];
 // direction.
 template <bool BACKWARDS>
 struct BlockRange {
-  int channels, spans;
+  int channels;
   int span;           // the first that it visits in time's order
-  int steps, chunks;  // how many it visits
+  int steps, chunks;  // how many it visits; none past the sequence's end
   int head_channel;   // the head's first
   int first_owned;    // within the head
   long long batch, origin;
+  long long first_slot;  // of its sequence, in the tensors that have one for each span
 
-  __device__ explicit BlockRange(Span all)
-      : channels(all.channels), spans(ceil_div(all.time, SPAN)) {
-    const int parts = BY_KEY ? spans : HEAD / WIDTH, heads = channels / HEAD;
+  __device__ explicit BlockRange(Span all) : channels(all.channels) {
+    const int parts = BY_KEY ? ceil_div(all.time, SPAN) : HEAD / WIDTH, heads = channels / HEAD;
     const int part = blockIdx.x % parts, head = blockIdx.x / parts;
     span = BY_KEY ? part : 0;
-    steps = BY_KEY ? min(SPAN, all.time - span * SPAN) : all.time;
+    batch = head / heads;
+    const Sequence sequence = all.sequence(batch);
+    steps = BY_KEY ? min(SPAN, sequence.length - span * SPAN) : sequence.length;
     chunks = ceil_div(steps, CHUNK);
     head_channel = head % heads * HEAD;
     first_owned = BY_KEY ? 0 : part * WIDTH;
-    batch = head / heads;
-    origin = (batch * all.time + span * SPAN) * channels + head_channel;
+    origin = (sequence.first + span * SPAN) * channels + head_channel;
+    first_slot = sequence.first_slot(SPAN);
   }
 
   __device__ int chunk_at(int iteration) const {
@@ -94,13 +96,13 @@ struct BlockRange {
     return (batch * HEAD + key) * channels + head_channel + value;
   }
 
-  // In a tensor shaped (batch, spans, channels).
+  // In a tensor shaped (slots, channels).
   __device__ long long in_span(int key) const {
-    return (batch * spans + span) * channels + head_channel + key;
+    return (first_slot + span) * channels + head_channel + key;
   }
 
   // The matrix with which a pass enters the span `number`, as [value][key].
   __device__ float* span_state(float* span_states, int number) const {
-    return span_states + ((batch * channels + head_channel) * spans + number * HEAD) * HEAD;
+    return span_states + ((first_slot + number) * channels + head_channel) * HEAD;
   }
 };

@@ -31,6 +31,7 @@ __device__ __forceinline__ void run_pass(Span span, const Tensors& tensors) {
   __shared__ Staged staged[2];
   __shared__ Results results[2];
   const BlockRange<BACKWARDS> range(span);
+  if (range.steps <= 0) return;
   if (threadIdx.x < CONSUMERS) Consumer<BACKWARDS>(range, tensors).run(staged, results);
   else Producer<BACKWARDS>(range, tensors).run(staged, results);
 }

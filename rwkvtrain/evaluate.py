@@ -31,7 +31,7 @@ def evaluate(settings: Settings) -> dict[str, Any]:
             "No data. Pass --data_file with a text file or wikitext-2:test, or --tasks with a "
             "benchmark such as lambada_openai."
         )
-    for name in ("stride", "carry_state"):
+    for name in ("stride", "carry_state", "isolate_documents"):
         if getattr(settings, name) and not flag:
             raise UserError(f"--{name} is for --data_file, and changes no task. Drop it.")
 
@@ -73,6 +73,8 @@ def _describe_text(result: dict[str, Any]) -> str:
     how = ", ".join(f"{key} {protocol[key]}" for key in ("ctx_len", "stride", "precision"))
     if protocol["carry_state"]:
         how += ", carried state"
+    if protocol["isolate_documents"]:
+        how += ", each document by itself"
     if protocol["window_start"] == "bos":
         how += ", each window after BOS"
     rows["tokens scored"] = f"{result['tokens']:,} ({how})"

@@ -12,7 +12,6 @@ valid_fraction: 0.02
 ctx_len: 1024
 batch_size: auto
 global_batch: 16
-group_by_length: true
 grad_cp: true
 passes: 1
 lr_init: 1e-4

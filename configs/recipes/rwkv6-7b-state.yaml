@@ -12,7 +12,6 @@ ctx_len: 1024
 batch_size: 1
 grad_accum: 4
 grad_cp: true
-cuda_graphs: "off"
 passes: 2
 warmup_steps: 10
 proj_dir: runs/rwkv6-7b-state

@@ -8,6 +8,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+
+#include "sequence.h"
 #if defined(__SSE__)
 #include <immintrin.h>
 #endif
@@ -26,6 +28,9 @@ typedef int32_t IntVec __attribute__((vector_size(4 * WIDTH)));
 // Tensors are shaped (batch, time, channels).
 struct Shape {
   int batch, time, channels, size, threads;
+  const int* cu_seqlens;  // see shared/sequence.h
+
+  Sequence sequence(int64_t index) const { return {index, time, cu_seqlens}; }
 };
 
 inline Vec splat(float x) { return Vec{} + x; }
@@ -104,13 +109,17 @@ constexpr int SLAB_VECTORS = 256 / WIDTH;
 // Up to 256 neighbouring channels of one row. A thread takes a slab through all of time, so it
 // reads whole cache lines in runs and keeps its state in the first-level cache.
 struct Slab {
-  int64_t batch;
+  Sequence sequence;
   int first, count, channels;
 
   int vectors() const { return (count + WIDTH - 1) / WIDTH; }
   // Index of vector `j` in a tensor shaped (batch, rows, channels).
   int64_t at(int row, int rows, int j) const {
-    return (batch * rows + row) * channels + first + j * WIDTH;
+    return (sequence.index * rows + row) * channels + first + j * WIDTH;
+  }
+  // The same at step `t` of the sequence.
+  int64_t at_step(int t, int j) const {
+    return (sequence.first + t) * channels + first + j * WIDTH;
   }
   Vec load(const float* from, int j) const { return ::load(from, count - j * WIDTH); }
   // From a tensor shaped (batch, 1, channels), which may be null for zeros.
@@ -134,8 +143,10 @@ struct FlushDenormals {
 inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 template <typename Work>
-void for_each_task(int64_t tasks, int threads, Work work) {
-#pragma omp parallel for num_threads(threads) schedule(static) if (tasks > 1)
+void for_each_task(int64_t tasks, Shape shape, Work work) {
+  // Packed sequences differ in length, so there the threads take tasks in turn.
+  [[maybe_unused]] const int64_t chunk = shape.cu_seqlens ? 1 : (tasks - 1) / shape.threads + 1;
+#pragma omp parallel for num_threads(shape.threads) schedule(static, chunk) if (tasks > 1)
   for (int64_t task = 0; task < tasks; ++task) {
     [[maybe_unused]] const FlushDenormals flush;
     work(task);
@@ -150,8 +161,11 @@ void for_each_slab(Shape shape, Work work) {
   while (per_row < max_per_row && shape.batch * per_row % shape.threads != 0) ++per_row;
   const int size = ceil_div(ceil_div(shape.channels, per_row), 16) * 16;
   per_row = ceil_div(shape.channels, size);
-  for_each_task(shape.batch * per_row, shape.time > 1 ? shape.threads : 1, [&](int64_t task) {
+  if (shape.time == 1) shape.threads = 1;
+  for_each_task(shape.batch * per_row, shape, [&](int64_t task) {
     const int first = task % per_row * size;
-    work(Slab{task / per_row, first, std::min(size, shape.channels - first), shape.channels});
+    const Sequence sequence = shape.sequence(task / per_row);
+    if (sequence.length)
+      work(Slab{sequence, first, std::min(size, shape.channels - first), shape.channels});
   });
 }

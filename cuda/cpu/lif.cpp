@@ -16,11 +16,11 @@ void forward(Shape shape, const float* first_state, float* state, float* saved,
   for_each_slab(shape, [=](const Slab slab) {
     Vec membrane[SLAB_VECTORS];
     for (int j = 0; j < slab.vectors(); ++j) membrane[j] = slab.load_optional(first_state, j);
-    for (int t = 0; t < shape.time; ++t)
+    for (int t = 0; t < slab.sequence.length; ++t)
       for (int j = 0; j < slab.vectors(); ++j) {
         if (t % SAVE_EVERY == 0)
           slab.store(saved + slab.at(t / SAVE_EVERY, saves, j), j, membrane[j]);
-        const int64_t at = slab.at(t, shape.time, j);
+        const int64_t at = slab.at_step(t, j);
         Vec current = slab.load(value + at, j);
         if constexpr (GATED) current *= sigmoid(slab.load(gate + at, j));
         const Vec charged = charge(membrane[j], current), spike = fire(charged);
@@ -40,13 +40,14 @@ void backward(Shape shape, const float* grad_last, float* grad_state, const floa
     Vec charges[SAVE_EVERY][SLAB_VECTORS], sigmoid_gates[SAVE_EVERY][SLAB_VECTORS];
     Vec membrane[SLAB_VECTORS], after[SLAB_VECTORS];
     for (int j = 0; j < slab.vectors(); ++j) after[j] = slab.load_optional(grad_last, j);
-    for (int save = saves - 1; save >= 0; --save) {
-      const int begin = save * SAVE_EVERY, length = std::min(SAVE_EVERY, shape.time - begin);
+    for (int save = (slab.sequence.length - 1) / SAVE_EVERY; save >= 0; --save) {
+      const int begin = save * SAVE_EVERY;
+      const int length = std::min(SAVE_EVERY, slab.sequence.length - begin);
       for (int j = 0; j < slab.vectors(); ++j)
         membrane[j] = slab.load(saved + slab.at(save, saves, j), j);
       for (int i = 0; i < length; ++i)
         for (int j = 0; j < slab.vectors(); ++j) {
-          const int64_t at = slab.at(begin + i, shape.time, j);
+          const int64_t at = slab.at_step(begin + i, j);
           Vec current = slab.load(value + at, j);
           if constexpr (GATED) current *= sigmoid_gates[i][j] = sigmoid(slab.load(gate + at, j));
           charges[i][j] = charge(membrane[j], current);
@@ -55,7 +56,7 @@ void backward(Shape shape, const float* grad_last, float* grad_state, const floa
       // The current and the previous membrane each make half the charge: equal gradients.
       for (int i = length - 1; i >= 0; --i)
         for (int j = 0; j < slab.vectors(); ++j) {
-          const int64_t at = slab.at(begin + i, shape.time, j);
+          const int64_t at = slab.at_step(begin + i, j);
           const Vec charged = charges[i][j], z = PI * (charged - 1.f),
                     surrogate = 1.f / (1.f + z * z);
           const Vec through_reset = after[j] * (1.f - fire(charged) - charged * surrogate);

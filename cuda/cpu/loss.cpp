@@ -6,7 +6,7 @@ extern "C" void cross_entropy_forward(Shape shape, float* logits, const int64_t*
                                       float* results, int vocab_size, float penalty,
                                       const float* grad_scale) {
   const float scale = grad_scale ? *grad_scale : 0.f;
-  for_each_task(shape.time, shape.threads, [=](int64_t token) {
+  for_each_task(shape.time, shape, [=](int64_t token) {
     float *row = logits + token * shape.channels, *result = results + 2 * token;
     const int64_t target = targets[token];
     if (grad_scale) std::fill(row + (target < 0 ? 0 : vocab_size), row + shape.channels, 0.f);

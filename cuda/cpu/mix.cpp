@@ -29,7 +29,7 @@ Moments moments_of(const float* x, int channels) {
 }
 
 struct Tokens {
-  int64_t task, batch, first, end;  // `first` and `end` count through the whole batch
+  int64_t slot, batch, first, end;  // `first` and `end` count through the whole batch
   bool starts_sequence, ends_sequence;
 };
 
@@ -39,11 +39,17 @@ void for_each_run(Shape shape, Work work) {
   if constexpr (MIXES > 1)
     if (shape.size < MIXES) return for_each_run<MIXES - 1>(shape, work);
   const int per_row = ceil_div(shape.time, TOKENS_PER_TASK);
-  for_each_task(int64_t(shape.batch) * per_row, shape.threads, [=](int64_t task) {
-    const int64_t batch = task / per_row, row = batch * shape.time;
-    const int start = task % per_row * TOKENS_PER_TASK,
-              stop = std::min(start + TOKENS_PER_TASK, shape.time);
-    const Tokens tokens = {task, batch, row + start, row + stop, start == 0, stop == shape.time};
+  for_each_task(int64_t(shape.batch) * per_row, shape, [=](int64_t task) {
+    const Sequence sequence = shape.sequence(task / per_row);
+    const int start = task % per_row * TOKENS_PER_TASK;
+    const int stop = std::min(start + TOKENS_PER_TASK, sequence.length);
+    if (start >= stop) return;
+    const Tokens tokens = {sequence.first_slot(TOKENS_PER_TASK) + task % per_row,
+                           sequence.index,
+                           sequence.first + start,
+                           sequence.first + stop,
+                           start == 0,
+                           stop == sequence.length};
     work(std::integral_constant<int, MIXES>{}, tokens);
   });
 }
@@ -132,7 +138,7 @@ extern "C" void mix_backward(Shape shape, const float* shift, const float* param
         tokens.starts_sequence ? nullptr : residual + (tokens.first - 1) * channels;
     std::vector<float> held = norm_before(tokens, channels, shift, params, before);
     float* const previous = held.data();
-    float* const sums = grad_params + tokens.task * (2 + count) * channels;
+    float* const sums = grad_params + tokens.slot * (2 + count) * channels;
     std::fill_n(sums, (2 + count) * channels, 0.f);
     const auto time_mix = [=](int j, int c, int n) {
       return load(params + (2 + j) * channels + c, n);

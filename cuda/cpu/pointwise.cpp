@@ -9,7 +9,7 @@ constexpr int64_t RUN = 1 << 15;
 template <typename Work>
 void for_each_element(Shape shape, Work work) {
   const int64_t total = int64_t(shape.batch) * shape.time * shape.channels;
-  for_each_task((total + RUN - 1) / RUN, shape.threads, [=](int64_t task) {
+  for_each_task((total + RUN - 1) / RUN, shape, [=](int64_t task) {
     const int64_t first = task * RUN;
     for_each_vector(std::min(RUN, total - first), [=](int at, int n) { work(first + at, n); });
   });
@@ -54,6 +54,23 @@ extern "C" void gated_add_backward(Shape shape, const float* value, const float*
               grad = load(grad_output + at, n) * sigmoid_gate;
     store(grad_value + at, n, grad);
     store(grad_gate + at, n, grad * load(value + at, n) * (1.f - sigmoid_gate));
+  });
+}
+
+extern "C" void swiglu_forward(Shape shape, const float* gate, const float* up, float* output) {
+  for_each_element(shape, [=](int64_t at, int n) {
+    const Vec g = load(gate + at, n);
+    store(output + at, n, g * sigmoid(g) * load(up + at, n));
+  });
+}
+
+extern "C" void swiglu_backward(Shape shape, const float* gate, const float* up,
+                                const float* grad_output, float* grad_gate, float* grad_up) {
+  for_each_element(shape, [=](int64_t at, int n) {
+    const Vec g = load(gate + at, n), sigmoid_gate = sigmoid(g);
+    const Vec grad = load(grad_output + at, n) * sigmoid_gate;
+    store(grad_gate + at, n, grad * load(up + at, n) * (1.f + g * (1.f - sigmoid_gate)));
+    store(grad_up + at, n, grad * g);
   });
 }
 

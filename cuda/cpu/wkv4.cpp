@@ -64,12 +64,12 @@ extern "C" void wkv4_forward(Shape shape, const float* first_state, float* state
       w[j] = slab.load(decay + slab.first + j * WIDTH, j);
       u[j] = slab.load(bonus + slab.first + j * WIDTH, j);
     }
-    for (int t = 0; t < shape.time; ++t) {
+    for (int t = 0; t < slab.sequence.length; ++t) {
       if (t % SAVE_EVERY == 0)
         for (int j = 0; j < slab.vectors(); ++j)
           store_sums(saved, slab, t / SAVE_EVERY, saves, j, sums[j]);
       for (int j = 0; j < slab.vectors(); ++j) {
-        const int64_t at = slab.at(t, shape.time, j);
+        const int64_t at = slab.at_step(t, j);
         const Vec k = slab.load(key + at, j), v = slab.load(value + at, j);
         const Weights weights = output_weights(sums[j], k, u[j]);
         const Vec average = weights.past * sums[j].numerator + weights.now * v;
@@ -97,19 +97,20 @@ extern "C" void wkv4_backward(Shape shape, const float* grad_last, float* grad_s
       w[j] = slab.load(decay + slab.first + j * WIDTH, j);
       u[j] = slab.load(bonus + slab.first + j * WIDTH, j);
     }
-    for (int save = saves - 1; save >= 0; --save) {
-      const int begin = save * SAVE_EVERY, length = std::min(SAVE_EVERY, shape.time - begin);
+    for (int save = (slab.sequence.length - 1) / SAVE_EVERY; save >= 0; --save) {
+      const int begin = save * SAVE_EVERY;
+      const int length = std::min(SAVE_EVERY, slab.sequence.length - begin);
       for (int j = 0; j < slab.vectors(); ++j) past[0][j] = load_sums(saved, slab, save, saves, j);
       for (int i = 0; i < length; ++i)
         for (int j = 0; j < slab.vectors(); ++j) {
-          const int64_t at = slab.at(begin + i, shape.time, j);
+          const int64_t at = slab.at_step(begin + i, j);
           Sums sums = past[i][j];
           steps[i][j] = advance(sums, slab.load(key + at, j), slab.load(value + at, j), w[j]);
           past[i + 1][j] = sums;
         }
       for (int i = length - 1; i >= 0; --i)
         for (int j = 0; j < slab.vectors(); ++j) {
-          const int64_t at = slab.at(begin + i, shape.time, j);
+          const int64_t at = slab.at_step(begin + i, j);
           const Sums& sums = past[i][j];
           const Weights step = steps[i][j];
           const Weights weights = output_weights(sums, slab.load(key + at, j), u[j]);

@@ -112,7 +112,7 @@ struct Recurrence {
     };
     const auto span_state_at = [&](int end) -> float* {
       if (end % SAVE_INTERVAL && end != task.count) return nullptr;
-      const long long per_task = (task.count + SAVE_INTERVAL - 1) / SAVE_INTERVAL;
+      const long long per_task = (task.max_count + SAVE_INTERVAL - 1) / SAVE_INTERVAL;
       const long long own = (task.batch * task.channels + task.channel) / SIZE * per_task;
       return work.fp32(SPAN_STATES) + (own + (end - 1) / SAVE_INTERVAL) * SIZE * SIZE;
     };

@@ -18,16 +18,17 @@ struct Pointers {
 
 struct Task {
   long long run, batch, first;
-  int channel, channels, count;
+  int channel, channels, count, max_count;
 
-  DEVICE Task(long long index, int time, int width, int run_length) : channels(width) {
+  DEVICE Task(long long index, int time, int width, int run_length, const int* cu_seqlens)
+      : channels(width), max_count(run_length) {
     const int heads = channels / SIZE, runs = (time + run_length - 1) / run_length;
     run = index / heads, batch = run / runs, channel = index % heads * SIZE;
+    const Sequence sequence(batch, time, cu_seqlens);
     const int start = run % runs * run_length;
-    count = time - start < run_length ? time - start : run_length;
-    first = (batch * time + start) * channels + channel;
+    count = sequence.length - start < run_length ? sequence.length - start : run_length;
+    first = (sequence.first + start) * channels + channel;
   }
-
   DEVICE long long at(int step) const { return first + (long long)step * channels; }
   // Index into a tensor shaped (runs, rows, channels).
   DEVICE long long in_row(int row, int rows) const {

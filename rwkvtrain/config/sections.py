@@ -21,6 +21,7 @@ class DataConfig:
     encoding: str | None
     doc_separator: str | None
     text_key: str | None
+    isolate_documents: bool
     ctx_len: int
     data_version: int
     cache: Path

@@ -117,6 +117,14 @@ class Settings:
         "Windows per process at a time; auto is the most that fit.", metavar="N|auto",
         aliases=("micro_bsz",), per_launch=True)
 
+    packing: str = choice("batch", "auto", ("auto", "on", "off"),
+        "Lay examples of different lengths end to end, each from a fresh state, in place of "
+        "padding them. on fails rather than pads.", per_launch=True)
+    isolate_documents: bool = switch("batch",
+        "Each document of a text is an example of its own, cut into windows if it is longer than "
+        "--ctx_len. Otherwise documents are joined, and each sees those before it.",
+        on_resume=FIXED)
+
     device: str = choice("device", "auto", ("auto", "cuda", "cpu"), "Where the model runs.",
         per_launch=True)
     precision: str = choice("device", "auto", ("auto", "fp32", "fp16", "bf16"),
@@ -162,7 +170,8 @@ class Settings:
     global_batch: int | None = flag("optimizer", None, integer(),
         "Windows in a step over all processes. --grad_accum is chosen to give it.", per_launch=True)
     group_by_length: bool = switch("optimizer",
-        "Chats of like length share a step, so that little of it is padding.", on_resume=FIXED)
+        "Chats of like length share a step. It saves padding where they cannot be packed.",
+        on_resume=FIXED)
     grad_clip: float = flag("optimizer", 1.0, number(), "Largest gradient norm; 0 is off.",
         metavar="X", on_resume=REPORTED)
     weight_decay: float = flag("optimizer", 0.0, number(), "For the large matrices only.",
@@ -189,7 +198,7 @@ class Settings:
         per_launch=True)
     cuda_graphs: str = choice("engine", "auto", ("auto", "on", "off"),
         "Replay each batch's launches without Python. auto does so where a trial shows that it "
-        "works; on fails rather than goes without, and pads chat examples to --ctx_len.",
+        "works; on fails rather than goes without, and pads unpacked examples to --ctx_len.",
         per_launch=True)
     deterministic: str = choice("engine", "on", ("on", "off"),
         "On a GPU, torch adds in a fixed order, so that a resumed run keeps its bits. "
@@ -312,6 +321,11 @@ class Settings:
     def windows_per_step(self, processes: int) -> int:
         """The global batch, once --batch_size and --grad_accum are final."""
         return self.batch_size * self.grad_accum * processes
+
+    @property
+    def fuses_layers(self) -> bool:
+        """--kernel reference runs the libraries' own code, and --compile fuses that by itself."""
+        return self.kernel != "reference" and not self.compile
 
     @property
     def cache(self) -> Path:

@@ -49,6 +49,12 @@ class IndexedDataset:
             return len(self.tokens)
         return int(self.offsets[sequence]) // self.tokens.itemsize
 
+    def document_starts(self) -> np.ndarray:
+        """Positions in `tokens`."""
+        marks = self.marks[:-1]
+        offsets = self.offsets[marks[marks < len(self.offsets)]] if len(marks) else self.offsets
+        return offsets // self.tokens.itemsize
+
     def document_ends(self) -> Iterator[int]:
         for document in range(1, self.documents):
             yield self.start(int(self.marks[document]) if len(self.marks) > 1 else document)

@@ -26,7 +26,9 @@ def load_corpus(sources: list[Source], tokenizer: Tokenizer, config: DataConfig)
     else:
         corpus = _from_cache(sources, tokenizer, config)
     _show_foreign_sample(sources, tokenizer)
-    _report_losses(corpus.metadata, building.describe(sources))
+    _warn_of_dropped_data(corpus.metadata, building.describe(sources))
+    if config.isolate_documents and not corpus.metadata.chat:
+        corpus = dataclasses.replace(corpus, isolates_documents=True)
     if not reader_of(config.data_version).adds_bos:
         return corpus
     if corpus.metadata.tokenizer and not reader_of(corpus.metadata.data_version).adds_bos:
@@ -197,7 +199,7 @@ def _show_foreign_sample(sources: list[Source], tokenizer: Tokenizer) -> None:
         )
 
 
-def _report_losses(metadata: CorpusMetadata, name: str) -> None:
+def _warn_of_dropped_data(metadata: CorpusMetadata, name: str) -> None:
     if metadata.unseen:
         examples = " ".join(map(repr, list(metadata.unseen)[:5]))
         characters = console.count(sum(metadata.unseen.values()), "character")

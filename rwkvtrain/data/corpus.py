@@ -73,6 +73,7 @@ class Corpus:
     answers: np.ndarray | None = None
     cached: bool = True
     window_start: int | None = None  # the tokenizer's BOS, which every window of text starts with
+    isolates_documents: bool = False
 
     @property
     def prefix(self) -> Path:

@@ -1,6 +1,9 @@
 """What commands ask of the data layer: the tokenizer, and the parts that their flags name."""
 
+import operator
 from dataclasses import dataclass
+
+import numpy as np
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
@@ -8,7 +11,7 @@ from rwkvtrain.config.sections import DataConfig
 from rwkvtrain.data import binidx, cache
 from rwkvtrain.data.corpus import Corpus, TextCounter
 from rwkvtrain.data.readers import sources, versions
-from rwkvtrain.data.rows import Examples, Rows
+from rwkvtrain.data.rows import Documents, Examples, Rows
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization import added_tokens, train_bpe, vocabulary
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
@@ -107,12 +110,14 @@ def check_id(token: int, tokenizer: Tokenizer, embedding_size: int, name: str) -
 
 
 def describe(subset: Subset, found: Rows) -> str:
-    size = found.summary() if isinstance(found, Examples) else console.count(len(found), "window")
+    size = console.count(len(found), "window")
+    if isinstance(found, Examples | Documents):
+        size = found.summary()
     return f"{console.count(len(subset.tokens), 'token')} in {size}"
 
 
 def scored_text_size(subset: Subset, tokenizer: Tokenizer) -> tuple[int | None, int | None]:
-    """(bytes after the first token, words and line ends). Chat data has neither."""
+    """(bytes after each first token, words and line ends). Chat data has neither."""
     metadata, tokens = subset.corpus.metadata, subset.tokens
     if metadata.chat:
         return None, None
@@ -122,7 +127,12 @@ def scored_text_size(subset: Subset, tokenizer: Tokenizer) -> tuple[int | None, 
         for start in range(0, len(tokens), binidx.CHUNK):
             counter.add(tokenizer.text_bytes(tokens[start : start + binidx.CHUNK].tolist()))
         size, words = counter.bytes, counter.words
-    return size - len(tokenizer.text_bytes(tokens[:1].tolist())), words
+    unscored = tokens[:1]
+    if subset.corpus.isolates_documents:
+        unscored = subset.corpus.tokens[subset.documents[:, 0]]
+    ids, counts = (found.tolist() for found in np.unique(unscored, return_counts=True))
+    sizes = (len(tokenizer.text_bytes([token])) for token in ids)
+    return size - sum(map(operator.mul, sizes, counts)), words
 
 
 def _prepared_with(found: list[sources.Source], kind: str | None = None) -> Tokenizer | None:

@@ -23,6 +23,10 @@ class JoinedRows:
     def tokens_per_row(self) -> float:
         return sum(len(rows) * rows.tokens_per_row for rows in self.sources) / len(self)
 
+    @property
+    def max_length(self) -> int:
+        return max(rows.max_length for rows in self.sources)
+
     def row(self, index: int, pass_number: int = 0) -> Row:
         source = bisect.bisect_right(self.starts, index) - 1
         return self.sources[source].row(index - self.starts[source], pass_number)

@@ -1,4 +1,4 @@
-"""A corpus as numbered rows of (inputs, labels): windows of text, or chat examples."""
+"""A corpus as numbered rows of (inputs, labels): windows of text, documents or chats."""
 
 import functools
 import math
@@ -33,14 +33,23 @@ class Rows(Protocol):
     @property
     def tokens_per_row(self) -> float: ...
 
+    @property
+    def max_length(self) -> int: ...
+
     def __len__(self) -> int: ...
 
     def row(self, index: int, pass_number: int = 0) -> Row: ...
 
 
+def differ_in_length(rows: Rows) -> bool:
+    return any(isinstance(own, Examples | Documents) for own in getattr(rows, "sources", [rows]))
+
+
 def training_rows(subset: Subset, ctx_len: int, name: str) -> Rows:
     if subset.corpus.metadata.chat:
         return Examples(subset, ctx_len, name)
+    if subset.corpus.isolates_documents:
+        return Documents(subset, ctx_len, ctx_len, name)
     if len(subset.tokens) <= ctx_len:
         raise UserError(
             f"{name} has {console.count(len(subset.tokens), 'token')} to train on, and one window "
@@ -56,6 +65,8 @@ def scoring_rows(subset: Subset, ctx_len: int, stride: int, name: str) -> Rows:
         raise UserError(f"{name} has a single token, so nothing can be scored. Use more text.")
     if stride > ctx_len:
         raise UserError(f"--stride {stride} would skip tokens. Use at most --ctx_len, {ctx_len}.")
+    if subset.corpus.isolates_documents:
+        return Documents(subset, ctx_len, stride, name)
     return ScoringWindows(subset.tokens, ctx_len, stride, subset.corpus.window_start)
 
 
@@ -64,7 +75,7 @@ class Windows:
 
     def __init__(self, tokens: Tokens, ctx_len: int, window_start: int | None = None) -> None:
         self._tokens, self._window_start = tokens, window_start
-        self.tokens_per_row = ctx_len
+        self.tokens_per_row = self.max_length = ctx_len
         # Near the golden ratio and coprime: the borders take every position before any repeats.
         self._shift = round(0.618 * ctx_len)
         while math.gcd(self._shift, ctx_len) != 1:
@@ -95,6 +106,10 @@ class ScoringWindows:
     stride: int
     window_start: int | None = None
 
+    @property
+    def max_length(self) -> int:
+        return self.tokens_per_row
+
     def __len__(self) -> int:
         return 1 + max(0, math.ceil((len(self.tokens) - 1 - self.tokens_per_row) / self.stride))
 
@@ -105,6 +120,45 @@ class ScoringWindows:
         if index:
             labels[: self.tokens_per_row - self.stride] = IGNORE
         return _inputs(window, self.window_start), labels
+
+
+class Documents:
+    """Each document of a text by itself, as the `ScoringWindows` of its own tokens."""
+
+    def __init__(self, subset: Subset, ctx_len: int, stride: int, name: str) -> None:
+        self._corpus, self._ctx_len, self._stride = subset.corpus, ctx_len, stride
+        targets = subset.documents[:, 1] - subset.documents[:, 0] - 1
+        self._documents, self._left_out = subset.documents[targets > 0], int((targets < 1).sum())
+        targets = targets[targets > 0]
+        if not len(targets):
+            raise UserError(
+                f"Each document of {name} is a single token, so nothing can be scored. Drop "
+                "--isolate_documents."
+            )
+        if len(subset.documents) == 1 == subset.corpus.pair.documents:
+            console.warn(
+                f"{name} is a single document, so --isolate_documents changes little. To part a "
+                "text file into documents, pass --doc_separator."
+            )
+        later_windows = np.ceil(np.maximum(0, targets - ctx_len) / stride).astype(np.int64)
+        self._first_rows = np.concatenate([[0], np.cumsum(1 + later_windows)])
+        self.max_length = min(ctx_len, int(targets.max()))
+        overlap = int(later_windows.sum()) * (ctx_len - stride)
+        self.tokens_per_row = (int(targets.sum()) + overlap) / len(self)
+
+    def __len__(self) -> int:
+        return int(self._first_rows[-1])
+
+    def row(self, index: int, pass_number: int = 0) -> Row:
+        document = int(np.searchsorted(self._first_rows, index, "right")) - 1
+        tokens = self._corpus.tokens[slice(*self._documents[document])]
+        windows = ScoringWindows(tokens, self._ctx_len, self._stride, self._corpus.window_start)
+        return windows.row(index - int(self._first_rows[document]))
+
+    def summary(self) -> str:
+        documents = console.count(len(self._documents), "document")
+        left_out = f"; {self._left_out:,} dropped for being one token" if self._left_out else ""
+        return f"{console.count(len(self), 'window')} of {documents}, each by itself{left_out}"
 
 
 class Examples:
@@ -153,6 +207,10 @@ class Examples:
                 found, most = passed + int(lengths.argmax()), lengths.max()
             passed += len(lengths)
         return found
+
+    @property
+    def max_length(self) -> int:
+        return len(self.row(self.longest)[0])
 
     def _chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Which examples have an answer in time, and how many inputs those have before the cut."""

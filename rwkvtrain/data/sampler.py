@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from rwkvtrain.data.order import Draw, GroupedByLength, Shuffled
+from rwkvtrain.data.packing import Packer
 from rwkvtrain.data.rows import Row, RowCounts, Rows, Windows
 
 
@@ -16,6 +17,7 @@ class Sampler:
     rank: int = 0
     processes: int = 1
     grouped_rows: int = 0  # with --group_by_length, the rows in a step when the run began
+    packer: Packer | None = None
 
     @functools.cached_property
     def _order(self) -> Shuffled | GroupedByLength:
@@ -39,6 +41,9 @@ class Sampler:
 
     def batches(self, position: int) -> list[list[Row]]:
         """This process's batches of the step that starts at `position`."""
+        if self.packer:
+            rows = self._rows(position, self.global_batch)
+            return self.packer.batches_of(rows, self.rank, self.processes)
         size = self.batch_size
         starts = range(self.rank * size, self.global_batch, self.processes * size)
         if not self.grouped_rows:

@@ -98,6 +98,16 @@ class Subset:
             return pair.tokens[spans[0].start : spans[0].stop]
         return JoinedTokens(pair.tokens, spans)
 
+    @functools.cached_property
+    def documents(self) -> np.ndarray:
+        """A row (start, stop) for each of a text's documents, or for its part in this subset."""
+        starts, found = self.corpus.pair.document_starts(), []
+        for span in self.spans:
+            inside = starts[slice(*np.searchsorted(starts, [span.start, span.stop]))]
+            borders = np.unique(np.concatenate([[span.start], inside, [span.stop]]))
+            found.append(np.stack([borders[:-1], borders[1:]], axis=1))
+        return np.concatenate(found)
+
     @property
     def fingerprint(self) -> str:
         borders = [f"{span.start}:{span.stop}" for span in self.spans]

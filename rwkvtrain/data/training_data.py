@@ -37,11 +37,6 @@ class TrainingData:
         each = self.rows.sources if isinstance(self.rows, Mixture) else [self.rows]
         return next((found.row(0) for found in each if isinstance(found, Examples)), None)
 
-    @property
-    def chat(self) -> bool:
-        """Whether any rows are conversations, which differ in length."""
-        return self.first_chat is not None
-
 
 def corpora_in(config: DataConfig, flag: str) -> dict[str, Words]:
     """By a short name, the words that are tokenised together. In a mixture, each stands alone."""

@@ -3,8 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,8 @@ from rwkvtrain.engine.step_timer import StepTimer
 from rwkvtrain.engine.train_module import TrainModule
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import Loss, Objective
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class Engine(ABC):
     ) -> StepResult:
         """It syncs with the device once, at the end: the sums and the votes share an all-reduce."""
         self.optimizer.set_lr(lr)
-        self._set_training(True)
+        self.set_training(True)
         sums, norm = self.device_step(data)
         own_votes = stop_votes()
         votes = torch.tensor([*own_votes.values()], dtype=torch.float64)
@@ -111,17 +114,19 @@ class Engine(ABC):
     def device_step(self, data: StepData) -> tuple[Tensor, Tensor]:
         """Queue forward, backward, clipping and the update. Gives this rank's sums and the norm."""
         # The gradient must be the sum over the global batch, over its denominator. DDP and ZeRO
-        # average over ranks, and Accelerate over micro-batches, so both are multiplied back in.
-        num_microbatches = len(data.batches)
+        # divide by the ranks, and Accelerate by --grad_accum, so both are multiplied back in.
+        accelerator = self._accelerator
+        grad_accum = accelerator.gradient_accumulation_steps
         loss_weight = self.world.size / max(1, data.denominator)
         loss_scale = self.loss_scale()
         grad_scale = loss_weight * loss_scale.scale if loss_scale else loss_weight
-        sums = []
-        for batch in data.batches:
-            with self._accelerator.accumulate(self._wrapped):
+        sums: list[Tensor] = []
+        for batch in data.batches:  # packed rows may make more or fewer than --grad_accum
+            accelerator.sync_gradients = is_last = len(sums) + 1 == len(data.batches)
+            with nullcontext() if is_last else accelerator.no_sync(self._wrapped):
                 self._timer.start()
                 loss = self._forward(batch._replace(grad_scale=grad_scale))
-                self._backward(loss.total * (loss_weight * num_microbatches))
+                self._backward(loss.total * (loss_weight * grad_accum))
             sums.append(loss.sums)
         norm = self._update()
         self.train_module.cast_weights()
@@ -130,10 +135,18 @@ class Engine(ABC):
     @torch.no_grad()
     def eval_step(self, batch: Batch) -> Tensor:
         """The objective's sums over this rank's batch."""
-        self._set_training(False)
+        self.set_training(False)
         sums = self._forward(batch).sums
         self.calls_finished += 1
         return sums
+
+    @torch.no_grad()
+    def infer(self, function: Callable[[], Result]) -> Result:
+        """Call a function that runs the model. Under ZeRO-3, all ranks must make the same calls."""
+        self.set_training(False)
+        result = self._wrapped(function)
+        self.calls_finished += 1
+        return result
 
     def all_reduce_sum(self, *numbers: float) -> list[float]:
         if self.world.size == 1:
@@ -145,7 +158,7 @@ class Engine(ABC):
     def barrier(self) -> None:
         self.all_reduce_sum(0)
 
-    def _set_training(self, training: bool) -> None:
+    def set_training(self, training: bool) -> None:
         # `train` visits every layer, so it is called only on a change. The objective is asked,
         # because DeepSpeed's engine does not update its own `training`.
         if self.objective.training != training:

@@ -1,6 +1,6 @@
 """Decide whether a run uses CUDA graphs, and check one replay against an eager step first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.packing import Bucket
 from rwkvtrain.engine import graphs
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.graph_pool import GraphPool
@@ -19,6 +20,7 @@ from rwkvtrain.models.families import family_of
 from rwkvtrain.models.spec import ModelSpec
 
 _NOISE_STD = 0.02  # in place of weights of zero, during the check
+_CHECK_SEED = 2
 _SAMPLE_SIZE = 4096  # numbers of each gradient that are compared, evenly spread
 _TOLERANCE = 1e-2  # above the noise of atomic adds in 16 bits; far below another batch or mask
 
@@ -30,7 +32,7 @@ def why_graphs_unsupported(
     spec: ModelSpec,
     on_gpu: bool,
     zero_stage: int,
-    variable_length: bool = False,
+    is_padded: bool = False,
 ) -> str | None:
     our_ops = family_of(spec).ops
     reasons = {
@@ -41,19 +43,22 @@ def why_graphs_unsupported(
         "--kernel reference is too many launches to capture": (
             settings.kernel == "reference" and our_ops
         ),
-        "transformers' dropout would draw other masks": (
-            settings.dropout and "dropout" not in our_ops
+        "with --grad_cp, transformers' dropout would draw other masks in backward": (
+            settings.dropout and settings.grad_cp and "dropout" not in our_ops
         ),
-        "--lora_dropout would draw other masks": settings.lora_dropout,
-        "the examples differ in length, and --cuda_graphs on would pad each to --ctx_len": (
-            variable_length and settings.cuda_graphs == "auto"
+        "the examples are not packed, and --cuda_graphs on would pad each to --ctx_len": (
+            is_padded and settings.cuda_graphs == "auto"
         ),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def start_graphs(
-    engine: Engine, settings: Settings, variable_length: bool = False, outside_bytes: int = 0
+    engine: Engine,
+    settings: Settings,
+    buckets: Sequence[Bucket] = (),
+    is_padded: bool = False,
+    outside_bytes: int = 0,
 ) -> str:
     """Switch them on in all processes or in none, and return a line that says which.
 
@@ -61,11 +66,12 @@ def start_graphs(
     """
     module, on_gpu = engine.train_module, engine.device.type == "cuda"
     spec = module.objective.model.spec
-    reason = why_graphs_unsupported(settings, spec, on_gpu, engine.zero_stage, variable_length)
+    reason = why_graphs_unsupported(settings, spec, on_gpu, engine.zero_stage, is_padded)
     if not reason:
-        reason = _try_capture(engine, settings, outside_bytes - torch.cuda.memory_allocated())
+        reserve_bytes = outside_bytes - torch.cuda.memory_allocated()
+        reason = _try_capture(engine, settings, buckets, reserve_bytes)
         if engine.all_reduce_sum(reason is not None)[0]:
-            reason, module.captured = reason or "another process could not use them", None
+            reason, module.captured = reason or "another process could not use them", {}
         module.release_autograd_graph()
         graphs.release_memory()
     if not reason:
@@ -79,16 +85,25 @@ def refuse_if_required(settings: Settings, why_not: str | None) -> None:
         raise UserError(f"--cuda_graphs on is not possible: {why_not}. Use --cuda_graphs auto.")
 
 
-def _try_capture(engine: Engine, settings: Settings, reserve_bytes: int) -> str | None:
+def _try_capture(
+    engine: Engine, settings: Settings, buckets: Sequence[Bucket], reserve_bytes: int
+) -> str | None:
     """Why it failed, if it did. `reserve_bytes` have to stay free beside the graphs."""
-    module = engine.train_module
-    example, other = (_static_batch(module, settings, engine.device, seed) for seed in (1, 2))
+    module, device = engine.train_module, engine.device
+    engine.set_training(True)
+    largest_first: list[Bucket | None] = [*reversed(buckets)] or [None]
+    examples = [_static_batch(module, settings, device, 1, bucket) for bucket in largest_first]
+    checked = dict.fromkeys([largest_first[0], largest_first[-1]])
+    others = [_static_batch(module, settings, device, 2, bucket) for bucket in checked]
     try:
-        with _without_zero_weights(module), hardware.allocator_capped(engine.device, left_free=0):
-            expected = _eager_samples(module, other)
+        with _without_zero_weights(module), hardware.allocator_capped(device, left_free=0):
+            expected = [_eager_samples(module, other) for other in others]
             graphs.release_memory()
-            captured = CapturedBatch(module, example, GraphPool(engine.device))
-            if not _agree(expected, _replayed_samples(captured, other)):
+            # torch.compile would build for each new shape, which a capture does not allow.
+            each = graphs.capture(module, examples, GraphPool(device), warm_up_all=settings.compile)
+            captured = dict(zip(largest_first, each, strict=True))
+            found = [_replayed_samples(captured[other.bucket], other) for other in others]
+            if not all(map(_agree, expected, found)):
                 return "a replay gave other gradients than an eager step. Please report it"
         graphs.release_memory()
         if (free := torch.cuda.mem_get_info()[0]) < reserve_bytes:
@@ -118,10 +133,17 @@ def _without_zero_weights(module: TrainModule) -> Iterator[None]:
 
 
 def _static_batch(
-    module: TrainModule, settings: Settings, device: torch.device, seed: int
+    module: TrainModule,
+    settings: Settings,
+    device: torch.device,
+    seed: int,
+    bucket: Bucket | None = None,
 ) -> Batch:
     """Two seeds differ in every field, so a value that the capture froze fails the check."""
-    batch = module.objective.example(settings.batch_size, settings.ctx_len, seed)
+    if bucket:
+        batch = module.objective.packed_example(bucket, seed)
+    else:
+        batch = module.objective.example(settings.batch_size, settings.ctx_len, seed)
     grad_scale = torch.tensor(64 * seed / batch.input_ids.numel())  # in fp16's range
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -130,15 +152,27 @@ def _static_batch(
 
 def _eager_samples(module: TrainModule, batch: Batch) -> Samples:
     samples: Samples = {}
-    with graphs.without_hooks(module, lambda owner, grad: samples.update({owner: _sample(grad)})):
+    with (
+        graphs.without_hooks(module, lambda owner, grad: samples.update({owner: _sample(grad)})),
+        _same_dropout(batch.input_ids.device),
+    ):
         loss = module(batch).total
         loss.backward(batch.grad_scale)
     return samples | {None: _sample(loss)}
 
 
 def _replayed_samples(captured: CapturedBatch, batch: Batch) -> Samples:
-    loss, grads = captured.replay_without_hooks(batch)
+    with _same_dropout(batch.input_ids.device):
+        loss, grads = captured.replay_without_hooks(batch)
     return {owner: _sample(grad) for owner, grad in grads.items()} | {None: _sample(loss)}
+
+
+@contextmanager
+def _same_dropout(device: torch.device) -> Iterator[None]:
+    """transformers' dropout draws from torch's generator, whose state a replay reads anew."""
+    with torch.random.fork_rng(devices=[device]):
+        torch.cuda.manual_seed(_CHECK_SEED)
+        yield
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ class FlatOptions:
     device: torch.device
     dtype: torch.dtype
     max_numel: int
+    first_bucket_numel: int = 0  # if set, the limit for the one with the first blocks
 
 
 class FlatParameter(nn.Module):
@@ -144,7 +145,7 @@ def flatten(
         flattened: set[Tensor] = set()
         own_flats = []
         for (_, dtype), weights in alike.items():
-            for bucket in _buckets(weights, options.max_numel):
+            for bucket in _buckets(weights, options):
                 if len(bucket) > 1 or dtype != options.dtype:
                     ordered = model.in_kernel_order(bucket)
                     own_flats.append(FlatParameter(model.network, ordered, options, dtype))
@@ -163,13 +164,13 @@ def _names_of_untied(model: Model) -> dict[Tensor, str]:
     return {weight: name for name, weight in named if uses[weight] == 1}
 
 
-def _buckets(weights: Mapping[str, Tensor], max_numel: int) -> Iterator[list[str]]:
+def _buckets(weights: Mapping[str, Tensor], options: FlatOptions) -> Iterator[list[str]]:
     bucket: list[str] = []
-    size = 0
+    size, max_numel = 0, options.first_bucket_numel or options.max_numel
     for name, weight in weights.items():
         if bucket and size + _aligned(weight.numel()) > max_numel:
             yield bucket
-            bucket, size = [], 0
+            bucket, size, max_numel = [], 0, options.max_numel
         bucket.append(name)
         size += _aligned(weight.numel())
     yield bucket

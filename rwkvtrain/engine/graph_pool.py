@@ -12,13 +12,14 @@ class GraphPool:
     def __init__(self, device: torch.device) -> None:
         self._device, self._pool = device, torch.cuda.graph_pool_handle()
         self._graph: torch.cuda.CUDAGraph | None = None
+        # The default stream cannot capture. The allocator reuses blocks only within one stream.
+        self._stream = torch.cuda.Stream(device)
 
     @contextmanager
     def side_stream(self) -> Iterator[None]:
         """Enter this for the warm-up and all captures."""
         torch.cuda.synchronize(self._device)
-        # The default stream cannot capture.
-        with torch.cuda.stream(torch.cuda.Stream(self._device)), _syncs_forbidden():
+        with torch.cuda.stream(self._stream):
             try:
                 yield
             finally:
@@ -64,8 +65,11 @@ class GraphPool:
 
 
 @contextmanager
-def _syncs_forbidden() -> Iterator[None]:
-    """A model that syncs with the host then fails in the warm-up, and spoils no capture."""
+def syncs_forbidden() -> Iterator[None]:
+    """A model that syncs with the host then fails in the warm-up, and spoils no capture.
+
+    Not for the capture itself, where torch's generator makes a harmless sync on another stream.
+    """
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rwkvtrain.engine.graph_pool import GraphPool
+from rwkvtrain.engine.graph_pool import GraphPool, syncs_forbidden
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import Loss
 
@@ -26,19 +26,37 @@ class _BackwardGraph:
     grads: dict[nn.Parameter, Tensor]  # the static buffers that it finishes
 
 
+def capture(
+    module: nn.Module, examples: Sequence[Batch], pool: GraphPool, warm_up_all: bool = False
+) -> list["CapturedBatch"]:
+    """One for each example, whose every field is a tensor on the device. The largest comes first.
+
+    The others reuse its memory and its gradients' buffers, so only one may be under way at a time.
+    """
+    grad_buffers: dict[nn.Parameter, Tensor] = {}
+    # A capture must end on the thread that began it, so backward may not use autograd's own.
+    with pool.side_stream(), torch.autograd.set_multithreading_enabled(False):
+        # The warm-up: on first use, kernels are compiled and cuBLAS allocates its workspace.
+        for example in examples if warm_up_all else examples[:1]:
+            with without_hooks(module), syncs_forbidden():
+                module(example).total.backward(torch.as_tensor(example.grad_scale))
+        release_memory()
+        return [CapturedBatch(module, example, pool, grad_buffers) for example in examples]
+
+
 class CapturedBatch:
-    def __init__(self, module: nn.Module, example: Batch, pool: GraphPool) -> None:
-        """`example` is of the largest shape, with every field a tensor on the device."""
+    def __init__(
+        self,
+        module: nn.Module,
+        example: Batch,
+        pool: GraphPool,
+        grad_buffers: dict[nn.Parameter, Tensor],
+    ) -> None:
         self._static_batch = example
         self._static_grad_loss = torch.as_tensor(example.grad_scale).clone()
         self._backward_graphs: list[_BackwardGraph] = []
-        # A capture must end on the thread that began it, so backward may not use autograd's own.
-        with pool.side_stream(), torch.autograd.set_multithreading_enabled(False):
-            # The warm-up: on first use, kernels are compiled and cuBLAS allocates its workspace.
-            with without_hooks(module):
-                module(example).total.backward(self._static_grad_loss)
-            release_memory()
-            self._capture(module, pool)
+        self._grad_buffers = grad_buffers
+        self._capture(module, pool)
 
     def _capture(self, module: nn.Module, pool: GraphPool) -> None:
         pending = {parameter for parameter in module.parameters() if parameter.requires_grad}
@@ -50,7 +68,9 @@ class CapturedBatch:
             finished.clear()
 
         def on_grad(parameter: nn.Parameter, grad: Tensor) -> None:
-            finished[parameter] = grad
+            finished[parameter] = buffer = self._grad_buffers.setdefault(parameter, grad)
+            if buffer is not grad:
+                buffer.copy_(grad)
             pending.remove(parameter)
             if pending and sum(map(Tensor.numel, finished)) >= numel_per_graph:
                 end_graph()

@@ -36,7 +36,7 @@ class Optimizer(ABC):
         `like` may be many weights end to end, or under ZeRO this rank's shard of them.
         """
 
-    def locate(  # noqa: B027
+    def set_matrix_shards(  # noqa: B027
         self, shard_of: Callable[[str], muon.MatrixShard], device: torch.device
     ) -> None:
         """Learn where the weights lie, if the step is not element by element."""
@@ -94,7 +94,9 @@ class Muon(Optimizer):
         self._matrices = dict.fromkeys(name for group in groups for name in group["matrices"])
         self._precision = settings.precision
 
-    def locate(self, shard_of: Callable[[str], muon.MatrixShard], device: torch.device) -> None:
+    def set_matrix_shards(
+        self, shard_of: Callable[[str], muon.MatrixShard], device: torch.device
+    ) -> None:
         self.inner.matrices = {name: shard_of(name) for name in self._matrices}
         self.inner.device = device
         if device.type == "cuda":  # most CPUs multiply far slower in 16 bits

@@ -41,7 +41,9 @@ def for_zero(
 ) -> Placed:
     """For stages 1 and 2. A gradient that fits ZeRO's bucket is reduced while backward goes on."""
     model, dtype = objective.model, hardware.DTYPES[settings.precision]
-    options = FlatOptions(device, dtype, int(min(bucket, _bucket_size(model))))
+    max_numel = int(min(bucket, _bucket_size(model)))
+    # Nothing is left to overlap the exchange of the first blocks' gradient, so that is kept small.
+    options = FlatOptions(device, dtype, max_numel, first_bucket_numel=max_numel // 4)
     flats, groups = flatten(model, parameter_groups(model, settings), options, dtype)
     model.cast(device, dtype)
     return Placed(TrainModule(objective, flats), groups)

@@ -12,6 +12,7 @@ from rwkvtrain.engine import placement
 from rwkvtrain.engine.base import Engine, LossScale
 from rwkvtrain.engine.muon import MatrixShard
 from rwkvtrain.engine.optimizers import make_optimizer
+from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.models.objective import Objective
 
@@ -30,11 +31,9 @@ class PlainEngine(Engine):
         self.description = "DDP" if world.size > 1 else "plain PyTorch"
         self._clip = settings.grad_clip or math.inf
         self._scale = LossScale(INITIAL_SCALE, 0) if settings.precision == "fp16" else None
-        # DDP's gradients are views of its buckets. If they were set to None, accumulation would
-        # allocate a second set beside those.
-        self._accumulates_in_buckets = world.size > 1 and settings.grad_accum > 1
+        self._bucket_views: list[Tensor | None] = []
         self.optimizer = make_optimizer(groups, settings)
-        self.optimizer.locate(self._matrix_shard, self.device)
+        self.optimizer.set_matrix_shards(self._matrix_shard, self.device)
         self._create_optimizer_state(0)
         self._wrapped = accelerator.prepare(self.train_module)
         self.train_module.cast_weights()
@@ -53,10 +52,16 @@ class PlainEngine(Engine):
         self._forward(empty).total.backward()
         self.optimizer.inner.zero_grad()  # or the gradients would keep the old buckets alive
         self._forward(empty).total.backward()
-        self._clear_gradients()
+        self._bucket_views = [parameter.grad for parameter in self.parameters]
+        self.optimizer.inner.zero_grad()
 
-    def _clear_gradients(self) -> None:
-        self.optimizer.inner.zero_grad(set_to_none=not self._accumulates_in_buckets)
+    def device_step(self, data: StepData) -> tuple[Tensor, Tensor]:
+        if len(data.batches) > 1:
+            # DDP's gradients are views of its buckets. Starting from None, accumulation would
+            # allocate a second set beside those.
+            for parameter, view in zip(self.parameters, self._bucket_views, strict=False):
+                parameter.grad = None if view is None else view.zero_()
+        return super().device_step(data)
 
     def _matrix_shard(self, name: str) -> MatrixShard:
         view = self.views[name]
@@ -77,7 +82,7 @@ class PlainEngine(Engine):
         self._timer.stop()
         clipping = (norm / self._clip).clamp(min=1)
         self.optimizer.update(grad_scale=scale * clipping, found_inf=~norm.isfinite())
-        self._clear_gradients()
+        self.optimizer.inner.zero_grad()
         return norm
 
     def _after_step(self, skipped: bool) -> None:

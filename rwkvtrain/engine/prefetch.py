@@ -24,19 +24,23 @@ class Prefetcher(ThreadPoolExecutor):
         # Pinning memory on a thread that has set no device would open a context on GPU 0.
         set_device = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
         super().__init__(1, initializer=set_device)
-        self._sampler, self._objective, self._pins = sampler, objective, device.type == "cuda"
+        self.sampler, self._objective, self._pins = sampler, objective, device.type == "cuda"
         self._prefetched: dict[int, Future[StepData]] = {}
 
     def take(self, position: int) -> StepData:
         """The step that starts at `position` of the data order."""
         current = self._prefetched.get(position) or self.submit(self._collate, position)
-        following = position + self._sampler.global_batch
+        following = position + self.sampler.global_batch
         self._prefetched = {following: self.submit(self._collate, following)}
         return current.result()
 
     def _collate(self, position: int) -> StepData:
-        batches = [self._objective.collate(rows) for rows in self._sampler.batches(position)]
+        packer = self.sampler.packer
+        batches = [
+            self._objective.collate(rows, packer.bucket_for(rows) if packer else None)
+            for rows in self.sampler.batches(position)
+        ]
         if self._pins:
             batches = [batch.map(Tensor.pin_memory) for batch in batches]
-        counts = self._sampler.count(position)
+        counts = self.sampler.count(position)
         return StepData(batches, self._objective.denominator(counts), counts.tokens)

@@ -1,14 +1,16 @@
 """The module that DDP or DeepSpeed wraps: the objective, its flat parameters and its graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rwkvtrain.data.packing import Bucket
 from rwkvtrain.engine.flat import FlatParameter
 from rwkvtrain.engine.graphs import CapturedBatch
 from rwkvtrain.models.batch import Batch
-from rwkvtrain.models.objective import Loss, Objective
+from rwkvtrain.models.objective import Objective
 
 
 class TrainModule(nn.Module):
@@ -22,23 +24,23 @@ class TrainModule(nn.Module):
         self.objective, self.flats = objective, nn.ModuleList(flats)
         self._flats, self._autocast_dtype = flats, autocast_dtype
         self.views = {name: view for flat in flats for name, view in flat.views.items()}
-        self.captured: CapturedBatch | None = None
+        self.captured: dict[Bucket | None, CapturedBatch] = {}  # under None, padded batches
 
-    def forward(self, batch: Batch) -> Loss:
-        if self.captured and self.training:
-            return self.captured.replay(self.with_dropout_seeds(batch))
+    def forward(self, batch: Batch | Callable[[], Any]) -> Any:
+        """A batch's `Loss`; or the result of a function that runs the model by itself."""
+        if isinstance(batch, Batch) and self.captured and self.training:
+            return self.captured[batch.bucket].replay(self.with_dropout_seeds(batch))
         for flat in self._flats:
             flat.bind_views()
-        device_type, dtype = batch.input_ids.device.type, self._autocast_dtype
+        device_type, dtype = next(self.parameters()).device.type, self._autocast_dtype
         # Autocast's weight cache is redundant beside the flat parameters' 16-bit copies, and it
         # breaks graph capture.
         with torch.autocast(device_type, dtype, dtype != torch.float32, cache_enabled=False):
-            return self.objective(batch)
+            return self.objective(batch) if isinstance(batch, Batch) else batch()
 
     def with_dropout_seeds(self, batch: Batch) -> Batch:
         """A graph would freeze the seeds that forward draws on the host, so it reads them here."""
-        model = self.objective.model
-        return batch._replace(dropout_seeds=model.draw_dropout_seeds()) if model.dropout else batch
+        return batch._replace(dropout_seeds=self.objective.model.draw_dropout_seeds())
 
     def compute_weights(self) -> list[Tensor]:
         """The trained weights, in the very memory that forward reads."""
@@ -58,6 +60,6 @@ class TrainModule(nn.Module):
 
     def unflatten(self) -> None:
         """Leave an ordinary model, whose layers own their parameters."""
-        self.captured = None
+        self.captured = {}
         for flat in self._flats:
             flat.unflatten()

@@ -12,6 +12,7 @@ from deepspeed import utils as fragments
 from torch import Tensor
 
 from rwkvtrain.base import hardware
+from rwkvtrain.base.patches import replaced
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import placement
 from rwkvtrain.engine.base import Engine, LossScale
@@ -84,15 +85,38 @@ class ZeroEngine(Engine):
         offload = " with optimizer offload" if self._deepspeed.zero_use_cpu_optimizer() else ""
         self.description = f"DeepSpeed ZeRO-{self.zero_stage}{offload}"
         self._scaler = None
+        self._hooks: list[Any] = []
         if settings.precision != "fp32":
             for name, value in unrounded.items():
                 self._scatter(name, None, value.float())
         if settings.precision == "fp16":
             self._scaler = self._zero.loss_scaler
             self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
-        self.optimizer.locate(self._matrix_shard, self.device)
+        self.optimizer.set_matrix_shards(self._matrix_shard, self.device)
         self._create_optimizer_state(0)
         self._register_timing_hooks()
+        if self.zero_stage == 2 and self._zero.overlap_comm and self._zero.contiguous_gradients:
+            self._overlap_grad_reduce()
+
+    def _overlap_grad_reduce(self) -> None:
+        """Start each large gradient's exchange at once, and let backward go on beside it."""
+        zero, reduce_to_owner = self._zero, self._zero.allreduce_and_copy
+
+        def send_if_large(_: Tensor) -> None:
+            # DeepSpeed would wait until the next gradient does not fit, which is a whole stage.
+            for dtype, bucket in zero.ipg_buckets.items():
+                if bucket.elements >= zero.reduce_bucket_size / 2:
+                    zero.reduce_ipg_grads(comm_dtype=dtype)
+                    bucket.index = 1 - bucket.index
+
+        def without_sync(*arguments: Any, **options: Any) -> None:
+            # It waits for the whole device, for the sake of gradients outside the buckets. There
+            # are none, and it is called on the exchange's own stream already.
+            with replaced(zero, "overlap_comm", False):
+                reduce_to_owner(*arguments, **options)
+
+        zero.allreduce_and_copy = without_sync
+        self._hooks = [x.register_post_accumulate_grad_hook(send_if_large) for x in self.parameters]
 
     def _matrix_shard(self, name: str) -> MatrixShard:
         """Under stages 1 and 2, where each process has one shard of each group."""
@@ -161,6 +185,8 @@ class ZeroEngine(Engine):
             scaler.cur_iter, scaler.last_overflow_iter = saved.good_steps, -1
 
     def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
         self._deepspeed.destroy()
         self._accelerator.deepspeed_engine_wrapped = None
         super().close()

@@ -13,8 +13,10 @@ from rwkvtrain.base.errors import RunError, UserError
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading, rows, training_data
 from rwkvtrain.data.mixture import JoinedRows
+from rwkvtrain.data.packing import Packer
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.engine import packing
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.inference import scoring
 from rwkvtrain.inference.firing_rates import SpikeCounter
@@ -56,6 +58,7 @@ def read_text(settings: Settings, flag: str, stored: StoredModel) -> EvalText:
         "ctx_len": settings.ctx_len,
         "stride": settings.stride or settings.ctx_len,
         "carry_state": settings.carry_state,
+        "isolate_documents": settings.isolate_documents,
         "window_start": "text" if all(x.corpus.window_start is None for x in chosen) else "bos",
     }
     each = [_windows(subset, settings, name) for subset in chosen]
@@ -63,9 +66,8 @@ def read_text(settings: Settings, flag: str, stored: StoredModel) -> EvalText:
 
 
 def _as_scored(subset: Subset, settings: Settings) -> Subset:
-    if (
-        settings.carry_state or subset.corpus.metadata.chat
-    ):  # no window starts in the middle of a text
+    """Without BOS before each window, where none starts in the middle of a text."""
+    if settings.carry_state or subset.corpus.metadata.chat:
         return dataclasses.replace(
             subset, corpus=dataclasses.replace(subset.corpus, window_start=None)
         )
@@ -105,13 +107,25 @@ def measure(
 
 def _windows(subset: Subset, settings: Settings, name: str) -> rows.Rows:
     stride = settings.stride or settings.ctx_len
-    if settings.carry_state and (stride != settings.ctx_len or subset.corpus.metadata.chat):
+    is_one_stream = not (settings.isolate_documents or subset.corpus.metadata.chat)
+    if settings.carry_state and (stride != settings.ctx_len or not is_one_stream):
         raise UserError(
-            "--carry_state reads plain text straight through, so it takes no --stride or chat data."
+            "--carry_state reads plain text straight through, so it takes no --stride, "
+            "--isolate_documents or chat data."
         )
     windows = rows.scoring_rows(subset, settings.ctx_len, stride, name)
     console.say(f"Data: {name}, {loading.describe(subset, windows)}")
     return windows
+
+
+def packer_for(model: Model, windows: rows.Rows, settings: Settings, size: int) -> Packer | None:
+    if not rows.differ_in_length(windows):
+        return None
+    device = next(model.parameters()).device
+    why_not = packing.why_packing_unsupported(settings, model.why_packing_unsupported())
+    why_not = why_not or packing.why_check_fails(model, settings, windows.max_length, device)
+    packing.refuse_if_required(settings, why_not)
+    return None if why_not else Packer(size * windows.max_length, max_rows=size)
 
 
 @torch.no_grad()
@@ -123,6 +137,7 @@ def _score(
     if settings.carry_state:
         world, size = World(), 1  # each window needs the one before, so rank 0 takes them all
     objective = NextTokenObjective(model).eval()
+    packer = packer_for(model, windows, settings, size)
     counter, state, local = SpikeCounter(model), None, Score(0.0, 0)
 
     def eval_step(batch: Batch) -> torch.Tensor:
@@ -135,7 +150,7 @@ def _score(
 
     if world.rank == rendezvous.world.rank:
         with console.progress("Scoring", len(windows)) as advance:
-            local = scoring.score_shard(windows, eval_step, size, world, advance=advance)
+            local = scoring.score_shard(windows, eval_step, size, world, packer, advance=advance)
     by_rank = rendezvous.all_gather("score", [local.nll_sum, local.tokens, *counter.totals()])
     nll_sum, tokens, *spikes = map(math.fsum, zip(*by_rank, strict=True))
     return Score(nll_sum, round(tokens)), np.array(spikes)

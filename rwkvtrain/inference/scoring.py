@@ -1,7 +1,7 @@
-"""The loss over a set of rows, shared out over any number of processes."""
+"""The loss over a set of rows, sharded over any number of processes."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,14 @@ from torch import Tensor
 
 from rwkvtrain.base import console
 from rwkvtrain.data import loading
-from rwkvtrain.data.rows import RowCounts, Rows
+from rwkvtrain.data.packing import Packer
+from rwkvtrain.data.rows import Row, RowCounts, Rows
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.models.batch import Batch
 
+_BATCHES_DEALT_AT_ONCE = 16
 _LABELS = {
     "loss": "loss (nats per token)",
     "ppl": "perplexity per token",
@@ -42,20 +44,39 @@ def score_shard(
     eval_step: Callable[[Batch], Tensor],
     batch_size: int,
     world: World,
+    packer: Packer | None = None,
     max_rows: int | None = None,
     advance: Callable[[int], object] = console.ignore,
 ) -> Score:
     """This rank's rows. Every rank makes the same number of calls, which ZeRO-3 needs."""
-    count = min(len(rows), max_rows or len(rows))
     nll_sum, tokens = 0.0, 0
-    for start in range(0, count, batch_size * world.size):
-        first = start + world.rank * batch_size
-        indices = range(first, min(first + batch_size, count))
-        chosen = [rows.row(index * len(rows) // count) for index in indices]
-        nll_sum += eval_step(Batch.collate(chosen)).item()
+    for chosen in own_batches(rows, batch_size, world, packer, max_rows, advance):
+        batch = Batch.pack(chosen, packer.bucket_for(chosen)) if packer else Batch.collate(chosen)
+        nll_sum += eval_step(batch).item()
         tokens += RowCounts.of(chosen).scored_tokens
-        advance(min(batch_size * world.size, count - start))
     return Score(nll_sum, tokens)
+
+
+def own_batches(
+    rows: Rows,
+    batch_size: int,
+    world: World,
+    packer: Packer | None,
+    max_rows: int | None,
+    advance: Callable[[int], object],
+) -> Iterator[list[Row]]:
+    """Of `max_rows` evenly spaced rows. A rank's last batch may be empty."""
+    count = min(len(rows), max_rows or len(rows))
+    at_once = batch_size * world.size * (_BATCHES_DEALT_AT_ONCE if packer else 1)
+    for start in range(0, count, at_once):
+        indices = [index * len(rows) // count for index in range(count)[start : start + at_once]]
+        if packer:
+            batches = packer.batches_of([rows.row(x) for x in indices], world.rank, world.size)
+        else:
+            batches = [[rows.row(x) for x in indices[world.rank * batch_size :][:batch_size]]]
+        for number, batch in enumerate(batches):
+            yield batch
+            advance(len(indices[number :: len(batches)]))
 
 
 def figures(score: Score, subsets: Sequence[Subset], tokenizer: Tokenizer) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def attach(model: Model, adapter: Adapter, seed: int = 0) -> None:
             if isinstance(mixer, MultiHeadTimeMix):
                 mixer.add_initial_state().requires_grad_()
     if adapter.new_ids:
-        new_rows.train_apart(model, adapter.new_ids)
+        new_rows.make_trainable(model, adapter.new_ids)
     for parameter in model.trained().values():
         parameter.data = parameter.data.float()
     model.adapter = adapter

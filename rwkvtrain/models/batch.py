@@ -1,14 +1,16 @@
 """A micro-batch, as one record of named tensors from `collate` to the loss."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rwkvtrain.data.packing import Bucket
 from rwkvtrain.data.rows import IGNORE, Row
+from rwkvtrain.ops.backend import Packing
 from rwkvtrain.ops.reference import GradScale
 
 # The fields shaped (batch, time), with the value that pads each.
@@ -24,7 +26,12 @@ class Batch(NamedTuple):
     input_ids: Tensor
     labels: Tensor  # the token that follows each input, or IGNORE where none is scored
     grad_scale: GradScale = 1.0  # what backward will multiply the loss by; see `loss.py`
-    dropout_seeds: Tensor | None = None  # one for each block; without them, forward draws its own
+    dropout_seeds: Tensor | None = None  # without them, forward draws its own
+    # Only in a packed batch, which has one row. See `Packing` for the first three.
+    cu_seqlens: Tensor | None = None
+    position_ids: Tensor | None = None
+    max_seqlen: int = 0
+    scored_indices: Tensor | None = None  # if the head may skip all other tokens
 
     @classmethod
     def collate(cls, rows: Sequence[Row]) -> "Batch":
@@ -37,6 +44,33 @@ class Batch(NamedTuple):
         return cls(torch.from_numpy(input_ids), torch.from_numpy(labels))
 
     @classmethod
+    def pack(cls, rows: Sequence[Row], bucket: Bucket) -> "Batch":
+        """Lay rows end to end. The bucket's spare tokens are sequences that score nothing.
+
+        So every token gets finite values, which the weights' gradients need.
+        """
+        lengths = [len(inputs) for inputs, _ in rows]
+        used = sum(lengths)
+        spare_starts = range(used, bucket.tokens, bucket.max_seqlen)
+        starts = [*np.cumsum([0, *lengths])[:-1], *spare_starts]
+        cu_seqlens = np.full(bucket.sequences + 1, bucket.tokens, np.int32)
+        cu_seqlens[: len(starts)] = starts
+        position_ids = np.arange(bucket.tokens) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
+        input_ids, labels = np.zeros(bucket.tokens, np.int64), np.full(bucket.tokens, IGNORE)
+        for start, (row_inputs, row_labels) in zip(starts, rows, strict=False):
+            input_ids[start : start + len(row_inputs)] = row_inputs
+            labels[start : start + len(row_labels)] = row_labels
+        scored_first = np.argsort(labels == IGNORE, kind="stable")[: bucket.scored_tokens]
+        return cls(
+            input_ids=torch.from_numpy(input_ids[None]),
+            labels=torch.from_numpy(labels[None]),
+            cu_seqlens=torch.from_numpy(cu_seqlens),
+            position_ids=torch.from_numpy(position_ids[None]),
+            max_seqlen=bucket.max_seqlen,
+            scored_indices=torch.from_numpy(scored_first) if bucket.skips_tokens else None,
+        )
+
+    @classmethod
     def random(cls, batch_size: int, length: int, vocab_size: int, seed: int = 0) -> "Batch":
         """An example of the largest shape, for trials and for a graph's static inputs."""
         generator = torch.Generator().manual_seed(seed)
@@ -46,6 +80,28 @@ class Batch(NamedTuple):
     @property
     def length(self) -> int:
         return self.input_ids.shape[1]
+
+    @property
+    def packing(self) -> Packing | None:
+        if self.cu_seqlens is None or self.position_ids is None:
+            return None
+        return Packing(self.cu_seqlens, self.position_ids, self.max_seqlen)
+
+    @property
+    def bucket(self) -> Bucket | None:
+        if not self.packing:
+            return None
+        scored = self.length if self.scored_indices is None else len(self.scored_indices)
+        return Bucket(self.length, scored, self.packing.sequences, self.max_seqlen)
+
+    def select_scored(self, per_token: Tensor) -> Tensor:
+        """Of a tensor shaped (batch, time, ...), the tokens that the head takes, in a row."""
+        tokens = per_token.flatten(0, 1)
+        if self.scored_indices is None:
+            return tokens
+        # Unlike that of indexing, this backward is deterministic without a sync.
+        gathered = F.embedding(self.scored_indices, tokens.reshape(len(tokens), -1))
+        return gathered.view(-1, *tokens.shape[1:])
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: x for name, x in self._asdict().items() if isinstance(x, Tensor)}
@@ -79,5 +135,5 @@ class Batch(NamedTuple):
                 buffer.fill_(_PER_TOKEN[name])
             buffer[tuple(map(slice, value.shape))].copy_(value, non_blocking=True)
 
-    def _with(self, tensors: dict[str, Tensor]) -> "Batch":
+    def _with(self, tensors: dict[str, Any]) -> "Batch":
         return self._replace(**tensors)

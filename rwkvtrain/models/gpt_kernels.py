@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rwkvtrain.base import hardware
 from rwkvtrain.base.patches import replaced
+from rwkvtrain.models import packed_attention
 
 _FIRST_CARD_WITH_FLASH_ATTENTION = (8, 0)
 _is_on = False
@@ -26,7 +27,12 @@ def portable_kernels() -> Iterator[None]:
         return
     _is_on = True
     try:
-        with _grouped_attention_fused(), _without_triton(), _one_text_per_row():
+        with (
+            _grouped_attention_fused(),
+            _without_triton(),
+            _no_search_for_packing(),
+            packed_attention.installed(),
+        ):
             yield
     finally:
         _is_on = False
@@ -68,8 +74,8 @@ def _without_triton() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _one_text_per_row() -> Iterator[None]:
-    """Spare transformers its search for texts packed into one row, since we pass no positions.
+def _no_search_for_packing() -> Iterator[None]:
+    """Spare transformers its search for texts packed into one row: we say where they lie.
 
     The search waits for the device, and inside a CUDA graph it rules out flash attention.
     """

@@ -1,28 +1,31 @@
 """GPT-style models: any causal language model of transformers, behind our interface."""
 
 import copy
+import dataclasses
 import inspect
 import json
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rwkvtrain.base import console, files
+from rwkvtrain.base import console, files, hardware
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.base.mapped import MappedFiles
 from rwkvtrain.base.patches import replaced
 from rwkvtrain.config.sections import ModelConfig, RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.models import hf_config, hub_kernels
+from rwkvtrain.models import hf_config, hub_kernels, llama_fusions, packed_attention
 from rwkvtrain.models.family import BlockCost, Family
 from rwkvtrain.models.gpt_kernels import portable_kernels
 from rwkvtrain.models.hf_config import CONFIG, GENERATION_CONFIG
 from rwkvtrain.models.interface import Model, Output
 from rwkvtrain.models.spec import GPT, ModelSpec, new_head_size
+from rwkvtrain.ops import choice
+from rwkvtrain.ops.backend import Backend, Packing
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # each may be sharded, with an index
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by model and transformers version
@@ -43,9 +46,12 @@ GPT_FAMILY = Family(
 
 
 class HuggingFaceModel(Model):
+    needs_packing_check = True
+
     def __init__(self, spec: ModelSpec, inner: Any, folder: Path | None = None) -> None:
         super().__init__(spec)
         self.inner = inner
+        self._fusions = llama_fusions.Fusions()
         # It reads the tokens back from the device, to warn of padding that we never score.
         inner.base_model.warn_if_padding_and_no_attention_mask = _say_nothing
         self._config = hf_config.read(folder / CONFIG) if folder else {}
@@ -141,16 +147,33 @@ class HuggingFaceModel(Model):
             for name, child in module.named_children():
                 if type(child).__name__ == "NewGELUActivation":
                     setattr(module, name, nn.GELU("tanh"))
-        super().configure(runtime)  # after that, since LoRA's dropout has its own probability
+        super().configure(runtime)
         if runtime.grad_cp:
             enable = getattr(self.inner, "activation_checkpointing_enable", None)  # the newer name
-            uses_rng = bool(runtime.dropout or runtime.lora_dropout)
-            options = {"use_reentrant": False, "preserve_rng_state": uses_rng}
+            options = {"use_reentrant": False, "preserve_rng_state": bool(runtime.dropout)}
             with _explained("--grad_cp"):
                 (enable or self.inner.gradient_checkpointing_enable)(options)
 
-    def library_patches(self) -> AbstractContextManager[None]:
-        return portable_kernels()
+    def fuse(self, backend: Backend, device: torch.device, dtype: torch.dtype) -> list[str]:
+        self._fusions = llama_fusions.apply(self.inner, backend)
+        in_use = self._fusions.ops_in_use
+        if self._lora_dropouts:
+            in_use = dataclasses.replace(in_use, names=(*in_use.names, "dropout"))
+        self.ops_in_use = in_use
+        choice.choose(backend.name, self.t_max, device, dtype, in_use)  # for its self-check
+        return self._fusions.names
+
+    def why_packing_unsupported(self) -> str | None:
+        return packed_attention.why_unsupported(self.inner)
+
+    def packing_check_lengths(self, longest: int) -> list[int]:
+        beyond_windows = packed_attention.length_beyond_windows(self.inner.config, longest)
+        return [*super().packing_check_lengths(longest), *beyond_windows]
+
+    @contextmanager
+    def library_patches(self) -> Iterator[None]:
+        with portable_kernels(), self._fusions.patches():
+            yield
 
     def compile_blocks(self) -> None:
         """They share one compiled program, which is far quicker to build than the whole model."""
@@ -167,15 +190,28 @@ class HuggingFaceModel(Model):
         return super().is_matmul_weight(name) and not {"gate", "router"} & {*name.split(".")}
 
     def hidden(
-        self, tokens: Tensor, state: Any = None, dropout_seeds: Tensor | None = None
+        self,
+        tokens: Tensor,
+        state: Any = None,
+        dropout_seeds: Tensor | None = None,
+        packing: Packing | None = None,
     ) -> tuple[Tensor, None]:
-        with portable_kernels():
-            hidden = self.inner.base_model(input_ids=tokens, use_cache=False)[0]
-        return hidden.to(self.compute(hidden).dtype), None
+        hidden = self._run(self.inner.base_model, tokens, dropout_seeds, packing)[0]
+        return hidden.to(hardware.autocast_dtype(hidden)), None
 
-    def logits(self, tokens: Tensor) -> Tensor:
-        with portable_kernels():
-            return self.inner(input_ids=tokens, use_cache=False).logits
+    def logits(
+        self, tokens: Tensor, dropout_seeds: Tensor | None = None, packing: Packing | None = None
+    ) -> Tensor:
+        return self._run(self.inner, tokens, dropout_seeds, packing).logits
+
+    def _run(
+        self, module: Any, tokens: Tensor, dropout_seeds: Tensor | None, packing: Packing | None
+    ) -> Any:
+        if self._lora_dropouts:
+            backend = self.compute(self.embedding.weight).backend
+            self._start_dropout(dropout_seeds, backend, tokens.device)
+        with self.library_patches(), packed_attention.arguments_for(packing) as arguments:
+            return module(input_ids=tokens, use_cache=False, **arguments)
 
     def _predict(self, tokens: Tensor, state: Any, last_only: bool) -> Output:
         if state is not None and not last_only:  # transformers extends its cache in place

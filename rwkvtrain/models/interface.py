@@ -16,10 +16,11 @@ from rwkvtrain.config.sections import RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.layers import Compute
 from rwkvtrain.models.linear import is_linear, is_low_rank
+from rwkvtrain.models.lora import SeededDropout
 from rwkvtrain.models.nf4 import Nf4Linear
 from rwkvtrain.models.spec import Adapter, ModelSpec
 from rwkvtrain.ops import choice
-from rwkvtrain.ops.backend import Backend
+from rwkvtrain.ops.backend import Backend, Packing
 from rwkvtrain.ops.catalogue import OpsInUse
 
 
@@ -42,13 +43,15 @@ class Model(nn.Module, ABC):
     attention_heads, has_fused_attention = 0, True
     end_tokens: frozenset[int] = frozenset()  # those at which its authors stop generating
     ops_in_use = OpsInUse()
+    # Our own kernels' self-check covers packing. Other code has to be tried; see engine/packing.py.
+    needs_packing_check = False
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
         self.kernel, self.t_max = "auto", 1024
         self.dropout, self.grad_cp, self.segment_len = 0.0, False, 0
-        self.lora_dropout = 0.0
+        self._lora_dropouts: list[SeededDropout] = []
         self.adapter: Adapter | None = None
         self.backend: Backend | None = None  # if set, it overrules `kernel`
         self.find_tokenizer: Callable[[], Tokenizer] | None = None
@@ -57,10 +60,24 @@ class Model(nn.Module, ABC):
         self.kernel, self.t_max = runtime.kernel, runtime.t_max
         self.dropout, self.grad_cp = runtime.dropout, runtime.grad_cp
         self.segment_len = runtime.segment_len or 0
-        self.lora_dropout = p = runtime.lora_dropout
+        p, self._lora_dropouts = runtime.lora_dropout, []
         for name, layer in list(self.network.named_modules()):
             if name.endswith(".lora_dropout"):
-                layer.add_module("default", nn.Dropout(p) if p else nn.Identity())
+                layer.add_module("default", dropout := SeededDropout(p) if p else nn.Identity())
+                if isinstance(dropout, SeededDropout):
+                    self._lora_dropouts.append(dropout)
+
+    def fuse(self, backend: Backend, device: torch.device, dtype: torch.dtype) -> list[str]:
+        """Replace a library's code by fused ops that give the same. Returns their names."""
+        return []
+
+    def why_packing_unsupported(self) -> str | None:
+        """As far as its layers tell, which may be on the meta device."""
+        return None
+
+    def packing_check_lengths(self, longest: int) -> list[int]:
+        """Of the sequences that `needs_packing_check` tries, for rows of up to `longest` tokens."""
+        return [min(length, longest) for length in (7, 13, 5)]
 
     def library_patches(self) -> AbstractContextManager[None]:
         """Each forward applies them itself. Enter this around a backward that recomputes one."""
@@ -95,9 +112,24 @@ class Model(nn.Module, ABC):
             raise UserError("This model was not loaded from a file, so it has no tokenizer.")
         return self.find_tokenizer()
 
-    def draw_dropout_seeds(self) -> Tensor:
-        """One for each block, from torch's generator on the host."""
-        return torch.randint(2**31, (self.spec.n_layer,), device="cpu").int()
+    def draw_dropout_seeds(self) -> Tensor | None:
+        """One for each block and each LoRA, from torch's generator on the host."""
+        if not (self.training and (self.dropout or self._lora_dropouts)):
+            return None
+        count = self.spec.n_layer + len(self._lora_dropouts)
+        return torch.randint(2**31, (count,), device="cpu").int()
+
+    def _start_dropout(
+        self, seeds: Tensor | None, backend: Backend, device: torch.device
+    ) -> Tensor | None:
+        """Give the LoRAs their seeds for this forward, and return all."""
+        seeds = self.draw_dropout_seeds() if seeds is None else seeds
+        if seeds is None or not self.training:
+            return None
+        seeds = seeds.to(device, non_blocking=True)
+        for index, dropout in enumerate(self._lora_dropouts, self.spec.n_layer):
+            dropout.reseed(backend, seeds[index])
+        return seeds
 
     def cast(self, device: torch.device, dtype: torch.dtype) -> Self:
         """Unlike `to`, it leaves buffers, such as rotary frequencies, in their own dtype."""
@@ -115,7 +147,11 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def hidden(
-        self, tokens: Tensor, state: Any = None, dropout_seeds: Tensor | None = None
+        self,
+        tokens: Tensor,
+        state: Any = None,
+        dropout_seeds: Tensor | None = None,
+        packing: Packing | None = None,
     ) -> tuple[Tensor, Any]:
         """The last hidden states, which the head takes, and the recurrent state after them."""
 
@@ -123,9 +159,11 @@ class Model(nn.Module, ABC):
         hidden, state = self.hidden(tokens, state)
         return Output(self.head(hidden[:, -1:] if last_only else hidden), state)
 
-    def logits(self, tokens: Tensor) -> Tensor:
+    def logits(
+        self, tokens: Tensor, dropout_seeds: Tensor | None = None, packing: Packing | None = None
+    ) -> Tensor:
         """Without a state or a cache. The loss takes these where the head is not linear."""
-        return self(tokens).logits
+        return self.head(self.hidden(tokens, None, dropout_seeds, packing)[0])
 
     @property
     def network(self) -> nn.Module:
@@ -168,13 +206,12 @@ class Model(nn.Module, ABC):
         """The order in a flat parameter that lets `layers.stack_params` skip its copy."""
         return names
 
-    def compute(self, like: Tensor) -> Compute:
+    def compute(self, like: Tensor, packing: Packing | None = None) -> Compute:
         """For a forward on the device of `like`, and in its dtype unless autocast is on."""
         dtype = hardware.autocast_dtype(like)
         backend = self.backend or (
             choice.choose(self.kernel, self.t_max, like.device, dtype, self.ops_in_use).backend
         )
         recomputed_anyway = self.grad_cp or self.segment_len
-        return Compute(
-            backend, dtype, recompute_mixes=torch.is_grad_enabled() and not recomputed_anyway
-        )
+        recompute_mixes = torch.is_grad_enabled() and not recomputed_anyway
+        return Compute(backend.packed(packing), dtype, recompute_mixes)

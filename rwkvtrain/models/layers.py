@@ -114,12 +114,11 @@ class MultiHeadTimeMix(nn.Module):
     def _wkv(
         self, name: str, w0: Tensor, inputs: list[Tensor], state: LayerState, compute: Compute
     ) -> tuple[Tensor, Tensor]:
-        wkv_state = state.get("wkv")
+        op, wkv_state = catalogue.head_op(name, self.head_size), state.get("wkv")
         if wkv_state is None and self.time_state is not None:
             # From upstream's layout to the kernels' (key, heads × value).
             initial = self.time_state.permute(2, 0, 1).flatten(1).to(w0.dtype, copy=True)
-            wkv_state = initial.expand(len(inputs[0]), -1, -1)
-        op = catalogue.head_op(name, self.head_size)
+            wkv_state = initial.expand(compute.backend.sequences_in(op, inputs[0])[0], -1, -1)
         return compute.backend.run(op, w0, *inputs, state=wkv_state)
 
     def _fused(self, name: str, compute: Compute, *inputs: Tensor) -> Any:

@@ -55,7 +55,7 @@ def add(model: Model, pieces: Mapping[int, Sequence[int]]) -> None:
             table[token] = table[list(replaced)].mean(0)
 
 
-def train_apart(model: Model, tokens: range) -> None:
+def make_trainable(model: Model, tokens: range) -> None:
     grow(model, tokens.stop)
     for table, homes in _tables(model).items():
         spliced = _Spliced(table.detach(), tokens)

@@ -50,7 +50,10 @@ class Nf4Linear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """Made anew at each use, for the few models that multiply with it themselves."""
-        return library().functional.dequantize_4bit(self.codes, self._state(self.dtype))
+        return self.dequantized(self.dtype)
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        return library().functional.dequantize_4bit(self.codes, self._state(dtype))
 
     def _state(self, dtype: torch.dtype) -> Any:
         return library().functional.QuantState(

@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rwkvtrain.data.rows import Row, RowCounts
+from rwkvtrain.data.packing import Bucket
+from rwkvtrain.data.rows import IGNORE, Row, RowCounts
 from rwkvtrain.models import loss
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.interface import Model
@@ -35,12 +37,22 @@ class Objective(nn.Module, ABC):
     def denominator(self, counts: RowCounts) -> int:
         """What turns the sums over these rows into means."""
 
-    def collate(self, rows: Sequence[Row]) -> Batch:
-        return Batch.collate(rows)
+    def collate(self, rows: Sequence[Row], bucket: Bucket | None = None) -> Batch:
+        """Packed into the bucket, or else padded."""
+        return Batch.pack(rows, bucket) if bucket else Batch.collate(rows)
 
     def example(self, batch_size: int, length: int, seed: int = 0) -> Batch:
         """Random tokens, with every field that `collate` gives."""
         return Batch.random(batch_size, length, self.model.spec.vocab_size, seed)
+
+    def packed_example(self, bucket: Bucket, seed: int = 0) -> Batch:
+        """Likewise. Where the sequences start, and what is scored, is random too."""
+        random = np.random.default_rng(seed)
+        input_ids, labels = random.integers(self.model.spec.vocab_size, size=(2, bucket.tokens))
+        labels[random.permutation(bucket.tokens)[bucket.scored_tokens :]] = IGNORE
+        borders = range(random.integers(bucket.max_seqlen) + 1, bucket.tokens, bucket.max_seqlen)
+        rows = zip(np.split(input_ids, borders), np.split(labels, borders), strict=True)
+        return Batch.pack(list(rows), bucket)
 
 
 class NextTokenObjective(Objective):
@@ -70,14 +82,15 @@ class NextTokenObjective(Objective):
 
     def from_state(self, batch: Batch, state: Any) -> tuple[Loss, Any]:
         """The loss of a batch that follows a recurrent state, and the state after it."""
-        model, labels, penalty = self.model, batch.labels, self.logit_penalty
+        model, penalty = self.model, self.logit_penalty
         if not model.has_linear_head:
-            total, nll_sum = loss.cross_entropy(model.logits(batch.input_ids), labels, penalty)
+            logits = model.logits(batch.input_ids, batch.dropout_seeds, batch.packing)
+            total, nll_sum = loss.cross_entropy(logits, batch.labels, penalty)
             return Loss(total, nll_sum[None]), None
-        hidden, state = model.hidden(batch.input_ids, state, batch.dropout_seeds)
+        hidden, state = model.hidden(batch.input_ids, state, batch.dropout_seeds, batch.packing)
         backend = model.compute(hidden).backend
-        hidden, weight = loss.fold_bias(hidden, model.head)
+        hidden, weight = loss.fold_bias(batch.select_scored(hidden), model.head)
         total, nll_sum = loss.linear_cross_entropy(
-            backend, hidden, weight, labels, penalty, batch.grad_scale
+            backend, hidden, weight, batch.select_scored(batch.labels), penalty, batch.grad_scale
         )
         return Loss(total, nll_sum[None]), state

@@ -4,8 +4,9 @@
     for each block:  x = x + att(ln1(x));  x = dropout(x + ffn(ln2(x)))
     logits = head(ln_out(x))
 
-**No layer adds its own output to x.** It returns both as a `Residual`, and the next layer norm's
-kernel does the addition and the dropout, in the pass over memory that it makes anyway.
+**A mixer that ends in a plain addition leaves it undone.** It returns both terms as a `Residual`,
+and the next layer norm's kernel does the addition and the dropout, in the pass that it makes anyway.
+Gated and spiking mixers add in their own last kernel.
 """
 
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ from rwkvtrain.models.layers import Compute, LayerState, Norm, TokenShiftNorm, i
 from rwkvtrain.models.rwkv7 import V_FIRST
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import reference
-from rwkvtrain.ops.backend import Residual
+from rwkvtrain.ops.backend import Packing, Residual
 
 ModelState = list[list[LayerState]]  # per block, then for its time mix and its channel mix
 
@@ -121,17 +122,18 @@ class LanguageModel(Model):
         return sorted(names, key=key)
 
     def hidden(
-        self, tokens: Tensor, state: ModelState | None = None, dropout_seeds: Tensor | None = None
+        self,
+        tokens: Tensor,
+        state: ModelState | None = None,
+        dropout_seeds: Tensor | None = None,
+        packing: Packing | None = None,
     ) -> tuple[Tensor, ModelState]:
         x = self.emb(tokens)
-        compute = self.compute(x)
+        compute = self.compute(x, packing)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.spec.binary_embedding:
             x = reference.heaviside(x)
-        if not (self.training and self.dropout):
-            dropout_seeds = None
-        elif dropout_seeds is None:
-            dropout_seeds = self.draw_dropout_seeds().to(x.device, non_blocking=True)
+        dropout_seeds = self._start_dropout(dropout_seeds, compute.backend, x.device)
         new_state: ModelState = []
         v_first: LayerState = {}  # RWKV-7's later layers get the first one's values
         delta, seed = None, None  # what the block before has left to be added and dropped out
@@ -142,15 +144,16 @@ class LanguageModel(Model):
                 # Added here, or the checkpoint would keep both x and delta.
                 x = compute.backend.add_residual(Residual(x, delta))
                 arguments = x, states, compute, None, self.dropout, seed
-                uses_rng = bool(self.lora_dropout)  # our own dropout has its seed instead
+                # Dropout has its seeds, and takes nothing from torch's generator.
                 x, states, delta = checkpoint(
-                    block, *arguments, use_reentrant=False, preserve_rng_state=uses_rng
+                    block, *arguments, use_reentrant=False, preserve_rng_state=False
                 )
             else:
                 x, states, delta = block(x, states, compute, delta, self.dropout, seed)
             if V_FIRST in states[0]:
                 v_first = {V_FIRST: states[0].pop(V_FIRST)}
-            seed = None if dropout_seeds is None else dropout_seeds[layer]
-            new_state.append(states)
+            seed = dropout_seeds[layer] if dropout_seeds is not None and self.dropout else None
+            if not packing:  # nothing follows a packed batch, and states may be large
+                new_state.append(states)
         x = compute.backend.add_residual(Residual(x, delta, self.dropout, seed))
         return self.ln_out(x).to(compute.dtype), new_state

@@ -1,7 +1,9 @@
 """The interface of a backend, and its plainest form: the reference."""
 
+import copy
+import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -24,18 +26,56 @@ class Residual(NamedTuple):
     seed: Tensor | None = None  # None for no dropout
 
 
+class Packing(NamedTuple):
+    """Sequences that lie end to end in the one row of a batch. Some may be empty."""
+
+    cu_seqlens: Tensor  # where each starts, and then the row's length; in int32
+    position_ids: Tensor  # shaped like the tokens, and from 0 in each sequence
+    max_seqlen: int  # no sequence is longer
+
+    @property
+    def sequences(self) -> int:
+        return len(self.cu_seqlens) - 1
+
+
 class Backend:
     name = "reference"
     description = "plain torch"
     # Only a GPU's backend has these: its architecture (70 for sm_70), its number of SMs, and the
     # most time steps in one launch of a scan.
     arch = sm_count = t_max = 0
+    packing: Packing | None = None
+
+    def packed(self, packing: Packing | None) -> Self:
+        """The same backend, whose ops with a state keep these sequences apart.
+
+        A state then has a row for each sequence. An empty one's new state is undefined.
+        """
+        if packing is None:
+            return self
+        view = copy.copy(self)
+        view.packing = packing
+        return view
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # a copy of a model uses the same kernels
+
+    def sequences_in(self, op: Op, tensor: Tensor) -> tuple[int, int]:
+        """(their number, the most tokens in one). To an op without a state, any row is one."""
+        if self.packing and op.state_rows:
+            return self.packing.sequences, self.packing.max_seqlen
+        return tensor.shape[0], tensor.shape[1]
+
+    def empty_state(self, op: Op, like: Tensor) -> Tensor:
+        return op.empty_state(like, self.sequences_in(op, like)[0])
 
     def run(self, op: Op, *inputs: Tensor, state: Tensor | None = None) -> tuple[Any, Any]:
         """(output, new state). An op without a state gives None for it."""
         if not op.state_rows:
             return op.formula(*inputs), None
-        state = op.empty_state(inputs[-1]) if state is None else state
+        state = self.empty_state(op, inputs[-1]) if state is None else state
+        if self.packing:
+            return _one_by_one(op, inputs, state, self.packing)
         output, state = op.formula(*inputs, state)
         return output, state
 
@@ -53,11 +93,29 @@ class Backend:
         """`seed` is below 2**31. As an int32 on the device, a CUDA graph does not freeze it."""
         return reference.dropout(x, p, seed)
 
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """See `reference.rope`. Only x gets a gradient."""
+        return reference.rope(x, cos, sin)
+
     def cross_entropy(
         self, logits: Tensor, labels: Tensor, vocab_size: int, penalty: float, grad_scale: GradScale
     ) -> Tensor:
         """See `reference.cross_entropy`."""
         return reference.cross_entropy(logits, labels, vocab_size, penalty, grad_scale)
+
+
+def _one_by_one(
+    op: Op, inputs: Sequence[Tensor], state: Tensor, packing: Packing
+) -> tuple[Any, Tensor]:
+    """What packing means: each sequence by itself, from its own state."""
+    outputs, states = [], list(state.split(1))
+    for index, (start, stop) in enumerate(itertools.pairwise(packing.cu_seqlens.tolist())):
+        if start < stop:
+            own = [x[:, start:stop] if x.ndim == 3 else x for x in inputs]
+            output, states[index] = op.formula(*own, states[index])
+            outputs.append(outputs_of(output))
+    joined = [torch.cat(parts, dim=1) for parts in zip(*outputs, strict=True)]
+    return joined if len(joined) > 1 else joined[0], torch.cat(states)
 
 
 def outputs_of(output: Tensor | Sequence[Tensor]) -> list[Tensor]:

@@ -17,8 +17,8 @@ from rwkvtrain.ops import head_reference, reference
 
 
 class InputKind(Enum):
-    PARAMETER = "(channels), in fp32"
-    PARAMS = "(num_params, channels), in fp32"
+    PARAM_VECTOR = "(channels), in fp32"
+    PARAM_STACK = "(num_params, channels), in fp32"
     SEQUENCE = "(batch, time, channels), in the type of the matrix products"
     RESIDUAL = "(batch, time, channels), in fp32"
 
@@ -39,11 +39,9 @@ class Op:
     output_type: torch.dtype | None = None  # where no input has it
     num_params: int = 0
     state_rows: int = 0  # a state is shaped (batch, rows, channels)
-    initial_state: tuple[
-        float, ...
-    ] = ()  # each row's value at the start of a sequence, if not zero
+    initial_state: tuple[float, ...] = ()  # each row's value at a sequence's start, if not zero
     by_head: bool = False  # it works on heads of `size` channels
-    size: int = 0  # a compile-time constant
+    size: int = 0  # a compile-time constant: the head size, or the number of mixes
     # Turns random inputs, by name, into ones that a model could produce.
     constrain: Callable[["Op", dict[str, Tensor]], None] | None = None
 
@@ -52,11 +50,14 @@ class Op:
         return tuple(item.kind for item in self.inputs)
 
     def shapes(self, batch: int, time: int, channels: int) -> list[tuple[int, ...]]:
-        small = {InputKind.PARAMETER: (channels,), InputKind.PARAMS: (self.num_params, channels)}
+        small = {
+            InputKind.PARAM_VECTOR: (channels,),
+            InputKind.PARAM_STACK: (self.num_params, channels),
+        }
         return [small.get(kind, (batch, time, channels)) for kind in self.kinds]
 
-    def empty_state(self, like: Tensor) -> Tensor:
-        batch, _, channels = like.shape
+    def empty_state(self, like: Tensor, sequences: int = 0) -> Tensor:
+        batch, channels = sequences or len(like), like.shape[2]
         dtype = torch.promote_types(like.dtype, torch.float32)
         state = like.new_zeros((batch, self.state_rows, channels), dtype=dtype)
         for row, value in enumerate(self.initial_state):
@@ -75,6 +76,7 @@ class OpsInUse:
     n_att: int = 0
     n_ffn: int = 0
     head_size: int = 0
+    rope_size: int = 0
 
 
 def _negative_decay(_: Op, inputs: dict[str, Tensor]) -> None:
@@ -91,8 +93,8 @@ _RESIDUAL = Input("residual", InputKind.RESIDUAL)
 WKV4 = Op(
     "wkv4",
     inputs=(
-        Input("decay", InputKind.PARAMETER, typical=(-8, 3)),
-        Input("bonus", InputKind.PARAMETER, typical=(-3, 3)),
+        Input("decay", InputKind.PARAM_VECTOR, typical=(-8, 3)),
+        Input("bonus", InputKind.PARAM_VECTOR, typical=(-3, 3)),
         Input("key", typical=(-3, 3)),
         Input("value", typical=(-2, 2)),
         Input("gate", typical=(-4, 4)),
@@ -108,9 +110,15 @@ GATED_LIF = Op(
 )
 GATED_ADD = Op("gated_add", (_RESIDUAL, Input("value"), Input("gate")), reference.gated_add)
 SQUARED_RELU = Op("squared_relu", (Input("x"),), reference.squared_relu)
-# These two take numbers as well, so each has a method of its own in Backend.
+SWIGLU = Op("swiglu", (Input("gate"), Input("up")), reference.swiglu)
+# These, and `rope`, take other arguments as well, so each has a method of its own in Backend.
 DROPOUT = Op("dropout", (_RESIDUAL,), reference.dropout)
 CROSS_ENTROPY = Op("cross_entropy", (Input("logits"),), reference.cross_entropy)
+
+
+@functools.cache
+def rope(head_size: int) -> Op:
+    return Op("rope", (Input("x"),), reference.rope, size=head_size)
 
 
 @functools.cache
@@ -118,7 +126,7 @@ def mix(count: int, dtype: torch.dtype) -> Op:
     """For `count` mixes in the type `dtype`."""
     return Op(
         "mix",
-        inputs=(Input("params", InputKind.PARAMS), _RESIDUAL),
+        inputs=(Input("params", InputKind.PARAM_STACK), _RESIDUAL),
         formula=functools.partial(reference.mix, dtype=dtype),
         output_type=dtype,
         num_params=2 + count,
@@ -131,8 +139,8 @@ def _sequences(*names: str) -> tuple[Input, ...]:
     return tuple(Input(name, typical=(-1.5, 1.5)) for name in names)
 
 
-_W0 = Input("w0", InputKind.PARAMS, typical=(-7, 2))
-_PARAMS = Input("params", InputKind.PARAMS, typical=(-1, 1))
+_W0 = Input("w0", InputKind.PARAM_STACK, typical=(-7, 2))
+_PARAMS = Input("params", InputKind.PARAM_STACK, typical=(-1, 1))
 _NORM_INPUTS = (
     _PARAMS,
     Input("y", InputKind.RESIDUAL, (-1.5, 1.5)),
@@ -197,7 +205,7 @@ def head_ops(size: int) -> tuple[Op, ...]:
 
 def every_op(dtype: torch.dtype) -> tuple[Op, ...]:
     """One of each op that `Backend.run` takes, but for the head ops."""
-    return WKV4, LIF, GATED_LIF, GATED_ADD, SQUARED_RELU, mix(3, dtype)
+    return WKV4, LIF, GATED_LIF, GATED_ADD, SQUARED_RELU, SWIGLU, mix(3, dtype)
 
 
 def random_inputs(

@@ -1,14 +1,15 @@
 """The self-check: compare the builds that a model will run with float64, on small inputs."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from rwkvtrain.ops import catalogue, wkv_tiles
-from rwkvtrain.ops.backend import Backend, BackendError, Residual, outputs_of
-from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, SQUARED_RELU, Op, OpsInUse
+from rwkvtrain.ops.backend import Backend, BackendError, Packing, Residual, outputs_of
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, SQUARED_RELU, SWIGLU, Op, OpsInUse
 
 Shape = tuple[int, int, int]  # batch, time and channels
 
@@ -34,10 +35,13 @@ def self_check(
     tolerance, worst = max(1e-4, 2 * torch.finfo(dtype).eps), 0.0
     usages = [in_use] if in_use else [every_op_in_use(width, head_size) for width in _WIDTHS]
     all_cases = (case for usage in usages for case in cases(backend, dtype, usage))
-    for op, shape in dict.fromkeys(all_cases):
+    for op, shape, is_packed in _both_layouts(dict.fromkeys(all_cases)):
         inputs = inputs_for(op, shape, dtype)
-        found = _results(backend, op, [x.to(device, copy=True) for x in inputs])
-        expected = _results(Backend(), op, [x.double() for x in inputs])
+        packings = [
+            _packing(shape, x) if is_packed else None for x in (device, torch.device("cpu"))
+        ]
+        found = _results(backend.packed(packings[0]), op, [x.to(device, copy=True) for x in inputs])
+        expected = _results(Backend().packed(packings[1]), op, [x.double() for x in inputs])
         for ours, truth in zip(found, expected, strict=True):
             error = float((ours.cpu() - truth).abs().max() / truth.abs().max())
             if not error <= tolerance:
@@ -49,10 +53,27 @@ def self_check(
     return worst
 
 
+def _both_layouts(all_cases: Iterable[tuple[Op, Shape]]) -> Iterator[tuple[Op, Shape, bool]]:
+    """Both run the same builds, so each op with a state is packed only in its first case."""
+    packed = set()
+    for op, shape in all_cases:
+        yield op, shape, False
+        if op.state_rows and op.name not in packed:
+            packed.add(op.name)
+            yield op, (1, min(shape[1], _TIME), shape[2]), True
+
+
+def _packing(shape: Shape, device: torch.device) -> Packing:
+    lengths = [3, 0, shape[1] - 4, 1]
+    cu_seqlens = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+    position_ids = torch.cat([torch.arange(length, device="cpu") for length in lengths])
+    return Packing(cu_seqlens, position_ids[None], max(lengths))
+
+
 def every_op_in_use(width: int, head_size: int) -> OpsInUse:
     ops = *catalogue.every_op(torch.float32), *(catalogue.head_ops(head_size) if head_size else ())
     names = tuple(op.name for op in (*ops, DROPOUT))
-    return OpsInUse(names, (1, 3, 6), width, width, width, head_size)
+    return OpsInUse(names, (1, 3, 6), width, width, width, head_size, rope_size=head_size)
 
 
 def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tuple[Op, Shape]]:
@@ -61,7 +82,11 @@ def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tu
             for count in in_use.mixes:
                 yield catalogue.mix(count, dtype), (2, 37, in_use.n_embd)
         elif op.name in in_use.names:
-            widths = {catalogue.WKV4: in_use.n_att, SQUARED_RELU: in_use.n_ffn}
+            widths = {
+                catalogue.WKV4: in_use.n_att,
+                SQUARED_RELU: in_use.n_ffn,
+                SWIGLU: in_use.n_ffn,
+            }
             width = _SCALAR_LOADS if widths.get(op, in_use.n_embd) % 8 else _VECTOR_LOADS
             yield op, (2, _time_of_scans(backend) if op.state_rows else _TIME, width)
     for op in catalogue.head_ops(in_use.head_size) if in_use.head_size else ():
@@ -70,6 +95,8 @@ def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tu
             if op.state_rows and op.size == wkv_tiles.HEAD_SIZE and backend.sm_count:
                 heads = wkv_tiles.min_heads_to_fill_sms(backend.sm_count)
                 yield op, (math.ceil(heads / 2), _TIME, 2 * op.size)
+    if in_use.rope_size:
+        yield catalogue.rope(in_use.rope_size), (2, 5, 3 * in_use.rope_size)
     for vocab_size in _VOCABULARIES:
         yield CROSS_ENTROPY, (1, 5, vocab_size)
 
@@ -99,15 +126,19 @@ def _results(backend: Backend, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         losses = backend.cross_entropy(logits, labels.to(logits.device), vocab_size, 0.01, 2.0)
         return [losses, logits]
     leaves = [x.requires_grad_() for x in inputs]
-    if op.name == "mix":
+    sequences = backend.sequences_in(op, inputs[-1])[0]
+    if op.name == "rope":
+        angles = _whole_numbers(inputs[0].new_empty(1, inputs[0].shape[1], op.size)).float()
+        output = backend.rope(inputs[0], angles.cos(), angles.sin())
+    elif op.name == "mix":
         params, base = inputs
         delta = (4 * base.detach()).round().to(op.output_type).requires_grad_()
-        shift = base.detach()[:, -1:].clone().requires_grad_()
+        shift = base.detach()[:1, -sequences:].transpose(0, 1).clone().requires_grad_()
         seed = torch.tensor(7, dtype=torch.int32, device=base.device)
         output, _ = backend.mix(op, params, Residual(base, delta, 0.3, seed), shift)
         leaves += [delta, shift]
     elif op.by_head and op.state_rows:
-        state = op.empty_state(inputs[-1].detach())
+        state = backend.empty_state(op, inputs[-1].detach())
         state = (state + _whole_numbers(state) / 8).requires_grad_()
         output, _ = backend.run(op, *inputs, state=state)
         leaves.append(state)

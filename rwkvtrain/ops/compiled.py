@@ -1,6 +1,7 @@
 """What the compiled backends share: a table from op to kernel, and the checks before a launch."""
 
 import ctypes
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from rwkvtrain.ops import catalogue
 from rwkvtrain.ops.backend import Backend, BackendError, Residual
 from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, InputKind, Op
 from rwkvtrain.ops.reference import GradScale, wants_gradient
@@ -56,9 +58,7 @@ class CompiledBackend(Backend, ABC):
 
     def run(self, op: Op, *inputs: Tensor, state: Tensor | None = None) -> tuple[Any, Any]:
         self._check(op, inputs, state)
-        glue = kernel_of(op, self.kernels).glue
-        assert glue
-        return glue(self, op, inputs, state)
+        return self._glue(op)(self, op, inputs, state)
 
     def mix(
         self, op: Op, params: Tensor, residual: Residual, state: Tensor | None
@@ -70,15 +70,43 @@ class CompiledBackend(Backend, ABC):
             base, delta = base + delta, None
             self._check(op, (params, base), state)
         seed = None if seed is None else self._on_device(seed, torch.int32)
+        return self._glue(op)(self, op, (params, base), state, delta, p, seed)
+
+    def dropout(self, x: Tensor, p: float, seed: int | Tensor) -> Tensor:
+        rows = x.reshape(1, -1, x.shape[-1])
+        self._check(DROPOUT, [rows], None)
+        return self._glue(DROPOUT)(self, rows, p, self._on_device(seed, torch.int32))[0].view_as(x)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        op = catalogue.rope(size := cos.shape[2])
+        self._check(op, [x], None)
+        shapes = (1, x.shape[1], size), (*x.shape[:2], size)
+        if cos.shape not in shapes or sin.shape != cos.shape or x.shape[2] % size or size % 2:
+            raise ValueError("rope needs whole heads of an even size, and angles for each token")
+        cos, sin = (
+            contiguous_as(table.detach().to(self.device), torch.float32) for table in (cos, sin)
+        )
+        return self._glue(op)(self, op, x, cos, sin)[0]
+
+    def slots(self, op: Op, sequence: Tensor, run_length: int) -> int:
+        """The rows of a buffer with one for each `run_length` tokens. See cuda/shared/sequence.h."""
+        batch, time = self.sequences_in(op, sequence)
+        if self.packing and op.state_rows:
+            return sequence.shape[1] // run_length + batch
+        return batch * math.ceil(time / run_length)
+
+    def new_grad_buffer(self, *shape: int, is_read: bool = True) -> Tensor:
+        """For kernels to write by sequence or by slot. In a packed batch they skip some."""
+        new = torch.zeros if self.packing and is_read else torch.empty
+        return new(shape, dtype=torch.float32, device=self.device)
+
+    def cu_seqlens_address(self, op: Op) -> int:
+        return self.packing.cu_seqlens.data_ptr() if self.packing and op.state_rows else 0
+
+    def _glue(self, op: Op) -> Glue:
         glue = kernel_of(op, self.kernels).glue
         assert glue
-        return glue(self, op, (params, base), state, delta, p, seed)
-
-    def dropout(self, residual: Tensor, p: float, seed: int | Tensor) -> Tensor:
-        self._check(DROPOUT, [residual], None)
-        glue = kernel_of(DROPOUT, self.kernels).glue
-        assert glue
-        return glue(self, residual, p, self._on_device(seed, torch.int32))[0]
+        return glue
 
     def as_kernel_inputs(
         self, kinds: Sequence[InputKind], inputs: Sequence[Tensor]
@@ -87,7 +115,7 @@ class CompiledBackend(Backend, ABC):
         sequences = (x for kind, x in zip(kinds, inputs, strict=True) if kind is InputKind.SEQUENCE)
         element = self.element_type(next(sequences).dtype)
         return [
-            dense(tensor, element if kind is InputKind.SEQUENCE else torch.float32)
+            contiguous_as(tensor, element if kind is InputKind.SEQUENCE else torch.float32)
             for kind, tensor in zip(kinds, inputs, strict=True)
         ]
 
@@ -118,18 +146,22 @@ class CompiledBackend(Backend, ABC):
         batch, time, channels = inputs[-1].shape
         shapes, tensors = op.shapes(batch, time, channels), list(inputs)
         if state is not None:
-            shapes.append((batch, op.state_rows, channels))
+            shapes.append((self.sequences_in(op, inputs[-1])[0], op.state_rows, channels))
             tensors.append(state)
         found = [tuple(tensor.shape) for tensor in tensors]
         if found != shapes or not batch * time * channels:
             raise ValueError(f"{op.name} needs non-empty tensors shaped {shapes}, got {found}")
         if op.by_head and channels % op.size:
             raise ValueError(f"{op.name} needs whole heads of {op.size}, not {channels} channels")
+        if self.packing and op.state_rows:
+            tensors.append(cu_seqlens := self.packing.cu_seqlens)
+            if self.packing.position_ids.shape != (batch, time) or cu_seqlens.dtype != torch.int32:
+                raise ValueError(f"{op.name} got the packing of another batch, or not in int32")
         if any(tensor.device != self.device for tensor in tensors):
             raise ValueError(f"{op.name} needs all its tensors on {self.device}")
 
 
-def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def contiguous_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Contiguous and in `dtype`. Most tensors are already, and asking is the cheaper."""
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 

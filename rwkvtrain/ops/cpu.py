@@ -22,6 +22,8 @@ KERNELS = {
     "gated_lif": Kernel(_CHANNELS, glue.saving_inputs),
     "gated_add": Kernel(_CHANNELS, glue.saving_inputs),
     "squared_relu": Kernel(_CHANNELS, glue.saving_output),
+    "swiglu": Kernel(_CHANNELS, glue.saving_inputs),
+    "rope": Kernel(_CHANNELS, glue.rope),
     "dropout": Kernel(_CHANNELS, glue.dropout),
     "cross_entropy": Kernel(_CHANNELS, None),
     "wkv5": Kernel(_HEADS, head_glue.WKV6),
@@ -36,7 +38,10 @@ KERNELS = {
 
 
 class _Shape(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int) for name in ("batch", "time", "channels", "size", "threads")]
+    _fields_ = (
+        *((name, ctypes.c_int) for name in ("batch", "time", "channels", "size", "threads")),
+        ("cu_seqlens", ctypes.c_void_p),
+    )
 
 
 class CpuBackend(CompiledBackend):
@@ -76,7 +81,9 @@ class CpuBackend(CompiledBackend):
     def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
         library = self._library(kernel_of(op, KERNELS).source, op.size if op.by_head else 0)
         kernel = getattr(library, f"{op.name}_{direction}")
-        kernel(_Shape(*sequence.shape, op.size, torch.get_num_threads()), *map(as_c, arguments))
+        sizes = *self.sequences_in(op, sequence), sequence.shape[2], op.size
+        shape = _Shape(*sizes, torch.get_num_threads(), self.cu_seqlens_address(op))
+        kernel(shape, *map(as_c, arguments))
 
     def flush_denormals(self, on: bool) -> None:
         """In every thread of torch's pool; torch's own switch reaches only the caller's."""

@@ -44,7 +44,7 @@ class Problem(NamedTuple):
     batch: int
     time: int
     channels: int
-    head_size: int  # or the number of mixes
+    op_size: int  # the head size, or the number of mixes
     t_max: int
     direction: str = "forward"
     aligned: bool = True
@@ -66,6 +66,10 @@ def _by_tokens(problem: Problem) -> Geometry:
     return Geometry(problem.batch * problem.time, WARP * warps)
 
 
+def _by_whole_tokens(problem: Problem) -> Geometry:
+    return Geometry(problem.batch * problem.time, THREADS)
+
+
 def _mix_constants(mixes: int, layout: Layout) -> dict[str, int]:
     # More threads would leave each too few registers for its parameters and their gradients.
     max_warps = 8 if mixes > 3 else 16 if layout.aligned else 12
@@ -81,7 +85,7 @@ def _mix_constants(mixes: int, layout: Layout) -> dict[str, int]:
 
 
 def _by_runs_of_tokens(problem: Problem) -> Geometry:
-    constants = _mix_constants(problem.head_size, Layout(problem.channels, problem.aligned))
+    constants = _mix_constants(problem.op_size, Layout(problem.channels, problem.aligned))
     run = constants["FORWARD_RUN"] if problem.direction == "forward" else TOKENS_PER_TASK
     return Geometry(problem.batch * math.ceil(problem.time / run), constants["THREADS"])
 
@@ -95,7 +99,7 @@ def _by_channels(problem: Problem) -> Geometry:
 
 
 def _by_heads(problem: Problem) -> Geometry:
-    return Geometry(problem.batch * problem.channels // problem.head_size, problem.head_size)
+    return Geometry(problem.batch * problem.channels // problem.op_size, problem.op_size)
 
 
 def _head_lanes(head_size: int) -> int:
@@ -112,7 +116,7 @@ def _per_token_constants(head_size: int, _: Layout) -> dict[str, int]:
 
 
 def _by_heads_and_runs(problem: Problem) -> Geometry:
-    lanes = problem.channels // problem.head_size * _head_lanes(problem.head_size)
+    lanes = problem.channels // problem.op_size * _head_lanes(problem.op_size)
     run = PER_TOKEN_FORWARD_RUN if problem.direction == "forward" else TOKENS_PER_TASK
     runs = problem.batch * math.ceil(problem.time / run)
     return Geometry(runs * math.ceil(lanes / PER_TOKEN_THREADS), PER_TOKEN_THREADS)
@@ -162,6 +166,8 @@ KERNELS = {
     "gated_lif": _scan("lif", save_every=STEPS),
     "gated_add": _pointwise(glue.saving_inputs),
     "squared_relu": _pointwise(glue.saving_output),
+    "swiglu": _pointwise(glue.saving_inputs),
+    "rope": CudaKernel("rope", glue.rope, _by_whole_tokens),
     "dropout": _pointwise(glue.dropout),
     "cross_entropy": CudaKernel("loss", None, _by_tokens, vector=MAX_VECTOR),
     "wkv5": CudaKernel("heads", wkv_glue.Tiled(head_glue.WKV6), _by_heads),
@@ -253,7 +259,7 @@ class CudaBackend(CompiledBackend):
 
     def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
         values, aligned = flattened(arguments)
-        key = op.name, op.size, direction, sequence.dtype, sequence.shape, aligned
+        key = op.name, op.size, direction, sequence.dtype, self._shape_of(op, sequence), aligned
         # Autograd's thread may have no current context, or that of another card.
         _call(driver.cuCtxPushCurrent, self._context)
         try:
@@ -262,12 +268,12 @@ class CudaBackend(CompiledBackend):
                     self._launches.clear()
                 self._launches[key] = self._prepare(op, direction, sequence, arguments, aligned)
             kernel, sizes, spans, block = self._launches[key]
-            stream = self.stream()
+            stream, cu_seqlens = self.stream(), self.cu_seqlens_address(op)
             with block.lock:
                 for index, span in spans:
                     if len(spans) > 1:
                         values[_SAVED] = arguments[_SAVED][index].data_ptr()
-                    block.fill(span, values)
+                    block.fill((*span, cu_seqlens), values)
                     _call(driver.cuLaunchKernel, kernel, *sizes, stream, block.address, 0)
         finally:
             driver.cuCtxPopCurrent()
@@ -279,10 +285,13 @@ class CudaBackend(CompiledBackend):
         options = defines(op, dtype, self.t_max, layout)
         return nvrtc.compile_cubin(f"{source_of(op)}.cu", sources(op), options, self.arch).image
 
+    def _shape_of(self, op: Op, sequence: Tensor) -> tuple[int, int, int]:
+        return *self.sequences_in(op, sequence), sequence.shape[2]
+
     def _prepare(
         self, op: Op, direction: str, sequence: Tensor, arguments: list[Any], aligned: bool
     ) -> _Launch:
-        batch, time, channels = sequence.shape
+        batch, time, channels = self._shape_of(op, sequence)
         row, layout = kernel_of(op, KERNELS), layout_of(op, channels, aligned)
         problem = Problem(batch, time, channels, op.size, self.t_max, direction, layout.aligned)
         blocks, x, y = row.geometry(problem)

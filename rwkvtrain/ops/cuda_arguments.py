@@ -10,7 +10,7 @@ from torch import Tensor
 from rwkvtrain.ops.compiled import MAX_POINTERS, Argument
 
 ALIGNMENT = 16  # bytes in the widest load
-_SPAN = "5i"  # batch, time, channels, start and length; see cuda/common.cuh
+_SPAN = "5iP"  # batch, time, channels, start, length and cu_seqlens; see cuda/common.cuh
 
 
 def flattened(arguments: Sequence[Argument]) -> tuple[list[int | float], bool]:

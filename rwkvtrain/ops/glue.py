@@ -8,11 +8,10 @@ A kernel takes the shape, then:
 
 Only ops with a state have the first three. The very first is null where there is none, and no
 buffer needs filling. The residual stream passes its gradient straight through, so backward leaves
-it out. Gradients of parameters come per batch row. `mix` and `dropout` have arguments of their
-own.
+it out. Gradients of parameters come per batch row. `mix`, `rope` and `dropout` have arguments of
+their own.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from torch.autograd.function import once_differentiable
 
 from rwkvtrain.ops import reference
 from rwkvtrain.ops.catalogue import DROPOUT, InputKind, Op
-from rwkvtrain.ops.compiled import CompiledBackend, dense
+from rwkvtrain.ops.compiled import CompiledBackend, contiguous_as
 
 Result = tuple[Any, Any]
 
@@ -53,8 +52,12 @@ def mix(
     return outputs, state
 
 
-def dropout(backend: CompiledBackend, residual: Tensor, p: float, seed: Tensor) -> Result:
-    return _Dropout.apply(backend, residual, p, seed), None
+def dropout(backend: CompiledBackend, x: Tensor, p: float, seed: Tensor) -> Result:
+    return _Dropout.apply(backend, x, p, seed), None
+
+
+def rope(backend: CompiledBackend, op: Op, x: Tensor, cos: Tensor, sin: Tensor) -> Result:
+    return _Rope.apply(backend, op, "forward", x, cos, sin), None
 
 
 class _Channelwise(torch.autograd.Function):
@@ -74,7 +77,7 @@ class _Channelwise(torch.autograd.Function):
         sequence, states = arguments[-1], []
         output = torch.empty_like(arguments[0] if ctx.adds_to_residual else sequence)
         if op.state_rows:
-            batch, time, channels = sequence.shape
+            (batch, time), channels = backend.sequences_in(op, sequence), sequence.shape[2]
             first = _optional(state, torch.float32)
             state = sequence.new_empty((batch, op.state_rows, channels), dtype=torch.float32)
             states = [first, state, state.new_empty(backend.saved_shape(op, state, time))]
@@ -94,18 +97,22 @@ class _Channelwise(torch.autograd.Function):
         kinds = op.kinds[1:] if ctx.adds_to_residual else op.kinds
         arguments = ctx.backend.as_kernel_inputs(kinds, saved[-len(kinds) :])
         sequence, states = arguments[-1], []
-        batch, _, channels = sequence.shape
+        batch, channels = ctx.backend.sequences_in(op, sequence)[0], sequence.shape[2]
         grad_type = torch.float32 if ctx.adds_to_residual else sequence.dtype
         # No model uses a state without the output, so the kernels are spared that case.
         grad = (
-            torch.zeros_like(sequence, dtype=grad_type) if grad is None else dense(grad, grad_type)
+            torch.zeros_like(sequence, dtype=grad_type)
+            if grad is None
+            else contiguous_as(grad, grad_type)
         )
         if op.state_rows:
             grad_last = _optional(grad_state, torch.float32)
-            grad_state = saved[0].new_empty(batch, op.state_rows, channels)
+            grad_state = ctx.backend.new_grad_buffer(
+                batch, op.state_rows, channels, is_read=ctx.has_state
+            )
             states = [grad_last, grad_state, saved[0]]
-        parameters = kinds.count(InputKind.PARAMETER)
-        grad_params = sequence.new_empty((parameters, batch, channels), dtype=torch.float32)
+        parameters = kinds.count(InputKind.PARAM_VECTOR)
+        grad_params = ctx.backend.new_grad_buffer(parameters, batch, channels)
         grad_sequences = [torch.empty_like(tensor) for tensor in arguments[parameters:]]
         ctx.backend.launch(
             op, "backward", sequence, [*states, *arguments, grad, *grad_params, *grad_sequences]
@@ -136,29 +143,31 @@ class _Mix(torch.autograd.Function):
         ctx.backend, ctx.op, ctx.mask = backend, op, _mask(p, seed)
         ctx.has_delta, element = delta is not None, backend.element_type(op.output_type)
         shift, delta = _optional(shift, torch.float32), _optional(delta, element)
-        params, base = dense(params, torch.float32), dense(x, torch.float32)
-        batch, time, channels = base.shape
+        params, base = contiguous_as(params, torch.float32), contiguous_as(x, torch.float32)
         new_x = None if delta is None and seed is None else torch.empty_like(base)
         mixed = [torch.empty_like(base, dtype=element) for _ in range(op.size)]
-        last, moments = base.new_empty(batch, 1, channels), base.new_empty(batch, time, 2)
-        arguments = [shift, params, base, delta, *ctx.mask, new_x, mixed, last, moments]
+        last = base.new_empty(backend.sequences_in(op, base)[0], 1, base.shape[2])
+        norm_stats = base.new_empty(*base.shape[:2], 2)
+        arguments = [shift, params, base, delta, *ctx.mask, new_x, mixed, last, norm_stats]
         backend.launch(op, "forward", mixed[0], arguments)
-        ctx.save_for_backward(shift, params, base if new_x is None else new_x, moments)
-        mixed = [dense(tensor, op.output_type) for tensor in mixed]
+        ctx.save_for_backward(shift, params, base if new_x is None else new_x, norm_stats)
+        mixed = [contiguous_as(tensor, op.output_type) for tensor in mixed]
         return x if new_x is None else new_x, *mixed, last
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        shift, params, x, moments = ctx.saved_tensors
+        shift, params, x, norm_stats = ctx.saved_tensors
         backend, op = ctx.backend, ctx.op
         element = backend.element_type(op.output_type)
         mixed = [_optional(grad, element) for grad in grads[1:-1]]
         grad_outputs = _optional(grads[0], x.dtype), mixed, _optional(grads[-1], x.dtype)
-        grad_shift = None if shift is None else torch.empty_like(shift)
-        per_task = x.new_empty(
-            len(x) * math.ceil(x.shape[1] / backend.tokens_per_task), *params.shape
+        grad_shift = None if shift is None else backend.new_grad_buffer(*shift.shape)
+        tasks, params_want_grad = (
+            backend.slots(op, x, backend.tokens_per_task),
+            ctx.needs_input_grad[5],
         )
+        per_task = backend.new_grad_buffer(tasks, *params.shape, is_read=params_want_grad)
         grad_x = torch.empty_like(x)
         # The delta has the stream's gradient, which the kernel narrows where the types differ.
         needs_cast = ctx.has_delta and element != x.dtype
@@ -169,23 +178,50 @@ class _Mix(torch.autograd.Function):
             op,
             "backward",
             sequence,
-            [shift, params, x, moments, *ctx.mask, *grad_outputs, *grad_inputs],
+            [shift, params, x, norm_stats, *ctx.mask, *grad_outputs, *grad_inputs],
         )
         grad_delta = grad_x if ctx.has_delta and not needs_cast else grad_in_16_bits
-        return None, None, None, None, grad_shift, per_task.sum(0), grad_x, grad_delta
+        grad_params = per_task.sum(0) if params_want_grad else None
+        return None, None, None, None, grad_shift, grad_params, grad_x, grad_delta
 
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: CompiledBackend, x: Tensor, p: float, seed: Tensor) -> Tensor:
         ctx.backend, ctx.mask = backend, (p, seed)
-        output = torch.empty_like(x := x.float().contiguous())
-        backend.launch(DROPOUT, "forward", x, [x, output, *_mask(p, seed)])
-        return output
+        output = torch.empty_like(rows := contiguous_as(x, backend.element_type(x.dtype)))
+        backend.launch(DROPOUT, "forward", rows, [rows, output, *_mask(p, seed)])
+        return output.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
         return None, _Dropout.apply(ctx.backend, grad, *ctx.mask), None, None
+
+
+class _Rope(torch.autograd.Function):
+    """It is linear, so its backward is the transposed rotation, and saves only the angles."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: CompiledBackend,
+        op: Op,
+        direction: str,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+    ) -> Tensor:
+        ctx.backend, ctx.op = backend, op
+        ctx.save_for_backward(cos, sin)
+        output = torch.empty_like(rows := contiguous_as(x, backend.element_type(x.dtype)))
+        backend.launch(op, direction, rows, [rows, cos, sin, cos.shape[:2].numel(), output])
+        return output.to(x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x = _Rope.apply(ctx.backend, ctx.op, "backward", grad, *ctx.saved_tensors)
+        return None, None, None, grad_x, None, None
 
 
 def _mask(p: float, seed: Tensor | None) -> tuple[Tensor | None, int, float]:
@@ -194,4 +230,4 @@ def _mask(p: float, seed: Tensor | None) -> tuple[Tensor | None, int, float]:
 
 def _optional(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """Kernels take a null pointer for zeros, or for the state at the start of a sequence."""
-    return None if tensor is None else dense(tensor, dtype)
+    return None if tensor is None else contiguous_as(tensor, dtype)

@@ -35,7 +35,7 @@ class Recurrence:
     def __call__(
         self, backend: CompiledBackend, op: Op, inputs: Sequence[Tensor], state: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        state = op.empty_state(inputs[-1]) if state is None else state
+        state = backend.empty_state(op, inputs[-1]) if state is None else state
         return _Recurrence.apply(backend, op, self, state, *inputs)
 
 
@@ -62,12 +62,11 @@ class _PerToken(torch.autograd.Function):
         backend, op = ctx.backend, ctx.op
         params, *sequences = backend.as_kernel_inputs(op.kinds, ctx.saved_tensors)
         like = sequences[-1]
-        batch, time, _ = like.shape
         grad_outputs = [grad.to(like.dtype).contiguous() for grad in grads]
-        per_run = params.new_empty(batch * math.ceil(time / backend.tokens_per_task), *params.shape)
+        per_run = params.new_empty(backend.slots(op, like, backend.tokens_per_task), *params.shape)
         gradients = [torch.empty_like(sequence) for sequence in sequences]
         backend.launch(op, "backward", like, [params, sequences, grad_outputs, per_run, gradients])
-        return None, None, per_run.sum(0), *gradients
+        return None, None, per_run.sum(0) if ctx.needs_input_grad[2] else None, *gradients
 
 
 class _Recurrence(torch.autograd.Function):
@@ -96,7 +95,7 @@ class _Recurrence(torch.autograd.Function):
         params, *sequences = backend.as_kernel_inputs(op.kinds, saved[: len(op.inputs)])
         state, *sa = saved[len(op.inputs) :]
         like, first = sequences[-1], state.float().contiguous()
-        batch, time, channels = like.shape
+        (batch, time), channels = backend.sequences_in(op, like), like.shape[2]
         grad_outputs = [grad.float().contiguous() for grad in grads]
         between_passes = [torch.empty_like(grad_outputs[0]) for _ in range(3)]
         span_states = params.new_empty(batch, math.ceil(time / ctx.save_every), op.size, channels)

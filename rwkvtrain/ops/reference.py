@@ -80,11 +80,27 @@ def squared_relu(x: Tensor) -> Tensor:
     return active * active  # not square(), which autocast on CUDA would widen to fp32
 
 
-def dropout(residual: Tensor, p: float, seed: int | Tensor) -> Tensor:
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """The gate of a Llama-style MLP."""
+    return F.silu(gate) * up
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate each head of x, with channel i and channel i + size / 2 as a pair.
+
+    `cos` and `sin` are shaped (batch or 1, time, size), as transformers makes them.
+    """
+    heads = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(2, (-1, cos.shape[2]))
+    x1, x2 = heads.chunk(2, dim=3)
+    rotated = heads * cos[:, :, None] + torch.cat([-x2, x1], dim=3) * sin[:, :, None]
+    return rotated.flatten(2).to(x.dtype)
+
+
+def dropout(x: Tensor, p: float, seed: int | Tensor) -> Tensor:
     """The mask is a hash of index and seed, so backward can make it again instead of saving it."""
-    indices = torch.arange(residual.numel(), device=residual.device).view(residual.shape)
+    indices = torch.arange(x.numel(), device=x.device).view(x.shape)
     kept = _fmix32(_fmix32(indices & 0xFFFFFFFF) ^ seed) >> 8 >= drop_below(p)
-    return residual * kept * (1 / (1 - p))
+    return x * kept * (1 / (1 - p))
 
 
 def drop_below(p: float) -> int:

@@ -1,6 +1,5 @@
 """The autograd glue of `cuda/wkv_tiled.cu`: one launch forward, and three backward."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,10 +37,12 @@ class _Tensors(NamedTuple):
     grad_y: Tensor | None = None
     sa: Tensor | None = None  # RWKV-7: minus the state, read at the unit key
     grad_sa: Tensor | None = None
-    span_states: Tensor | None = None  # (batch, head, spans, value, key); None without backward
+    span_states: Tensor | None = None  # (slots, head, value, key); None without backward
     grad_span_states: Tensor | None = None
-    terms: Tensor | None = None  # for the decay's gradient, from one pass by key to the other
-    span_ends: Tensor | None = None  # likewise; (batch * spans, 1, channels)
+    decay_grad_terms: Tensor | None = (
+        None  # for the decay's gradient, from one pass by key to the other
+    )
+    decay_grad_at_span_ends: Tensor | None = None  # likewise; (slots, 1, channels)
     grad_params: Tensor | None = None  # in the same shape
 
 
@@ -57,14 +58,14 @@ class _Tiled(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         params, *sequences = backend.as_kernel_inputs(op.kinds, inputs)
         like = sequences[-1]
-        batch, time, channels = like.shape
+        batch, channels = backend.sequences_in(op, like)[0], like.shape[2]
         heads = channels // HEAD_SIZE
         tiles = choose_tiles(batch * heads, backend.sm_count, backend.arch)
         ctx.by_value, ctx.by_key = (PASSES[op.name, tile].op for tile in tiles)
 
         y, last = params.new_empty(like.shape), params.new_empty(batch, HEAD_SIZE, channels)
         sa = torch.empty_like(y) if op.name == "wkv7" else None
-        span_states_shape = batch, heads, math.ceil(time / SPAN), HEAD_SIZE, HEAD_SIZE
+        span_states_shape = backend.slots(op, like, SPAN), heads, HEAD_SIZE, HEAD_SIZE
         span_states = params.new_empty(span_states_shape) if with_backward else None
         tensors = _Tensors(
             params, sequences, start=_in_fp32(state), end=last, y=y, sa=sa, span_states=span_states
@@ -85,11 +86,15 @@ class _Tiled(torch.autograd.Function):
         state_wants_grad, params_want_grad = ctx.needs_input_grad[3:5]
         params, *sequences = backend.as_kernel_inputs(ctx.op.kinds, inputs)
         like = sequences[-1]
-        batch, time, channels = like.shape
+        batch, channels = backend.sequences_in(ctx.op, like)[0], like.shape[2]
 
         grads = [torch.empty_like(sequence) for sequence in sequences]
-        grad_first = params.new_empty(batch, HEAD_SIZE, channels) if state_wants_grad else None
-        per_span = params.new_empty(batch * math.ceil(time / SPAN), *params.shape)
+        grad_first = (
+            backend.new_grad_buffer(batch, HEAD_SIZE, channels) if state_wants_grad else None
+        )
+        per_span = backend.new_grad_buffer(
+            len(span_states), *params.shape, is_read=params_want_grad
+        )
         tensors = _Tensors(
             params,
             sequences,
@@ -101,8 +106,8 @@ class _Tiled(torch.autograd.Function):
             grad_sa=None if sa is None else torch.empty_like(sa),
             span_states=span_states,
             grad_span_states=torch.empty_like(span_states),
-            terms=params.new_empty(like.shape),
-            span_ends=torch.empty_like(per_span),
+            decay_grad_terms=params.new_empty(like.shape),
+            decay_grad_at_span_ends=torch.empty_like(per_span),
             grad_params=per_span,
         )
         backend.launch(ctx.by_value, "backward", like, list(tensors))

@@ -78,6 +78,8 @@ def _padding(forecast: Forecast) -> Iterator[Advice]:
     settings = forecast.settings
     if settings.group_by_length or settings.cuda_graphs == "on" or forecast.start.step:
         return
+    if not forecast.costs.why_padded:
+        return
     if (padding := forecast.padding) > MUCH_PADDING:
         yield Advice(f"{padding:.0%} of the work goes to padding.", {"group_by_length": True})
 
@@ -106,9 +108,9 @@ def _precision(forecast: Forecast) -> Iterator[Advice]:
 
 def _memory(forecast: Forecast) -> Iterator[Advice]:
     costs, settings = forecast.costs, forecast.settings
-    if not costs.overflows:
+    if not costs.exceeds_memory:
         return
-    if settings.cuda_graphs == "auto" and not costs.changed(cuda_graphs="off").overflows:
+    if settings.cuda_graphs == "auto" and not costs.changed(cuda_graphs="off").exceeds_memory:
         if costs.changed(batch_size=1).fits:
             problem = f"--batch_size {settings.batch_size} may leave no room for CUDA graphs."
             yield Advice(f"{problem} Without them the run is slower; a smaller batch keeps them.")

@@ -95,7 +95,10 @@ def try_batch(objective: Objective, costs: Costs, device: torch.device) -> None:
     placed = placement.for_zero if costs.setup.zero_stage else placement.for_autocast
     train_module, _ = placed(_shallow_copy(objective), settings, device)
     train_module.cast_weights()
-    batch = objective.example(settings.batch_size, settings.ctx_len).to(device)
+    if packer := costs.packer:
+        batch = objective.packed_example(packer.buckets[-1]).to(device)
+    else:
+        batch = objective.example(settings.batch_size, costs.max_length).to(device)
     with graphs.without_hooks(train_module):  # which drops the gradients: the ballast has them
         train_module(batch).total.backward()
     del ballast
@@ -104,7 +107,7 @@ def try_batch(objective: Objective, costs: Costs, device: torch.device) -> None:
 def _shallow_copy(objective: Objective) -> Objective:
     """New layers and parameters around the same weights, of which placing makes copies."""
     model = objective.model
-    shared: dict[int, object] = {id(model.backend): model.backend}
+    shared: dict[int, object] = {}
     for weight in model.parameters():
         shared[id(weight)] = torch.nn.Parameter(weight.data, weight.requires_grad)
     for layer in model.modules():

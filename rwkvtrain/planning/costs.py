@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.packing import Packer, RowSample, plan_packing
 from rwkvtrain.engine import muon
 from rwkvtrain.engine.capture import why_graphs_unsupported
+from rwkvtrain.engine.packing import why_packing_unsupported
 from rwkvtrain.engine.zero_config import EngineConfig, automatic_bucket, default_grad_accum_dtype
 from rwkvtrain.engine.zero_json import ACCUMULATION_BYTES
 from rwkvtrain.models import nf4
@@ -25,7 +27,7 @@ class Efficiency:
     bandwidth_utilization: float
     launch_seconds: float
     slowest_link: float
-    comm_overlap: float  # the fraction of the gradients' all-reduce that backward can hide
+    comm_overlap: float  # the fraction of the gradients' exchange that backward can hide
 
 
 OPTIMISTIC = Efficiency(
@@ -33,7 +35,7 @@ OPTIMISTIC = Efficiency(
     bandwidth_utilization=0.8,
     launch_seconds=22e-6,
     slowest_link=math.inf,
-    comm_overlap=0.8,
+    comm_overlap=0.75,
 )
 PESSIMISTIC = Efficiency(
     flops_utilization=0.35,
@@ -94,7 +96,7 @@ class Costs:
     settings: Settings
     work: Workload
     setup: Setup
-    variable_length: bool = False  # whether batches differ much in length
+    sample: RowSample | None = None  # if the rows differ in length
 
     def changed(self, **choices: object) -> "Costs":
         return replace(self, settings=self.settings.with_choices(**choices))
@@ -104,11 +106,40 @@ class Costs:
         return 4 if self.settings.precision == "fp32" else 2
 
     @property
+    def why_padded(self) -> str | None:
+        """None if the rows are packed, or all of one length."""
+        of_the_model = self.work.why_packing_unsupported
+        return why_packing_unsupported(self.settings, of_the_model) if self.sample else None
+
+    @property
+    def packer(self) -> Packer | None:
+        if not self.sample or self.why_padded:
+            return None
+        settings, processes = self.settings, self.setup.processes
+        return plan_packing(
+            self.sample,
+            settings.batch_size,
+            settings.windows_per_step(processes),
+            processes,
+            grouped=settings.group_by_length,
+            # Also without graphs: the allocator would cache memory for ever new shapes.
+            in_buckets=self.setup.card.capability is not None,
+        )
+
+    @property
+    def max_length(self) -> int:
+        """Of a row, as it is computed."""
+        pads_to_ctx_len = self.why_padded and self.uses_graphs
+        return (
+            self.sample.max_length if self.sample and not pads_to_ctx_len else self.settings.ctx_len
+        )
+
+    @property
     def fits(self) -> bool:
         return sum(self.memory().values()) <= self.setup.usable_memory
 
     @property
-    def overflows(self) -> bool:
+    def exceeds_memory(self) -> bool:
         """Between `fits` and this, a batch is not chosen for the user, nor warned of."""
         return sum(self.memory().values()) > self.setup.reachable_memory
 
@@ -131,7 +162,7 @@ class Costs:
     def uses_graphs(self) -> bool:
         on_gpu = self.setup.card.capability is not None
         stage, spec = self.setup.zero_stage, self.work.spec
-        return not why_graphs_unsupported(self.settings, spec, on_gpu, stage, self.variable_length)
+        return not why_graphs_unsupported(self.settings, spec, on_gpu, stage, bool(self.why_padded))
 
     def bytes_outside_graphs(self) -> int:
         """Those of `memory`'s bytes that lie outside the graphs' own pool."""
@@ -232,16 +263,21 @@ class Costs:
     def activation_bytes_per_token_and_block(self) -> float:
         work, settings = self.work, self.settings
         saved = 4 * work.fp32_activations + self._itemsize * work.compute_activations
-        if settings.lora_dropout:  # the mask, and the input once more
-            saved += (self._itemsize + (1 if self.setup.card.capability else 4)) * work.lora_inputs
+        if work.fusable_activations and settings.fuses_layers:
+            saved -= self._itemsize * work.fusable_activations
+            saved -= (4 - self._residual_itemsize) * work.fp32_activations
+        if settings.lora_dropout and self.setup.zero_stage == 3:  # peft's code keeps what it drops
+            saved += self._itemsize * work.lora_inputs
         if not work.fused_attention or (settings.dropout and not self.setup.card.capability):
-            saved += 4 * (3 if settings.dropout else 1) * work.attention_heads * settings.ctx_len
+            saved += 4 * (3 if settings.dropout else 1) * work.attention_heads * self.max_length
         return saved
 
     @property
     def _tokens_at_once(self) -> int:
         settings = self.settings
-        return settings.batch_size * min(settings.ctx_len, settings.segment_len or settings.ctx_len)
+        if self.sample and not self.why_padded:
+            return self.sample.max_tokens(settings.batch_size, settings.group_by_length)
+        return settings.batch_size * min(self.max_length, settings.segment_len or self.max_length)
 
     @property
     def _residual_itemsize(self) -> int:
@@ -258,7 +294,7 @@ class Costs:
         saved = block * spec.n_layer
         if settings.grad_cp:  # each block's input, and all of the one that is being recomputed
             saved = self._residual_itemsize * spec.n_embd * spec.n_layer + block
-        segments = settings.batch_size * settings.ctx_len / self._tokens_at_once
+        segments = max(1, self.max_length / (settings.segment_len or self.max_length))
         states = 4 * spec.n_layer * spec.n_embd * (5 + spec.head_size) * settings.batch_size
         # Backward needs about another block's worth to work in.
         return self._tokens_at_once * (saved + block) + segments * states
@@ -268,9 +304,11 @@ class Costs:
         if not self.work.has_linear_head:
             return 14 * tokens * spec.vocab_size
         rows = min(tokens, chunk_size(tokens, spec.vocab_size))
-        trains_head = self.work.trained == self.work.parameters or self.work.spliced
+        trains_head = (
+            self.work.trained == self.work.parameters or self.work.extended_embedding_numel
+        )
         head_gradient = 4 * spec.n_embd if trains_head else 0
-        copies = self._itemsize * self.work.spliced
+        copies = self._itemsize * self.work.extended_embedding_numel
         return spec.vocab_size * (self._itemsize * rows + head_gradient) + copies
 
     def step_time(self, efficiency: Efficiency, window: float) -> StepTime:
@@ -297,7 +335,7 @@ class Costs:
         segments = math.ceil(window / (settings.segment_len or window))
         recomputes = [settings.grad_cp, segments > 1].count(True)  # each runs forward once more
         recompute_factor = 1 + recomputes / 3
-        flops = (4 + 2 * recomputes) * work.multiplied + 2 * work.multiplied_and_trained
+        flops = (4 + 2 * recomputes) * work.matmul_params + 2 * work.trained_matmul_params
         if work.attention_heads:
             flops += round(recompute_factor * 7 * spec.n_layer * spec.n_embd * window)
         peak = (card.tensor_flops if self._itemsize == 2 else 0) or card.flops
@@ -324,6 +362,8 @@ class Costs:
         link = min(setup.card.link, efficiency.slowest_link)
         per_number = (self._itemsize if setup.zero_stage else 4) * (1 - 1 / setup.processes) / link
         gradients = 2 * work.trained * per_number
+        if setup.zero_stage == 2 and setup.processes > 1:  # a reduce: each link has each byte once
+            gradients = work.trained * self._itemsize / link
         gradients -= efficiency.comm_overlap * min(gradients, batch_seconds)
         if setup.zero_stage == 3:  # gathered for every forward and backward
             weights = 2 * grad_accum * work.parameters

@@ -1,7 +1,6 @@
 """A whole run: its steps, validations and saves, and what they add up to."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,14 +9,14 @@ from rwkvtrain.base import hardware
 from rwkvtrain.config.schedule import NEW_RUN, Schedule, Start
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.mixture import Mixture
-from rwkvtrain.data.order import Shuffled, pool_size
+from rwkvtrain.data.packing import RowSample
+from rwkvtrain.data.rows import differ_in_length
 from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.planning.costs import OPTIMISTIC, PESSIMISTIC, Costs
 
 _DISK_BYTES_PER_SECOND = 250e6  # written, synced and hashed
 _COPIED_BYTES_PER_SECOND = 5e9  # into a snapshot, from a card or within the host
 _FREE_BYTES_ON_ANOTHER_HOST = 16 << 30  # for each process
-_SAMPLED_ROWS = 4096
 SNAPSHOT_FRACTION = 0.5  # the most that a snapshot may take of the host memory that training leaves
 
 
@@ -34,25 +33,23 @@ class DataSize:
     tokens_per_window: float
     valid_windows: int = 0
     test_windows: int = 0
-    lengths: tuple[int, ...] = ()  # of a random sample of the rows, if they differ
+    sample: RowSample | None = None  # if the rows differ in length
     sources: tuple[SourceSize, ...] = ()  # of a mixture
 
     @classmethod
-    def of(cls, data: TrainingData) -> "DataSize":
+    def of(cls, data: TrainingData, seed: int) -> "DataSize":
         rows, sources = data.rows, []
         if isinstance(rows, Mixture):
             for name, probability, own in zip(
                 data.source_names, rows.probabilities, rows.sources, strict=True
             ):
                 sources.append(SourceSize(name, float(probability), len(own)))
-        sampled = range(min(len(rows), _SAMPLED_ROWS) if data.chat else 0)
-        draws = map(Shuffled(rows, seed=0).locate, sampled)
         return cls(
             windows=len(rows),
             tokens_per_window=rows.tokens_per_row,
             valid_windows=len(data.valid or ()),
             test_windows=len(data.test or ()),
-            lengths=tuple(len(rows.row(*draw)[0]) for draw in draws),
+            sample=RowSample.of(rows, seed) if differ_in_length(rows) else None,
             sources=tuple(sources),
         )
 
@@ -98,18 +95,17 @@ class Forecast:
 
     @property
     def padding(self) -> float:
-        """As a fraction of the positions computed. Chats are padded to their batch's longest."""
-        lengths, size = self.data.lengths, self.settings.batch_size
-        if not lengths:
+        """As a fraction of the positions computed."""
+        sample, settings = self.data.sample, self.settings
+        if not sample:
             return 0.0
+        if packer := self.costs.packer:
+            return packer.padding_fraction
         if self.costs.uses_graphs:
-            return 1 - self.data.tokens_per_window / self.settings.ctx_len
-        grouped = self.settings.group_by_length
-        pools = _cut(lengths, pool_size(self.schedule.global_batch) if grouped else size)
-        if grouped and len(pools) > 1 and len(pools[-1]) < len(pools[0]):  # as in a run
-            pools[-2:] = [[*pools[-2], *pools[-1]]]
-        batches = [batch for pool in pools for batch in _cut(sorted(pool, reverse=True), size)]
-        return 1 - sum(lengths) / sum(len(batch) * max(batch) for batch in batches)
+            return 1 - self.data.tokens_per_window / settings.ctx_len
+        steps = sample.steps(self.schedule.global_batch, settings.group_by_length)
+        batches = sample.tokens[steps].reshape(-1, settings.batch_size)
+        return float(1 - batches.mean() / batches.max(1).mean())
 
     @property
     def padded_window(self) -> float:
@@ -213,7 +209,3 @@ class Forecast:
         )
         counts = [math.ceil(amount / every) for amount, every in occasions if every]
         return max(1, self._validations, *counts)
-
-
-def _cut(lengths: Sequence[int], size: int) -> list[Sequence[int]]:
-    return [lengths[start : start + size] for start in range(0, len(lengths), size)]

@@ -36,6 +36,7 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
             }
             for source in forecast.data.sources
         ],
+        "packing": forecast.costs.packer is not None,
         "padding": forecast.padding,
         "seconds": math.sqrt(span[0] * span[1]),
         "memory_bytes": sum(memory.values()),
@@ -116,14 +117,14 @@ def long_form(plan: dict[str, Any]) -> str:
 def announce(forecast: Forecast) -> None:
     """The short form, before a run's first step."""
     plan, schedule = record(forecast, None), forecast.schedule
-    rows = "rows of up to" if forecast.costs.variable_length else "windows x"
+    rows = "rows of up to" if forecast.costs.sample else "windows x"
     console.say(
         f"Run: {console.count(plan['steps'], 'step')} of {schedule.global_batch} {rows} "
         f"{plan['ctx_len']}; {plan['tokens']:,} tokens; {plan['passes']:.2f} passes over the data"
     )
     for source in plan["sources"]:
         console.say(f"  {_source_line(source)}")
-    if plan["padding"]:
+    if plan["padding"] and not plan["packing"]:
         console.say(f"  About {plan['padding']:.1%} of the positions are padding")
     console.say(
         f"Estimate: {_span(plan['seconds_range'])}; {console.size(plan['memory_bytes'])} of memory "

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rwkvtrain.models import quantization
+from rwkvtrain.models import llama_fusions, quantization
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.linear import is_linear, is_low_rank, matrix_of
@@ -20,19 +20,23 @@ class Workload:
     quantized: int  # of the parameters
     largest_quantized: int
     is_adapted: bool
-    spliced: int  # numbers of the frozen tables that have trained rows, for added tokens
+    extended_embedding_numel: (
+        int  # numbers of the frozen tables that have trained rows, for added tokens
+    )
     block_matrices: tuple[torch.Size, ...]  # those that are trained
     lora_inputs: float  # numbers per token and block
     largest_tensor: int
-    multiplied: int  # weights that each token is multiplied with
-    multiplied_and_trained: int
+    matmul_params: int  # weights that each token is multiplied with
+    trained_matmul_params: int
     fp32_activations: float  # numbers per token and block
     compute_activations: float
+    fusable_activations: float  # of those, the ones that llama_fusions.py does not keep
     launches: int
     recurrence_flops: int  # per token
     attention_heads: int
     fused_attention: bool
     has_linear_head: bool
+    why_packing_unsupported: str | None
 
     @classmethod
     def of(cls, model: Model) -> "Workload":
@@ -55,20 +59,22 @@ class Workload:
             quantized=quantization.quantized_count(model),
             largest_quantized=max((layer.shape.numel() for layer in in_four_bits), default=0),
             is_adapted=model.adapter is not None,
-            spliced=2 * spec.vocab_size * spec.n_embd if has_new_rows else 0,
+            extended_embedding_numel=2 * spec.vocab_size * spec.n_embd if has_new_rows else 0,
             block_matrices=tuple(shapes.values()),
             lora_inputs=lora_inputs / spec.n_layer,
             trained=sum(parameter.numel() for parameter in model.trained().values()),
             largest_tensor=max(sizes),
-            multiplied=sum(matrix.numel() for matrix in matrices),
-            multiplied_and_trained=sum(m.numel() for m in matrices if m.requires_grad),
+            matmul_params=sum(matrix.numel() for matrix in matrices),
+            trained_matmul_params=sum(m.numel() for m in matrices if m.requires_grad),
             fp32_activations=block.fp32_vectors * spec.n_embd,
             compute_activations=in_compute_dtype,
+            fusable_activations=_fusable_activations(model),
             launches=(block.launches * adapted * spec.n_layer) + 70,
             recurrence_flops=block.recurrence_flops * spec.n_layer * spec.n_att * spec.head_size,
             attention_heads=model.attention_heads,
             fused_attention=model.has_fused_attention,
             has_linear_head=model.has_linear_head,
+            why_packing_unsupported=model.why_packing_unsupported(),
         )
 
 
@@ -79,6 +85,16 @@ def matrices_of(model: Model) -> list[torch.Tensor]:
         if is_low_rank(name):
             found += parameter.view(-1, *parameter.shape[-2:]).mT.unbind()
     return found
+
+
+def _fusable_activations(model: Model) -> float:
+    """The activation's output, and the norms' and the rotation's intermediate results."""
+    if not llama_fusions.has_candidates(model.network):
+        return 0
+    gates = (layer for name, layer in model.linear_layers().items() if name.endswith("gate_proj"))
+    return (
+        sum(len(matrix_of(gate)) for gate in gates) / model.spec.n_layer + 1.5 * model.spec.n_embd
+    )
 
 
 def _linear_activations(model: Model) -> int:

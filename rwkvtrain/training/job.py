@@ -13,14 +13,19 @@ from rwkvtrain.config.flags import Arguments
 from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.config.sections import DENSE, NF4
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.rows import Rows
+from rwkvtrain.data.packing import Packer
+from rwkvtrain.data.rows import Rows, differ_in_length
 from rwkvtrain.data.sampler import Sampler
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.data.training_data import TrainingData
+from rwkvtrain.engine import packing
+from rwkvtrain.engine.base import Engine
+from rwkvtrain.engine.capture import start_graphs
+from rwkvtrain.engine.prefetch import Prefetcher
 from rwkvtrain.engine.rendezvous import Rendezvous
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.inference import model_loading
-from rwkvtrain.models import adapters, building, new_rows, nf4, quantization
+from rwkvtrain.models import adapters, building, lora, new_rows, nf4, quantization
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening
@@ -41,7 +46,7 @@ from rwkvtrain.training.resolve import Outline, Resolved, Sizes
 class Job:
     settings: Settings  # as resolved, and with the device and the kernels in use
     schedule: Schedule
-    forecast: Forecast  # derived from the settings, and only ever advice
+    forecast: Forecast  # the planned memory and time, and with them the shapes of packed batches
     config: EngineConfig
     device: torch.device
     backend: Backend
@@ -75,7 +80,9 @@ class ThisMachine:
         self.stored = inputs.read_stored(settings, start)
         return inputs.outline_of(self.stored) if self.stored else None
 
-    def sizes(self, settings: Settings, spec: ModelSpec, start: Checkpoint | None) -> Sizes:
+    def load_data_and_model(
+        self, settings: Settings, spec: ModelSpec, start: Checkpoint | None
+    ) -> Sizes:
         if settings.quant == NF4:
             nf4.library()  # if it is missing, say so before any wait
         if not self.stored:
@@ -90,18 +97,33 @@ class ThisMachine:
             self.model = self._load_model(settings, bool(start) or self.continues_adapter)
         console.say(f"Model: {opening.describe(self.model)}; {self.tokenizer.kind} tokenizer")
         self._rendezvous.agree(self._inputs_by_name(settings, start))
-        return Sizes(DataSize.of(self.data), Workload.of(self.model), cards.at_hand(self.device))
+        return Sizes(
+            DataSize.of(self.data, settings.seed),
+            Workload.of(self.model),
+            cards.at_hand(self.device),
+        )
 
     def largest_batch(self, costs: Costs, limit: int) -> int:
-        here = batching.largest_here(self.objective(costs.settings), costs, self.device, limit)
+        here = batching.largest_here(self.objective(costs), costs, self.device, limit)
         return min(self._rendezvous.all_gather("batch", here))
 
-    def objective(self, settings: Settings) -> Objective:
+    def objective(self, costs: Costs) -> Objective:
         """The run's one objective, from settings that have the model's defaults."""
         if not self._objective:
+            settings = costs.settings
             self.model.configure(settings.runtime)
+            self._fuse(settings, costs.setup.zero_stage)
             self._objective = NextTokenObjective(self.model, settings.logit_penalty)
         return self._objective
+
+    def _fuse(self, settings: Settings, zero_stage: int) -> None:
+        if not settings.with_choices(kernel=self.backend.name).fuses_layers:
+            return
+        names = self.model.fuse(self.backend, self.device, hardware.DTYPES[settings.precision])
+        if zero_stage < 3 and lora.fuse(self.model.network):
+            names = [*names, "LoRA"]
+        if names:
+            console.say(f"Fused: {', '.join(names)}; each gave the results of the model's own code")
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -158,7 +180,7 @@ def prepare(
     # config.yaml leaves the device and the kernels open, for the next machine.
     forecast = resolved.forecast.changed(device=here.device.type, kernel=here.backend.name)
     settings, schedule = forecast.settings, forecast.schedule
-    objective = here.objective(settings)
+    objective = here.objective(forecast.costs)
     here.model.kernel = settings.kernel
     if settings.compile:  # after the batch search, whose other shapes would each be compiled
         here.model.compile_blocks()
@@ -207,6 +229,41 @@ def prepare(
     )
 
 
+def start_batches(job: Job, engine: Engine) -> Prefetcher:
+    """Settle the batches' shapes on the running engine: packed or padded, replayed or eager."""
+    costs, packer = job.forecast.costs, _checked_packer(job, engine)
+    buckets, is_padded = packer.buckets if packer else (), bool(costs.sample and not packer)
+    console.say(
+        start_graphs(engine, job.settings, buckets, is_padded, costs.bytes_outside_graphs())
+    )
+    return Prefetcher(dataclasses.replace(job.sampler, packer=packer), job.objective, job.device)
+
+
+def _checked_packer(job: Job, engine: Engine) -> Packer | None:
+    costs, settings = job.forecast.costs, job.settings
+    if not (packer := costs.packer):
+        if costs.why_padded:
+            console.say(f"Packing: off; {costs.why_padded}")
+        return None
+    why_not = packing.why_check_fails(
+        job.model, settings, costs.max_length, job.device, engine.infer
+    )
+    if engine.all_reduce_sum(why_not is not None)[0]:
+        why_not = why_not or "another process could not pack"
+        packing.refuse_if_required(settings, why_not)
+        console.warn(
+            f"Packing: off; {why_not}. Padding takes more memory than was planned: to plan for it, "
+            "pass --packing off."
+        )
+        return None
+    shapes = ""
+    if packer.buckets:
+        shapes = f", in {console.count(len(packer.buckets), 'shape')}"
+        shapes += f"; about {packer.padding_fraction:.1%} of the positions are spare"
+    console.say(f"Packing: on; up to {packer.max_tokens:,} tokens in a batch{shapes}")
+    return packer
+
+
 def _settings_by_name(resolved: Resolved) -> dict[str, str]:
     """Those that all processes must have in common."""
     found = {"the ZeRO stage": str(resolved.engine.zero_stage)}
@@ -220,7 +277,7 @@ def _grouped_rows(schedule: Schedule, data: TrainingData, start: Checkpoint | No
     """The size of the steps that the order is cut into. A resume keeps it, and so the order."""
     if not schedule.settings.group_by_length:
         return 0
-    if not data.chat:
+    if not differ_in_length(data.rows):
         console.say("Windows of text are all of one length, so --group_by_length changes nothing")
         return 0
     now = schedule.global_batch

@@ -5,10 +5,11 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import NF4
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading, training_data
-from rwkvtrain.engine import capture
+from rwkvtrain.engine import capture, packing
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import choice
+from rwkvtrain.planning.costs import Costs
 from rwkvtrain.planning.forecast import Forecast
 
 MAX_WINDOWS_IN_A_STEP = 1 << 16  # for one process
@@ -70,9 +71,6 @@ def check_combinations(settings: Settings, zero_stage: int) -> None:
         "--optimizer muon is for matrices, and --tune_state trains none. Drop it.": (
             settings.optimizer == "muon" and settings.tune_state and not settings.lora_rank
         ),
-        "--cuda_graphs on pads every row to --ctx_len, which undoes --group_by_length. Drop one.": (
-            settings.group_by_length and settings.cuda_graphs == "on"
-        ),
     }
     for message, holds in refusals.items():
         if holds:
@@ -98,12 +96,21 @@ def check_new_model(spec: ModelSpec, processes_on_host: int | None) -> None:
         )
 
 
+def check_packing(costs: Costs) -> None:
+    settings = costs.settings
+    packing.refuse_if_required(settings, costs.why_padded)
+    if costs.why_padded and settings.group_by_length and settings.cuda_graphs == "on":
+        raise UserError(
+            "--cuda_graphs on pads every row to --ctx_len, which undoes --group_by_length. "
+            "Drop one."
+        )
+
+
 def check_batch(forecast: Forecast) -> None:
     """The system would kill a CPU process without a word."""
     costs, settings = forecast.costs, forecast.settings
     parts, have = costs.memory(), costs.setup.card.memory
-    filled = forecast.data.tokens_per_window / settings.ctx_len  # chats may be far shorter
-    need = filled * parts["activations"]
+    need = parts["activations"]
     if need > _HOPELESS * have:
         cure = "Lower --ctx_len, or use --grad_cp"
         if settings.batch_size > 1:

@@ -1,7 +1,8 @@
 """Decide a run's settings. `resolve` is the whole of it, from the top, with every check.
 
-It writes nothing and opens no weights. What it cannot know by itself, it asks of a `Site`: this
-machine for `finetune` and `plan`, or other hardware on paper for `plan --gpus`.
+It has no side effects of its own. What it cannot know by itself, it asks of a `Site`: this machine
+for `finetune` and `plan`, which loads data and weights for its answer and fills the caches; or
+other hardware on paper for `plan --gpus`.
 """
 
 import dataclasses
@@ -61,7 +62,9 @@ class Site(Protocol):
     def outline(self, settings: Settings, start: Checkpoint | None) -> Outline | None:
         """Of the checkpoint, or else of --load_model; None for a new model."""
 
-    def sizes(self, settings: Settings, spec: ModelSpec, start: Checkpoint | None) -> Sizes:
+    def load_data_and_model(
+        self, settings: Settings, spec: ModelSpec, start: Checkpoint | None
+    ) -> Sizes:
         """The slow part. `spec` lacks the vocabulary of a new model, which the data decides."""
 
     def largest_batch(self, costs: Costs, limit: int) -> int:
@@ -107,11 +110,12 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
     model_loading.check_window(spec, settings)
 
     # The sizes of the data and the model. All that needs neither has been checked by now.
-    sizes = site.sizes(settings, spec, start)
+    sizes = site.load_data_and_model(settings, spec, start)
     settings = _with_model_defaults(settings, sizes.work.spec)
     settings = _with_absolute_paths(settings, engine)
     setup = Setup.of(sizes.card, processes, engine)
-    costs = Costs(settings, sizes.work, setup, variable_length=bool(sizes.data.lengths))
+    costs = Costs(settings, sizes.work, setup, sizes.data.sample)
+    limits.check_packing(costs)
 
     # The split of the batch.
     if settings.batch_size == AUTO_BATCH:

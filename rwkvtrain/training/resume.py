@@ -30,10 +30,10 @@ from rwkvtrain.training.checkpoint import Checkpoint, Progress
 _FIXED = [name for name, flag in FLAGS.items() if flag.on_resume is OnResume.FIXED]
 _REPORTED = [name for name, flag in FLAGS.items() if flag.on_resume is OnResume.REPORTED]
 # The groups of flags that say how the steps are taken, and not what is scored or kept.
-_OF_THE_UPDATE = ("optimizer", "adapter")
-_OF_THE_STEPS = (*_OF_THE_UPDATE, "length", "batch", "device", "engine")
+_UPDATE_FLAG_GROUPS = ("optimizer", "adapter")
+_TRAINING_FLAG_GROUPS = (*_UPDATE_FLAG_GROUPS, "length", "batch", "device", "engine")
 _LR_FLAGS = ("lr_init", "lr_final", "lr_schedule", "warmup_steps", "warmup_tokens")
-_OF_THE_SCORES = ("valid_file", "test_file", "eval_windows")
+_SCORING_FLAGS = ("valid_file", "test_file", "eval_windows")
 _NOTABLE_LIFT = 1.5  # of the learning rate, from one step to the next
 
 
@@ -66,7 +66,7 @@ def _scored_since(start: Checkpoint) -> Typed:
     if not (latest and latest.step == start.progress.step and run.config.is_file()):
         return {}
     chosen = recipe_file.read(run.config)
-    return {name: chosen[name] for name in _OF_THE_SCORES if name in chosen}
+    return {name: chosen[name] for name in _SCORING_FLAGS if name in chosen}
 
 
 @contextmanager
@@ -237,7 +237,7 @@ def _refuse_relabelling(changes: list[Change], start: Checkpoint, processes: int
     step, on_other_hardware = start.progress.step, processes != start.identity.processes
     for change in changes:
         follows_from_hardware = change.name == "global_batch" and on_other_hardware
-        if FLAGS[change.name].group in _OF_THE_UPDATE and not follows_from_hardware:
+        if FLAGS[change.name].group in _UPDATE_FLAG_GROUPS and not follows_from_hardware:
             what = "The global batch" if change.name == "global_batch" else f"--{change.name}"
             before, after = ("unset" if x is None else x for x in (change.before, change.after))
             raise UserError(
@@ -287,7 +287,9 @@ def carried_over(
     now = dataclasses.replace(now, step=step, changes=list(earlier.changes))
     if schedule.steps > step:
         changes = _changes(schedule, start)
-        now.changes += [change for change in changes if FLAGS[change.name].group in _OF_THE_STEPS]
+        now.changes += [
+            change for change in changes if FLAGS[change.name].group in _TRAINING_FLAG_GROUPS
+        ]
     else:
         now.settings = _as_trained(now.settings, recipe_file.as_record(start.settings))
     now.keep_comparable_scores(earlier)
@@ -304,7 +306,9 @@ def carried_over(
 
 def _as_trained(now: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     """A launch that takes no step decides only what is scored, and where things are."""
-    chosen = {name: saved if flag.group in _OF_THE_STEPS else now for name, flag in FLAGS.items()}
+    chosen = {
+        name: saved if flag.group in _TRAINING_FLAG_GROUPS else now for name, flag in FLAGS.items()
+    }
     return {name: record[name] for name, record in chosen.items() if name in record}
 
 

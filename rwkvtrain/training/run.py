@@ -10,8 +10,6 @@ from rwkvtrain.config.flags import Arguments
 from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.data import loading, preview
 from rwkvtrain.engine.base import Engine
-from rwkvtrain.engine.capture import start_graphs
-from rwkvtrain.engine.prefetch import Prefetcher
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.start import start_engine
 from rwkvtrain.inference import scoring
@@ -53,10 +51,7 @@ def train(arguments: Arguments, started: float) -> Result:
         if start:
             start.restore(engine)
         _announce(engine, schedule, start)
-        costs = ready.forecast.costs
-        console.say(
-            start_graphs(engine, settings, costs.variable_length, costs.bytes_outside_graphs())
-        )
+        prefetcher = job.start_batches(ready, engine)
         if world.rank == 0 and ready.model.adapter:
             keep_for_adapter(Path(ready.model.adapter.base), folder.path)
         writer = CheckpointWriter(
@@ -73,7 +68,7 @@ def train(arguments: Arguments, started: float) -> Result:
         watch = SpeedWatch(ready.forecast, ready.backend.name)
         with (
             Reporter(schedule, progress, watch.note) as reporter,
-            Prefetcher(ready.sampler, ready.objective, ready.device) as prefetcher,
+            prefetcher,
             cpu_runtime.tuned(ready.backend),
         ):
             trainer = Trainer(

@@ -48,7 +48,7 @@ class Saver:
         """Known to rank 0 alone, until all call `wait`."""
         return self._background.failure is not None
 
-    def warm_up(self) -> None:
+    def preallocate_snapshot(self) -> None:
         """Get memory ready for the first save. Call it after a step, which needs its own first."""
         if self._warm_up_due and not self._snapshot and (snapshot := self._reserve()):
             self._background.submit(snapshot.touch_pages)

@@ -89,7 +89,7 @@ class Trainer:
             if reasons and not last:
                 return self._stop(reasons[0])
             if not last:
-                self.saver.warm_up()
+                self.saver.preallocate_snapshot()
         if valid and self.provenance.after.get("valid_loss") is None:
             self._require_finite_validation(valid)
         self._begin_record()
@@ -235,8 +235,9 @@ class Trainer:
     def _score_rows(self, label: str, rows: Rows, max_rows: int | None) -> Score:
         engine = self.engine
         with console.progress(f"Scoring {label}", min(len(rows), max_rows or len(rows))) as advance:
+            size, packer = self.settings.batch_size, self.prefetcher.sampler.packer
             local = score_shard(
-                rows, engine.eval_step, self.settings.batch_size, engine.world, max_rows, advance
+                rows, engine.eval_step, size, engine.world, packer, max_rows, advance
             )
         nll_sum, tokens = engine.all_reduce_sum(local.nll_sum, local.tokens)
         return Score(nll_sum, round(tokens))

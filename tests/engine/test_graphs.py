@@ -14,7 +14,7 @@ from tests.runs import as_flags
         ({}, {"on_gpu": False}, "need a GPU"),
         ({}, {"zero_stage": 3}, "ZeRO-3"),
         ({"segment_len": 8}, {}, "--segment_len"),
-        ({"dropout": 0.1}, {}, "dropout"),
+        ({"dropout": 0.1, "grad_cp": True}, {}, "dropout"),
         ({"cuda_graphs": "off"}, {}, "is off"),
     ],
 )

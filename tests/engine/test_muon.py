@@ -52,7 +52,7 @@ def test_it_steps_as_torch_s_muon_and_adamw_do():
         *(f"ffn.{name}.weight" for name in ("receptance", "key", "value")),
     }
     optimizer = optimizers.make_optimizer(optimizers.parameter_groups(ours, settings), settings)
-    optimizer.locate(
+    optimizer.set_matrix_shards(
         lambda name: muon.MatrixShard((w := weights[name]).shape, w, 0, slice(0, w.numel())),
         torch.device("cpu"),
     )

@@ -25,6 +25,7 @@ CASES = {
     "RWKV-5": {"model_type": "RWKV-5", "dropout": 0.1},
     "RWKV-6": {"model_type": "RWKV-6", "dropout": 0.1},
     "RWKV-7 with grad_cp": {"model_type": "RWKV-7", "grad_cp": True, "dropout": 0.1},
+    "GPT with dropout": {"model_type": "GPT", "dropout": 0.1, "grad_accum": 2},
     "GPT with grad_cp": {"model_type": "GPT", "grad_cp": True},
 }
 
@@ -56,7 +57,11 @@ def test_replays_follow_eager_steps_across_a_resume(case, tmp_path, text_file, c
     assert all(sample.count_nonzero() > 0.1 * len(sample) for sample in checked_gradients)
 
 
-@pytest.mark.parametrize("adapter", [{"lora_rank": 2}, {"tune_state": True}], ids=str)
+@pytest.mark.parametrize(
+    "adapter",
+    [{"lora_rank": 2, "lora_dropout": 0.1, "grad_cp": True}, {"tune_state": True}],
+    ids=str,
+)
 def test_adapters_replay_too(adapter, tmp_path, text_file, checked_gradients):
     base = run(tmp_path / "base", text_file, model_type="RWKV-7", device="cpu", kernel="auto").final
     both_ways(tmp_path, text_file, load_model=base, **LOADED, **adapter)
@@ -69,7 +74,7 @@ def test_gradients_reach_the_engine_while_backward_goes_on(monkeypatch):
     replays, real_replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(real_replay(g)))
     batch = capture._static_batch(train_module, settings, card, 1)
-    captured = graphs.CapturedBatch(train_module, batch, GraphPool(card))
+    captured = graphs.capture(train_module, [batch], GraphPool(card))[0]
     replays_before = set()
     for parameter in train_module.parameters():
         parameter.register_post_accumulate_grad_hook(lambda _: replays_before.add(len(replays)))
@@ -77,12 +82,12 @@ def test_gradients_reach_the_engine_while_backward_goes_on(monkeypatch):
     assert len(replays_before) == len(replays) - 1 > 5
 
 
-def test_chats_run_without_them_or_padded(tmp_path, capsys):
+def test_chats_that_are_not_packed_run_without_them_or_padded(tmp_path, capsys):
     rows = ({"prompt": "x" * n, "response": "y" * (n % 7 + 1)} for n in range(1, 12))
     (path := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    run(tmp_path / "auto", path, ctx_len=48)
-    assert "CUDA graphs: off; the examples differ in length" in capsys.readouterr().out
-    run(tmp_path / "on", path, ctx_len=48, cuda_graphs="on")
+    run(tmp_path / "auto", path, ctx_len=48, packing="off")
+    assert "CUDA graphs: off; the examples are not packed" in capsys.readouterr().out
+    run(tmp_path / "on", path, ctx_len=48, packing="off", cuda_graphs="on")
     assert curve(tmp_path / "on") == pytest.approx(curve(tmp_path / "auto"), rel=1e-4)
 
 

@@ -17,6 +17,7 @@ from rwkvtrain.planning.workload import Workload
 from rwkvtrain.tools.bench.steps import live_model
 from tests import forking, simulator
 from tests.runs import json_of
+from tests.simulator import blank_models
 from tests.simulator import cards as simulated
 from tests.simulator.recipes import RECIPES, flags_for
 from tests.simulator.watching import blank_weights_unread
@@ -60,7 +61,7 @@ def test_a_recipe_takes_its_planned_memory_and_starts_without_a_warning(recipe, 
         ("spikegpt-216m-wikitext-2", "V100", 1, ["--grad_cp"]),
         ("rwkv4-enwik8", "T4", 1, ["--model_type=RWKV-6", "--grad_cp", "--ctx_len=4096"]),
         ("rwkv4-169m-wikitext-2", "RTX2060", 2, []),
-        ("gpt2-wikitext-2", "RTX3070", 1, ["--dropout=0"]),
+        ("gpt2-wikitext-2", "RTX3070", 1, []),
         ("new-language", "RTX2060", 1, []),
     ],
     ids=str,
@@ -82,6 +83,31 @@ def test_ddp_holds_an_accumulated_gradient_once(tmp_path):
     once, summed = (watched([*flags, f"--global_batch={n}"], processes=2) for n in (8, 16))
     gradient_bytes = 4 * 169e6
     assert summed["peak_bytes"] - once["peak_bytes"] < 0.1 * gradient_bytes
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("rwkv7-0.4b", ["--config=rwkv7-chat-lora"]),
+        ("llama-1b", ["--lora_rank=16", "--batch_size=16"]),
+    ],
+)
+def test_chats_of_real_lengths_replay_in_their_planned_memory(
+    model, flags, shared, tmp_path, capsys
+):
+    flags = [*flags, f"--load_model={blank_models.write(model, tmp_path)}", "--tokenizer=bytes"]
+    flags += [
+        f"--data_file={shared}/data/chats.jsonl",
+        f"--proj_dir={tmp_path}/run",
+        "--eval_windows=16",
+    ]
+    run = watched(flags)
+    with blank_weights_unread():
+        plan = json_of(capsys, "plan", *flags, "--gpus=V100")
+    assert run["graphs"]
+    assert run["launches"] < 100
+    assert plan["padding"] < 0.04
+    assert plan["memory_bytes"] == pytest.approx(run["peak_bytes"], rel=0.1)
 
 
 def test_a_lora_under_zero_gets_buckets_of_its_own_size(tmp_path):

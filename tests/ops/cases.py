@@ -1,8 +1,10 @@
 """Random inputs for an op, and the comparison of a backend with the float64 reference."""
 
+import itertools
+
 import torch
 
-from rwkvtrain.ops.backend import Backend, Residual, outputs_of
+from rwkvtrain.ops.backend import Backend, Packing, Residual, outputs_of
 from rwkvtrain.ops.catalogue import SQUARED_RELU, WKV4, InputKind, every_op, mix, random_inputs
 
 FP32_ERROR = 2e-5  # what a thousand steps of fp32 may add up to
@@ -60,6 +62,58 @@ def assert_matches_float64(backend, op, shape, dtype=torch.float32, carried=True
     assert "state" not in found or found["state"].dtype == torch.float32
     for name, value in found.items():
         assert_close(f"{op.name} {name}", value, expected[name])
+
+
+def packing_of(lengths, device="cpu", slack=0):
+    cu_seqlens = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+    position_ids = torch.cat([torch.arange(length) for length in lengths])[None].to(device)
+    return Packing(cu_seqlens, position_ids, max(lengths) + slack)
+
+
+def assert_packed_matches_float64(backend, op, lengths, channels, slack=0, carried=True):
+    """Against each sequence in a batch of its own. `slack` is added to the bound on lengths."""
+    exact = mix(op.size, torch.float64) if op.name == "mix" else op
+    inputs, state = random_inputs(op, (1, sum(lengths), channels), torch.float32), None
+    if carried:
+        state = Backend().run(
+            op, *random_inputs(op, (len(lengths), 5, channels), torch.float32, 9)
+        )[1]
+
+    def with_gradients(run, tensors):
+        leaves = [x.requires_grad_() for x in tensors]
+        # Nothing follows a packed batch, so its last state gets no gradient.
+        *outputs, last = run(leaves[: len(inputs)], leaves[-1] if carried else None)
+        generator = torch.Generator().manual_seed(1)
+        weights = [torch.randn(y.shape, generator=generator).to(y) for y in outputs]
+        return [
+            *outputs,
+            last,
+            *torch.autograd.grad(outputs, leaves, weights, materialize_grads=True),
+        ]
+
+    def one_by_one(leaves, states):
+        found = []
+        for index, (start, stop) in enumerate(
+            itertools.pairwise([0, *itertools.accumulate(lengths)])
+        ):
+            own = [x[:, start:stop] if x.ndim == 3 else x for x in leaves]
+            if start < stop:
+                found.append(Backend().run(exact, *own, state=states[[index]] if carried else None))
+        outputs, last = zip(*found, strict=True)
+        joined = [torch.cat(parts, dim=1) for parts in zip(*map(outputs_of, outputs), strict=True)]
+        return [*joined, scale_free(op, torch.cat(last))]
+
+    def packed(leaves, states):
+        packing = packing_of(lengths, leaves[0].device, slack)
+        output, last = backend.packed(packing).run(op, *leaves, state=states)
+        filled = torch.cat([last[index, None] for index, length in enumerate(lengths) if length])
+        return [*outputs_of(output), scale_free(op, filled)]
+
+    tensors, device = [*inputs, state] if carried else inputs, getattr(backend, "device", "cpu")
+    expected = with_gradients(one_by_one, [x.double() for x in tensors])
+    found = with_gradients(packed, [x.to(device, copy=True) for x in tensors])
+    for index, (ours, truth) in enumerate(zip(found, expected, strict=True)):
+        assert_close(f"{op.name} result {index}", ours, truth)
 
 
 def assert_fused_residual_matches_float64(

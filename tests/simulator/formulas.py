@@ -12,12 +12,8 @@ Arguments = dict[str, Any]  # by their names in the operator's schema
 
 def on_cpu(operator: Any, named: Arguments) -> Any:
     name = operator.overloadpacket.__name__
-    if name.startswith("_scaled_dot_product"):
-        inputs = named["query"], named["key"], named["value"]
-        gradient = named.get("grad_out", named.get("grad_out_"))
-        return _attention(*inputs, gradient, named, causal=named.get("is_causal", False))
-    if name.startswith("_efficient_attention"):
-        return _attention_by_offsets(named)
+    if name.startswith(("_scaled_dot_product", "_efficient_attention")):
+        return _attention_with_seed(name, named)
     if name == "_fused_rms_norm_backward":
         return _rms_norm_backward(named["grad_out"], named["input"], named["rstd"], named["weight"])
     named = dict(named)
@@ -30,6 +26,21 @@ def on_cpu(operator: Any, named: Arguments) -> Any:
     return operator(**named)
 
 
+def _attention_with_seed(name: str, named: Arguments) -> list[Tensor | None]:
+    """Forward leaves the seed of its dropout in its third result, from which backward takes it."""
+    gradient, has_dropout = named.get("grad_out", named.get("grad_out_")), named.get("dropout_p")
+    seed = torch.tensor(0)
+    if has_dropout:
+        seed = torch.randint(2**31, ()) if gradient is None else named["philox_seed"]
+    named = named | {"generator": torch.Generator().manual_seed(int(seed))}
+    if name.startswith("_efficient_attention"):
+        results = _attention_by_offsets(named)
+    else:
+        inputs = named["query"], named["key"], named["value"]
+        results = _attention(*inputs, gradient, named, causal=named.get("is_causal", False))
+    return [*results, None, seed] if has_dropout and gradient is None else results
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -39,7 +50,6 @@ def _attention(
     causal: bool,
 ) -> list[Tensor]:
     """Over (batch, heads, time, size): the output; or given its gradient, those of the inputs."""
-    assert not named.get("dropout_p"), "the simulator has no values for dropout inside attention"
     repeats = query.shape[1] // key.shape[1]
     key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     scale = named.get("scale") or query.shape[-1] ** -0.5
@@ -48,12 +58,15 @@ def _attention(
         scores += bias
     if causal:
         scores.masked_fill_(torch.ones(scores.shape[-2:]).tril() == 0, -math.inf)
-    weights = scores.softmax(-1).nan_to_num(0)
+    if window := named.get("window_size"):
+        scores.masked_fill_(torch.ones(scores.shape[-2:]).triu(1 - window) == 0, -math.inf)
+    weights, dropout = scores.softmax(-1).nan_to_num(0), named.get("dropout_p") or 0
+    kept = (torch.rand(weights.shape, generator=named["generator"]) >= dropout) / (1 - dropout)
     if gradient is None:
-        return [weights @ value]
-    grad_weights = gradient @ value.mT
+        return [(weights * kept) @ value]
+    grad_weights = (gradient @ value.mT) * kept
     grad_scores = weights * (grad_weights - (grad_weights * weights).sum(-1, keepdim=True)) * scale
-    repeated = grad_scores.mT @ query, weights.mT @ gradient
+    repeated = grad_scores.mT @ query, (weights * kept).mT @ gradient
     return [grad_scores @ key, *(grad.unflatten(1, (-1, repeats)).sum(2) for grad in repeated)]
 
 

@@ -28,6 +28,7 @@ def give_twins_to(backend: Any) -> None:
 
     def launch(self: Any, op: Any, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
         tensors = [leaf for leaf in accesses.leaves(arguments) if isinstance(leaf, Tensor)]
+        assert not self.packing or self.packing.cu_seqlens.is_cuda
         assert all(tensor.is_cuda for tensor in tensors), f"{op.name} got a tensor of the host"
         accesses.watch_lifetimes(op.name, tensors)
         accesses.announce([], tensors)  # which of them it only reads is not known here

@@ -41,7 +41,7 @@ RECIPES = {
 
 
 def flags_for(recipe: str, folder: Path) -> list[str]:
-    """Its files are written to `folder`. The chats fill their windows, as a plan assumes."""
+    """Its files are written to `folder`. The chats fill their windows, which takes the most."""
     stand_ins, own = RECIPES[recipe], flags.parse("finetune", [f"--config={recipe}"])
     folder.mkdir(parents=True, exist_ok=True)
     chosen = {"config": recipe, "proj_dir": folder / "run", "tokenizer": "bytes"}

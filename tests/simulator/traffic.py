@@ -9,6 +9,7 @@ from unittest.mock import patch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rwkvtrain.models.batch import Batch
 from rwkvtrain.ops.cuda import CudaBackend
 from tests import simulator
 from tests.simulator.accesses import on_card
@@ -34,16 +35,21 @@ class Traffic(TorchDispatchMode):
         super().__init__()
         self.seconds: Counter[str] = Counter()
         self.calls: Counter[str] = Counter()
+        self._lengths: list[int] = []  # of the packed batch under way; the card reads as zeros
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        real_launch = CudaBackend.launch
+        real_launch, real_move = CudaBackend.launch, Batch.to
+
+        def move(batch: Batch, device: Any) -> Batch:
+            self._lengths = batch.cu_seqlens.diff().tolist() if batch.packing else []
+            return real_move(batch, device)
 
         def launch(backend: Any, op: Any, direction: str, sequence: Tensor, arguments: Any) -> None:
             self._add(f"ours: {op.name}", _bytes_in(arguments))
             real_launch(backend, op, direction, sequence, arguments)
 
-        with self, patch.object(CudaBackend, "launch", launch):
+        with self, patch.object(CudaBackend, "launch", launch), patch.object(Batch, "to", move):
             yield
 
     def __torch_dispatch__(
@@ -72,7 +78,8 @@ class Traffic(TorchDispatchMode):
             flops = 2 * arguments[0].numel() * result.shape[-1]
             self._add(PRODUCTS, moved, flops / TENSOR_CORE_FLOPS)
         else:
-            self._add(name, moved, _attention_flops(name, arguments) / ATTENTION_FLOPS)
+            flops = _attention_flops(name, arguments, self._lengths)
+            self._add(name, moved, flops / ATTENTION_FLOPS)
 
     def _add(self, name: str, moved: int, arithmetic_seconds: float = 0.0) -> None:
         self.seconds[name] += max(moved / BANDWIDTH, arithmetic_seconds, SHORTEST_KERNEL_SECONDS)
@@ -83,14 +90,14 @@ def _bytes_in(value: Any) -> int:
     return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in on_card(value))
 
 
-def _attention_flops(name: str, arguments: Any) -> float:
+def _attention_flops(name: str, arguments: Any, lengths: list[int]) -> float:
     is_backward = name.endswith("backward")
     if name.startswith("_scaled_dot_product"):
         query, is_causal = arguments[is_backward], any(flag is True for flag in arguments[5:])
         keys_per_query = query.shape[2] / (2 if is_causal else 1)
-    elif name.startswith("_efficient_attention"):  # sequences end to end, taken as equally long
-        query, offsets = arguments[is_backward], arguments[6 if is_backward else 4]
-        keys_per_query = query.shape[1] / (len(offsets) - 1) / 2
+    elif name.startswith("_efficient_attention"):
+        query = arguments[is_backward]
+        keys_per_query = sum(length**2 for length in lengths) / sum(lengths) / 2
     else:
         return 0.0
     return 4 * query.numel() * keys_per_query * (_ATTENTION_BACKWARD if is_backward else 1)

@@ -6,12 +6,12 @@ from and into the same addresses, at once or at each replay of the recording tha
 
 import ctypes
 import functools
-import itertools
 import math
 import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,22 +82,43 @@ def _store(places: Any, values: Any) -> None:
             place.detach().copy_(value.reshape(place.shape))
 
 
+class _Draws:
+    """As on a card, the generator's seed and offset decide what a kernel or a replay draws."""
+
+    STRIDE = 4  # what each kernel adds to the offset here; torch allows only multiples of it
+    seed = offset = 0
+
+    @contextmanager
+    def following_the_generator(self) -> Iterator[None]:
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        self.seed, self.offset = generator.initial_seed(), generator.get_offset()
+        yield
+        generator.set_offset(self.offset)
+
+    def next_seed(self) -> int:
+        self.offset += self.STRIDE
+        return (self.seed + self.offset) % 2**62
+
+
+_draws = _Draws()
+
+
 @dataclass(frozen=True, slots=True)
 class _Computation:
     operator: Any
     named: Arguments
     written: list[str]
     results: Any
-    seeds: Iterator[int] | None  # one for each time that it is carried out
+    is_random: bool
 
     @torch.no_grad()
     def carry_out(self) -> None:
         named = map_leaves(_for_cpu, self.named)
-        if self.seeds is None:
+        if not self.is_random:
             found = formulas.on_cpu(self.operator, named)
         else:
             with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(next(self.seeds))
+                torch.default_generator.manual_seed(_draws.next_seed())
                 found = formulas.on_cpu(self.operator, named)
         for name in self.written:
             _store(self.named[name], named[name])
@@ -166,13 +187,10 @@ def _without_data(call: Callable[[], Any]) -> tuple[Any, bool]:
     return results, has_launched
 
 
-def _seeds_for(operator: Any, is_recording: bool) -> Iterator[int] | None:
-    if torch.Tag.nondeterministic_seeded not in operator.tags or "attention" in str(operator):
-        return None
-    if is_recording:
-        return itertools.count(len(_recorded))
-    generator = torch.cuda.default_generators[torch.cuda.current_device()]
-    return itertools.count((generator.initial_seed() + generator.get_offset()) % 2**62)
+def _is_random(operator: Any, named: Arguments) -> bool:
+    if "attention" in str(operator):
+        return bool(named.get("dropout_p")) and "backward" not in str(operator)
+    return torch.Tag.nondeterministic_seeded in operator.tags
 
 
 def _give_values(operator: Any, named: Arguments, written: list[str], results: Any) -> None:
@@ -180,10 +198,8 @@ def _give_values(operator: Any, named: Arguments, written: list[str], results: A
     is_recording, addressed = library().simulator_is_recording(), map_leaves(_address_of, named)
     if is_recording:  # a number that the host gave is part of the graph
         addressed = tree_map_only(Tensor, Tensor.clone, addressed)
-    seeds = _seeds_for(operator, is_recording)
-    computation = _Computation(
-        operator, addressed, written, map_leaves(_address_of, results), seeds
-    )
+    addresses = map_leaves(_address_of, results)
+    computation = _Computation(operator, addressed, written, addresses, _is_random(operator, named))
     if is_recording:
         library().simulator_finish_operator(str(operator).encode(), _replay, len(_recorded))
         _recorded.append(computation)
@@ -224,9 +240,11 @@ class Values(TorchDispatchMode):
             return _answer_on_cpu(operator, named, written)
         if operator.namespace == "bitsandbytes":
             call = functools.partial(_launch_for_bitsandbytes, operator, named)
-        results, has_launched = _without_data(call)
-        if has_launched:
-            _give_values(operator, named, written, results)
+        draws_now = _is_random(operator, named) and not library().simulator_is_recording()
+        with _draws.following_the_generator() if draws_now else nullcontext():
+            results, has_launched = _without_data(call)
+            if has_launched:
+                _give_values(operator, named, written, results)
         return results
 
 
@@ -245,4 +263,9 @@ def switch_on() -> None:
         finally:
             torch._C._pop_torch_dispatch_stack(None)
 
+    def replay_with_draws(graph: Any, real_replay: Any = torch.cuda.CUDAGraph.replay) -> None:
+        with _draws.following_the_generator():
+            real_replay(graph)
+
+    torch.cuda.CUDAGraph.replay = replay_with_draws
     Tensor.__repr__, threading.Thread._bootstrap_inner = repr_on_host, start_with_values

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.packing import RowSample
 from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
@@ -84,7 +85,10 @@ def test_the_largest_batch_leaves_room_for_graphs():
     costs = Costs(settings, work, Setup(cards.parse("V100-16GB")[1], 4, 2, False))
     without = costs.changed(cuda_graphs="off").largest_batch(256)
     assert 12 <= costs.largest_batch(256) < without
-    assert dataclasses.replace(costs, variable_length=True).largest_batch(256) == without
+    full_chats = RowSample(np.full(8, 1024), np.full(8, 1024), max_length=1024, rows_per_pass=8)
+    chats = dataclasses.replace(costs, sample=full_chats)
+    assert chats.largest_batch(256) == costs.largest_batch(256)
+    assert chats.changed(packing="off").largest_batch(256) == without
 
 
 def test_forty_two_passes_are_told_with_better_settings(tmp_path, capsys):

@@ -116,9 +116,9 @@ template <typename Op, typename Work>
 void for_each_head(Shape shape, Work work) {
   const int run_length = Op::RECURRENT ? shape.time : TOKENS_PER_TASK;
   const int64_t runs = int64_t(shape.batch) * ceil_div(shape.time, run_length);
-  for_each_task(runs * (shape.channels / SIZE), shape.threads, [&](int64_t index) {
+  for_each_task(runs * (shape.channels / SIZE), shape, [&](int64_t index) {
     ahead = (Op::RECURRENT ? CHUNK : 2) * shape.channels;
-    work(Task(index, shape.time, shape.channels, run_length));
+    work(Task(index, shape.time, shape.channels, run_length, shape.cu_seqlens));
   });
 }
 

@@ -71,6 +71,10 @@ def _of_transformers() -> Iterator[PrivatePart]:
 
 
 def _of_torch() -> Iterator[PrivatePart]:
+    for way in ("forward", "backward"):
+        yield PrivatePart(
+            f"torch:ops.aten._efficient_attention_{way}", "GPT-style models are padded on a GPU"
+        )
     yield PrivatePart("torch._C:_FunctionBase._set_sequence_nr", "no training step works")
     yield PrivatePart(
         "torch.distributed.distributed_c10d:_world.pg_map", "no run under DDP or ZeRO starts"
@@ -83,7 +87,7 @@ def _of_torch() -> Iterator[PrivatePart]:
     for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
         yield PrivatePart(
             f"torch._C:{name}",
-            "a CUDA graph that fails to record keeps its memory",
+            "a CUDA graph that fails to capture keeps its memory",
             is_needed=torch.version.cuda is not None,
         )
 

@@ -73,7 +73,9 @@ class OnPaper:
             return inputs.outline_of(stored)
         return self._not_at_hand(name, settings)
 
-    def sizes(self, settings: Settings, spec: ModelSpec, start: Checkpoint | None) -> Sizes:
+    def load_data_and_model(
+        self, settings: Settings, spec: ModelSpec, start: Checkpoint | None
+    ) -> Sizes:
         is_new = not (start or settings.load_model)
         if settings.data_tokens:
             vocab_size = _vocabulary_size(settings) if is_new else spec.vocab_size
@@ -83,7 +85,7 @@ class OnPaper:
         else:
             known = None if is_new else self._vocabulary(settings, spec)
             extended, loaded = inputs.load_data(settings, known, start)
-            vocab_size, data = extended.tokenizer.vocab_size, DataSize.of(loaded)
+            vocab_size, data = extended.tokenizer.vocab_size, DataSize.of(loaded, settings.seed)
             new_ids = range(min(extended.pieces, default=0), max(extended.pieces, default=-1) + 1)
         if is_new:
             spec = new_spec(settings.model, vocab_size)

@@ -8,10 +8,9 @@ import time
 import psutil
 import torch
 
-from rwkvtrain.base import console, files, hardware
+from rwkvtrain.base import files, hardware
 from rwkvtrain.config.flags import Arguments
 from rwkvtrain.engine.base import Engine
-from rwkvtrain.engine.capture import start_graphs
 from rwkvtrain.engine.prefetch import Prefetcher
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from rwkvtrain.engine.start import start_engine
@@ -37,13 +36,9 @@ def forecast(arguments: Arguments, start: Checkpoint | None) -> tuple[Forecast, 
     with (
         out_of_memory.memory_explained(settings),
         start_engine(objective, settings, ready.config, world, ready.device) as engine,
-        Prefetcher(ready.sampler, objective, ready.device) as prefetcher,
+        job.start_batches(ready, engine) as prefetcher,
         cpu_runtime.tuned(ready.backend),
     ):
-        costs = ready.forecast.costs
-        console.say(
-            start_graphs(engine, settings, costs.variable_length, costs.bytes_outside_graphs())
-        )
         return ready.forecast, _time_steps(ready, engine, prefetcher)
 
 
@@ -70,7 +65,11 @@ def _time_steps(ready: job.Job, engine: Engine, prefetcher: Prefetcher) -> Trial
     step, batch_seconds = sum(times[1:]) / len(times[1:]), []
     if rows := ready.data.valid or ready.data.test:
         indices = range(ready.settings.batch_size)
-        batch = ready.objective.collate([rows.row(index % len(rows)) for index in indices])
+        chosen, packer = (
+            [rows.row(index % len(rows)) for index in indices],
+            prefetcher.sampler.packer,
+        )
+        batch = ready.objective.collate(chosen, packer.bucket_for(chosen) if packer else None)
         for _ in range(3):
             began = time.perf_counter()
             engine.eval_step(batch).tolist()

@@ -1,0 +1,195 @@
+"""Deal a step's rows to micro-batches by their tokens, and choose the shapes to pack them into.
+
+Packing never changes which rows a step has, so its update is that of padded batches, to rounding.
+"""
+
+import functools
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from rwkvtrain.data.order import Shuffled, pool_size
+from rwkvtrain.data.rows import Row, RowCounts, Rows
+
+MAX_BUCKETS = 12  # each costs a capture at the start, and the driver's memory for its graphs
+_ENOUGH_PADDING = 0.03  # of the positions; no further bucket is added below this
+_WORTH_SKIPPING = (
+    0.95  # if the head needs less than this fraction of the tokens, it takes only those
+)
+_SCORED_MARGIN = 1.02  # over the most that the sample has
+_ALIGNMENT, _MAX_CANDIDATES = 8, 256  # tensor cores need sizes that divide by 8
+_SAMPLED_ROWS, _SAMPLED_PASSES = 4096, 8
+
+
+class Bucket(NamedTuple):
+    """The shape of a packed batch."""
+
+    tokens: int
+    scored_tokens: int  # that the head takes
+    sequences: int
+    max_seqlen: int
+
+    @classmethod
+    def exactly(cls, rows: Sequence[Row]) -> "Bucket":
+        counts = RowCounts.of(rows)
+        tokens, longest = max(1, counts.tokens), max((len(row[0]) for row in rows), default=1)
+        scored = _at_head(max(1, counts.scored_tokens), tokens)
+        return cls(tokens, scored, max(1, len(rows)), longest)
+
+    @property
+    def skips_tokens(self) -> bool:
+        return self.scored_tokens < self.tokens
+
+    def holds(self, needed: "Bucket") -> bool:
+        spare_sequences = math.ceil((self.tokens - needed.tokens) / self.max_seqlen)
+        sizes = needed._replace(sequences=needed.sequences + spare_sequences)
+        return all(size <= own for size, own in zip(sizes, self, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class RowSample:
+    """The sizes of a run's first rows, in its order before any grouping."""
+
+    tokens: np.ndarray
+    scored_tokens: np.ndarray
+    max_length: int  # in all the data
+    rows_per_pass: int
+
+    @classmethod
+    def of(cls, rows: Rows, seed: int) -> "RowSample":
+        positions = range(min(_SAMPLED_ROWS, _SAMPLED_PASSES * len(rows)))
+        counts = [RowCounts.of([rows.row(*x)]) for x in map(Shuffled(rows, seed).locate, positions)]
+        _, tokens, scored_tokens = np.array(counts).T
+        return cls(tokens, scored_tokens, rows.max_length, len(rows))
+
+    def steps(self, step_rows: int, grouped: bool) -> np.ndarray:
+        """Indices into the sample, with a row for each step. A small sample is repeated."""
+        count = step_rows * max(1, len(self.tokens) // step_rows)
+        indices = np.arange(count) % len(self.tokens)
+        if grouped:
+            size = min(pool_size(step_rows), max(self.rows_per_pass, step_rows))
+            pools = np.arange(count) // size
+            indices = indices[np.lexsort((-self.tokens[indices], pools))]
+        return indices.reshape(-1, step_rows)
+
+    def max_tokens(self, batch_size: int, grouped: bool) -> int:
+        """What a micro-batch must hold: `batch_size` rows, unless they are unusually long."""
+        return max(self.max_length, int(self.tokens[self.steps(batch_size, grouped)].sum(1).max()))
+
+
+@dataclass(frozen=True)
+class Packer:
+    max_tokens: int  # in a micro-batch, unless one row has more
+    max_rows: int
+    buckets: tuple[Bucket, ...] = ()  # smallest first; without any, each batch has its own shape
+    padding_fraction: float = 0.0  # of the positions computed, as expected
+
+    def batches_of(self, rows: Sequence[Row], rank: int, processes: int) -> list[list[Row]]:
+        batches = self.assign_microbatches([len(row[0]) for row in rows], processes)
+        return [[rows[index] for index in batch] for batch in batches[rank::processes]]
+
+    def assign_microbatches(self, lengths: Sequence[int], processes: int) -> list[list[int]]:
+        """The rows' indices in as few micro-batches as hold them, equally many for each process.
+
+        Rank r takes `[r::processes]`. Those that run at the same time have about equal tokens.
+        """
+        needed = max(sum(lengths) / self.max_tokens, len(lengths) / self.max_rows)
+        most = max(1, math.ceil(len(lengths) / processes))  # a row each, which cannot fail
+        rounds = min(most, max(1, math.ceil(needed / processes)))
+        while not (batches := self._balanced(lengths, rounds * processes)):
+            rounds = min(most, rounds + 1 + rounds // 16)
+        return batches
+
+    def _balanced(self, lengths: Sequence[int], count: int) -> list[list[int]] | None:
+        """Longest row first, each to the batch that has the fewest tokens."""
+        batches: list[list[int]] = [[] for _ in range(count)]
+        with_room = [(0, number) for number in range(count)]
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            tokens, number = heapq.heappop(with_room)
+            if tokens and tokens + lengths[index] > self.max_tokens:
+                return None
+            batches[number].append(index)
+            if len(batches[number]) < self.max_rows:
+                heapq.heappush(with_room, (tokens + lengths[index], number))
+        batches.sort(key=lambda batch: -sum(lengths[index] for index in batch))
+        return [sorted(batch) for batch in batches]
+
+    def bucket_for(self, rows: Sequence[Row]) -> Bucket:
+        """Training's rows always fit one of the buckets. Longer ones may be validated on."""
+        exact = Bucket.exactly(rows)
+        needed = exact._replace(scored_tokens=RowCounts.of(rows).scored_tokens)
+        return next((bucket for bucket in self.buckets if bucket.holds(needed)), exact)
+
+
+@functools.lru_cache(maxsize=64)
+def plan_packing(
+    sample: RowSample,
+    batch_size: int,
+    step_rows: int,
+    processes: int,
+    grouped: bool,
+    in_buckets: bool,
+) -> Packer:
+    """A function of the data and the settings alone, so a resume finds the same shapes."""
+    packer = Packer(sample.max_tokens(batch_size, grouped), max_rows=step_rows)
+    batches = [
+        step[own]
+        for step in sample.steps(step_rows, grouped)
+        for own in packer.assign_microbatches(sample.tokens[step].tolist(), processes)
+    ]
+    packer = replace(packer, max_rows=max(batch_size, *map(len, batches)))
+    if not in_buckets:
+        return packer
+    tokens = np.array([sample.tokens[batch].sum() for batch in batches])
+    scored = np.array([sample.scored_tokens[batch].sum() for batch in batches])
+    sizes = _bucket_sizes(tokens, packer.max_tokens)
+
+    def bucket(size: int, scored_tokens: int) -> Bucket:
+        max_seqlen = min(size, sample.max_length)
+        sequences = packer.max_rows + math.ceil(size / max_seqlen)
+        return Bucket(size, scored_tokens, sequences, max_seqlen)
+
+    buckets = []
+    for smaller, size in itertools.pairwise([0, *sizes]):
+        own = scored[(smaller < tokens) & (tokens <= size)]
+        most = _rounded_up(_SCORED_MARGIN * own.max(), _ALIGNMENT) if len(own) else size
+        buckets.append(bucket(size, _at_head(max(_ALIGNMENT, most), size)))
+    if buckets[-1].skips_tokens:  # the last has to hold any batch
+        buckets.append(bucket(sizes[-1], sizes[-1]))
+    return replace(
+        packer, buckets=tuple(buckets), padding_fraction=_padding_fraction(tokens, sizes)
+    )
+
+
+def _bucket_sizes(tokens: np.ndarray, max_tokens: int) -> list[int]:
+    """From the largest alone, add whichever size saves the most."""
+    step = _rounded_up(max_tokens / _MAX_CANDIDATES, _ALIGNMENT)
+    sizes = [_rounded_up(max_tokens, _ALIGNMENT)]
+    candidates = {min(_rounded_up(count, step), sizes[0]) for count in tokens.tolist()} - {*sizes}
+    while (
+        candidates
+        and len(sizes) < MAX_BUCKETS
+        and _padding_fraction(tokens, sizes) > _ENOUGH_PADDING
+    ):
+        best = min(sorted(candidates), key=lambda size: _padding_fraction(tokens, [*sizes, size]))
+        candidates.remove(best)
+        sizes.append(best)
+    return sorted(sizes)
+
+
+def _padding_fraction(tokens: np.ndarray, sizes: Sequence[int]) -> float:
+    ordered = np.sort(sizes)
+    return float(1 - tokens.sum() / ordered[np.searchsorted(ordered, tokens)].sum())
+
+
+def _at_head(scored_tokens: int, tokens: int) -> int:
+    return scored_tokens if scored_tokens < _WORTH_SKIPPING * tokens else tokens
+
+
+def _rounded_up(number: float, step: int) -> int:
+    return step * math.ceil(number / step)

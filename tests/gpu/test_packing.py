@@ -1,0 +1,59 @@
+"""Packed chats on a card: replayed in buckets, as eager and as padded steps train."""
+
+import re
+
+import pytest
+import torch
+
+from tests import served
+from tests.gpu.helpers import LOADED, SMALL, assert_replays_follow, needs_two_cards, run
+from tests.runs import curve, launch_many
+from tests.training.test_packing import write_chats
+
+CHATS = {"ctx_len": 40, "batch_size": 3, "max_steps": 3, "valid_fraction": 0.1}
+# With a window that the rows outgrow, and grouped keys.
+MISTRAL = {"intermediate_size": 48, "num_key_value_heads": 2, "sliding_window": 8}
+
+
+@pytest.fixture
+def chats(tmp_path, monkeypatch):
+    monkeypatch.setattr("rwkvtrain.data.packing.MAX_BUCKETS", 3)  # each takes a second to capture
+    return write_chats(tmp_path / "chats.jsonl", 30)
+
+
+def flags_for(case, folder, chats):
+    if case == "Mistral with LoRA":
+        served.write_model(folder / "base", "mistral", **MISTRAL)
+        return LOADED | {"load_model": folder / "base", "tokenizer": "bytes", "lora_rank": 2}
+    if case == "RWKV-7 with a tuned state":
+        base = run(
+            folder / "base", chats, **CHATS, model_type="RWKV-7", device="cpu", kernel="auto"
+        )
+        return LOADED | {"load_model": base.final, "tune_state": True, "grad_cp": True}
+    return {"model_type": case}
+
+
+@pytest.mark.parametrize("case", ["RWKV-4", "RWKV-7 with a tuned state", "Mistral with LoRA"])
+def test_buckets_replay_as_eager_and_padded_steps_train(case, tmp_path, chats, capsys):
+    flags = CHATS | flags_for(case, tmp_path, chats)
+    run(tmp_path / "padded", chats, **flags, packing="off")
+    run(tmp_path / "eager", chats, **flags, packing="on", cuda_graphs="off")
+    run(tmp_path / "replayed", chats, **flags, cuda_graphs="on", signal_at=1)
+    assert re.search("Packing: on.* in [34] shapes.*\n.*graphs: on", capsys.readouterr().out)
+    run(tmp_path / "replayed", chats, **flags, cuda_graphs="on", resume=True)
+    assert_replays_follow(tmp_path / "replayed", tmp_path / "eager")
+    for key in ("loss", "grad_norm", "valid_loss"):
+        expected = pytest.approx(
+            curve(tmp_path / "padded", key), rel=4 * torch.finfo(torch.half).eps
+        )
+        assert curve(tmp_path / "eager", key) == expected
+
+
+@needs_two_cards
+@pytest.mark.parametrize("deepspeed", [None, "zero2"])
+def test_ranks_replay_different_buckets_side_by_side(deepspeed, tmp_path, chats):
+    flags = SMALL | CHATS | {"data_file": chats, "batch_size": 1, "grad_accum": 3, "n_layer": 1}
+    flags |= {"model_type": "GPT", "dropout": 0.1, "deepspeed": deepspeed, "valid_fraction": None}
+    runs = [flags | {"cuda_graphs": x, "proj_dir": tmp_path / x} for x in ("on", "off")]
+    launch_many(2, runs, tmp_path)
+    assert_replays_follow(tmp_path / "on", tmp_path / "off")

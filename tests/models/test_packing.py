@@ -1,0 +1,139 @@
+"""Packed and padded batches agree, for every family and for transformers' architectures."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rwkvtrain
+from rwkvtrain.config.sections import RuntimeConfig
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.packing import Bucket
+from rwkvtrain.data.rows import IGNORE
+from rwkvtrain.engine import packing
+from rwkvtrain.models import adapters, packed_attention
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.objective import NextTokenObjective
+from rwkvtrain.models.spec import Adapter
+from tests import served
+from tests.models.live import live_model
+from tests.models.test_architectures import ARCHITECTURES
+
+CTX_LEN = 20
+FAMILIES = ["RWKV-4", "RWKV-ffnPre", "SpikeGPT", "RWKV-5", "RWKV-6", "RWKV-7"]
+NOT_PACKED = {"bloom", "gemma2"}
+ROWS = st.lists(st.integers(1, CTX_LEN), min_size=1, max_size=4)
+CPU = torch.device("cpu")
+
+
+def rows_of(lengths, seed=0):
+    random, rows = np.random.default_rng(seed), []
+    for length in lengths:
+        inputs, labels = random.integers(256, size=(2, length))
+        labels[: random.integers(length)] = IGNORE
+        rows.append((inputs, labels))
+    return rows
+
+
+def assert_packed_is_padded(model, lengths, spare, device=CPU):
+    rows, objective = rows_of(lengths), NextTokenObjective(model, logit_penalty=0.01)
+    exact = Bucket.exactly(rows)
+    roomy = Bucket(exact.tokens + spare, exact.scored_tokens + spare, len(rows) + 3, CTX_LEN)
+    trained = list(model.trained().values())
+
+    def results(batch):
+        loss = objective(batch.to(device))
+        return [loss.sums, *torch.autograd.grad(loss.total, trained, materialize_grads=True)]
+
+    expected, found = (
+        results(Batch.collate(rows)),
+        results(Batch.pack(rows, roomy if spare else exact)),
+    )
+    floor = 1e-3 * max(float(gradient.norm()) for gradient in expected[1:])
+    for ours, padded in zip(found, expected, strict=True):
+        assert (ours - padded).norm() <= 1e-4 * max(floor, padded.norm())
+
+
+def assert_neighbours_are_unseen(model, lengths, device=CPU):
+    rows, changed = rows_of(lengths), len(lengths) // 2
+    others = [*rows[:changed], rows_of(lengths, seed=1)[changed], *rows[changed + 1 :]]
+    batches = (Batch.pack(x, Bucket.exactly(x)).to(device) for x in (rows, others))
+    logits = (model.logits(x.input_ids, packing=x.packing)[0].split(lengths) for x in batches)
+    for index, (before, after) in enumerate(zip(*logits, strict=True)):
+        if index != changed:
+            assert torch.equal(before, after)
+
+
+@functools.cache
+def model_of(family, tuned_state=False):
+    model = live_model(family)
+    if tuned_state:
+        adapters.attach(model, Adapter("", "", rank=2, alpha=4, targets=(), state=True))
+        for weight in model.trained().values():
+            weight.data.normal_(std=0.3)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "tuned_state"), [*((x, False) for x in FAMILIES), ("RWKV-6", True), ("RWKV-7", True)]
+)
+@settings(max_examples=5)
+@given(lengths=ROWS, spare=st.sampled_from([0, 5, 27]), grad_cp=st.booleans())
+def test_rwkv_and_spikegpt(backend, family, tuned_state, lengths, spare, grad_cp):
+    device = getattr(backend, "device", CPU)
+    model = model_of(family, tuned_state).to(device)
+    model.configure(RuntimeConfig(grad_cp=grad_cp))
+    model.backend = backend
+    assert_packed_is_padded(model, lengths, spare, device)
+    assert_neighbours_are_unseen(model, lengths, device)
+
+
+def transformer(folder, kind, **options):
+    served.write_model(folder, kind, **ARCHITECTURES.get(kind, {}) | options)
+    return rwkvtrain.load_model(folder)
+
+
+def why_check_fails(model):
+    return packing.why_check_fails(model, Settings(precision="fp32"), CTX_LEN, CPU)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_the_architectures_of_transformers(tmp_path, kind):
+    model = transformer(tmp_path, kind)
+    assert bool(model.why_packing_unsupported()) == (kind in NOT_PACKED)
+    assert bool(why_check_fails(model)) == (kind in NOT_PACKED)
+    if kind in NOT_PACKED:
+        return
+
+    @settings(max_examples=4)
+    @given(lengths=ROWS, spare=st.sampled_from([0, 27]), grad_cp=st.booleans())
+    def check(lengths, spare, grad_cp):
+        model.train().configure(RuntimeConfig(grad_cp=grad_cp))
+        with model.library_patches():
+            assert_packed_is_padded(model, [*lengths, CTX_LEN], spare)
+        if kind != "mixtral":  # whose experts' products group the tokens anew
+            assert_neighbours_are_unseen(model, [*lengths, CTX_LEN])
+
+    check()
+
+
+def test_the_check_notices_a_forgotten_window_and_wrong_positions(tmp_path, monkeypatch):
+    windowed, real = transformer(tmp_path / "a", "mistral"), packed_attention._of_one_sequence
+    with monkeypatch.context() as patch:
+        patch.setattr(packed_attention, "_of_one_sequence", lambda *x: real(*x[:-1], None))
+        assert "other results" in why_check_fails(windowed)
+    gpt2 = transformer(tmp_path / "b", "gpt2")
+    gpt2.inner.transformer.wpe.register_forward_pre_hook(
+        lambda _, inputs: torch.arange(inputs[0].shape[1])[None]
+    )
+    assert "other results" in why_check_fails(gpt2)
+
+
+def test_a_hybrid_with_convolutions_is_known_beforehand_and_would_fail_the_check(tmp_path):
+    sizes = {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}
+    model = transformer(tmp_path, "lfm2", intermediate_size=48, **sizes)
+    assert "convolutions" in model.why_packing_unsupported()
+    assert "see each other" in why_check_fails(model)
