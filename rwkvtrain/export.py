@@ -65,16 +65,13 @@ def _write(settings: Settings) -> dict[str, Any]:
 
     real_target = Path(os.path.realpath(target))  # a rename would replace a link, not follow it
     with caller.isolated(), deepspeed_on_cpu():  # transformers imports it, and it would warn
-        stored, export_format = (
-            opening.read_stored(settings.model),
-            export_formats.format_of(target),
-        )
+        stored = opening.read_stored(settings.model)
+        export_format = export_formats.format_of(target)
         contents = _contents_of(stored, settings)
         export_format.check(contents)
         publish = files.publish_folder if export_format.is_folder else files.publish_new_file
-        files.remove_drafts(
-            real_target.parent, glob.escape(real_target.name)
-        )  # of an export that was killed
+        # Those of an export that was killed.
+        files.remove_drafts(real_target.parent, glob.escape(real_target.name))
         with _failures_explained(target), publish(real_target) as draft:
             export_format.write(contents, draft)
             if export_format.is_folder:
@@ -111,7 +108,7 @@ def _contents_of(stored: "StoredModel", settings: Settings) -> "Export":
         raise UserError(f"{stored.name} has no adapter. Leave out --adapter apart.")
     if apart and any(adapter.new_ids for adapter, _ in stacking.stages(stored)):
         raise UserError(
-            f"{stored.name} has added tokens, which its base has no rows for. Leave out "
+            f"{stored.name} has trained rows for some tokens, which are no LoRA. Leave out "
             "--adapter apart, and export it merged."
         )
     if apart and len(stages := stacking.stages(stored)) > 1:
@@ -142,6 +139,8 @@ def _advise(
             f"adapter_config.json names the base by its path here, {adapter.base}. Before you "
             "share the folder, put the base's Hub id there."
         )
+    for part in contents.model.left_out():
+        console.warn(f"The export lacks {part}.")
     if kind != "pth":
         return
     needed = {key: getattr(spec, key) for key in _VARIANT_FLAGS if spec.spiking}

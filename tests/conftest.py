@@ -121,3 +121,11 @@ def cpu_backend():
 @pytest.fixture(params=["reference", "cpu", "cuda"])
 def backend(request):
     return {"reference": Backend, "cpu": cpu_backend, "cuda": cuda_backend}[request.param]()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from tests.hub import in_place_of_the_real_one
+
+    with in_place_of_the_real_one(tmp_path / "hf") as server:
+        yield server

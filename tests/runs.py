@@ -73,8 +73,9 @@ def curve(proj_dir, key="loss"):
 
 
 def final_weights(proj_dir):
-    (path,) = Path(proj_dir).glob("final/*.safetensors")
-    return load_file(path)
+    paths = list(Path(proj_dir).glob("final/*.safetensors"))
+    assert paths
+    return {name: x for path in paths for name, x in load_file(path).items()}
 
 
 def assert_same_bits(first, second):

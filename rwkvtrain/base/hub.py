@@ -5,8 +5,15 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from rwkvtrain.base.errors import UserError, first_line
+
+
+class HubError(UserError):
+    def __init__(self, message: str, status: int | None) -> None:
+        super().__init__(message)
+        self.status = status  # of HTTP; None if the Hub was not reached
 
 
 def split_id(name: str) -> tuple[str, str] | None:
@@ -37,19 +44,37 @@ def download(repository: str, filename: str, flag: str, beside: Path | None = No
             return Path(hf_hub_download(repository, filename, revision=revision))
         except EntryNotFoundError as error:
             # Mirrors answer a plain 404, which the client reports as a network failure.
-            answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-            if any(answer is not None and answer.status_code == 404 for answer in answers):
-                return None
-            raise
+            if _status_of(error) != 404:
+                raise
+    if beside:  # as the client does for the Hub's own answer, so that it is known without a network
+        absent = beside.parents[2] / ".no_exist" / beside.parent.name / filename
+        with suppress(OSError):
+            absent.parent.mkdir(parents=True, exist_ok=True)
+            absent.touch()
+    return None
 
 
 def download_if_offered(
     repository: str, filenames: Iterable[str], beside: Path | None = None
-) -> None:
-    """Files that a model can do without: a node with no network goes on with those that it has."""
-    with suppress(UserError):
-        for filename in filenames:
-            download(repository, filename, "", beside)
+) -> list[str]:
+    """Files that a model may lack. Only a 404 means that it does.
+
+    A node with no network goes on with those that it has, and gets the names of the others.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    revision, unanswered = beside.parent.name if beside else None, list[str]()
+    for filename in filenames:
+        if unanswered and try_to_load_from_cache(repository, filename, revision=revision) is None:
+            unanswered.append(filename)  # without the wait for another time-out
+            continue
+        try:
+            download(repository, filename, filename, beside)
+        except HubError as error:
+            if error.status:
+                raise
+            unanswered.append(filename)
+    return unanswered
 
 
 def download_data(repository: str, filename: str, folder: Path) -> Path:
@@ -71,13 +96,43 @@ def list_files(repository: str, flag: str) -> list[str]:
         return list_repo_files(repository)
 
 
+def cure_for(error: BaseException) -> str:
+    from huggingface_hub import get_token
+    from huggingface_hub.errors import GatedRepoError
+
+    status = _status_of(error)
+    if any(isinstance(x, GatedRepoError) or "gated" in str(x) for x in _causes(error)):
+        log_in = "" if get_token() and status != 401 else ", and run `hf auth login`"
+        return f"It is gated: accept its terms on its page{log_in}."
+    if status == 429:
+        return "The Hub limits your requests. Wait a few minutes; `hf auth login` raises the limit."
+    if status and status >= 500:
+        return "The Hub has a fault. Try again later."
+    if status in (401, 403):
+        return (
+            "Check the name. If it is private, run `hf auth login` with a token that may read it."
+        )
+    return "Check the name; without a network, download it elsewhere and pass its path."
+
+
+def _status_of(error: BaseException) -> int | None:
+    answers: Iterator[Any] = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((answer.status_code for answer in answers if answer is not None), None)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 @contextmanager
 def _explained(repository: str, flag: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise UserError(
+        raise HubError(
             f"{flag}: {repository} is no file or folder here, and the Hub did not supply it "
-            f"({first_line(error, 120)}). Check the name; without a network, download it "
-            "elsewhere and pass its path."
+            f"({first_line(error, 120)}). {cure_for(error)}",
+            _status_of(error),
         ) from None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # How data becomes tokens. A run keeps the version that it began with; see docs/formats.md.
-FIRST_DATA_VERSION, DATA_VERSION = 1, 2
+FIRST_DATA_VERSION, DATA_VERSION = 1, 3
 NF4, DENSE = "nf4", "none"  # the values of --quant
 
 

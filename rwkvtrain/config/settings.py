@@ -44,7 +44,7 @@ class Settings:
     # fmt: off
     data_file: tuple[str, ...] = sources("data",
         "Files, folders, globs, a .bin/.idx prefix, a named set such as wikitext-2:train, or "
-        "hf:OWNER/NAME[:CONFIG[:SPLIT]].",
+        "hf:OWNER/NAME[@REVISION][:CONFIG[:SPLIT]].",
         per_node=True)
     valid_file: tuple[str, ...] = sources("data", "Held-out data, scored during training.",
         per_node=True)
@@ -274,6 +274,9 @@ class Settings:
     system: str | None = flag("conversation", None, str,
         "The system prompt. For generate, it implies --chat.", metavar="TEXT")
 
+    think: str | None = choice("conversation", None, ("on", "off"),
+        "Have a reasoning model think before it answers, or not. For generate, it implies --chat. "
+        "Default: as its template has it.")
     max_new_tokens: int = flag("sampling", 200, integer(), "Tokens to generate at most.")
     temperature: float = flag("sampling", 1.0, number(), "0 takes the likeliest token.",
         metavar="X")
@@ -282,6 +285,10 @@ class Settings:
     top_k: int = flag("sampling", 0, integer(0), "Draw from the N likeliest tokens; 0 is all.")
     repetition_penalty: float = flag("sampling", 1.0, number(positive=True),
         "Above 1, tokens that are in the text already become less likely.", metavar="X")
+    presence_penalty: float = flag("sampling", 0.0, number(least=-100, most=100),
+        "Taken off the logit of each token that has been generated already.", metavar="X")
+    frequency_penalty: float = flag("sampling", 0.0, number(least=-100, most=100),
+        "The same, once for each time that it has been.", metavar="X")
     stop: tuple[str, ...] = flag("sampling", (), values.text,
         "End the text before any of these. In bash, a line break is $'\\n'.",
         metavar="TEXT", many=True)

@@ -80,7 +80,7 @@ def _save(keyword: str, value: object, config: DataConfig) -> Path:
         with tempfile.TemporaryDirectory(prefix=".", suffix=".draft", dir=home) as scratch:
             draft = Path(scratch) / "records.jsonl"
             with draft.open("w", encoding=encoding, errors="backslashreplace") as file:
-                file.writelines(_lines(keyword, records, ascii_only=encoding != "utf-8"))
+                file.writelines(json_lines(keyword, records, ascii_only=encoding != "utf-8"))
             return _publish(draft, home / files.file_sha256(draft)[:32] / draft.name)
     except OSError as error:
         if error.filename and not str(error.filename).startswith(str(home.parent)):
@@ -123,7 +123,7 @@ def _checked(keyword: str, value: object) -> Iterable[Any]:
     )
 
 
-def _lines(keyword: str, records: Iterable[Any], ascii_only: bool) -> Iterator[str]:
+def json_lines(keyword: str, records: Iterable[Any], ascii_only: bool = False) -> Iterator[str]:
     from rwkvtrain.data.readers.records import without_inner_nulls
 
     encoder = json.JSONEncoder(ensure_ascii=ascii_only, default=_plain)

@@ -59,13 +59,14 @@ class RowSample:
     scored_tokens: np.ndarray
     max_length: int  # in all the data
     rows_per_pass: int
+    longest_held_out: int = 0
 
     @classmethod
-    def of(cls, rows: Rows, seed: int) -> "RowSample":
+    def of(cls, rows: Rows, seed: int, longest_held_out: int = 0) -> "RowSample":
         positions = range(min(_SAMPLED_ROWS, _SAMPLED_PASSES * len(rows)))
         counts = [RowCounts.of([rows.row(*x)]) for x in map(Shuffled(rows, seed).locate, positions)]
         _, tokens, scored_tokens = np.array(counts).T
-        return cls(tokens, scored_tokens, rows.max_length, len(rows))
+        return cls(tokens, scored_tokens, rows.max_length, len(rows), longest_held_out)
 
     def steps(self, step_rows: int, grouped: bool) -> np.ndarray:
         """Indices into the sample, with a row for each step. A small sample is repeated."""
@@ -80,6 +81,17 @@ class RowSample:
     def max_tokens(self, batch_size: int, grouped: bool) -> int:
         """What a micro-batch must hold: `batch_size` rows, unless they are unusually long."""
         return max(self.max_length, int(self.tokens[self.steps(batch_size, grouped)].sum(1).max()))
+
+    def usual_rows(self, batch_size: int, step_rows: int, grouped: bool) -> int:
+        """About the `Packer`'s `max_rows`, without the work of planning one."""
+        length = self.tokens.min() if grouped else self.tokens.mean()
+        fitting = math.ceil(self.max_tokens(batch_size, grouped) / length)
+        return min(fitting, _row_limit(batch_size, step_rows))
+
+
+def _row_limit(batch_size: int, step_rows: int) -> int:
+    """Some buffers grow with the rows times the longest, so very short rows fill no batch."""
+    return min(step_rows, max(32, 4 * batch_size))
 
 
 @dataclass(frozen=True)
@@ -136,7 +148,7 @@ def plan_packing(
     in_buckets: bool,
 ) -> Packer:
     """A function of the data and the settings alone, so a resume finds the same shapes."""
-    packer = Packer(sample.max_tokens(batch_size, grouped), max_rows=step_rows)
+    packer = Packer(sample.max_tokens(batch_size, grouped), _row_limit(batch_size, step_rows))
     batches = [
         step[own]
         for step in sample.steps(step_rows, grouped)

@@ -1,12 +1,14 @@
 """Answer the turns of a conversation, in the form that chat data is trained in."""
 
 import bisect
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.readers import versions
 from rwkvtrain.data.readers.messages import ConversationBuilder, Message
 from rwkvtrain.data.readers.read_warnings import ReadWarnings
 from rwkvtrain.data.tokenization import chat
@@ -18,12 +20,19 @@ from rwkvtrain.models.interface import Model
 Messages = Sequence[Mapping[str, Any]]
 
 
+def chat_tokens_for(model: Model, settings: Settings) -> ChatTokens:
+    think, tokenizer = None if settings.think is None else settings.think == "on", model.tokenizer
+    if settings.think and chat.ask("?", tokenizer, True) == chat.ask("?", tokenizer, False):
+        console.warn_once("This model's chat template has no switch, so --think changes nothing.")
+    return ChatTokens(tokenizer, think, versions.reader_of(model.data_version).chat_form)
+
+
 class ChatSession:
     """An answer depends on the messages alone. What earlier calls read only saves time."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings, self._cache = model, settings, PrefixCache(model)
-        self._tokens = ChatTokens(model.tokenizer)
+        self._tokens = chat_tokens_for(model, settings)
         self._given: list[Any] = []  # the last call's messages, which the transcript holds
         self._transcript = ConversationBuilder(WHERE, ReadWarnings())
         self._warned: set[str] = set()
@@ -39,7 +48,7 @@ class ChatSession:
         ends, stops = generation.end_tokens(model) | turn.tokens, turn.texts + settings.stop
         drawn = sampling.sample_tokens(self._cache, prompt, tokenizer.vocab_size, settings)
         text = generation.text_of(self._watched(drawn), prompt, tokenizer, ends, stops)
-        return sampling.stripped(text)
+        return sampling.stripped(itertools.chain([chat.open_thought(prompt, tokenizer)], text))
 
     def _watched(self, drawn: Iterable[int]) -> Iterator[int]:
         self.was_cut = False

@@ -16,8 +16,10 @@ class ChatTokens:
     compared with a whole rendering, and one difference ends the shortcut.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, think: bool | None = None, form: chat.ChatForm = chat.TODAY
+    ) -> None:
+        self._tokenizer, self._think, self._form = tokenizer, think, form
         self._messages: list[Message] = []
         self._tokens: list[int] = []
         self._rendered_whole, self._may_splice = 0, True
@@ -34,7 +36,7 @@ class ChatTokens:
 
     def render(self, messages: list[Message]) -> list[int]:
         self._tokenizer.unseen.clear()
-        return chat.ask(Conversation(messages, WHERE), self._tokenizer)
+        return chat.ask(Conversation(messages, WHERE), self._tokenizer, self._think, self._form)
 
     def _spliced(self, messages: list[Message]) -> list[int] | None:
         known = len(self._messages)

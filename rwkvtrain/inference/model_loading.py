@@ -10,6 +10,7 @@ import torch
 from rwkvtrain.base import caller, console, hardware
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config import flags
+from rwkvtrain.config.sections import DATA_VERSION
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.readers import versions
@@ -134,10 +135,11 @@ def for_inference(settings: Settings) -> tuple[Settings, torch.device, StoredMod
 
 
 def _as_trained(stored: StoredModel, settings: Settings) -> Settings:
-    """A model of the first release never saw BOS here, and had other text held out."""
-    if versions.reader_of(stored.data_version).adds_bos:
+    """A model of an earlier release had other tokens held out, and of the first never saw BOS."""
+    if stored.data_version == DATA_VERSION:
         return settings
-    if stored.tokenizer and stored.tokenizer.start_of_document:
+    saw_bos = versions.reader_of(stored.data_version).adds_bos
+    if stored.tokenizer and stored.tokenizer.start_of_document and not saw_bos:
         stored.tokenizer.start_of_document = ()
         console.say(f"{stored.name} was trained without BOS by an earlier release, so it gets none")
     if not settings.valid_fraction:
@@ -163,5 +165,6 @@ def open_stored(
     )
     # Bound to the vocabulary alone, so that the model does not keep its files mapped.
     vocabulary = opening.vocabulary_of(stored)
+    model.data_version = stored.data_version
     model.find_tokenizer = functools.partial(loading.choose_tokenizer, settings.data, vocabulary)
     return model

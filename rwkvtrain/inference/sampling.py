@@ -20,6 +20,7 @@ class TokenSampler:
     def __init__(self, prompt: list[int], vocab_size: int, settings: Settings) -> None:
         self._settings, self._generator = settings, torch.Generator().manual_seed(settings.seed)
         self._seen = torch.zeros(vocab_size, dtype=torch.bool)
+        self._drawn = torch.zeros(vocab_size, dtype=torch.float64)  # how often
         if settings.repetition_penalty != 1:
             self._seen[list(set(prompt))] = True
 
@@ -28,8 +29,13 @@ class TokenSampler:
         if (penalty := self._settings.repetition_penalty) != 1:
             penalised = torch.where(logits < 0, logits * penalty, logits / penalty)
             logits = torch.where(self._seen[: len(logits)], penalised, logits)
+        presence, frequency = self._settings.presence_penalty, self._settings.frequency_penalty
+        if presence or frequency:
+            drawn = self._drawn[: len(logits)]
+            logits = logits - presence * (drawn > 0) - frequency * drawn
         token = pick(logits, self._settings, self._generator)
         self._seen[token] = True
+        self._drawn[token] += 1
         return token
 
 

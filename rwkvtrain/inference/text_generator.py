@@ -45,7 +45,7 @@ def with_generation(model: Model) -> TextGenerator:
 
 
 def is_chat(settings: Settings) -> bool:
-    return settings.chat or settings.system is not None
+    return settings.chat or settings.system is not None or settings.think is not None
 
 
 def reply(model: Model, prompt: str, settings: Settings) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import AdapterConfig
 from rwkvtrain.models import hub_kernels, new_rows
@@ -30,13 +31,16 @@ def new_adapter(
         alpha=config.alpha,
         targets=config.lora_targets,
         state=config.tune_state,
-        new_tokens=(min(new_ids), len(new_ids)) if new_ids else (),
+        new_tokens=(min(new_ids), max(new_ids) + 1 - min(new_ids)) if new_ids else (),
         deeper_bases=deeper_bases,
     )
 
 
-def attach(model: Model, adapter: Adapter, seed: int = 0) -> None:
-    """Freeze the model, and add weights that change nothing yet."""
+def attach(model: Model, adapter: Adapter, seed: int = 0, stored: Collection[str] = ()) -> None:
+    """Freeze the model, and add weights that change nothing yet.
+
+    If the adapter's weights are `stored` already, their names decide which layers get a LoRA.
+    """
     model.requires_grad_(False)
     if adapter.rank:
         hub_kernels.preload_bitsandbytes()
@@ -44,7 +48,7 @@ def attach(model: Model, adapter: Adapter, seed: int = 0) -> None:
 
         with torch.random.fork_rng(devices=()):
             torch.default_generator.manual_seed(seed)
-            inject_adapter_in_model(lora_config(model, adapter), model.network)
+            inject_adapter_in_model(lora_config(model, adapter, stored), model.network)
     if adapter.state:
         if not family_of(model.spec).has_heads:
             raise UserError(
@@ -84,7 +88,7 @@ def merge(model: Model) -> None:
     model.adapter = None
 
 
-def lora_config(model: Model, adapter: Adapter) -> Any:
+def lora_config(model: Model, adapter: Adapter, stored: Collection[str] = ()) -> Any:
     from peft import LoraConfig
 
     layers = model.linear_layers()
@@ -94,9 +98,28 @@ def lora_config(model: Model, adapter: Adapter) -> Any:
             raise UserError(
                 f"--lora_targets: no layer is called {target}. Choose from {', '.join(known)}."
             )
+    targets = [name for name in layers if f"{name}.lora_A.default.weight" in stored]
+    targets = targets or _new_targets(model, adapter, layers)
     return LoraConfig(
         r=adapter.rank,
         lora_alpha=adapter.alpha,
-        target_modules=list(adapter.targets or layers),
+        target_modules=targets,
         fan_in_fan_out=any(map(is_transposed, layers.values())),
     )
+
+
+def _new_targets(model: Model, adapter: Adapter, layers: Collection[str]) -> list[str]:
+    named = [x for x in layers if any(f".{x}".endswith(f".{target}") for target in adapter.targets)]
+    refused = {name: why for name in named or layers if (why := model.why_no_lora(name))}
+    targets = [name for name in named or layers if name not in refused]
+    if not targets:
+        name, why = next(iter(refused.items()), ("This model", "it has no linear layer"))
+        raise UserError(
+            f"{name} can take no LoRA: {why}. Choose other --lora_targets, or train in full."
+        )
+    kinds: dict[str, dict[str, None]] = {}
+    for name, why in refused.items():
+        kinds.setdefault(why, {})[name.rpartition(".")[2]] = None
+    for why, names in kinds.items():
+        console.say_once(f"No LoRA on {', '.join(names)}: {why}")
+    return targets

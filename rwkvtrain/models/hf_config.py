@@ -13,6 +13,13 @@ from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+# What a model for pictures or sound needs beside its tokenizer.
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 
 Json = dict[str, Any]
 
@@ -37,14 +44,14 @@ def model_config(inner: Any, original: Json, dtype: torch.dtype) -> Json:
     else:
         config = json.loads(inner.config.to_json_string())
     config["architectures"] = [type(inner).__name__]
-    return _with_dtype(config | _rotary_names_of_version_4(config), dtype, always=True)
+    return with_dtype(config | _rotary_names_of_version_4(config), dtype, always=True)
 
 
-def _with_dtype(config: Json, dtype: torch.dtype, always: bool = False) -> Json:
+def with_dtype(config: Json, dtype: torch.dtype, always: bool = False) -> Json:
     names = [name for name in ("torch_dtype", "dtype") if name in config]
     if always and not names:
         names = ["dtype"]
-    parts = {k: _with_dtype(v, dtype) for k, v in config.items() if k == "text_config" and v}
+    parts = {k: with_dtype(v, dtype) for k, v in config.items() if k == "text_config" and v}
     return config | parts | dict.fromkeys(names, str(dtype).removeprefix("torch."))
 
 
@@ -70,7 +77,7 @@ def end_tokens(config: Json) -> list[int]:
 
 def generation_config(original: Json, tokenizer: Tokenizer | None) -> Json:
     """The base's, which then also stops where the training data ended its texts and answers."""
-    if not isinstance(tokenizer, HuggingFaceTokenizer):
+    if not (isinstance(tokenizer, HuggingFaceTokenizer) or (tokenizer and tokenizer.chat_template)):
         return original
     ours = {*chat.turn_stops(tokenizer).tokens, tokenizer.end_of_document}
     known = end_tokens(original)

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from rwkvtrain.base import console, files, hardware
-from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.base.mapped import MappedFiles
-from rwkvtrain.base.patches import replaced
+from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import ModelConfig, RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.models import hf_config, hub_kernels, llama_fusions, packed_attention
+from rwkvtrain.models import (
+    hf_config,
+    hf_loading,
+    hf_trial,
+    hub_kernels,
+    llama_fusions,
+    packed_attention,
+)
 from rwkvtrain.models.family import BlockCost, Family
 from rwkvtrain.models.gpt_kernels import portable_kernels
 from rwkvtrain.models.hf_config import CONFIG, GENERATION_CONFIG
@@ -28,6 +33,7 @@ from rwkvtrain.ops import choice
 from rwkvtrain.ops.backend import Backend, Packing
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # each may be sharded, with an index
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by model and transformers version
 
 GPT_FAMILY = Family(
@@ -60,7 +66,25 @@ class HuggingFaceModel(Model):
             names, text = ("bos_token_id", "eos_token_id"), inner.config.get_text_config()
             self._generation_config = {name: getattr(text, name, None) for name in names}
         self.end_tokens = frozenset(hf_config.end_tokens(self._generation_config))
-        self.has_linear_head = inner.device.type == "meta" or _has_linear_head(inner.eval())
+        self._processor_files = {
+            name: (folder / name).read_bytes()
+            for name in hf_config.PROCESSOR_FILES
+            if folder and (folder / name).is_file() and not self._is_unwrapped
+        }
+        self._trial = (
+            hf_trial.Trial() if inner.device.type == "meta" else hf_trial.run(inner.eval())
+        )
+        self.has_linear_head = self._trial.has_linear_head
+        if not self.has_linear_head:
+            console.say_once(
+                "This model alters its logits, so the loss holds a whole batch of them"
+            )
+        for name in self._parts_without_text():
+            inner.get_submodule(name).requires_grad_(False)
+        # As they came: an engine may round them, and transformers wants them back.
+        state = inner.state_dict(keep_vars=True)
+        trained = {x.data_ptr() for x in state.values() if x.requires_grad}
+        self._fixed = {name: x.detach() for name, x in state.items() if x.data_ptr() not in trained}
         text_config = inner.config.get_text_config()
         self.attention_heads = getattr(text_config, "num_attention_heads", 0)
         self.has_fused_attention = text_config._attn_implementation != "eager"
@@ -69,12 +93,11 @@ class HuggingFaceModel(Model):
     @classmethod
     def from_folder(cls, spec: ModelSpec, folder: Path) -> "HuggingFaceModel":
         """In the files' own type, and mapped from them."""
-        from transformers import AutoModelForCausalLM
-
-        with _explained(folder), hub_kernels.downloads_refused():
-            inner, found = AutoModelForCausalLM.from_pretrained(
+        with hf_loading.explained(folder), hub_kernels.downloads_refused():
+            config = hf_loading.config_in(folder)
+            inner, found = hf_loading.auto_class(config).from_pretrained(
                 folder,
-                config=_config_in(folder),
+                config=config,
                 dtype="auto",
                 trust_remote_code=False,
                 use_kernels=False,
@@ -85,16 +108,22 @@ class HuggingFaceModel(Model):
                 f"{folder} lacks weights: {', '.join(missing[:4])} ({len(missing)} in all). Use a "
                 "complete causal language model."
             )
-        return cls(spec, inner, folder)
+        with hf_loading.explained(folder):
+            model = cls(spec, inner, folder)
+        if not model._trial.is_causal:
+            raise UserError(
+                f"{folder} is not a causal language model: its tokens see those after them, so it "
+                "would learn to copy. Use a model that was trained to predict the next token."
+            )
+        return model
 
     @classmethod
     def from_config(cls, spec: ModelSpec, folder: Path) -> "HuggingFaceModel":
         """Without its weights; for the meta device."""
-        from transformers import AutoModelForCausalLM
-
-        with _explained(folder), hub_kernels.downloads_refused():
-            config = _config_in(folder)
-            return cls(spec, AutoModelForCausalLM.from_config(config, trust_remote_code=False))
+        with hf_loading.explained(folder), hub_kernels.downloads_refused():
+            config = hf_loading.config_in(folder)
+            inner = hf_loading.auto_class(config).from_config(config, trust_remote_code=False)
+            return cls(spec, inner)
 
     @classmethod
     def from_scratch(cls, spec: ModelSpec, asked: ModelConfig) -> "HuggingFaceModel":
@@ -126,6 +155,54 @@ class HuggingFaceModel(Model):
     def embedding(self) -> nn.Embedding:
         return self.inner.get_input_embeddings()
 
+    @property
+    def _is_unwrapped(self) -> bool:
+        """Whether transformers has taken only the language model out of a larger one."""
+        return (
+            "text_config" in self._config
+            and self.inner.config is self.inner.config.get_text_config()
+        )
+
+    def _parts_without_text(self) -> list[str]:
+        """Such as a vision tower: the parts beside the language model that a text never reaches."""
+        if self.inner.config is self.inner.config.get_text_config():
+            return []
+        parts = {name: part for name, part in self.inner.named_modules() if name.count(".") <= 1}
+        idle = [
+            name
+            for name, part in parts.items()
+            if all(inner in self._trial.idle for inner, _ in part.named_modules(prefix=name))
+            and any(weight is not self.embedding.weight for weight in part.parameters())
+        ]
+        return [name for name in idle if name.rpartition(".")[0] not in idle]
+
+    def left_out(self) -> list[str]:
+        if not self._is_unwrapped:
+            return []
+        parts = [key.removesuffix("_config") for key in self._config if key.endswith("_config")]
+        others = " and ".join(part for part in parts if part != "text") or "other"
+        return [f"the base's {others} weights: only its language model is loaded"]
+
+    def not_trained(self) -> list[str]:
+        found = [f"{name}, which no text reaches" for name in self._parts_without_text()]
+        experts = [
+            x for name, x in self.inner.named_parameters() if "experts" in name and x.ndim == 3
+        ]
+        if frozen := sum(x.numel() for x in experts if not x.requires_grad):
+            found.append(f"the experts ({frozen:,} weights), which are fused and take no LoRA")
+        if getattr(self.inner.config.get_text_config(), "router_aux_loss_coef", None):
+            found.append("the routers' balance: their auxiliary loss is not added")
+        return found
+
+    def why_no_lora(self, name: str) -> str | None:
+        if self.inner.config.model_type in _MAMBA_TYPES and name.endswith(".out_proj"):
+            return "peft allows none on it, since Mamba's kernels read its weight directly"
+        if name in self._trial.giving_more:
+            return "it is more than a matrix product"
+        if name in self._trial.idle and "expert" not in name:  # few experts get the trial's tokens
+            return "no text passes through it, or the model reads its weight directly"
+        return None
+
     def set_spec(self, spec: ModelSpec) -> None:
         super().set_spec(spec)
         self.inner.config.get_text_config().vocab_size = spec.vocab_size
@@ -151,7 +228,7 @@ class HuggingFaceModel(Model):
         if runtime.grad_cp:
             enable = getattr(self.inner, "activation_checkpointing_enable", None)  # the newer name
             options = {"use_reentrant": False, "preserve_rng_state": bool(runtime.dropout)}
-            with _explained("--grad_cp"):
+            with hf_loading.explained("--grad_cp"):
                 (enable or self.inner.gradient_checkpointing_enable)(options)
 
     def fuse(self, backend: Backend, device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -184,6 +261,7 @@ class HuggingFaceModel(Model):
             raise UserError("--compile finds no list of blocks in this model. Drop it.")
         for block in blocks:
             block.forward = torch.compile(block.forward)
+        self.is_compiled = True
 
     def is_matmul_weight(self, name: str) -> bool:
         # The routers of a mixture of experts often leave autocast, and work in fp32.
@@ -227,6 +305,11 @@ class HuggingFaceModel(Model):
         files.write_json(folder / CONFIG, hf_config.model_config(self.inner, self._config, dtype))
         generation = hf_config.generation_config(self._generation_config, tokenizer)
         files.write_json(folder / GENERATION_CONFIG, generation)
+        for name, content in self._processor_files.items():
+            (folder / name).write_bytes(content)
+
+    def fixed_tensors(self) -> dict[str, Tensor]:
+        return self._fixed
 
     def write_index(self, folder: Path, shards: dict[str, Any]) -> None:
         """With this and the configs, `from_pretrained` opens our folders too."""
@@ -264,29 +347,21 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def _config_in(folder: Path) -> Any:
-    from transformers import AutoConfig
-
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    hub_kernels.keep_to_torch(config)
-    return config
-
-
 def spec_of(name: str, folder: Path) -> ModelSpec:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+    with hf_loading.explained(name):
+        config = hf_loading.config_in(folder)
+        hf_loading.check(name, config)
+        return _sizes_in(config)
 
-    with _explained(name):
-        config = _config_in(folder)
-    masked = any("MaskedLM" in found for found in config.architectures or ())
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or masked:
-        raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
+
+def _sizes_in(config: Any) -> ModelSpec:
     text = config.get_text_config()
     return ModelSpec(
         family=GPT,
         n_layer=text.num_hidden_layers,
         n_embd=text.hidden_size,
         vocab_size=text.vocab_size,
-        positions=getattr(text, "max_position_embeddings", None) or 0,
+        positions=max(0, getattr(text, "max_position_embeddings", None) or 0),
     )
 
 
@@ -294,70 +369,8 @@ def default_window(spec: ModelSpec) -> int:
     return min(1024, spec.positions or 1024)
 
 
-@torch.no_grad()
-def _has_linear_head(inner: Any) -> bool:
-    """Plant large logits in the head's place, and see whether the model alters them."""
-    head, tokens, seen = inner.get_output_embeddings(), torch.arange(2)[None], []
-
-    def plant(_: object, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        seen.extend(
-            [inputs[0], torch.linspace(-200, 200, output.numel()).view_as(output).to(output)]
-        )
-        return seen[1].clone()
-
-    if not isinstance(head, nn.Linear) or inner.base_model is inner:
-        return False
-    with _pages_released(inner):
-        with head.register_forward_hook(plant):
-            logits = inner(input_ids=tokens, use_cache=False).logits
-        hidden = inner.base_model(input_ids=tokens, use_cache=False)[0]
-    plain = (
-        len(seen) == 2 and torch.equal(seen[0], hidden) and torch.equal(seen[1].to(logits), logits)
-    )
-    if not plain:
-        console.say("This model alters its logits, so the loss holds a whole batch of them at once")
-    return plain
-
-
-@contextmanager
-def _pages_released(inner: nn.Module) -> Iterator[None]:
-    """A forward reads every weight, and the host may have no room for them all."""
-    mapped = MappedFiles()
-
-    def release(layer: nn.Module, *_: object) -> None:
-        for weight in layer.parameters(recurse=False):
-            mapped.release(weight)
-
-    with ExitStack() as stack:
-        for layer in inner.modules():
-            stack.enter_context(layer.register_forward_hook(release))
-        yield
-
-
 def _copied(cache: Any) -> Any:
     """A deep copy that shares the tensors of an attention cache, which are never overwritten."""
     layers = getattr(cache, "layers", ())
     tensors = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
     return copy.deepcopy(cache, {id(tensor): tensor for tensor in tensors})
-
-
-@contextmanager
-def without_progress_bars() -> Iterator[None]:
-    from transformers.utils import logging
-
-    with replaced(logging, "_tqdm_active", False):  # its own switch also changes the Hub's bars
-        yield
-
-
-@contextmanager
-def _explained(name: object) -> Iterator[None]:
-    try:
-        with without_progress_bars():
-            yield
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # transformers raises all kinds
-        raise UserError(
-            f"{name} does not work with transformers ({first_line(error, 200)}). Check that its "
-            "files are whole. Models that bring their own code are never run."
-        ) from None

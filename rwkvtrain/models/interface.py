@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.config.sections import RuntimeConfig
+from rwkvtrain.config.sections import DATA_VERSION, RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.layers import Compute
 from rwkvtrain.models.linear import is_linear, is_low_rank
@@ -43,8 +43,10 @@ class Model(nn.Module, ABC):
     attention_heads, has_fused_attention = 0, True
     end_tokens: frozenset[int] = frozenset()  # those at which its authors stop generating
     ops_in_use = OpsInUse()
+    data_version = DATA_VERSION  # of the data that it was trained on here
     # Our own kernels' self-check covers packing. Other code has to be tried; see engine/packing.py.
     needs_packing_check = False
+    is_compiled = False
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -93,6 +95,22 @@ class Model(nn.Module, ABC):
     def write_configs(self, folder: Path, dtype: torch.dtype, tokenizer: Tokenizer | None) -> None:
         """Whatever else a folder of its weights needs, to be opened again."""
 
+    def fixed_tensors(self) -> dict[str, Tensor]:
+        """What a whole model's files hold besides the trained weights, such as buffers."""
+        return {}
+
+    def left_out(self) -> list[str]:
+        """The parts of its files that were not loaded, for a message."""
+        return []
+
+    def not_trained(self) -> list[str]:
+        """What a user would expect a run to train, and it will not."""
+        return []
+
+    def why_no_lora(self, name: str) -> str | None:
+        """For one of `linear_layers`."""
+        return None
+
     def write_index(self, folder: Path, shards: dict[str, Any]) -> None:
         """Likewise, if the weights are in several files."""
 
@@ -128,7 +146,8 @@ class Model(nn.Module, ABC):
             return None
         seeds = seeds.to(device, non_blocking=True)
         for index, dropout in enumerate(self._lora_dropouts, self.spec.n_layer):
-            dropout.reseed(backend, seeds[index])
+            # torch.compile cannot trace a kernel's launch. The reference draws the same mask.
+            dropout.reseed(Backend() if self.is_compiled else backend, seeds[index])
         return seeds
 
     def cast(self, device: torch.device, dtype: torch.dtype) -> Self:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from rwkvtrain.base.errors import UserError
 from rwkvtrain.models.interface import Model
 
 
@@ -32,6 +33,22 @@ def _tables(model: Model) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
     return found
 
 
+def check_extensible(model: Model) -> None:
+    ours = {model.embedding, model.head}
+    for name, layer in model.network.named_modules():
+        is_by_token = isinstance(layer, nn.Embedding) and len(layer.weight) >= model.spec.vocab_size
+        if (
+            is_by_token
+            and layer not in ours
+            and "token" in name
+            and layer.weight is not model.embedding.weight
+        ):
+            raise UserError(
+                f"--add_tokens does not work for {model.architecture}, which has a further table "
+                f"with a row for each token ({name}). Drop the flag."
+            )
+
+
 @torch.no_grad()
 def grow(model: Model, size: int) -> None:
     """A model with spare rows may be large enough already."""
@@ -47,6 +64,7 @@ def grow(model: Model, size: int) -> None:
 @torch.no_grad()
 def add(model: Model, pieces: Mapping[int, Sequence[int]]) -> None:
     """Each new token's rows start as the mean of the `pieces` that it replaces."""
+    check_extensible(model)
     grow(model, max(pieces) + 1)
     for table in _tables(model):
         # A copy in fp32: the table may be mapped from a file, and would round the means.

@@ -18,6 +18,10 @@ from torch.autograd.function import once_differentiable
 from rwkvtrain.base import hardware
 from rwkvtrain.ops.backend import Packing
 
+# With `cu_seqlens`, the kernel's forward and backward take their masks from different offsets.
+WHY_NO_DROPOUT = (
+    "on a GPU, torch's attention for packed examples gives wrong gradients with --dropout"
+)
 _CAUSAL = 1  # the kernel's `custom_mask_type`
 _UNSUPPORTED_OPTIONS = ("position_bias", "softcap", "s_aux")
 
@@ -105,6 +109,8 @@ def _packed_attention(
         each = zip(*(x.split(lengths, dim=2) for x in (query, key, value)), strict=True)
         outputs = [_of_one_sequence(q, k, v, dropout, scaling, window) for q, k, v in each]
         return torch.cat(outputs, dim=1)
+    if dropout:
+        raise NotImplementedError(WHY_NO_DROPOUT)
     # The kernel needs a key head for each query head.
     groups = query.shape[1] // key.shape[1]
     key, value = (
@@ -112,7 +118,10 @@ def _packed_attention(
         for x in (key, value)
     )
     inputs = (x.contiguous() for x in (query.transpose(1, 2), key, value))
-    return _VarlenAttention.apply(*inputs, cu_seq_lens_q, max_length_q, dropout, scaling, window)
+    attend = _VarlenAttention.apply
+    if torch.compiler.is_compiling():  # torch cannot trace this kernel's backward
+        attend = torch.compiler.disable(attend)
+    return attend(*inputs, cu_seq_lens_q, max_length_q, scaling, window)
 
 
 def _of_one_sequence(
@@ -147,15 +156,14 @@ class _VarlenAttention(torch.autograd.Function):
         value: Tensor,
         cu_seqlens: Tensor,
         max_seqlen: int,
-        dropout: float,
         scale: float | None,
         window: int | None,
     ) -> Tensor:
-        ctx.max_seqlen, ctx.dropout = max_seqlen, dropout
+        ctx.max_seqlen = max_seqlen
         ctx.options = {"scale": scale, "window_size": window}
         layout = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
         output, logsumexp, seed, offset, *_ = torch.ops.aten._efficient_attention_forward(
-            query, key, value, None, *layout, dropout, _CAUSAL, True, **ctx.options
+            query, key, value, None, *layout, 0.0, _CAUSAL, True, **ctx.options
         )
         ctx.save_for_backward(query, key, value, cu_seqlens, output, logsumexp, seed, offset)
         return output
@@ -166,8 +174,8 @@ class _VarlenAttention(torch.autograd.Function):
         query, key, value, cu_seqlens, output, logsumexp, seed, offset = ctx.saved_tensors
         forward = query, key, value, None, output
         layout = cu_seqlens, cu_seqlens, ctx.max_seqlen, ctx.max_seqlen
-        dropout = ctx.dropout, seed, offset
+        dropout = 0.0, seed, offset
         *grads, _ = torch.ops.aten._efficient_attention_backward(
             grad.contiguous(), *forward, *layout, logsumexp, *dropout, _CAUSAL, False, **ctx.options
         )
-        return *grads, None, None, None, None, None
+        return *grads, None, None, None, None

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import ModelConfig
@@ -28,6 +29,8 @@ class ModelSpec:
     ranks: tuple[int, ...] = ()  # RWKV-6: of mix and decay. RWKV-7: of w, a, v and g.
     tuned_state: bool = False
     positions: int = 0  # the longest window that a GPT-style model takes; 0 is any
+    # Of an RWKV-7 that came in the RWKV organisation's layout: its `config` and its `origin`.
+    official: dict[str, Any] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ranks", tuple(self.ranks))  # JSON gives a list

@@ -5,7 +5,7 @@
     logits = head(ln_out(x))
 
 **A mixer that ends in a plain addition leaves it undone.** It returns both terms as a `Residual`,
-and the next layer norm's kernel does the addition and the dropout, in the pass that it makes anyway.
+and the next layer norm's kernel does the addition and the dropout, in a pass that it makes anyway.
 Gated and spiking mixers add in their own last kernel.
 """
 

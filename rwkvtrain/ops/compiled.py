@@ -89,7 +89,7 @@ class CompiledBackend(Backend, ABC):
         return self._glue(op)(self, op, x, cos, sin)[0]
 
     def slots(self, op: Op, sequence: Tensor, run_length: int) -> int:
-        """The rows of a buffer with one for each `run_length` tokens. See cuda/shared/sequence.h."""
+        """The rows of a buffer with one per `run_length` tokens. See cuda/shared/sequence.h."""
         batch, time = self.sequences_in(op, sequence)
         if self.packing and op.state_rows:
             return sequence.shape[1] // run_length + batch

@@ -13,7 +13,7 @@ from rwkvtrain.engine.capture import why_graphs_unsupported
 from rwkvtrain.engine.packing import why_packing_unsupported
 from rwkvtrain.engine.zero_config import EngineConfig, automatic_bucket, default_grad_accum_dtype
 from rwkvtrain.engine.zero_json import ACCUMULATION_BYTES
-from rwkvtrain.models import nf4
+from rwkvtrain.models import nf4, packed_attention
 from rwkvtrain.models.loss import chunk_size
 from rwkvtrain.planning.cards import Card
 from rwkvtrain.planning.workload import Workload
@@ -49,6 +49,7 @@ _HOST_LINK, _HOST_UPDATES = 10e9, 1e9  # under offload: bytes and parameters per
 _RECURRENCE_STEP_SECONDS, _TILED_STEP_SECONDS = 3.7e-6, 0.3e-6
 _LAUNCHES_OF_ZERO = 300  # for each step, outside any graph
 _TRAFFIC_PER_SAVED_BYTE = 6
+_STEPS_BETWEEN_SAVED_STATES = 8
 _REPLAYED_LAUNCH_SECONDS = 2e-6
 
 
@@ -109,22 +110,29 @@ class Costs:
     def why_padded(self) -> str | None:
         """None if the rows are packed, or all of one length."""
         of_the_model = self.work.why_packing_unsupported
+        if self.settings.dropout and self.work.attention_heads and self.setup.card.capability:
+            of_the_model = of_the_model or packed_attention.WHY_NO_DROPOUT
         return why_packing_unsupported(self.settings, of_the_model) if self.sample else None
 
     @property
     def packer(self) -> Packer | None:
         if not self.sample or self.why_padded:
             return None
-        settings, processes = self.settings, self.setup.processes
+        settings = self.settings
         return plan_packing(
             self.sample,
             settings.batch_size,
-            settings.windows_per_step(processes),
-            processes,
+            self._step_rows,
+            self.setup.processes,
             grouped=settings.group_by_length,
             # Also without graphs: the allocator would cache memory for ever new shapes.
             in_buckets=self.setup.card.capability is not None,
         )
+
+    @property
+    def _step_rows(self) -> int:
+        """While the batch is searched for, --grad_accum does not give the global batch yet."""
+        return self.settings.global_batch or self.settings.windows_per_step(self.setup.processes)
 
     @property
     def max_length(self) -> int:
@@ -174,9 +182,7 @@ class Costs:
 
     def _scratch_outside_graphs(self) -> float:
         """Without graphs, updates and validations work in what backward has freed."""
-        scoring = max(
-            self._tokens_at_once * self.activation_bytes_per_token_and_block(), self._loss()
-        )
+        scoring = max(self._most_tokens * self.activation_bytes_per_token_and_block(), self._loss())
         if not self.setup.zero_stage or self._optimizer_on_host:
             return scoring
         # ZeRO concatenates its shard of the gradient and casts it to fp32. One such copy may be
@@ -280,6 +286,30 @@ class Costs:
         return settings.batch_size * min(self.max_length, settings.segment_len or self.max_length)
 
     @property
+    def _most_tokens(self) -> int:
+        """A held-out row may be longer than a whole batch of training."""
+        return max(self._tokens_at_once, self.sample.longest_held_out if self.sample else 0)
+
+    def _bytes_per_sequence_slot(self) -> float:
+        """Some buffers give each sequence of a packed batch room for the longest."""
+        spec = self.work.spec
+        if spec.spiking:  # two layers of neurons in each block save their membranes
+            return 4 * spec.n_embd * 2 * spec.n_layer / _STEPS_BETWEEN_SAVED_STATES
+        if self.work.attention_heads:  # the workspace of attention's backward
+            return 4 * spec.n_embd
+        is_tiled = spec.head_size == 64 and (self.setup.card.capability or (0, 0)) >= (7, 0)
+        return 0 if is_tiled else 4 * spec.n_embd * spec.head_size / _STEPS_BETWEEN_SAVED_STATES
+
+    def _spare_sequence_slots(self) -> int:
+        if not self.sample or self.why_padded or not self.setup.card.capability:
+            return 0
+        settings = self.settings
+        rows = self.sample.usual_rows(
+            settings.batch_size, self._step_rows, settings.group_by_length
+        )
+        return max(0, rows * self.max_length - self._tokens_at_once)
+
+    @property
     def _residual_itemsize(self) -> int:
         """Our own models keep the residual stream in fp32. A transformer's is as its embedding."""
         in_16_bits = self.work.attention_heads and (self.setup.zero_stage or self.work.is_adapted)
@@ -297,10 +327,11 @@ class Costs:
         segments = max(1, self.max_length / (settings.segment_len or self.max_length))
         states = 4 * spec.n_layer * spec.n_embd * (5 + spec.head_size) * settings.batch_size
         # Backward needs about another block's worth to work in.
-        return self._tokens_at_once * (saved + block) + segments * states
+        by_sequence = self._spare_sequence_slots() * self._bytes_per_sequence_slot()
+        return self._tokens_at_once * (saved + block) + segments * states + by_sequence
 
     def _loss(self) -> float:
-        spec, tokens = self.work.spec, self._tokens_at_once
+        spec, tokens = self.work.spec, self._most_tokens
         if not self.work.has_linear_head:
             return 14 * tokens * spec.vocab_size
         rows = min(tokens, chunk_size(tokens, spec.vocab_size))

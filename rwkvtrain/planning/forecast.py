@@ -44,12 +44,13 @@ class DataSize:
                 data.source_names, rows.probabilities, rows.sources, strict=True
             ):
                 sources.append(SourceSize(name, float(probability), len(own)))
+        held_out = max((own.max_length for own in (data.valid, data.test) if own), default=0)
         return cls(
             windows=len(rows),
             tokens_per_window=rows.tokens_per_row,
             valid_windows=len(data.valid or ()),
             test_windows=len(data.test or ()),
-            sample=RowSample.of(rows, seed) if differ_in_length(rows) else None,
+            sample=RowSample.of(rows, seed, held_out) if differ_in_length(rows) else None,
             sources=tuple(sources),
         )
 

@@ -30,9 +30,10 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.base import Engine, LossScale
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.io import weights
+from rwkvtrain.models.io import tensor_files, weights
 
 FORMAT = 4
+_FIXED = "fixed.safetensors"
 SHARD_BYTES = 2 << 30
 
 
@@ -224,8 +225,17 @@ class CheckpointWriter:
     def _write_model(
         self, draft: Path, tensors: Iterator[Tensor], shard_bytes: float, step: int
     ) -> None:
-        stem = "adapter" if self.model.adapter else "model"
-        shards = _write_shards(draft, stem, self.engine.shapes, tensors, shard_bytes)
+        fixed = {} if self.model.adapter else self.model.fixed_tensors()
+        # transformers would open a lone model.safetensors, and look at no index beside it.
+        stem = "adapter" if self.model.adapter else "trained" if fixed else "model"
+        shards: dict[str, Any] = _write_shards(
+            draft, stem, self.engine.shapes, tensors, shard_bytes
+        )
+        if fixed:
+            shards[_FIXED] = {
+                name: x.to("cpu", copy=True).contiguous() for name, x in fixed.items()
+            }
+            tensor_files.write_safetensors(draft / _FIXED, shards[_FIXED], {})
         weights.write_record(
             draft,
             self.model,

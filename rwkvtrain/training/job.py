@@ -25,7 +25,7 @@ from rwkvtrain.engine.prefetch import Prefetcher
 from rwkvtrain.engine.rendezvous import Rendezvous
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.inference import model_loading
-from rwkvtrain.models import adapters, building, lora, new_rows, nf4, quantization
+from rwkvtrain.models import adapters, building, end_marks, lora, new_rows, nf4, quantization
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening
@@ -40,6 +40,8 @@ from rwkvtrain.planning.workload import Workload
 from rwkvtrain.training import inputs, limits, resolve, resume
 from rwkvtrain.training.checkpoint import Checkpoint, Progress, RunIdentity
 from rwkvtrain.training.resolve import Outline, Resolved, Sizes
+
+_MAX_ROWS_FOR_MARKS = 1024  # an adapter holds one stretch of rows, so also all between two marks
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,10 @@ class ThisMachine:
         with memory_explained(settings):
             self.model = self._load_model(settings, bool(start) or self.continues_adapter)
         console.say(f"Model: {opening.describe(self.model)}; {self.tokenizer.kind} tokenizer")
+        for part in self.model.left_out():
+            console.warn(f"This run and its exports will lack {part}.")
+        for part in self.model.not_trained():
+            console.say(f"Not trained: {part}")
         self._rendezvous.agree(self._inputs_by_name(settings, start))
         return Sizes(
             DataSize.of(self.data, settings.seed),
@@ -152,12 +158,32 @@ class ThisMachine:
         if new_tokens:
             new_rows.add(model, new_tokens)
         if not has_its_adapter and settings.adapting.wanted:
-            adapter = adapters.new_adapter(settings.adapting, stored.lineage, new_tokens)
+            trained_rows = [*new_tokens, *self._untrained_marks(model, settings)]
+            adapter = adapters.new_adapter(settings.adapting, stored.lineage, trained_rows)
             adapters.attach(model, adapter, settings.seed)
         if settings.quant == NF4 and model.adapter:
             quantization.quantize(model, self.device)
             model.adapter = dataclasses.replace(model.adapter, quant=NF4)
         return model
+
+    def _untrained_marks(self, model: Model, settings: Settings) -> list[int]:
+        """Those whose rows have to train beside a LoRA, or the model could not end its answers."""
+        if not (example := self.data.first_chat):
+            return []
+        marks = end_marks.untrained(model, self.tokenizer, example[0].tolist())
+        if not (marks := [token for token in marks if token not in self.vocabulary.pieces]):
+            return []
+        names, all_rows = self.tokenizer.decode(marks), [*marks, *self.vocabulary.pieces]
+        if settings.lora_rank and max(all_rows) - min(all_rows) < _MAX_ROWS_FOR_MARKS + len(
+            all_rows
+        ):
+            console.say(f"The base never learned {names}, so their rows train beside the LoRA")
+            return marks
+        console.warn(
+            f"The base never learned {names}, and this adapter cannot teach it to end its answers "
+            "so. Start from a model that was tuned for chat, or train in full."
+        )
+        return []
 
     def _inputs_by_name(self, settings: Settings, start: Checkpoint | None) -> dict[str, str]:
         """What all processes must have in common."""

@@ -17,7 +17,7 @@ from rwkvtrain.config.learning_rates import default_lr_final, finetuning_lr
 from rwkvtrain.config.schedule import NEW_RUN
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.data import loading
-from rwkvtrain.data.readers import hub_sets, named
+from rwkvtrain.data.readers import hub_sets, named, versions
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.inference import model_loading
@@ -197,14 +197,14 @@ def _with_absolute_paths(settings: Settings, engine: EngineConfig) -> Settings:
         names.append("tokenizer")
     paths: dict[str, Any] = {"deepspeed": address(engine.name) if engine.name else None}
     paths |= {name: address(value) for name in names if (value := getattr(settings, name))}
-    paths |= {
-        flag: tuple(map(_absolute_source, getattr(settings, flag))) for flag in loading.SPLITS
-    }
+    for flag, split in loading.SPLITS.items():
+        paths[flag] = tuple(_absolute_source(x, split, settings) for x in getattr(settings, flag))
     return dataclasses.replace(settings, **paths)
 
 
-def _absolute_source(word: str) -> str:
+def _absolute_source(word: str, split: str, settings: Settings) -> str:
     path = Path(word).expanduser()
     is_named = not path.is_file() and named.parse(word, "train")
-    is_on_the_hub = not path.exists() and word.startswith(hub_sets.PREFIX)
-    return word if is_named or is_on_the_hub else str(path.absolute())
+    if not path.exists() and word.startswith(hub_sets.PREFIX):
+        return versions.reader_of(settings.data_version).pinned(word, split, settings.cache)
+    return word if is_named else str(path.absolute())

@@ -19,8 +19,11 @@ from rwkvtrain.config.schedule import CurvePoint, Schedule, Start, largest_divis
 from rwkvtrain.config.sections import DATA_VERSION, DENSE
 from rwkvtrain.config.settings import AUTO_BATCH, FLAGS, Settings
 from rwkvtrain.data import loading
+from rwkvtrain.data.readers import versions
 from rwkvtrain.data.tokenization import added_tokens, vocabulary
+from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.data.tokenization.world import WorldTokenizer
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.stored import StoredModel
 from rwkvtrain.models.spec import ModelSpec, default_head_size
@@ -48,7 +51,7 @@ def over_saved(arguments: Arguments, start: Checkpoint) -> Settings:
     if start.identity.data_version != DATA_VERSION:
         console.say(
             "This run began under an earlier release, and goes on reading its data as it did then. "
-            "Newer runs read differently: they add BOS, and use more fields of a chat."
+            f"Newer runs {versions.reader_of(start.identity.data_version).what_changed}."
         )
     inherited = (settings.given - asked.given) & {*of_the_run, "base_model"}
     return dataclasses.replace(
@@ -143,6 +146,8 @@ def check_tokenizer(settings: Settings, own: Tokenizer, start: Checkpoint) -> No
         named = vocabulary.load(name)
         if added := settings.add_tokens or saved.add_tokens:
             named = added_tokens.extend(named, added).tokenizer
+        if isinstance(own, HuggingFaceTokenizer) and named.kind == WorldTokenizer.kind:
+            own = WorldTokenizer.in_place_of(own) or own  # earlier releases did not recognise it
         same = (named.fingerprint, named.chat_template) == (own.fingerprint, own.chat_template)
     except UserError:  # its file is no longer needed, so it may be gone
         same = Path(name).name == Path(saved.tokenizer or "").name

@@ -236,6 +236,8 @@ class Trainer:
         engine = self.engine
         with console.progress(f"Scoring {label}", min(len(rows), max_rows or len(rows))) as advance:
             size, packer = self.settings.batch_size, self.prefetcher.sampler.packer
+            if not packer:  # the memory was planned for the rows of training, which may be shorter
+                size = max(1, min(size, size * self.data.rows.max_length // rows.max_length))
             local = score_shard(
                 rows, engine.eval_step, size, engine.world, packer, max_rows, advance
             )

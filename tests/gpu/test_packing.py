@@ -53,7 +53,12 @@ def test_buckets_replay_as_eager_and_padded_steps_train(case, tmp_path, chats, c
 @pytest.mark.parametrize("deepspeed", [None, "zero2"])
 def test_ranks_replay_different_buckets_side_by_side(deepspeed, tmp_path, chats):
     flags = SMALL | CHATS | {"data_file": chats, "batch_size": 1, "grad_accum": 3, "n_layer": 1}
-    flags |= {"model_type": "GPT", "dropout": 0.1, "deepspeed": deepspeed, "valid_fraction": None}
+    flags |= {"model_type": "GPT", "deepspeed": deepspeed, "valid_fraction": None}
     runs = [flags | {"cuda_graphs": x, "proj_dir": tmp_path / x} for x in ("on", "off")]
     launch_many(2, runs, tmp_path)
     assert_replays_follow(tmp_path / "on", tmp_path / "off")
+
+
+def test_a_transformer_with_dropout_is_padded(tmp_path, chats, capsys):
+    run(tmp_path, chats, **CHATS | {"model_type": "GPT", "dropout": 0.1, "max_steps": 1})
+    assert "Packing: off; on a GPU, torch's attention" in capsys.readouterr().out

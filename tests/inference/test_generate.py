@@ -154,3 +154,24 @@ def test_carried_state_equals_one_long_window(capsys, final, text_file):
     )
     assert carried == pytest.approx(whole, abs=1e-5)
     assert abs(apart - whole) > 0.01
+
+
+@pytest.mark.parametrize(
+    ("penalties", "expected"),
+    [
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 0.6}, [0, 0, 1, 0, 1]),
+        ({}, [0, 0, 0, 0, 0]),
+    ],
+)
+def test_presence_and_frequency_count_only_what_was_drawn(penalties, expected):
+    sampler = sampling.TokenSampler([0, 0, 1], 3, Settings(temperature=0, **penalties))
+    assert [sampler.draw(torch.tensor([3.0, 2.0, 0.0])) for _ in expected] == expected
+
+
+@pytest.mark.parametrize(("think", "start"), [("on", "<think"), ("off", "")])
+def test_think_opens_or_closes_the_thought_as_g1_expects(final, monkeypatch, think, start):
+    model, prompts = rwkvtrain.load_model(final), []
+    monkeypatch.setattr(sampling, "sample_tokens", lambda _, x, *__: prompts.append(x) or [])
+    assert model.generate("Why?", think=think) == start
+    assert bytes(prompts[0]).decode().endswith(f"Assistant: {start or '<think></think>' + chr(10)}")

@@ -72,6 +72,7 @@ def _attention(
 
 def _attention_by_offsets(named: Arguments) -> list[Tensor]:
     """Sequences end to end, as (1, tokens, heads, size). Rows past the last get NaNs."""
+    assert not named.get("dropout_p"), "a real card would draw another mask in backward"
     inputs, gradient = [named["query"], named["key"], named["value"]], named.get("grad_out_")
     results = [torch.full_like(x, math.nan) for x in (inputs[:1] if gradient is None else inputs)]
     for start, stop in itertools.pairwise(named["cu_seqlens_q"].tolist()):

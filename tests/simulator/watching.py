@@ -15,7 +15,7 @@ from rwkvtrain import finetune
 from rwkvtrain.base import tensorfile
 from rwkvtrain.engine.base import Engine, StepResult
 from rwkvtrain.engine.prefetch import StepData
-from rwkvtrain.models import huggingface
+from rwkvtrain.models import hf_trial
 from rwkvtrain.models.io.stored import StoredModel
 from rwkvtrain.training import job
 from tests import simulator
@@ -92,7 +92,7 @@ def _print_summary(engine: Engine, run: Watched) -> None:
 def blank_weights_unread() -> Iterator[None]:
     """Each of these checks reads all the weights on the CPU, and every blank model passes them."""
     with (
-        patch.object(huggingface, "_has_linear_head", lambda _: True),
+        patch.object(hf_trial, "run", lambda _: hf_trial.Trial()),
         patch.object(tensorfile, "is_finite", lambda _: True),
     ):
         yield

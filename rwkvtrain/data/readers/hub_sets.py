@@ -1,180 +1,212 @@
-"""`hf:OWNER/NAME[:CONFIG[:SPLIT]]`: the files of a data set on the Hub, downloaded once."""
+"""Data sets as `datasets` reads them: on the Hub, downloaded from it, or from `save_to_disk`.
 
-import os
+The rows of the split are saved in the cache as JSON lines, once, and then read like any file.
+"""
+
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from rwkvtrain.base import console, files, hub
 from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.data.readers import walking
+from rwkvtrain.data import in_memory
 
 PREFIX = "hf:"
-_CARD, _DEFAULT = "README.md", "default"
-_WORD = re.compile(rf"{PREFIX}(\w[\w.-]*/\w[\w.-]*)(?::([^:]*))?(?::([^:]+))?")
-# In the order of preference, for a set that is published in several forms.
-_FORMS = [
-    re.compile(rf".*\.({ending})(\.(gz|zst|xz|bz2))?", re.IGNORECASE)
-    for ending in ("parquet", "jsonl|ndjson", "json", "csv|tsv")
-]
-_SPLIT_NAMES = {
+FORM = f"{PREFIX}OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]"
+SPLIT_NAMES = {
     "train": ("train", "training"),
     "valid": ("validation", "valid", "val", "dev"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
-
-Splits = dict[str, list[str]]  # the files of each
+_WORD = re.compile(rf"{PREFIX}(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(?::([^:]*))?(?::(.+))?")
+_SLICE = re.compile(r"\[[^\]]*\]")
+_ROWS, _COMMIT = "rows.jsonl", "commit"
+_SAVED_MARKS = ("dataset_dict.json", "state.json")
+_CARD_WITH_METADATA = re.compile(r"\ufeff?---\s*\n(.*\n)*?(configs|dataset_info):")
+_LARGE_DOWNLOAD = 100 << 20
 
 
 @dataclass(frozen=True)
 class _Request:
     word: str
-    repository: str
-    config: str
+    repository: str  # or a folder
+    revision: str | None
+    config: str | None
     split: str
 
+    @classmethod
+    def of(cls, word: str, default_split: str) -> "_Request":
+        if not (parts := _WORD.fullmatch(word)):
+            raise UserError(f"{word} names no data set. Write {FORM}.")
+        return cls(word, parts[1], parts[2], parts[3] or None, parts[4] or default_split)
 
-def fetch(word: str, default_split: str, cache: Path) -> list[Path]:
-    if not (parts := _WORD.fullmatch(word)):
-        raise UserError(f"{word} names no data set. Write {PREFIX}OWNER/NAME[:CONFIG[:SPLIT]].")
-    request = _Request(word, parts[1], config=parts[2] or "", split=parts[3] or default_split)
-    home = cache / "datasets" / "hub" / request.repository
-    folder = home / files.digest(request.config, request.split)
-    files.build_once(folder, lambda draft: _download(request, draft))
-    return [path for path in folder.rglob("*") if path.is_file()]
-
-
-def _download(request: _Request, draft: Path) -> None:
-    from huggingface_hub import HfApi, metadata_load
-
-    with _explained(request):
-        client = HfApi(endpoint=os.environ.get("HF_ENDPOINT") or None)
-        names = client.list_repo_files(request.repository, repo_type="dataset")
-        declared: list[dict[str, Any]] = []
-        if _CARD in names:
-            card = hub.download_data(request.repository, _CARD, draft)
-            declared = (metadata_load(card) or {}).get("configs") or []
-            card.unlink()
-        configs = _as_declared(declared, names) or _by_file_names(names)
-    chosen = _split_of(request, _config_of(request, configs))
-    console.say(f"Downloading {console.count(len(chosen), 'file')} of {request.word}")
-    with _explained(request):
-        for name in chosen:
-            hub.download_data(request.repository, name, draft)
-    shutil.rmtree(draft / ".cache", ignore_errors=True)  # the client's own notes
+    def folder(self, cache: Path, revision: str | None) -> Path:
+        key = files.digest(revision, self.config, self.split)
+        return cache / "datasets" / "hub" / self.repository / f"rows-{key}"
 
 
-def _as_declared(declared: list[dict[str, Any]], names: list[str]) -> dict[str, Splits]:
-    """By the card's `configs`. One that is marked as the default is listed under that name too."""
-    configs = {}
-    for config in declared:
-        folder = PurePosixPath(config.get("data_dir") or "")
-        splits: Splits = {}
-        for entry in _as_list(config.get("data_files")):
-            entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
-            patterns = [str(folder / pattern) for pattern in _as_list(entry["path"])]
-            found = [name for name in names if any(_matches(name, p) for p in patterns)]
-            splits.setdefault(entry["split"], []).extend(filter(_may_be_data, found))
-        inside = [name for name in names if PurePosixPath(name).is_relative_to(folder)]
-        configs[str(config["config_name"])] = splits = splits or _splits_among(inside)
-        if config.get("default"):
-            configs[_DEFAULT] = splits
-    return configs
-
-
-def _by_file_names(names: list[str]) -> dict[str, Splits]:
-    """Without a card to say so, folders that each have their own splits are the configs."""
-    folders: dict[str, list[str]] = {}
-    for name in filter(_has_a_form, names):
-        top, separator, _ = name.partition("/")
-        is_config = separator and _split_in(name) and not _split_in(top)
-        folders.setdefault(top if is_config else _DEFAULT, []).append(name)
-    only_strays = len(folders) > 1 and not any(map(_split_in, folders.get(_DEFAULT, [])))
-    strays = folders.pop(_DEFAULT, []) if only_strays else []
-    return {config: _splits_among(inside + strays) for config, inside in folders.items()}
-
-
-def _splits_among(names: list[str]) -> Splits:
-    """Files that name no split are all for training, unless others do name one."""
-    names, splits = list(filter(_has_a_form, names)), Splits()
-    unnamed = "other" if any(map(_split_in, names)) else "train"
-    for name in names:
-        splits.setdefault(_split_in(name) or unnamed, []).append(name)
-    return {split: _in_best_form(found) for split, found in splits.items()}
-
-
-def _split_in(name: str) -> str | None:
-    words = set(re.split(r"[^a-z]+", name.lower()))
-    return next((split for split, known in _SPLIT_NAMES.items() if words & {*known}), None)
-
-
-def _in_best_form(names: list[str]) -> list[str]:
-    best = next(form for form in _FORMS if any(map(form.fullmatch, names)))
-    return list(filter(best.fullmatch, names))
-
-
-def _has_a_form(name: str) -> bool:
-    return _may_be_data(name) and any(form.fullmatch(name) for form in _FORMS)
-
-
-def _may_be_data(name: str) -> bool:
-    parts = name.split("/")
-    return not (any(map(walking.is_clutter, parts)) or walking.FileRules().is_no_data(parts[-1]))
-
-
-def _matches(name: str, pattern: str) -> bool:
-    if "**" in pattern:  # any number of folders, even none
-        return fnmatchcase(name, pattern.replace("**/", "*"))
-    return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
-
-
-def _config_of(request: _Request, configs: dict[str, Splits]) -> Splits:
-    if not configs:
-        raise UserError(
-            f"{request.repository} has no Parquet, JSON or CSV files, and a data set's own script "
-            "is never run. Download the data, and pass its files."
+def fetch(word: str, default_split: str, cache: Path) -> Path:
+    """A branch is followed only once. After that, it stands for the commit that it had."""
+    request = _Request.of(word, default_split)
+    if not (commit := _known_commit(request, cache)):
+        with _explained(request), _builder(request, request.revision, cache) as builder:
+            commit = builder.hash
+        _split_of(request, builder.config.data_files)
+        files.build_once(
+            request.folder(cache, request.revision),
+            lambda draft: files.write_atomically(draft / _COMMIT, builder.hash),
         )
-    if len(configs) == 1 and request.config in ("", _DEFAULT):
-        return next(iter(configs.values()))
-    if (name := request.config or _DEFAULT) not in configs:
-        problem = f"has no config {name}" if request.config else "has several configs"
-        raise UserError(
-            f"{request.repository} {problem}. Name one of {', '.join(list(configs)[:20])}, as in "
-            f"{PREFIX}{request.repository}:{next(iter(configs))}."
-        )
-    return configs[name]
+    folder = request.folder(cache, f"at {commit}")
+    files.build_once(folder, lambda draft: _load(request, commit, cache, draft))
+    return folder / _ROWS
 
 
-def _split_of(request: _Request, splits: Splits) -> list[str]:
-    synonyms = next((known for known in _SPLIT_NAMES.values() if request.split in known), ())
-    filled = {name: found for name, found in splits.items() if found}
-    if not (name := next((n for n in (request.split, *synonyms) if n in filled), None)):
-        raise UserError(
-            f"{request.word} has no split {request.split}, only {', '.join(filled) or 'empty ones'}"
-            f". Name one, as in {PREFIX}{request.repository}:{request.config}:SPLIT, or hold data "
-            "out with --valid_fraction."
+def pinned(word: str, default_split: str, cache: Path) -> str:
+    """With the commit that was read, for config.yaml."""
+    request = _Request.of(word, default_split)
+    if not (commit := _known_commit(request, cache)):
+        return word
+    rest = word.removeprefix(PREFIX).partition(":")
+    return f"{PREFIX}{request.repository}@{commit}{rest[1]}{rest[2]}"
+
+
+def is_local_set(folder: Path) -> bool:
+    card = folder / "README.md"
+    if card.is_file() and _CARD_WITH_METADATA.match(card.read_text("utf-8", "replace")):
+        return True
+    return _was_saved(folder)
+
+
+def read_local(folder: Path, split: str, cache: Path) -> Path:
+    request = _Request(str(folder), str(folder.absolute()), None, None, split)
+    inside = sorted(path for path in folder.absolute().rglob("*") if path.is_file())
+    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in inside]
+    target = cache / "datasets" / "local" / files.digest(stamps, split)
+    files.build_once(target, lambda draft: _load(request, None, cache, draft))
+    return target / _ROWS
+
+
+def _was_saved(folder: Path) -> bool:
+    whole, one_split = ((folder / name).is_file() for name in _SAVED_MARKS)
+    return whole or (one_split and (folder / "dataset_info.json").is_file())
+
+
+def _known_commit(request: _Request, cache: Path) -> str | None:
+    if re.fullmatch("[0-9a-f]{40}", request.revision or ""):
+        return request.revision
+    path = request.folder(cache, request.revision) / _COMMIT
+    return path.read_text() if path.is_file() else None
+
+
+@contextmanager
+def _builder(request: _Request, revision: str | None, cache: Path) -> Iterator[Any]:
+    """Its Arrow files are temporary. Downloads lie in the Hub's cache, where they resume."""
+    import datasets
+
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".draft", dir=cache) as scratch:
+        yield datasets.load_dataset_builder(
+            request.repository, request.config, revision=revision, cache_dir=scratch
         )
-    if left_out := [other for other in filled if other != name]:
-        console.say(f"{request.word}: taking the split {name}, and not {', '.join(left_out)}")
-    return filled[name]
+
+
+def _load(request: _Request, commit: str | None, cache: Path, draft: Path) -> None:
+    import datasets
+
+    if not commit and _was_saved(Path(request.repository)):
+        with _explained(request):
+            saved = datasets.load_from_disk(request.repository)
+        is_whole = isinstance(saved, datasets.DatasetDict)
+        _write_rows(
+            request, saved[_split_of(request, saved, is_said=True)] if is_whole else saved, draft
+        )
+        return
+    with _explained(request), _builder(request, commit, cache) as builder:
+        by_split = builder.config.data_files
+        split = _split_of(request, by_split, is_said=True)
+        needed = {name: by_split[name] for name in _names_in(split)}
+        if commit:
+            _announce(request, commit, [url for urls in needed.values() for url in urls])
+        builder.config.data_files = type(by_split)(needed)  # or it would fetch every split
+        builder.download_and_prepare(verification_mode="no_checks")
+        _write_rows(request, builder.as_dataset(split=split), draft)
+
+
+def _names_in(split: str) -> list[str]:
+    return [name.strip() for name in _SLICE.sub("", split).split("+")]
+
+
+def _split_of(request: _Request, splits: Collection[str], is_said: bool = False) -> str:
+    """As `datasets` takes it, such as `train[:1%]`. Our own names also stand for their synonyms."""
+    offered = [str(name) for name in splits]
+    synonyms = next((known for known in SPLIT_NAMES.values() if request.split in known), ())
+    choices = (request.split, *synonyms)
+    if not (split := next((x for x in choices if {*_names_in(x)} <= {*offered}), None)):
+        cure = "Name the files or the folder of one"
+        if request.word.startswith(PREFIX):
+            cure = (
+                f"Name one, as in {PREFIX}{request.repository}:{request.config or ''}:{offered[0]}"
+            )
+        raise UserError(
+            f"{request.word} has no split {request.split}, only {', '.join(offered)}. {cure}, or "
+            "hold data out with --valid_fraction."
+        )
+    if is_said and (left_out := [name for name in offered if name not in _names_in(split)]):
+        console.say(f"{request.word}: taking the split {split}, and not {', '.join(left_out)}")
+    return split
+
+
+def _announce(request: _Request, commit: str, urls: list[str]) -> None:
+    from huggingface_hub import HfApi
+
+    what, paths = (
+        console.count(len(urls), "file"),
+        {unquote(x).partition(commit)[2][1:] for x in urls},
+    )
+    size = 0
+    with suppress(Exception):  # a mirror may not list sizes, and still serve the files
+        tree = HfApi().list_repo_tree(
+            request.repository, recursive=True, revision=commit, repo_type="dataset"
+        )
+        size = sum(getattr(entry, "size", 0) for entry in tree if entry.path in paths)
+        what += f" ({console.size(size)})"
+    whole = " A slice needs them all." if "[" in request.split and size > _LARGE_DOWNLOAD else ""
+    console.say(f"Downloading {what} of {request.word}, at commit {commit}.{whole}")
+
+
+def _write_rows(request: _Request, rows: Any, draft: Path) -> None:
+    # Pictures and sound would be decoded, and cannot be learned.
+    media = [
+        name
+        for name in rows.features
+        if "binary" in str(rows.features.arrow_schema.field(name).type)
+    ]
+    if media:
+        console.warn(f"{request.word}: these columns are not text, and are left out: {media}")
+    with (draft / _ROWS).open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(in_memory.json_lines(request.word, rows.remove_columns(media)))
 
 
 @contextmanager
 def _explained(request: _Request) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the client raises all kinds
+    except UserError:
+        raise
+    except Exception as error:  # the library raises all kinds
+        problem = " ".join(str(error.__cause__ or error).split("Example of usage")[0].split())
+        cure = hub.cure_for(error)
+        if "onfig" in problem:
+            cure = f"Name one, as in {PREFIX}{request.repository}:CONFIG."
+        elif "script" in problem:
+            cure = "A data set's own script is never run. Download the data, and pass its files."
+        if not request.word.startswith(PREFIX):
+            cure = "Name the data's own files in place of the folder."
         raise UserError(
-            f"The Hub did not supply {request.word} ({first_line(error, 160)}). Check the name; "
-            "for a gated set run `hf auth login`. Without a network, download its files elsewhere "
-            "and pass those."
+            f"{request.word} does not load ({problem[:400] or first_line(error)}). {cure}"
         ) from None

@@ -96,6 +96,9 @@ class ConversationBuilder:
         content_key = next((key for key in ("content", "value", "text") if key in rest), "content")
         content = rest.pop(content_key, "")
         calls = rest.pop("tool_calls", None) or rest.pop(_CALL, None)
+        if isinstance(content, list) and (call_parts := list(filter(_is_call, content))):
+            content = [part for part in content if not _is_call(part)]
+            calls = [*_listed(calls or [], self._where), *map(self._call_in, call_parts)]
         if role == _CALL:
             role, calls, content = "assistant", content, ""
         if not self._wanted(rest, role):
@@ -137,6 +140,10 @@ class ConversationBuilder:
         reasoning = {"reasoning_content": "".join(thoughts)} if thoughts else {}
         return {"content": "".join(texts)} | reasoning
 
+    def _call_in(self, part: dict[str, Any]) -> Any:
+        inner = part.get("value") or part.get(part["type"])
+        return structure_of(inner, self._where) if inner else part
+
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         if "function" in call:
             outer, function = dict(call), dict(call["function"])
@@ -168,6 +175,10 @@ def read_tools(value: Any, where: str) -> list[dict[str, Any]] | None:
 def _listed(value: Any, where: str) -> Any:
     found = structure_of(value, where)
     return [found] if isinstance(found, dict) else found
+
+
+def _is_call(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("tool_call", "tool_use", _CALL)
 
 
 def _are_parts(content: Any) -> bool:

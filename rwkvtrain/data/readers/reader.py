@@ -1,9 +1,10 @@
 """How today's data version turns files into tokens. An older version is a subclass."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from rwkvtrain.config.sections import DataConfig
-from rwkvtrain.data.readers import documents
+from rwkvtrain.data.readers import documents, hub_sets
 from rwkvtrain.data.readers.messages import Conversation
 from rwkvtrain.data.readers.shapes import TextPart
 from rwkvtrain.data.readers.streams import Stream
@@ -16,6 +17,14 @@ class Reader(FileRules):
     adds_bos = True
     drops_unscored_chats = True  # those in which the template leaves no token to score
     holds_out_of_each_file = True
+    chat_form = chat.TODAY
+    what_changed = ""  # since this version, as the end of "Newer runs ..."
+
+    def fetch_hub_set(self, word: str, split: str, cache: Path) -> list[Path]:
+        return [hub_sets.fetch(word, split, cache)]
+
+    def pinned(self, word: str, split: str, cache: Path) -> str:
+        return hub_sets.pinned(word, split, cache)
 
     def read(self, stream: Stream, config: DataConfig) -> Iterator[TextPart | Conversation]:
         if stream.format == "text":
@@ -28,7 +37,7 @@ class Reader(FileRules):
         return documents.read_records(stream, text_key)
 
     def render(self, conversation: Conversation, tokenizer: Tokenizer) -> chat.Rendering:
-        return chat.render(conversation, tokenizer)
+        return chat.render(conversation, tokenizer, self.chat_form)
 
     def cache_key(self, tokenizer: Tokenizer) -> object:
         """What decides the tokens, besides the tokenizer's fingerprint."""

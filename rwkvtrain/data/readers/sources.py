@@ -1,6 +1,7 @@
 """Turn what the user typed into a sorted list of files, each with its format."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
@@ -103,8 +104,11 @@ def _expand_one(word: str, config: DataConfig, split: str, rules: FileRules) -> 
         encoding = "raw" if chosen[0] == "enwik8" else None
         return [Source(named.fetch(*chosen, config.cache), "text", encoding)]
     if word.startswith(hub_sets.PREFIX) and not path.exists():
-        downloaded = hub_sets.fetch(word, split, config.cache)
-        return [Source(file, format_of(file.name), config.encoding) for file in downloaded]
+        encoding = None if rules.reads_local_sets else config.encoding  # our own rows are UTF-8
+        downloaded = rules.fetch_hub_set(word, split, config.cache)
+        return [Source(file, format_of(file.name), encoding) for file in downloaded]
+    if rules.reads_local_sets and path.is_dir() and hub_sets.is_local_set(path):
+        return [Source(hub_sets.read_local(path, split, config.cache), "jsonl")]
     if not path.is_dir() and (pair := _pair(path)):
         return [pair]
     if path.is_file():
@@ -115,6 +119,7 @@ def _expand_one(word: str, config: DataConfig, split: str, rules: FileRules) -> 
         raise UserError(f"{word} is not a regular file. Save its contents to one, and pass that.")
     sources = list(_find(path, config, rules))
     if sources:
+        _warn_of_held_out_splits(word, sources if split == "train" else [])
         return sources
     if path.is_dir():
         raise UserError(f"The folder {word} holds no data files. Check the path.")
@@ -126,6 +131,19 @@ def _expand_one(word: str, config: DataConfig, split: str, rules: FileRules) -> 
     raise UserError(
         f"No file, folder or named data set matches {word}.{hint or ' Check the path.'}"
     )
+
+
+def _warn_of_held_out_splits(word: str, found: list[Source]) -> None:
+    """Where only some files of a folder are named so, it is likely a data set with its splits."""
+    names = {*hub_sets.SPLIT_NAMES["valid"], *hub_sets.SPLIT_NAMES["test"]}
+    root = os.path.commonpath([source.path.absolute().parent for source in found] or [Path("/")])
+    inner = {source: str(source.path.absolute().relative_to(root)).lower() for source in found}
+    held_out = [source for source in found if names & {*re.split("[^a-z]+", inner[source])}]
+    if 0 < len(held_out) < len(found):
+        console.warn_once(
+            f"{word} holds what looks like test or validation data, and it is trained on: "
+            f"{_listed(held_out)}. To leave it out, name only the files for training."
+        )
 
 
 def _find(path: Path, config: DataConfig, rules: FileRules) -> Iterator[Source]:

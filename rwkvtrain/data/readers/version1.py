@@ -13,12 +13,12 @@ from typing import Any
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.data.readers import records, tables, walking
 from rwkvtrain.data.readers.messages import Conversation, Message, text_of
-from rwkvtrain.data.readers.reader import Reader
 from rwkvtrain.data.readers.records import Located
 from rwkvtrain.data.readers.shapes import TextPart
 from rwkvtrain.data.readers.streams import Stream
+from rwkvtrain.data.readers.version2 import SecondReader
 from rwkvtrain.data.tokenization.chat import Rendering
-from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.tokenization.templated import TemplatedTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Segments, Tokenizer
 
 _FORMS = (
@@ -35,7 +35,8 @@ _FORMS = (
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
-class FirstReader(Reader):
+class FirstReader(SecondReader):
+    what_changed = "add BOS, and use more fields of a chat"
     lone_cr = "\r"
     skips_repeated_files = refuses_lfs_pointers = False
     adds_bos = drops_unscored_chats = holds_out_of_each_file = False
@@ -200,13 +201,13 @@ def _locate(
             f"{where}: the chat template does not show where an answer starts and ends. "
             "Pass a copy of tokenizer.json alone as --tokenizer, to use the User/Assistant form."
         )
-    assert isinstance(tokenizer, HuggingFaceTokenizer)
+    assert isinstance(tokenizer, TemplatedTokenizer)
     end_mark = tokenizer.special_tokens.get("eos_token", "")
     return len(before), len(whole) - len(after.removeprefix(end_mark))
 
 
 def _apply(tokenizer: Tokenizer, messages: list[Message], where: str, ask: bool = False) -> str:
-    assert isinstance(tokenizer, HuggingFaceTokenizer)
+    assert isinstance(tokenizer, TemplatedTokenizer)
     try:
         return tokenizer.render_chat(messages, add_generation_prompt=ask)
     except Exception as error:  # templates raise what they like

@@ -6,8 +6,9 @@ from rwkvtrain.config.sections import DataConfig
 from rwkvtrain.data.readers import sources
 from rwkvtrain.data.readers.reader import Reader
 from rwkvtrain.data.readers.version1 import FirstReader
+from rwkvtrain.data.readers.version2 import SecondReader
 
-_READERS = {1: FirstReader(), 2: Reader()}
+_READERS = {1: FirstReader(), 2: SecondReader(), 3: Reader()}
 
 
 def reader_of(data_version: int) -> Reader:

@@ -53,7 +53,10 @@ class FileRules:
     """The part of a data version's `Reader` that decides which files and bytes count."""
 
     lone_cr = "\n"  # what a carriage return without a line feed becomes
-    skips_repeated_files = refuses_lfs_pointers = True
+    skips_repeated_files = refuses_lfs_pointers = reads_local_sets = True
+
+    def fetch_hub_set(self, word: str, split: str, cache: Path) -> list[Path]:
+        raise NotImplementedError
 
     def is_no_data(self, name: str) -> bool:
         """A README, a licence, a backup or a picture."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rwkvtrain.data.readers.messages import (
@@ -14,12 +14,15 @@ from rwkvtrain.data.readers.messages import (
 )
 from rwkvtrain.data.readers.read_warnings import WarningKind
 from rwkvtrain.data.tokenization import templates
-from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.tokenization.templated import TemplatedTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Segments, Tokenizer
 
 MAX_CONVERSATION = 1 << 20  # characters; the rest lies far beyond any window
 _BLANK_LINES = re.compile(r"\n\s*\n")
 _OTHERS_TURNS = ("\n\nUser:", "\n\nSystem:", "\n\nTool:")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # as templates call it
+_OPENINGS = {None: "", True: " <think", False: " <think></think>\n"}
+_OPEN_THOUGHT = re.compile(r"<think>?\s*\Z")
 _WRITTEN_IN_RWKV_FORM = ("role", "content", "tool_calls", "tool_call_id")
 
 
@@ -37,47 +40,86 @@ class Stops:
     texts: tuple[str, ...] = ()
 
 
-def render(conversation: Conversation, tokenizer: Tokenizer) -> Rendering:
+@dataclass(frozen=True)
+class ChatForm:
+    """What data versions differ in. The defaults are today's."""
+
+    is_g1: bool = True  # whether RWKV's form writes tools, calls and results as RWKV-7 G1 does
+    ends_at_mark: bool = True  # whether an answer always has an end mark, and nothing after it
+
+
+TODAY = ChatForm()
+
+
+def render(conversation: Conversation, tokenizer: Tokenizer, form: ChatForm = TODAY) -> Rendering:
     """Through the tokenizer's chat template, or else in RWKV's User/Assistant form."""
-    if not tokenizer.chat_template:
-        return rwkv_form(conversation)
-    assert isinstance(tokenizer, HuggingFaceTokenizer)
-    renderer = templates.Renderer(tokenizer, conversation)
+    if not (templated := _if_templated(tokenizer)):
+        return rwkv_form(conversation, form)
+    renderer = templates.Renderer(templated, conversation)
     left_out: list[tuple[WarningKind, str]] = [("template", name) for name in renderer.left_out()]
-    return Rendering(renderer.segments(MAX_CONVERSATION), left_out)
+    return Rendering(renderer.segments(MAX_CONVERSATION, form.ends_at_mark), left_out)
 
 
-def ask(conversation: Conversation | str, tokenizer: Tokenizer) -> list[int]:
+def ask(
+    conversation: Conversation | str,
+    tokenizer: Tokenizer,
+    think: bool | None = None,
+    form: ChatForm = TODAY,
+) -> list[int]:
     """The tokens after which a model that was tuned on `render` gives its next answer."""
     if isinstance(conversation, str):
         conversation = Conversation([{"role": "user", "content": conversation}], "--prompt")
-    if tokenizer.chat_template:
-        assert isinstance(tokenizer, HuggingFaceTokenizer)
-        return tokenizer.encode(templates.Renderer(tokenizer, conversation).prompt()).tolist()
-    asked = "".join(text for text, _ in rwkv_form(conversation).segments)
-    return tokenizer.started(tokenizer.encode(asked + "Assistant:")).tolist()
+    if templated := _if_templated(tokenizer):
+        if think is not None:
+            switches = dict.fromkeys(_THINKING_SWITCHES, think)
+            conversation = replace(conversation, options=conversation.options | switches)
+        return tokenizer.encode_chat(templates.Renderer(templated, conversation).prompt()).tolist()
+    asked = "".join(text for text, _ in rwkv_form(conversation, form).segments)
+    return tokenizer.started(tokenizer.encode(f"{asked}Assistant:{_OPENINGS[think]}")).tolist()
+
+
+def open_thought(prompt: list[int], tokenizer: Tokenizer) -> str:
+    """The start of a <think> block that a prompt ends in. It belongs to the answer."""
+    found = _OPEN_THOUGHT.search(tokenizer.decode(prompt[-16:]))
+    return found[0] if found else ""
+
+
+def _if_templated(tokenizer: Tokenizer) -> TemplatedTokenizer | None:
+    if tokenizer.template_error:
+        raise tokenizer.template_error
+    return (
+        tokenizer if isinstance(tokenizer, TemplatedTokenizer) and tokenizer.chat_template else None
+    )
 
 
 def turn_stops(tokenizer: Tokenizer) -> Stops:
     """What follows the end of an answer."""
     if not tokenizer.chat_template:
         return Stops(texts=_OTHERS_TURNS)
-    assert isinstance(tokenizer, HuggingFaceTokenizer)
+    assert isinstance(tokenizer, TemplatedTokenizer)
     end = templates.turn_end(tokenizer)
     if isinstance(end, int):
         return Stops(tokens=frozenset([end]))
     return Stops(texts=(end,) if end else ())
 
 
-def rwkv_form(conversation: Conversation) -> Rendering:
+def rwkv_form(conversation: Conversation, form: ChatForm = TODAY) -> Rendering:
     segments: Segments = []
     left_out: list[tuple[WarningKind, str]] = []
-    if conversation.tools:
-        segments.append((f"System: Tools: {_as_json(conversation.tools)}\n\n", False))
+    heading = "Tools:\n" if form.is_g1 else "Tools: "
+    tools = heading + _as_json(conversation.tools) if conversation.tools else ""
+    has_system = [message["role"] for message in conversation.messages[:1]] == ["system"]
+    joins_system = form.is_g1 and has_system
+    if tools and not joins_system:
+        segments.append((f"System: {tools}\n\n", False))
     answers = set(conversation.answers())
     for index, message in enumerate(conversation.messages):
-        segments.append((f"{message['role'].capitalize()}:", False))
-        segments.append((f" {_rwkv_turn(message)}\n\n", index in answers))
+        role, text = message["role"].capitalize(), _rwkv_turn(message, form)
+        if tools and joins_system and index == 0:
+            text = f"{text}\n{tools}".lstrip()
+        if form.is_g1 and role == "Tool":
+            role, text = "User", f"Function output:\n{text}".rstrip()
+        segments += [(f"{role}:", False), (f" {text}\n\n", index in answers)]
         for key, value in message.items():
             is_its_reasoning = key in REASONING_KEYS and value == reasoning_of(message)
             if key not in _WRITTEN_IN_RWKV_FORM and not is_its_reasoning and holds_text(value):
@@ -87,13 +129,14 @@ def rwkv_form(conversation: Conversation) -> Rendering:
     return Rendering(segments, left_out)
 
 
-def _rwkv_turn(message: Message) -> str:
+def _rwkv_turn(message: Message, form: ChatForm) -> str:
     parts = [message["content"].strip()]
     if reasoning := reasoning_of(message).strip():
         parts.insert(0, f"<think>\n{reasoning}\n</think>")
     for call in message.get("tool_calls", ()):
         named = {key: call["function"][key] for key in ("name", "arguments")}
-        parts.append(f"<tool_call>\n{_as_json(named)}\n</tool_call>")
+        opening, closing = ("```json", "```") if form.is_g1 else ("<tool_call>", "</tool_call>")
+        parts.append(f"{opening}\n{_as_json(named)}\n{closing}")
     text = "\n".join(filter(None, parts))
     # A blank line ends a turn in this form, so upstream allows one only in an answer.
     return text if message["role"] == "assistant" else _BLANK_LINES.sub("\n", text)

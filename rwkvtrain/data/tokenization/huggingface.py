@@ -1,10 +1,7 @@
 """Tokenizers in the format of the `tokenizers` library, with their chat templates."""
 
 import functools
-import inspect
 import json
-import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,13 +11,14 @@ import numpy as np
 
 from rwkvtrain.base import files
 from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.data.readers.messages import Message, replace_surrogates
+from rwkvtrain.data.readers.messages import replace_surrogates
 from rwkvtrain.data.tokenization import words
-from rwkvtrain.data.tokenization.tokenizers import Segments, UnicodeTokenizer
+from rwkvtrain.data.tokenization.templated import TemplatedTokenizer
+from rwkvtrain.data.tokenization.tokenizers import Segments
 
 DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
+SENTENCEPIECE, ADDED_TOKENS = "tokenizer.model", "added_tokens.json"
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
-_MAX_MARK = 100  # characters
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class TransformersOverrides:
     special_tokens: dict[str, str] = field(default_factory=dict)
 
 
-class HuggingFaceTokenizer(UnicodeTokenizer):
+class HuggingFaceTokenizer(TemplatedTokenizer):
     kind = "huggingface"
     cuts_are_proved = False
 
@@ -50,7 +48,7 @@ class HuggingFaceTokenizer(UnicodeTokenizer):
 
         `originals` are the files that it came in, which are saved unchanged.
         """
-        super().__init__()
+        super().__init__(config)
         self.definition, self.originals = definition, originals or {}
         self.overrides = overrides or TransformersOverrides()
         self._as_defined = self._encoder = _open(definition)
@@ -59,21 +57,10 @@ class HuggingFaceTokenizer(UnicodeTokenizer):
             parts["model"] |= self.overrides.model_options
             self._encoder = _open(json.dumps(parts))
         self.vocab_size = max(self._encoder.get_vocab().values()) + 1
-        self._configured_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in ("bos_token", "eos_token", "unk_token", "pad_token")
-            if (token := config.get(name))
-        }
+        self._configured_tokens = self.special_tokens
         self.special_tokens = self._configured_tokens | self.overrides.special_tokens
         self.end_of_document = _end_of_document(self._encoder, self.special_tokens)
         self.start_of_document = _start_of_document(self._encoder)
-        templates = config.get("chat_template") or []
-        if isinstance(templates, str):
-            templates = {"default": templates}
-        if isinstance(templates, list):
-            templates = {item["name"]: item["template"] for item in templates}
-        self._templates: dict[str, str] = templates
-        self.chat_template = self._templates.get("default")
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -123,7 +110,17 @@ class HuggingFaceTokenizer(UnicodeTokenizer):
 
     def redefined(self, definition: str) -> "HuggingFaceTokenizer":
         """With the same special tokens and chat templates."""
-        return HuggingFaceTokenizer(definition, self._config())
+        new = HuggingFaceTokenizer(definition, config := self._config())
+        if SENTENCEPIECE in self.originals:  # llama.cpp's converter cuts words by this file
+            added = {mark: new.id_of(mark) for mark in new.marks()}
+            texts = {
+                DEFINITION: definition,
+                CONFIG: json.dumps(config),
+                ADDED_TOKENS: json.dumps(added),
+            }
+            new.originals = {name: text.encode() for name, text in texts.items()}
+            new.originals[SENTENCEPIECE] = self.originals[SENTENCEPIECE]
+        return new
 
     def _config(self) -> dict[str, Any]:
         """Under a class name that transformers 4 and 5 both take to mean the file as it is."""
@@ -133,12 +130,7 @@ class HuggingFaceTokenizer(UnicodeTokenizer):
         }
         if self.end_of_document is not None:
             config["eos_token"] = self._encoder.id_to_token(self.end_of_document)
-        if len(self._templates) > 1:
-            named = self._templates.items()
-            config["chat_template"] = [{"name": name, "template": text} for name, text in named]
-        elif self.chat_template:
-            config["chat_template"] = self.chat_template
-        return config | self.special_tokens
+        return config | self.chat_config()
 
     def encode_marked(self, texts: list[Segments]) -> list[tuple[np.ndarray, np.ndarray]]:
         # Encoded whole, as at inference. A token counts by its last character.
@@ -171,56 +163,11 @@ class HuggingFaceTokenizer(UnicodeTokenizer):
             for token in self._encoder.get_added_tokens_decoder().values()
         )
 
-    def render_chat(
-        self,
-        messages: list[Message],
-        tools: list[dict[str, Any]] | None = None,
-        add_generation_prompt: bool = False,
-        variables: dict[str, Any] | None = None,
-    ) -> str:
-        """Raises whatever the template does. `variables` are for it, such as enable_thinking."""
-        apply = self._templating.apply_chat_template
-        if variables and (taken := variables.keys() & inspect.signature(apply).parameters.keys()):
-            raise ValueError(f"a record cannot set {min(taken)}")
-        return apply(
-            messages,
-            tools=tools,
-            add_generation_prompt=add_generation_prompt,
-            tokenize=False,
-            **self.special_tokens | (variables or {}),
-        )
+    def marks(self) -> list[str]:
+        return [token.content for token in self._encoder.get_added_tokens_decoder().values()]
 
-    @functools.cached_property
-    def _templating(self) -> Any:
-        """transformers renders chat templates in a sandbox. It needs no vocabulary for that."""
-        from tokenizers import Tokenizer, models
-        from transformers import PreTrainedTokenizerFast
-
-        blank = Tokenizer(models.BPE())
-        return PreTrainedTokenizerFast(tokenizer_object=blank, chat_template=self._templates)
-
-    def id_of(self, token: str) -> int:
-        return self._encoder.token_to_id(token)
-
-    def leading_mark(self, text: str) -> str | None:
-        """The added token, such as <|im_end|>, that `text` starts with after any white space."""
-        found = self._mark_pattern.match(text.lstrip())
-        return found[0] if found else None
-
-    def common_start(self, first: str, second: str) -> str:
-        """What both texts start with, without the half of a mark that they go on to differ in."""
-        shared = os.path.commonprefix([first, second])  # noqa: RUF071
-        for text in (first, second):
-            for mark in self._mark_pattern.finditer(text, 0, len(shared) + _MAX_MARK):
-                if mark.start() < len(shared) < mark.end():
-                    return shared[: mark.start()]
-        return shared
-
-    @functools.cached_property
-    def _mark_pattern(self) -> re.Pattern[str]:
-        added = (token.content for token in self._encoder.get_added_tokens_decoder().values())
-        longest_first = sorted(filter(str.strip, added), key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    def id_of(self, mark: str) -> int:
+        return self._encoder.token_to_id(mark)
 
     @staticmethod
     def _encode(method: Any, text: str | list[str]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.data.readers.messages import Conversation, Message, holds_text
-from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
+from rwkvtrain.data.tokenization.templated import TemplatedTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Segments
 
 _MARKER, _SECOND_MARKER = "zq7marker7qz", "zq8marker8qz"
@@ -23,7 +23,7 @@ _LABELS = ("role", "content", "tool_call_id")  # an id is no text to learn
 class Renderer:
     """One conversation, and its variations."""
 
-    def __init__(self, tokenizer: HuggingFaceTokenizer, conversation: Conversation) -> None:
+    def __init__(self, tokenizer: TemplatedTokenizer, conversation: Conversation) -> None:
         self._tokenizer, self._conversation = tokenizer, conversation
         try:
             self.whole = self._render(conversation.messages)
@@ -38,7 +38,7 @@ class Renderer:
             self.whole, self._conversation = whole, replace(conversation, messages=messages)
         self._messages = self._conversation.messages
 
-    def segments(self, longest: int) -> Segments:
+    def segments(self, longest: int, ends_at_mark: bool) -> Segments:
         """The text, with the answers that start within `longest` characters marked."""
         segments: Segments = []
         done = 0
@@ -55,9 +55,15 @@ class Renderer:
                     "the User/Assistant form."
                 )
             start = max(start, done)
+            if ends_at_mark and self._tokenizer.ends_with_mark(self.whole[start:end].rstrip()):
+                end = start + len(self.whole[start:end].rstrip())
             segments += [(self.whole[done:start], False), (self.whole[start:end], True)]
             done = max(end, done)
-        return [*segments, (self.whole[done:], False)]
+        segments.append((self.whole[done:], False))
+        is_last_learned = len(self._messages) - 1 in self._conversation.answers()
+        if ends_at_mark and is_last_learned and done == len(self.whole):
+            segments.append((_missing_end(self._tokenizer), True))
+        return segments
 
     def left_out(self) -> Iterator[str]:
         """The parts of the conversation that make no difference to its text."""
@@ -169,7 +175,7 @@ class Renderer:
 
 
 @functools.lru_cache(1)
-def turn_end(tokenizer: HuggingFaceTokenizer) -> int | str | None:
+def turn_end(tokenizer: TemplatedTokenizer) -> int | str | None:
     """What the template puts after an answer: a token of its own, or else plain text."""
     answer = {"role": "assistant", "content": _MARKER}
     following = {"role": "user", "content": _SECOND_MARKER}
@@ -186,7 +192,21 @@ def turn_end(tokenizer: HuggingFaceTokenizer) -> int | str | None:
 
 
 @functools.lru_cache(1)
-def _has_generation_prompt(tokenizer: HuggingFaceTokenizer) -> bool:
+def _missing_end(tokenizer: TemplatedTokenizer) -> str:
+    """Where only the next turn ends an answer, the last one would never teach the model to stop."""
+    try:
+        text = tokenizer.render_chat([_QUESTION, {"role": "assistant", "content": _MARKER}])
+    except Exception:
+        return ""
+    closing, end = _after(text, _MARKER), turn_end(tokenizer)
+    if isinstance(end, int):
+        is_missing = closing is not None and not closing.strip()
+        return next(x for x in tokenizer.marks() if tokenizer.id_of(x) == end) if is_missing else ""
+    return (end or tokenizer.special_tokens.get("eos_token", "")) if closing == "" else ""
+
+
+@functools.lru_cache(1)
+def _has_generation_prompt(tokenizer: TemplatedTokenizer) -> bool:
     """Without one, the text that asks for an answer stops short of the answer's heading."""
     try:
         asked = tokenizer.render_chat([_QUESTION], add_generation_prompt=True)
@@ -196,7 +216,7 @@ def _has_generation_prompt(tokenizer: HuggingFaceTokenizer) -> bool:
 
 
 @functools.lru_cache(1)
-def _unasked_heading(tokenizer: HuggingFaceTokenizer) -> str:
+def _unasked_heading(tokenizer: TemplatedTokenizer) -> str:
     """Some templates end every conversation with the heading of a next answer."""
     try:
         asked = tokenizer.render_chat([_QUESTION])
@@ -210,7 +230,7 @@ def _unasked_heading(tokenizer: HuggingFaceTokenizer) -> str:
     return heading if opens_an_answer else ""
 
 
-def _closing(tokenizer: HuggingFaceTokenizer, when_last: str, rest: str) -> str:
+def _closing(tokenizer: TemplatedTokenizer, when_last: str, rest: str) -> str:
     """The start of `rest` that ends the answer, whether or not another turn follows."""
     shared = tokenizer.common_start(when_last, rest)
     if not shared.strip() and when_last.strip() and (mark := tokenizer.leading_mark(rest)):

@@ -1,7 +1,5 @@
 """The tokenizers, behind one interface. `vocabulary.py` chooses among them."""
 
-import ast
-import functools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -25,6 +23,7 @@ class Tokenizer(ABC):
     end_of_document: int | None
     start_of_document: tuple[int, ...] = ()  # BOS, where the tokenizer puts it before every text
     chat_template: str | None = None
+    template_error: UserError | None = None  # if the Hub could not say whether there is one
     # Whether `lead_in` is right anywhere, or only between words.
     cuts_are_proved = True
 
@@ -65,6 +64,10 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> np.ndarray:
         return self.encode_batch([text])[0]
+
+    def encode_chat(self, text: str) -> np.ndarray:
+        """What a chat template has written, with any marks in it."""
+        return self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.to_bytes(ids).decode(errors="replace")
@@ -144,46 +147,6 @@ class UnicodeTokenizer(Tokenizer):
             if before is not after:
                 self.unseen.update(a for a, b in zip(before, after, strict=True) if a != b)
         return cleaned
-
-
-class WorldTokenizer(UnicodeTokenizer):
-    kind = "world"
-    end_of_document = 0
-    fingerprint = "rwkv_vocab_v20230424"
-
-    def __init__(self) -> None:
-        super().__init__()
-        try:
-            from pyrwkv_tokenizer import RWKVTokenizer
-        except ImportError:
-            raise UserError("--tokenizer world needs: pip install pyrwkv-tokenizer") from None
-        self._encoder = RWKVTokenizer()
-        self.vocab_size = 65536  # as in the models; the last few ids are unused
-
-    @functools.cached_property
-    def _table(self) -> dict[int, bytes]:
-        # The library's own decode panics on a partial character.
-        table = {}
-        for line in Path(self._encoder.vocab_filepath).read_bytes().splitlines():
-            index, _, rest = line.decode().partition(" ")
-            token = ast.literal_eval(rest.rpartition(" ")[0])
-            table[int(index)] = token if isinstance(token, bytes) else token.encode()
-        return table
-
-    @functools.cached_property
-    def _neighbours(self) -> set[bytes]:
-        return {token[i : i + 2] for token in self._table.values() for i in range(len(token) - 1)}
-
-    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.array(ids, np.int32) for ids in self._encoder.encode_batch(self._valid(texts))]
-
-    def to_bytes(self, ids: Sequence[int]) -> bytes:
-        return b"".join(self._table.get(int(index), b"") for index in ids)
-
-    def lead_in(self, left: str, right: str) -> tuple[str, int] | None:
-        # Matching is greedy, so a cut is safe exactly when no token can reach across it.
-        before, after = (replace_surrogates(text).encode() for text in (left[-1], right[0]))
-        return None if before[-1:] + after[:1] in self._neighbours else ("", 0)
 
 
 def learn_characters(texts: Iterable[str], model_vocab_size: int | None) -> CharTokenizer:

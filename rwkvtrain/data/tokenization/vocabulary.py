@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from rwkvtrain.base import files, hub
 from rwkvtrain.base.errors import UserError, did_you_mean, first_line
+from rwkvtrain.data.tokenization import world
 from rwkvtrain.data.tokenization.huggingface import (
     CONFIG,
     DEFINITION,
@@ -19,15 +21,15 @@ from rwkvtrain.data.tokenization.tokenizers import (
     ByteTokenizer,
     CharTokenizer,
     Tokenizer,
-    WorldTokenizer,
 )
+from rwkvtrain.data.tokenization.world import WorldTokenizer
 
 LEARNED = {"char": CharTokenizer.kind, "bpe": HuggingFaceTokenizer.kind}
 NAMES = ("bytes", "neox", "world", *LEARNED)
 NEOX_REPOSITORY = "EleutherAI/pythia-70m"
 BY_VOCAB_SIZE = {256: "bytes", 50277: "neox", 50304: "neox", 65536: "world"}
 KIND_FILE = "tokenizer_kind.json"
-_FORMAT = 2
+_FORMAT = 3
 _MAX_FILE = 256 << 20
 _TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 _FILES = (
@@ -35,6 +37,7 @@ _FILES = (
     *("special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tokenizer.model"),
 )
+_MAY_BE_WORLD = re.compile(r'"type":\s*"Word(Piece|Level)"')  # those can take the longest match
 _STEPS = ("added_tokens", "normalizer", "pre_tokenizer", "post_processor", "decoder")
 
 
@@ -43,7 +46,7 @@ def load(name: str) -> Tokenizer:
     path = Path(name).expanduser()
     if name.lower() == "bytes":
         return ByteTokenizer()
-    if name.lower() == "world" or path.name == "rwkv_vocab_v20230424.txt":
+    if name.lower() == "world" or path.name == world.VOCABULARY_FILE:
         return WorldTokenizer()
     if name.lower() == "neox":
         if not (found := hub.download(NEOX_REPOSITORY, DEFINITION, "--tokenizer")):
@@ -66,6 +69,8 @@ def save(tokenizer: Tokenizer, folder: Path) -> None:
         # Recorded, so that another version of transformers cannot change a run's tokens.
         record["served"] = dataclasses.asdict(tokenizer.overrides)
         record["originals"] = list(tokenizer.originals)
+    elif isinstance(tokenizer, WorldTokenizer) and tokenizer.chat_template:
+        record["chat"] = tokenizer.chat_config()
     files.write_json(folder / KIND_FILE, record)
 
 
@@ -74,8 +79,10 @@ def saved_in(folder: Path) -> Tokenizer | None:
     if not (folder / KIND_FILE).is_file():
         return None
     record = files.read_versioned_json(folder / KIND_FILE, _FORMAT)
-    if record["kind"] in ("bytes", "world"):
-        return load(record["kind"])
+    if record["kind"] == ByteTokenizer.kind:
+        return ByteTokenizer()
+    if record["kind"] == WorldTokenizer.kind:
+        return WorldTokenizer(record.get("chat"))
     if record["kind"] != HuggingFaceTokenizer.kind:
         return _from_folder(folder)
     with _explained(path := folder / DEFINITION):
@@ -92,11 +99,20 @@ def _from_hub(repository: str) -> Tokenizer:
     config = hub.download(repository, CONFIG, "--tokenizer", beside=definition)
     if not (known := definition or config):
         return _converted(repository, {})
-    hub.download_if_offered(repository, _FILES[2:], beside=known)
-    return _from_folder(known.parent)
+    unanswered = hub.download_if_offered(repository, _FILES[2:], beside=known)
+    tokenizer = _from_folder(known.parent)
+    if _TEMPLATE in unanswered and not tokenizer.chat_template:
+        tokenizer.template_error = UserError(
+            f"Without a network, it is not known whether {repository} has a {_TEMPLATE}. Run this "
+            f"once with one; or if it has none, pass --tokenizer {known.parent}."
+        )
+    return tokenizer
 
 
 def _from_folder(folder: Path) -> Tokenizer:
+    with _explained(folder / CONFIG):
+        if (config := _config_in(folder)).get("tokenizer_class") in world.CLASSES:
+            return WorldTokenizer(config)
     if (folder / "tokenizer.json").is_file():
         return _from_file(folder / "tokenizer.json")
     if (folder / "tokenizer_config.json").is_file():
@@ -134,10 +150,14 @@ def _explained(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _with_its_folder(definition: str, path: Path) -> HuggingFaceTokenizer:
+def _with_its_folder(definition: str, path: Path) -> Tokenizer:
     if path.name not in (DEFINITION, "vocab.json"):
         return HuggingFaceTokenizer(definition, {})
     folder, config = path.parent, _config_in(path.parent)
+    if _MAY_BE_WORLD.search(definition) and (
+        found := WorldTokenizer.in_place_of(HuggingFaceTokenizer(definition, config))
+    ):
+        return found
     overrides = _overrides_of(definition, folder) if config.get("tokenizer_class") else None
     return HuggingFaceTokenizer(definition, config, _originals(folder), overrides)
 

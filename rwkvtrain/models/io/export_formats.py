@@ -10,7 +10,7 @@ import torch
 from rwkvtrain.base import files
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.tokenization import vocabulary
-from rwkvtrain.models import hf_config, huggingface
+from rwkvtrain.models import hf_config, hf_loading, huggingface
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.io import (
@@ -21,6 +21,7 @@ from rwkvtrain.models.io import (
     hub_layouts,
     hub_tokenizer,
     keys,
+    official_rwkv7,
     peft_folder,
     tensor_files,
 )
@@ -122,7 +123,7 @@ def _write_transformers(model: HuggingFaceModel, export: Export, folder: Path) -
     # record, saving goes back to the published names, which older versions need.
     if not getattr(model.inner, "_weight_conversions", None):
         model.inner._weight_conversions = None
-    with huggingface.without_progress_bars():
+    with hf_loading.without_progress_bars():
         model.inner.save_pretrained(folder)
     model.write_configs(folder, export.dtype, export.tokenizer)
 
@@ -148,12 +149,17 @@ def _write_rwkv7(export: Export, folder: Path) -> None:
     spec = export.model.spec
     end = (export.tokenizer and export.tokenizer.end_of_document) or 0
     config = fla.config_of(spec, export.dtype, export.ctx_len, end)
-    files.write_json(folder / hf_config.CONFIG, config)
+    if spec.official:
+        official_rwkv7.write_config(spec, export.dtype, folder)
+    else:
+        files.write_json(folder / hf_config.CONFIG, config)
     _write_beside_config(export, folder)
 
 
 def _write_beside_config(export: Export, folder: Path) -> None:
-    weights = hub_layouts.to_hub(export.weights(), export.model.spec)
+    spec = export.model.spec
+    weights = _as_upstream_has_them(export) if spec.official else export.weights()
+    weights = hub_layouts.to_hub(weights, spec)
     if generation := hf_config.generation_config({}, export.tokenizer):
         files.write_json(folder / hf_config.GENERATION_CONFIG, generation)
     tensor_files.write_safetensors(folder / huggingface.WEIGHTS[0], export.converted(weights), {})

@@ -69,14 +69,17 @@ def spec_of(name: str, config: dict[str, Any]) -> ModelSpec:
         ) from None
 
 
-def read(name: str, config: dict[str, Any], weights: Weights) -> Weights:
-    """A whole model's weights as ours."""
+def check_config(name: str, config: dict[str, Any]) -> None:
     for option, plain in _PLAIN.items():
         if config.get(option, plain) != plain:
             raise UserError(
                 f"{name} sets {option} to {config[option]!r}, which makes it another model than "
-                "RWKV-7. Run it in flash-linear-attention."
+                "RWKV-7. Run it in the library that it was made for."
             )
+
+
+def read(weights: Weights) -> Weights:
+    """A whole model's weights as ours."""
     weights = dict(weights)
     for key in [key for key in weights if key.endswith(".attn.x_x")]:  # fla's first layout
         mixes = zip("rwkvag", weights.pop(key), strict=False)

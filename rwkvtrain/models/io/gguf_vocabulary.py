@@ -3,10 +3,11 @@
 from typing import Any
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.data.tokenization import vocabulary
+from rwkvtrain.data.tokenization import chat, vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.data.tokenization.world import END_OF_TEXT
 from rwkvtrain.models.io.contents import Export
-from rwkvtrain.models.io.rwkv_text import BYTE_KINDS, CHAT_TEMPLATE, END_OF_TEXT
+from rwkvtrain.models.io.rwkv_text import BYTE_KINDS, chat_template
 
 
 def tokenizer_of(export: Export) -> Tokenizer:
@@ -31,14 +32,14 @@ def tokenizer_of(export: Export) -> Tokenizer:
     return tokenizer
 
 
-def add(writer: Any, tokenizer: Tokenizer, size: int) -> None:
+def add(writer: Any, tokenizer: Tokenizer, size: int, data_version: int) -> None:
     from gguf import TokenType
 
     tokens, kinds = [], []
     for index in range(size):
         piece = tokenizer.to_bytes([index]) if index < tokenizer.vocab_size else b""
         if index == tokenizer.end_of_document:
-            token, kind = END_OF_TEXT, TokenType.CONTROL
+            token, kind = getattr(tokenizer, "end_mark", END_OF_TEXT), TokenType.CONTROL
         elif piece:
             token, kind = repr(piece)[2:-1], TokenType.NORMAL
         else:
@@ -51,6 +52,8 @@ def add(writer: Any, tokenizer: Tokenizer, size: int) -> None:
     writer.add_bos_token_id(tokenizer.end_of_document)
     writer.add_eos_token_id(tokenizer.end_of_document)
     writer.add_add_bos_token(False)
-    if len(blank_line := tokenizer.encode("\n\n")) == 1:
-        writer.add_eot_token_id(int(blank_line[0]))
-    writer.add_chat_template(CHAT_TEMPLATE)
+    # llama.cpp stops at one token. In RWKV's form, that is the blank line before the next turn.
+    ends = [text.removesuffix("User:") for text in chat.turn_stops(tokenizer).texts[:1]]
+    if ends and len(end_of_turn := tokenizer.encode(ends[0])) == 1:
+        writer.add_eot_token_id(int(end_of_turn[0]))
+    writer.add_chat_template(chat_template(tokenizer, data_version))

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from rwkvtrain.base import console
+from rwkvtrain.config.sections import DATA_VERSION
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.data.tokenization.world import END_OF_TEXT, WorldTokenizer
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.io.contents import Export
-from rwkvtrain.models.io.rwkv_text import BYTE_KINDS, CHAT_TEMPLATE, END_OF_TEXT
+from rwkvtrain.models.io.rwkv_text import BYTE_KINDS, chat_template
 
 Trie = dict[str, Any]  # by the next character; "" marks the end of a token
 
@@ -27,14 +29,14 @@ def write(export: Export, folder: Path) -> None:
     else:
         vocabulary.save(tokenizer, folder)
         if tokenizer.kind in BYTE_KINDS:
-            twin_of(tokenizer).save_for_transformers(folder)
+            twin_of(tokenizer, export.data_version).save_for_transformers(folder)
         else:
             console.warn(
                 f"transformers has no {tokenizer.kind} tokenizer; only rwkvtrain reads this one."
             )
 
 
-def twin_of(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
+def twin_of(tokenizer: Tokenizer, data_version: int = DATA_VERSION) -> HuggingFaceTokenizer:
     """The library has no model that takes the longest match, so a regular expression cuts the
     text into tokens, and the model only looks them up."""
     import tokenizers
@@ -42,7 +44,9 @@ def twin_of(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     assert tokenizer.end_of_document is not None
-    letters, ids = bytes_to_unicode(), {END_OF_TEXT: tokenizer.end_of_document}
+    world = tokenizer if isinstance(tokenizer, WorldTokenizer) else None
+    end_mark = world.end_mark if world else END_OF_TEXT
+    letters, ids = bytes_to_unicode(), {end_mark: tokenizer.end_of_document}
     trie: Trie = {}
     for index in range(tokenizer.vocab_size):
         if index != tokenizer.end_of_document and (piece := tokenizer.to_bytes([index])):
@@ -51,7 +55,7 @@ def twin_of(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
             for letter in (*word, ""):
                 node = node.setdefault(letter, {})
     # Only byte 0 can be unknown, in the bytes tokenizer, where it is the end of a text.
-    twin = tokenizers.Tokenizer(models.WordLevel(ids, unk_token=END_OF_TEXT))
+    twin = tokenizers.Tokenizer(models.WordLevel(ids, unk_token=end_mark))
     twin.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
@@ -59,8 +63,10 @@ def twin_of(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
         ]
     )
     twin.decoder = decoders.ByteLevel()
-    twin.add_special_tokens([END_OF_TEXT])
-    config = {"eos_token": END_OF_TEXT, "chat_template": CHAT_TEMPLATE}
+    twin.add_special_tokens([end_mark])
+    config = {"eos_token": end_mark, "chat_template": chat_template(tokenizer, data_version)}
+    if world and world.chat_template:  # any other special token would become a new one
+        config |= {name: x for name, x in world.special_tokens.items() if x == end_mark}
     return HuggingFaceTokenizer(twin.to_str(), config)
 
 

@@ -17,7 +17,7 @@ Weights = dict[str, Tensor]
 
 _RARE = ("head_q", "head_k", "pos_emb")
 # Other trainers save a model inside these. Our own files have the network's names as they are.
-_WRAPPERS = re.compile(r"^((module|_forward_module|_orig_mod|model)\.)+")
+_WRAPPERS = re.compile(r"^((module|_forward_module|_orig_mod|model|rwkv7)\.)+")
 # transformers' names for the parts of an RWKV-4 key.
 _THEIRS = {"emb": "embeddings", "ln0": "pre_ln", "att": "attention", "ffn": "feed_forward"}
 _THEIRS |= {f"time_mix_{word[0]}": f"time_mix_{word}" for word in ("key", "value", "receptance")}

@@ -1,6 +1,7 @@
 """Fit an adapter that came without its run, as a peft folder or a lone file, to its base."""
 
 import dataclasses
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,8 @@ from rwkvtrain.models.linear import matrix_of
 from rwkvtrain.models.spec import Adapter, ModelSpec
 
 PEFT_PREFIX = "base_model.model."
-_LORA = re.compile(r"(?P<layer>.+)\.lora_(?P<half>[AB])(\.default)?\.weight")
+_LORA = re.compile(r"(?P<layer>.+)\.lora_(?P<half>[AB])((\.default)?\.weight)?")
+_RWKV_PEFT_ALPHA = 32.0  # its default
 _STATE = ".time_state"
 
 
@@ -44,6 +46,15 @@ class LooseAdapter:
     @property
     def base_hash(self) -> str:
         return self.header.base_hash if self.header else ""
+
+    @property
+    def is_from_rwkv_peft(self) -> bool:
+        """It saves a .pth with peft's whole names, or in older versions with bare matrices."""
+        names = (key for key in self.weights if ".lora_" in key)
+        is_theirs = any(
+            x.startswith(f"{PEFT_PREFIX}blocks.") or not x.endswith(".weight") for x in names
+        )
+        return self.path.suffix.lower() == ".pth" and is_theirs
 
     @property
     def what(self) -> str:
@@ -97,7 +108,8 @@ def on_base(found: LooseAdapter, base: StoredModel) -> StoredModel:
 
 
 def _under_our_names(found: LooseAdapter, spec: ModelSpec) -> keys.Weights:
-    if found.configured_alpha is None and any(k.startswith(PEFT_PREFIX) for k in found.weights):
+    has_prefix = any(key.startswith(PEFT_PREFIX) for key in found.weights)
+    if has_prefix and found.configured_alpha is None and not found.is_from_rwkv_peft:
         raise UserError(
             f"{found.name} is half of a peft adapter. Name a folder that has it as "
             "adapter_model.safetensors, beside its adapter_config.json."
@@ -116,6 +128,8 @@ def _lora(
     layers, lora, targets = model.linear_layers(), {}, set()
     for key, value in weights.items():
         match = _LORA.fullmatch(key)
+        if match and match["layer"] not in layers:  # it was made on a wrapper that we leave out
+            match = _LORA.fullmatch(key.replace("model.language_model.", "model."))
         if not match or match["layer"] not in layers:
             raise _no_place_for(key, found, base, model)
         layer, is_first = layers[match["layer"]], match["half"] == "A"
@@ -145,6 +159,14 @@ def _alpha(found: LooseAdapter, rank: int) -> float:
         return found.configured_alpha
     if found.header:
         return found.header.alpha
+    if found.is_from_rwkv_peft:
+        config = json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 16})
+        console.warn(
+            f"{found.name} does not record its alpha, so RWKV-PEFT's default is assumed: 32. If it "
+            "was trained with another, its results will be wrong: put it in a folder as "
+            f"adapter_model.bin, beside an adapter_config.json such as {config}."
+        )
+        return _RWKV_PEFT_ALPHA
     if rank:
         console.warn(
             f"{found.name} does not record its alpha, so the default is assumed: {2 * rank}, twice "

@@ -85,7 +85,7 @@ def _assemble(stored: StoredModel, spec: ModelSpec, keep_adapter: bool = False) 
         under = stored.base.spec  # an adapter may have added a state, and tokens
         spec = replace(spec, tuned_state=under.tuned_state, vocab_size=under.vocab_size)
         model = _assemble(stored.base, spec)
-        adapters.attach(model, stored.adapter)
+        adapters.attach(model, stored.adapter, stored=stored.weights)
         adapters.load(stored.name, model, stored.weights)
         if not keep_adapter:
             adapters.merge(model)

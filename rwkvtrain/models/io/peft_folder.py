@@ -69,7 +69,7 @@ def read(name: str, folder: Path, base_is_named: bool) -> LooseAdapter:
 def write(export: Export, folder: Path) -> None:
     model, weights = export.model, hub_layouts.to_hub(export.weights(), export.model.spec)
     assert model.adapter
-    config = adapters.lora_config(model, model.adapter)
+    config = adapters.lora_config(model, model.adapter, model.trained())
     config.task_type, config.base_model_name_or_path = "CAUSAL_LM", model.adapter.base
     config.target_modules = sorted({key.partition(".lora_")[0] for key in weights})
     config.save_pretrained(folder)

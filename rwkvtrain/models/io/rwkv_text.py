@@ -1,13 +1,17 @@
-"""How other programs spell RWKV's end of text and its chat form."""
+"""The chat template that an exported RWKV carries."""
+
+from rwkvtrain.data.readers import versions
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
 BYTE_KINDS = ("world", "bytes")  # tokenizers that take the longest run of bytes that is a token
-# Other programs find this spelling in prompts, so the usual <s> would change those with HTML.
-END_OF_TEXT = "<|rwkv_tokenizer_end_of_text|>"
 
 # The twin of chat.rwkv_form. Without Jinja, llama.cpp knows the form by the name in the first line.
-CHAT_TEMPLATE = r"""{#- rwkv-world -#}
-{%- if tools -%}
-    {{- 'System: Tools: ' + (tools | tojson) + '\n\n' -}}
+_NAME = "{#- rwkv-world -#}"
+_TEMPLATE = r"""
+{%- set joins_system = is_g1 and tools and messages and messages[0].role == 'system' -%}
+{%- set listed = ('Tools:\n' if is_g1 else 'Tools: ') + ((tools or []) | tojson) -%}
+{%- if tools and not joins_system -%}
+    {{- 'System: ' + listed + '\n\n' -}}
 {%- endif -%}
 {%- for message in messages -%}
     {%- set turn = namespace(parts=[], lines=[]) -%}
@@ -19,16 +23,36 @@ CHAT_TEMPLATE = r"""{#- rwkv-world -#}
     {%- endif -%}
     {%- for call in message.tool_calls or [] -%}
         {%- set named = {'name': call.function.name, 'arguments': call.function.arguments} -%}
-        {%- set text = '<tool_call>\n' + (named | tojson) + '\n</tool_call>' -%}
-        {%- set turn.parts = turn.parts + [text] -%}
+        {%- set text = '\n' + (named | tojson) + '\n' -%}
+        {%- set fence = ['```json', '```'] if is_g1 else ['<tool_call>', '</tool_call>'] -%}
+        {%- set turn.parts = turn.parts + [fence[0] + text + fence[1]] -%}
     {%- endfor -%}
     {%- for line in (turn.parts | join('\n')).split('\n') -%}
         {%- if message.role == 'assistant' or line | trim -%}
             {%- set turn.lines = turn.lines + [line] -%}
         {%- endif -%}
     {%- endfor -%}
-    {{- (message.role | capitalize) + ': ' + (turn.lines | join('\n')) + '\n\n' -}}
+    {%- if joins_system and loop.first -%}
+        {%- set turn.lines = turn.lines + [listed] -%}
+    {%- endif -%}
+    {%- if is_g1 and message.role == 'tool' -%}
+        {{- ((['User: Function output:'] + turn.lines) | join('\n')) + '\n\n' -}}
+    {%- else -%}
+        {{- (message.role | capitalize) + ': ' + (turn.lines | join('\n')) + '\n\n' -}}
+    {%- endif -%}
 {%- endfor -%}
 {%- if add_generation_prompt -%}
     {{- 'Assistant:' -}}
 {%- endif -%}"""
+
+
+def chat_template(tokenizer: Tokenizer, data_version: int) -> str:
+    """The one that the model was trained with."""
+    is_g1 = versions.reader_of(data_version).chat_form.is_g1
+    return (
+        tokenizer.chat_template or f"{_NAME}\n{{%- set is_g1 = {str(is_g1).lower()} -%}}{_TEMPLATE}"
+    )
+
+
+def is_ours(template: str | None) -> bool:
+    return (template or "").startswith(_NAME)

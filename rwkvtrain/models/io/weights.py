@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.base.run_record import MODEL, RunRecord
 from rwkvtrain.config.sections import FIRST_DATA_VERSION
 from rwkvtrain.data.tokenization import vocabulary
-from rwkvtrain.data.tokenization.huggingface import CONFIG as TOKENIZER_CONFIG
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import hf_config, huggingface
 from rwkvtrain.models.families import family_of
@@ -24,6 +22,7 @@ from rwkvtrain.models.io import (
     headers,
     keys,
     loose_adapters,
+    official_rwkv7,
     peft_folder,
     rwkv_text,
     tensor_files,
@@ -165,6 +164,8 @@ def _download_hugging_face(repository: str) -> Path | None:
     for path in (paths := huggingface.weight_files(config.parent)):
         fetch(path.name)
     hub.download_if_offered(repository, [hf_config.GENERATION_CONFIG], beside=config)
+    if "text_config" in hf_config.read(config):
+        hub.download_if_offered(repository, hf_config.PROCESSOR_FILES, beside=config)
     return config.parent if paths else None
 
 
@@ -323,14 +324,12 @@ def _on_its_base(found: LooseAdapter, search: _BaseSearch) -> StoredModel:
 def _tokenizer_in(name: str, folder: Path) -> Tokenizer | None:
     """That of a folder or of its repository. Without one, --tokenizer may have to name it."""
     is_local, tokenizer = Path(name).expanduser().exists(), None
-    if not is_local:
-        hub.download_if_offered(name, [TOKENIZER_CONFIG])
-    with suppress(UserError):
-        # On the Hub, this is the World tokenizer as remote code.
-        if hf_config.read(folder / TOKENIZER_CONFIG).get("tokenizer_class") == "RwkvTokenizer":
-            return vocabulary.load("world")
+    try:
         tokenizer = vocabulary.load(str(folder) if is_local else name)
-    if is_local or (tokenizer and tokenizer.chat_template != rwkv_text.CHAT_TEMPLATE):
+    except UserError as error:
+        if isinstance(error, hub.HubError) and error.status not in (None, 404):
+            raise
+    if is_local or (tokenizer and not rwkv_text.is_ours(tokenizer.chat_template)):
         return tokenizer
     # Our own exports say which of our tokenizers they have.
     hub.download_if_offered(name, [vocabulary.KIND_FILE, "vocab.json"])
@@ -341,8 +340,13 @@ def _read_hugging_face(name: str, folder: Path) -> StoredModel:
     paths = huggingface.weight_files(folder)
     config = huggingface.read_config(folder / huggingface.CONFIG) or {}
     tokenizer = _tokenizer_in(name, folder)
+    official = None
     if config["model_type"] == fla.MODEL_TYPE:
-        weights = fla.read(name, config, tensor_files.read_all(paths))
+        fla.check_config(name, config)
+        if official_rwkv7.is_its_layout(weights := tensor_files.read_all(paths)):
+            weights, official = keys.unwrapped(weights), {"config": config, "origin": address(name)}
+        else:
+            weights = fla.read(weights)
     elif config["model_type"] == "rwkv" and config.get("layer_norm_epsilon", 1e-5) == 1e-5:
         weights = {
             keys.from_transformers(key): x for key, x in tensor_files.read_all(paths).items()
@@ -355,6 +359,6 @@ def _read_hugging_face(name: str, folder: Path) -> StoredModel:
         )
     if config.get("tie_word_embeddings") and "emb.weight" in weights:
         weights.setdefault("head.weight", weights["emb.weight"])
-    spec = keys.spec_of(name, weights)
+    spec = dataclasses.replace(keys.spec_of(name, weights), official=official)
     weights = keys.checked(name, weights, spec)
     return StoredModel(name, paths, weights, spec, recorded=True, tokenizer=tokenizer)

@@ -29,6 +29,17 @@ from rwkvtrain.training.resolve import Outline, Sizes
 
 # The .pth files that recipes name, by the start of their name: they have no config to ask.
 _PUBLISHED = {
+    **{
+        f"BlinkDL/rwkv7-g1/rwkv7-{name}-": Settings(
+            model_type="RWKV-7", n_layer=n_layer, n_embd=n_embd, vocab_size=65536
+        )
+        for name, n_layer, n_embd in (
+            ("g1d-0.4b", 24, 1024),
+            ("g1k-1.5b", 24, 2048),
+            ("g1k-2.9b", 32, 2560),
+            ("g1k-7.2b", 32, 4096),
+        )
+    },
     "ridger/SpikeGPT-OpenWebText-216M": Settings(
         model_type="SpikeGPT", n_layer=18, n_embd=768, vocab_size=50277
     ),

@@ -1,107 +1,135 @@
-"""`hf:` sources through the real Hub client, against a server on loopback."""
+"""Data sets give the rows that `load_dataset` gives: from a Hub on loopback, and from folders."""
 
-import gzip
-import json
-
+import datasets
 import pytest
 
 from rwkvtrain.base.errors import UserError
-from tests.data.helpers import documents_of
-from tests.data.readers.test_named import pages  # noqa: F401
+from tests.data import helpers
+from tests.data.helpers import written
+from tests.data.readers.test_hub_sets_version2 import CARD, lines
 from tests.data.readers.test_sources import parquet
-from tests.runs import json_of, train
+from tests.runs import command, train
 
-CARD = b"""---
-configs:
-- config_name: sv
-  data_files:
-  - split: train
-    path: sv/train-*
-  - split: validation
-    path: [sv/held.parquet]
-- config_name: en
-  default: true
-  data_files: "en/**/*.jsonl"
-- config_name: fi
-  data_dir: suomi
----
-# A set
-"""
+SPLITS = ("train_sft", "train_gen", "test_sft", "test_gen")
+SHARDS = {f"data/{x}-00000-of-00001.parquet": parquet(text=[f"{x} 1", f"{x} 2"]) for x in SPLITS}
 
 
-def texts_of(word):
-    return [document.removesuffix("\0") for document in documents_of(word)]
+def card(**paths):
+    listed = "".join(f"  - split: {split}\n    path: {path}\n" for split, path in paths.items())
+    return {
+        "README.md": f"---\nconfigs:\n- config_name: default\n  data_files:\n{listed}---\n".encode()
+    }
 
 
-def lines(*texts):
-    return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+CARDED = SHARDS | card(**{split: f"data/{split}-*" for split in SPLITS})
+SUBJECTS = ("train/web", "train/dev_blogs", "test/web", "test/train_timetables")
+LAYOUTS = {
+    "carded": CARDED,
+    "uncarded": SHARDS | {"README.md": b"---\nlicense: mit\n---\n"},
+    "subjects": {f"{name}.jsonl": lines(name) for name in SUBJECTS},
+    "txt": {"train.txt": b"one\ntwo\n", "valid.txt": b"three\n"},
+    "configs": {"README.md": CARD.replace(b"- config_name: fi\n  data_dir: suomi\n", b"")}
+    | {f"sv/{name}.parquet": parquet(text=[name]) for name in ("train-0", "train-1", "held")}
+    | {"en/a.jsonl": lines("a")},
+}
 
 
 @pytest.fixture
-def publish(pages):  # noqa: F811
-    def publish(files):
-        tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
-        pages["/api/datasets/me/set/tree/main"] = json.dumps(tree).encode()
-        pages.update({f"/datasets/me/set/resolve/main/{name}": x for name, x in files.items()})
-        return pages
+def texts_of(tmp_path):
+    def texts_of(word):
+        found = helpers.documents_of(word, cache_dir=tmp_path / "cache")
+        return [document.removesuffix("\0") for document in found]
 
-    return publish
-
-
-def test_configs_and_splits_follow_the_card_and_are_fetched_once(publish, capsys):
-    files = {"README.md": CARD, "sv/held.parquet": parquet(text=["held"])}
-    files |= {f"sv/train-{n}.parquet": parquet(text=[f"del {n}"]) for n in (1, 0)}
-    files |= {"en/a.jsonl": lines("a"), "en/more/b.jsonl": lines("b"), "en/c.txt": b"no"}
-    hub = publish(files | {"suomi/train.json": b'[{"text": "yksi"}]', "suomi/test.json": b"[]"})
-    assert texts_of("hf:me/set") == texts_of("hf:me/set:en") == ["a", "b"]
-    assert texts_of("hf:me/set:fi") == ["yksi"]
-    assert texts_of("hf:me/set:sv:validation") == ["held"]
-    both = ["prepare", "--data_file", "hf:me/set:sv", "--valid_file", "hf:me/set:sv"]
-    found = json_of(capsys, *both)
-    assert texts_of(found["prefix"]) == ["del 0", "del 1"]
-    assert texts_of(found["valid"]["prefix"]) == ["held"]
-    hub.clear()
-    assert json_of(capsys, *both)["cached"]
+    return texts_of
 
 
 @pytest.mark.parametrize(
-    ("word", "wanted", "others"),
+    ("layout", "config", "split"),
     [
-        ("hf:me/set", "chats.jsonl", ["dataset_infos.json", ".gitattributes", "load.py"]),
-        ("hf:me/set", "data/train-0.jsonl.gz", ["data/test-0.jsonl.gz", "stats.json"]),
-        ("hf:me/set::validation", "dev/0.jsonl", ["train/0.jsonl"]),
-        ("hf:me/set:default:test", "my_test.jsonl", ["pretrain.jsonl", "latest.jsonl"]),
-        ("hf:me/set", "data/train.jsonl", ["stats.jsonl"]),
-        ("hf:me/set::validation", "validation.json", ["train.jsonl"]),
-        ("hf:me/set:b", "b/train.jsonl", ["a/train.jsonl", "b/test.jsonl"]),
+        ("carded", None, "train_sft"),
+        ("carded", None, "train_gen[:1]+test_sft[50%:]"),
+        ("uncarded", None, "train_gen"),
+        ("subjects", None, "train"),
+        ("subjects", None, "test"),
+        ("txt", None, "train"),
+        ("txt", None, "validation"),
+        ("configs", None, "train"),
     ],
 )
-def test_without_a_card_the_files_names_decide(publish, word, wanted, others):
-    body = gzip.compress(lines("yes")) if wanted.endswith(".gz") else lines("yes")
-    publish({wanted: body, "README.md": b"# No metadata"} | dict.fromkeys(others, lines("no")))
-    assert texts_of(word) == ["yes"]
+def test_the_rows_are_those_of_load_dataset(hub, texts_of, layout, config, split):
+    hub.publish("me/set", LAYOUTS[layout])
+    found = texts_of(f"hf:me/set:{config or ''}:{split}")
+    assert found == list(datasets.load_dataset("me/set", config, split=split)["text"])
+
+
+def test_the_layouts_of_published_sets(hub, texts_of, shared):
+    compared = 0
+    for folder in sorted((shared / "inputs/hubsets").iterdir()):
+        paths = filter(lambda path: path.is_file(), folder.rglob("*"))
+        name = f"me/{folder.name}"
+        hub.publish(name, {str(path.relative_to(folder)): path.read_bytes() for path in paths})
+        try:
+            theirs = datasets.load_dataset(name)
+        except FileNotFoundError:
+            with pytest.raises(UserError, match="does not load"):
+                texts_of(f"hf:{name}")
+            continue
+        for split, rows in theirs.items():
+            assert texts_of(f"hf:{name}::{split}") == list(rows["text"])
+            compared += 1
+    assert compared > 10
+
+
+def test_only_the_split_is_fetched_and_its_size_is_said(hub, texts_of, capsys):
+    commit = hub.publish("me/set", CARDED)
+    texts_of("hf:me/set::train_sft")
+    assert [name for name in hub.fetched if "parquet" in name] == [next(iter(SHARDS))]
+    assert f"1 file (1 KiB) of hf:me/set::train_sft, at commit {commit}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-    ("word", "names", "message"),
+    ("word", "files", "message"),
     [
-        ("hf:set", [], "Write hf:OWNER/NAME"),
-        ("hf:me/other", [], "did not supply hf:me/other"),
-        ("hf:me/set", ["load.py"], "script is never run"),
-        ("hf:me/set", ["a/train.json", "b/train.json"], "several configs. Name one of a, b"),
-        ("hf:me/set:c", ["a/train.json"], "no config c"),
-        ("hf:me/set", ["test.json"], "no split train, only test"),
+        ("hf:set", CARDED, "Write hf:OWNER/NAME"),
+        ("hf:me/other", CARDED, "doesn't exist.*Check the name"),
+        ("hf:me/set@v2", CARDED, "Revision 'v2' doesn't exist"),
+        ("hf:me/set", CARDED, "no split train, only .*train_sft"),
+        ("hf:me/set:c", CARDED, "hf:me/set:CONFIG"),
+        ("hf:me/set", {"set.py": b"raise SystemExit"}, "script is never run"),
+        ("hf:me/set", {"a.csv": b"text\na\n"} | card(train="[a.csv, b.csv]"), "b.csv"),
     ],
 )
-def test_what_is_missing_is_named(publish, word, names, message):
-    publish(dict.fromkeys(names, b"[]"))
+def test_what_is_missing_is_named(hub, texts_of, word, files, message):
+    hub.publish("me/set", files)
     with pytest.raises(UserError, match=message):
         texts_of(word)
 
 
-def test_a_run_records_the_name_and_resumes_without_the_hub(publish, tmp_path):
-    hub = publish({"a.jsonl": lines("the cat " * 40)})
-    train(tmp_path / "run", "hf:me/set", max_steps=1)
-    hub.clear()
-    assert "- hf:me/set\n" in (tmp_path / "run/config.yaml").read_text()
+def test_a_run_records_its_commit_and_resumes_without_the_hub(hub, texts_of, tmp_path):
+    commit = hub.publish("me/set", {"train.jsonl": lines("the cat " * 40)})
+    train(tmp_path / "run", "hf:me/set", max_steps=1, cache_dir=tmp_path / "cache")
+    assert f"- hf:me/set@{commit}\n" in (tmp_path / "run/config.yaml").read_text()
+    hub.publish("me/set", {"train.jsonl": lines("a dog")}, branch="next")
+    assert texts_of("hf:me/set@next") == ["a dog"]
+    hub.branches.clear()
     assert train(tmp_path / "run", None, max_steps=2, resume=True).steps == 2
+
+
+def test_a_downloaded_set_gives_only_its_training_split(texts_of, tmp_path, capsys):
+    for name, content in (SHARDS | card(train="data/train_sft-*", test="data/test_*")).items():
+        written(tmp_path / "set", name, content)
+    assert texts_of(tmp_path / "set") == ["train_sft 1", "train_sft 2"]
+    assert "taking the split train, and not test" in capsys.readouterr().out
+
+
+def test_a_folder_without_a_card_says_that_it_trains_on_its_test_files(tmp_path, capsys):
+    for name in ("train", "test"):
+        written(tmp_path / "set", f"{name}.jsonl", lines(name))
+    assert "test.jsonl" in command(capsys, "prepare", "--data_file", tmp_path / "set")[2]
+
+
+def test_a_set_from_save_to_disk_is_read(texts_of, tmp_path):
+    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "test")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "set")
+    assert texts_of(tmp_path / "set") == ["train"]
+    assert texts_of(tmp_path / "set/test") == ["test"]

@@ -37,9 +37,9 @@ Q, A = turn("user", "Q"), turn("assistant", "A")
 PAIR = "User: Q|Assistant:⟦ A|⟧"
 SCHEMA = {"name": "f", "parameters": {"type": "object"}}
 TOOL_TALK = (
-    f'System: Tools: [{{"type": "function", "function": {json.dumps(SCHEMA)}}}]|User: Q|'
-    'Assistant:⟦ <tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>|⟧'
-    "Tool: R|Assistant:⟦ A|⟧"
+    f'System: Tools:\n[{{"type": "function", "function": {json.dumps(SCHEMA)}}}]|User: Q|'
+    'Assistant:⟦ ```json\n{"name": "f", "arguments": {"x": 1}}\n```|⟧'
+    "User: Function output:\nR|Assistant:⟦ A|⟧"
 )
 CALL = {"name": "f", "arguments": '{"x": 1}'}
 SHAPES = {
@@ -149,7 +149,7 @@ def test_each_shape_is_read_whole_and_without_a_warning(tmp_path, capsys, name):
         ("trl_conv_pc", "User: Colour of snow?|Assistant:⟦ White.|⟧"),
         ("peft_query", "User: Colour of snow?|Assistant:⟦ White.|⟧"),
         ("openorca", "System: Answer in French.|User: Colour of snow?|Assistant:⟦ Blanc.|⟧"),
-        ("sharegpt_function_call", "</tool_call>|⟧Tool: 06:10|Assistant:⟦ At 06:10.|⟧"),
+        ("sharegpt_function_call", "```|⟧User: Function output:\n06:10|Assistant:⟦ At 06:10.|⟧"),
     ],
 )
 def test_the_shared_inputs(shared, name, expected):

@@ -16,9 +16,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import rwkvtrain
 from rwkvtrain import export
+from rwkvtrain.data.readers import versions
 from rwkvtrain.data.readers.messages import Conversation
 from rwkvtrain.data.tokenization import chat, vocabulary
-from rwkvtrain.models.io.rwkv_text import CHAT_TEMPLATE
+from rwkvtrain.models.io.rwkv_text import chat_template
 from tests.models.io.helpers import assert_close, logits_of, with_heads
 from tests.models.test_adapters import SIZES
 from tests.runs import command, execute, free_port, refused, train, wait_for
@@ -142,8 +143,12 @@ _MESSAGES = st.fixed_dictionaries(
 
 @given(st.lists(_MESSAGES, min_size=1, max_size=4), _CALLS)
 def test_the_template_writes_what_is_trained_on(messages, tools):
-    (found,), _ = render_jinja_template([messages], tools=tools, chat_template=CHAT_TEMPLATE)
-    assert found == as_trained(messages, tools)
+    for version in (2, 3):
+        template = chat_template(vocabulary.load("bytes"), version)
+        (found,), _ = render_jinja_template([messages], tools=tools, chat_template=template)
+        form = versions.reader_of(version).chat_form
+        rendering = chat.rwkv_form(Conversation(messages, "", tools=tools), form)
+        assert found == "".join(text for text, _ in rendering.segments)
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [("fp16", "F16"), ("q8_0", "Q8_0")])

@@ -1,0 +1,38 @@
+"""Find the chat marks that a base model never learned, and that no LoRA could teach it.
+
+Their rows in the head are copies of other unused rows, or nearly, so no hidden state can make one
+likelier than the rest. A model that is tuned without them cannot end its answers.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from rwkvtrain.data.tokenization import chat
+from rwkvtrain.data.tokenization.templated import TemplatedTokenizer
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.models.interface import Model
+
+_NEAR = 0.05  # of the typical row's length
+_ROWS_AT_ONCE = 8192
+
+
+@torch.no_grad()
+def untrained(model: Model, tokenizer: Tokenizer, example: Iterable[int]) -> list[int]:
+    """The mark that ends an answer, if it is untrained, and any others like it in `example`."""
+    ends, head = chat.turn_stops(tokenizer).tokens, getattr(model.head, "weight", None)
+    if not (ends and isinstance(tokenizer, TemplatedTokenizer) and isinstance(head, Tensor)):
+        return []
+    marks = ends | ({*map(tokenizer.id_of, tokenizer.marks())} & {*example})
+    found = _with_a_twin(head, sorted(token for token in marks if token < len(head)))
+    return found if ends & {*found} else []
+
+
+def _with_a_twin(table: Tensor, tokens: list[int]) -> list[int]:
+    rows, distances, lengths = table[tokens].float(), [], []
+    for part in table.split(_ROWS_AT_ONCE):
+        distances.append(torch.cdist(rows, part.float()))
+        lengths.append(part.float().norm(dim=1))
+    neighbours = (torch.cat(distances, dim=1) < _NEAR * torch.cat(lengths).median()).sum(1)
+    return [token for token, count in zip(tokens, neighbours, strict=True) if count > 1]
