@@ -7,6 +7,7 @@ from typing import Any
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import cli, flags
+from rwkvtrain.config.objectives import check_objective
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import in_memory
 
@@ -21,6 +22,7 @@ def run(argv: Sequence[object] = (), /, **keywords: object) -> dict[str, Any]:
 
 
 def evaluate(settings: Settings) -> dict[str, Any]:
+    check_objective(settings)
     order = ("test_file", "valid_file", "data_file")
     flag = next((flag for flag in order if getattr(settings, flag)), None)
     for name in ("task_dir", "limit"):
@@ -70,14 +72,16 @@ def _describe_text(result: dict[str, Any]) -> str:
     from rwkvtrain.inference import scoring
 
     protocol, rows = result["protocol"], scoring.labelled(result)
-    how = ", ".join(f"{key} {protocol[key]}" for key in ("ctx_len", "stride", "precision"))
+    shown = ("objective", "preference_beta") if "pairs" in result else ("stride",)
+    how = ", ".join(f"{key} {protocol[key]}" for key in ("ctx_len", *shown, "precision"))
     if protocol["carry_state"]:
         how += ", carried state"
     if protocol["isolate_documents"]:
         how += ", each document by itself"
     if protocol["window_start"] == "bos":
         how += ", each window after BOS"
-    rows["tokens scored"] = f"{result['tokens']:,} ({how})"
+    unit = "pairs" if "pairs" in result else "tokens"
+    rows[f"{unit} scored"] = f"{result[unit]:,} ({how})"
     rows["data hash, tokenizer"] = "{data_hash}, {tokenizer}".format(**protocol)
     if rates := result.get("firing_rates"):
         rows["firing rate"] = f"{rates['mean']:.2%}"

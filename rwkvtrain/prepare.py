@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import cli
+from rwkvtrain.config.objectives import check_objective
 from rwkvtrain.config.settings import Settings
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ def prepare(settings: Settings) -> dict[str, Any]:
     given = [flag for flag in loading.SPLITS if getattr(settings, flag)]
     if not given:
         raise UserError("No data. Pass --data_file with a text file, or wikitext-2.")
+    check_objective(settings)
     model = None
     if settings.load_model:  # only then is torch needed
         from rwkvtrain.models.io import opening
@@ -62,7 +64,7 @@ def _prepare(
         "vocab_size": tokenizer.vocab_size,
     }
     if corpus.metadata.chat:
-        examples = rows.Examples(part, settings.ctx_len, f"--{flag}")
+        examples = rows.examples_of(part, settings.ctx_len, f"--{flag}")
         console.say(examples.summary())
         result |= {"cut": examples.cut, "dropped": examples.left_out}
     if settings.show:

@@ -50,7 +50,12 @@ _INDEXER |= {"indexer_budget": 16, "indexer_compress_ratio": 2}
 _ALTERNATING = ["linear_attention", "hybrid"] * 2
 EXCEPTIONS = {
     **{kind: {"head_dim": 8} for kind in ("axk1", "deepseek_v3", "longcat_flash", "youtu")},
-    "bailing_hybrid": {"num_group": 1, "n_group": 1},
+    "bailing_hybrid": {
+        "num_expert_group": 1,
+        "num_experts_per_token": 2,
+        "n_group": 1,
+        "topk_group": 1,
+    },
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -64,19 +69,24 @@ EXCEPTIONS = {
         }
     },
     "dbrx": {"attn_config.rope_theta": 1e4, "attn_config.clip_qkv": 8.0},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
+    "dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2}
+    | {"num_hidden_layers": 6, "layer_types": ["full_attention", "mlp"] * 3},
     "dots1": {"n_shared_experts": 1},
-    "dots3_note": {"vision_config.adapter_in_dim": 64, "vision_config.adapter_out_dim": 64},
+    "dots3_note": {"vision_config.adapter_in_dim": 64, "vision_config.adapter_out_dim": 64}
+    | {"audio_config.adapter_input_size": 64, "audio_config.adapter_output_size": 64},
     "inkling2_loop_text": {"unpadded_vocab_size": served.VOCAB_SIZE},
     "inkling2_text": {"unpadded_vocab_size": served.VOCAB_SIZE},
     "kimi_linear": {"num_experts_per_token": 2},
-    "kolibri1_1": {"index_layers": [], "mlp_only_intermediate_size": 96},
+    "kolibri1_1": {"index_layers": [], "index_num_heads": 1, "mlp_only_intermediate_size": 96},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
     "qwen4_exp": {f"text_config.{name}": size for name, size in _INDEXER.items()},
     "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "hrm_text": {"num_layers_per_stack": None},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": _ALTERNATING}
     | {"attention_hidden_size": 128, "attention_head_dim": 32},

@@ -18,9 +18,10 @@ class Command:
 
 
 _TRAINING = (
-    *("data", "mixture", "corpus", "model", "adapter", "quant", "batch", "length", "optimizer"),
-    *("device", "engine", "launch", "run", "seed"),
+    *("data", "mixture", "corpus", "model", "adapter", "quant", "objective", "batch", "length"),
+    *("optimizer", "device", "engine", "launch", "run", "seed"),
 )
+_SCORING = ("data", "mixture", "model", "quant", "objective", "batch", "scoring")
 _MACHINE = ("device", "launch")
 _SAMPLING = ("conversation", "sampling", "seed", "model", "quant", "data", "device")
 COMMANDS = {
@@ -30,11 +31,11 @@ COMMANDS = {
     ),
     "prepare": Command(
         "Tokenise data ahead of a run.",
-        ("prepare", "data", "mixture", "corpus", "model", "seed", "output"),
+        ("prepare", "data", "mixture", "corpus", "model", "objective", "seed", "output"),
     ),
     "evaluate": Command(
         "Score a model on --test_file, else --valid_file, else --data_file; or on --tasks.",
-        ("data", "mixture", "model", "quant", "batch", "scoring", *_MACHINE, "seed", "output"),
+        (*_SCORING, *_MACHINE, "seed", "output"),
     ),
     "generate": Command("Continue a prompt.", ("prompt", *_SAMPLING)),
     "chat": Command("Talk to a model.", _SAMPLING),

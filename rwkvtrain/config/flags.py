@@ -89,6 +89,12 @@ def _outdated_by(layer: Typed, earlier: Typed) -> set[str]:
     names = {"spike_embedding"} if "model_type" in layer else set()
     if "load_model" in layer:
         names |= {"n_layer", "n_embd", "head_size", "vocab_size", "spike_embedding"}
+    if (
+        "objective" in layer
+        and "objective" in earlier
+        and layer["objective"][0] != earlier["objective"][0]
+    ):
+        names |= {"preference_beta", "simpo_margin", "nll_weight", "logit_penalty"}
     if "lr_init" in layer and {"lr_init", "lr_final"} <= {*earlier}:
         first, last = (convert(name, *earlier[name]) for name in ("lr_init", "lr_final"))
         names |= {"lr_final"} if last == default_lr_final(first) else set()

@@ -1,7 +1,8 @@
 """Learning rates that suit a loaded model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from rwkvtrain.config.objectives import PREFERENCE_DEFAULTS
 from rwkvtrain.config.settings import Settings
 
 
@@ -12,11 +13,14 @@ class FinetuningLr:
 
 
 def finetuning_lr(settings: Settings) -> FinetuningLr:
+    usual, times_the_full_rate = FinetuningLr(default=3e-5, highest_sound=1e-4), 1
     if settings.lora_rank:
-        return FinetuningLr(default=2e-4, highest_sound=2e-3)
-    if settings.tune_state:
-        return FinetuningLr(default=1e-2, highest_sound=1.0)
-    return FinetuningLr(default=3e-5, highest_sound=1e-4)
+        usual, times_the_full_rate = FinetuningLr(default=2e-4, highest_sound=2e-3), 10
+    elif settings.tune_state:
+        usual, times_the_full_rate = FinetuningLr(default=1e-2, highest_sound=1.0), 1000
+    if preference := PREFERENCE_DEFAULTS.get(settings.objective):
+        return replace(usual, default=round(preference.lr_init * times_the_full_rate, 12))
+    return usual
 
 
 def default_lr_final(lr_init: float) -> float:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 # How data becomes tokens. A run keeps the version that it began with; see docs/formats.md.
 FIRST_DATA_VERSION, DATA_VERSION = 1, 3
+NEXT_TOKEN = "next_token"  # every other --objective takes preference pairs
 NF4, DENSE = "nf4", "none"  # the values of --quant
 
 
@@ -22,6 +23,7 @@ class DataConfig:
     doc_separator: str | None
     text_key: str | None
     isolate_documents: bool
+    reads_pairs: bool
     ctx_len: int
     data_version: int
     cache: Path
@@ -62,6 +64,15 @@ class AdapterConfig:
     @property
     def alpha(self) -> float:
         return self.lora_alpha or 2.0 * self.lora_rank
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig:
+    objective: str
+    logit_penalty: float
+    preference_beta: float | None
+    simpo_margin: float | None
+    nll_weight: float | None
 
 
 @dataclass(frozen=True)

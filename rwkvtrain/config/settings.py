@@ -12,10 +12,12 @@ from rwkvtrain.config.flag import Flag, OnResume, choice, flag, name, sources, s
 from rwkvtrain.config.sections import (
     DATA_VERSION,
     DENSE,
+    NEXT_TOKEN,
     NF4,
     AdapterConfig,
     DataConfig,
     ModelConfig,
+    ObjectiveConfig,
     RuntimeConfig,
 )
 from rwkvtrain.config.values import integer, number, one_of
@@ -113,6 +115,17 @@ class Settings:
         "Hold the frozen linear layers in 4 bits. Default: none, but an adapter is scored and "
         "sampled as it was trained.", on_resume=FIXED)
 
+    objective: str = choice("objective", NEXT_TOKEN, (NEXT_TOKEN, "dpo", "orpo", "simpo"),
+        "What is minimised. All but next_token take pairs of a chosen and a rejected answer.",
+        on_resume=FIXED)
+    preference_beta: float | None = flag("objective", None, number(positive=True),
+        "The objective's β. Default: 0.1, and 2 for simpo.", metavar="X", on_resume=FIXED)
+    simpo_margin: float | None = flag("objective", None, number(),
+        "The margin of reward that simpo asks for. Default: 0.5.", metavar="X", on_resume=FIXED)
+    nll_weight: float | None = flag("objective", None, number(),
+        "Weight of the chosen answers' loss per token. Default: 1 for orpo, else 0.", metavar="X",
+        on_resume=FIXED)
+
     batch_size: int = flag("batch", 4, values.batch_size,
         "Windows per process at a time; auto is the most that fit.", metavar="N|auto",
         aliases=("micro_bsz",), per_launch=True)
@@ -155,7 +168,8 @@ class Settings:
         on_resume=FIXED)
     lr_init: float = flag("optimizer", 6e-4, number(),
         "Peak learning rate. With --load_model the default is 3e-05; "
-        "for LoRA 2e-04; for a state 0.01.", metavar="X", on_resume=REPORTED)
+        "for LoRA 2e-04; for a state 0.01. A preference --objective has lower ones.",
+        metavar="X", on_resume=REPORTED)
     lr_final: float | None = flag("optimizer", None, number(),
         "Rate on the last step. Default: a tenth of --lr_init.", metavar="X", on_resume=REPORTED)
     warmup_tokens: int | None = flag("optimizer", None, integer(0),
@@ -250,6 +264,8 @@ class Settings:
     stride: int | None = flag("scoring", None, integer(),
         "Tokens from one window's start to the next. Default: --ctx_len.")
     carry_state: bool = switch("scoring", "Carry the recurrent state through the whole text.")
+    reference_model: str | None = name("scoring", None, "MODEL",
+        "For --objective dpo. Default: the model that --load_model was tuned from.")
     tasks: tuple[str, ...] = flag("scoring", (), values.name,
         "Also run these tasks of lm-eval, such as lambada_openai.", metavar="NAME", many=True)
     task_dir: str | None = name("scoring", None, "DIR", "A folder with tasks of your own.")
@@ -335,6 +351,18 @@ class Settings:
         return self.kernel != "reference" and not self.compile
 
     @property
+    def reads_pairs(self) -> bool:
+        return self.objective != NEXT_TOKEN
+
+    @property
+    def sequences_per_row(self) -> int:
+        return 2 if self.reads_pairs else 1
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.objective == "dpo"
+
+    @property
     def cache(self) -> Path:
         return Path(self.cache_dir).expanduser() if self.cache_dir else files.cache_home()
 
@@ -349,6 +377,10 @@ class Settings:
     @property
     def adapting(self) -> AdapterConfig:
         return self._section(AdapterConfig)
+
+    @property
+    def optimizing(self) -> ObjectiveConfig:
+        return self._section(ObjectiveConfig)
 
     @property
     def runtime(self) -> RuntimeConfig:

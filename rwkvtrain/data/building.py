@@ -1,5 +1,6 @@
 """Tokenise sources into a corpus, as a stream: memory does not grow with the input."""
 
+import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,11 @@ from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import DataConfig
 from rwkvtrain.data import binidx, ids
-from rwkvtrain.data.corpus import CorpusMetadata, TextCounter
+from rwkvtrain.data.corpus import CorpusMetadata, PairIndex, TextCounter
 from rwkvtrain.data.ids import Ids
 from rwkvtrain.data.readers import read_warnings
 from rwkvtrain.data.readers.messages import Conversation
+from rwkvtrain.data.readers.pairs import NO_PAIRS, Pair, place_of
 from rwkvtrain.data.readers.read_warnings import ReadWarnings, WarningKind
 from rwkvtrain.data.readers.shapes import TextPart
 from rwkvtrain.data.readers.sources import Source
@@ -33,12 +35,12 @@ class _EndOfFile:
     """Follows each file's items, so that a fraction of each can be held out."""
 
 
-Item = Chunk | Conversation | Ids | _EndOfFile
+Item = Chunk | Conversation | Pair | Ids | _EndOfFile
 
 
 @dataclass(frozen=True)
 class _Encoded:
-    ids: Ids
+    ids: Ids | None  # None for a pair that is dropped
     left_out: list[tuple[WarningKind, str]] = field(default_factory=list)
 
 
@@ -54,8 +56,8 @@ def read_texts(sources: list[Source], config: DataConfig, label: str) -> Iterato
             for part in _documents(source, config, advance, CorpusMetadata(), ReadWarnings()):
                 if isinstance(part, TextPart):
                     yield part.text
-                elif isinstance(part, Conversation):
-                    yield from (text for text, _ in chat.rwkv_form(part).segments)
+                for talk in _conversations_in(part):
+                    yield from (text for text, _ in chat.rwkv_form(talk).segments)
 
 
 def build_corpus(
@@ -82,7 +84,10 @@ def build_corpus(
                 f" Note that {sentence}"
                 for sentence in read_warnings.sentences(builder.read_warnings.counts())
             )
-            raise UserError(f"Found no {what} in {describe(sources)}. Check the files.{reasons}")
+            what, cure = (
+                ("preference pairs", NO_PAIRS) if config.reads_pairs else (what, "Check the files.")
+            )
+            raise UserError(f"Found no {what} in {describe(sources)}. {cure}{reasons}")
         builder.finish()
 
 
@@ -110,12 +115,14 @@ class _Builder:
         self._end = np.array([] if one_text or end is None else [end], np.int32)
         self._chunker, self._counter = Chunker(tokenizer), TextCounter()
         self._all_text = self._at_document_start = True
-        self._mask_file, self._answers_file = (
+        self._mask_file, self._answers_file, self._pairs_file = (
             writer.enter_context(Path(f"{prefix}{suffix}").open("wb"))  # noqa: SIM115
-            for suffix in (".mask", ".answers")
+            for suffix in (".mask", ".answers", ".pairs")
         )
         self.metadata = CorpusMetadata(
-            tokenizer=tokenizer.fingerprint, data_version=config.data_version
+            tokenizer=tokenizer.fingerprint,
+            data_version=config.data_version,
+            has_pairs=config.reads_pairs,
         )
         self.read_warnings = ReadWarnings()
         tokenizer.unseen.clear()
@@ -127,7 +134,7 @@ class _Builder:
                 if isinstance(item, _EndOfFile):
                     yield item
                     continue
-                self.metadata.chat = isinstance(item, Conversation) or (
+                self.metadata.chat = isinstance(item, Conversation | Pair) or (
                     isinstance(item, Ids) and item.mask is not None
                 )
                 first_of_kind.setdefault(self.metadata.chat, source.path)
@@ -143,6 +150,7 @@ class _Builder:
     def _items_of(self, source: Source, advance: Callable[[int], object]) -> Iterator[Item]:
         if source.format in ids.FORMATS:
             for item in ids.read_ids(source, self._tokenizer):
+                check_kind(source, item.pair_index is not None, self._config)
                 advance(item.tokens.nbytes)
                 yield item
             yield _EndOfFile()
@@ -151,7 +159,7 @@ class _Builder:
             if isinstance(part, TextPart):
                 self._counter.add(part.text.encode(errors="surrogateescape"), part.ends_document)
                 yield from self._chunker.feed(part)
-            elif isinstance(part, _EndOfFile) or part.answers():
+            elif isinstance(part, _EndOfFile | Pair) or part.answers():
                 yield part
             else:
                 self.metadata.unanswered += 1
@@ -160,7 +168,7 @@ class _Builder:
         tokenizer = self._tokenizer
         render = self._reader.render
         texts = [item.lead_in + item.text for item in batch if isinstance(item, Chunk)]
-        talks = [render(item, tokenizer) for item in batch if isinstance(item, Conversation)]
+        talks = [render(talk, tokenizer) for item in batch for talk in _conversations_in(item)]
         plain = iter(tokenizer.encode_batch(texts))
         shortened = [_shortened(talk.segments) for talk in talks]
         marked = zip(tokenizer.encode_marked(shortened), talks, strict=True)
@@ -171,6 +179,10 @@ class _Builder:
             elif isinstance(item, Conversation):
                 (tokens, mask), talk = next(marked)
                 results.append(_Encoded(self._framed(tokens, mask), talk.left_out))
+            elif isinstance(item, Pair):
+                (chosen, talk), (rejected, _) = next(marked), next(marked)
+                sides = self._framed(*chosen), self._framed(*rejected)
+                results.append(_joined(*sides, item.chosen.where, talk.left_out))
             else:
                 results.append(_Encoded(item) if isinstance(item, Ids) else None)
         return results
@@ -191,12 +203,11 @@ class _Builder:
         for item, result in zip(batch, encoded, strict=True):
             if result is None:
                 self._end_file()
-            elif isinstance(item, Chunk):
-                self._write_text(result.ids)
-            else:
-                for kind, name in result.left_out:
-                    self.read_warnings.note(kind, name)
-                self._write_ids(result.ids)
+                continue
+            for kind, name in result.left_out:
+                self.read_warnings.note(kind, name)
+            if result.ids:
+                (self._write_text if isinstance(item, Chunk) else self._write_ids)(result.ids)
 
     def _write_text(self, piece: Ids) -> None:
         self._writer.add(self._started(piece.tokens) if self._at_document_start else piece.tokens)
@@ -212,6 +223,9 @@ class _Builder:
                 self.metadata.unanswered += 1
                 return
             first = scored[0] + 1 if len(scored) else binidx.MAX_SEQUENCE
+            if index := part.pair_index:  # both answers have to start within a window
+                first = max(first, int(part.mask[index.rejected_start + 1 :].argmax()) + 1)
+                self._pairs_file.write(struct.pack("<3i", *index))
             self._mask_file.write(part.mask.astype(bool).tobytes())
             self._answers_file.write(struct.pack("<i", first))
         self._writer.add(part.tokens)
@@ -228,9 +242,9 @@ class _Builder:
     def finish(self) -> None:
         self._writer.finish()
         metadata = self.metadata
-        for file in (self._mask_file, self._answers_file):
+        for file in (self._mask_file, self._answers_file, self._pairs_file):
             file.close()
-            if not metadata.chat:
+            if Path(file.name).suffix not in metadata.suffixes:
                 Path(file.name).unlink()
         for suffix in metadata.suffixes:
             metadata.sha256[suffix] = files.file_sha256(Path(f"{self._prefix}{suffix}"))
@@ -244,19 +258,56 @@ class _Builder:
         metadata.save(self._prefix)
 
 
+def check_kind(source: Source, has_pairs: bool, config: DataConfig) -> None:
+    """Of a source that is token ids already."""
+    if config.reads_pairs and not has_pairs:
+        raise UserError(
+            f"{source.path} holds no preference pairs. Name the files of the pairs, or prepare "
+            "them with --objective too."
+        )
+    if has_pairs and not config.reads_pairs:
+        raise UserError(
+            f"{source.path} holds preference pairs. Pass --objective dpo, orpo or simpo."
+        )
+
+
+def _conversations_in(item: object) -> list[Conversation]:
+    if isinstance(item, Pair):
+        return [item.chosen, item.rejected]
+    return [item] if isinstance(item, Conversation) else []
+
+
+def _joined(
+    chosen: Ids, rejected: Ids, where: str, left_out: list[tuple[WarningKind, str]]
+) -> _Encoded:
+    """A pair as one example. A template may have emptied an answer, or made the two equal."""
+    assert chosen.mask is not None and rejected.mask is not None
+    if not (chosen.mask[1:].any() and rejected.mask[1:].any()):
+        return _Encoded(None, [*left_out, ("one side", place_of(where))])
+    if np.array_equal(chosen.tokens, rejected.tokens):
+        return _Encoded(None, [*left_out, ("equal", place_of(where))])
+    shorter = min(len(chosen.tokens), len(rejected.tokens))
+    differs = np.append(chosen.tokens[:shorter] != rejected.tokens[:shorter], True)
+    record = int(re.findall(r"\d+", where)[-1])
+    index = PairIndex(len(chosen.tokens), int(differs.argmax()), record)
+    tokens, mask = np.append(chosen.tokens, rejected.tokens), np.append(chosen.mask, rejected.mask)
+    return _Encoded(Ids(tokens, True, mask, index), left_out)
+
+
 def _documents(
     source: Source,
     config: DataConfig,
     advance: Callable[[int], object],
     metadata: CorpusMetadata,
     found: ReadWarnings,
-) -> Iterator[TextPart | Conversation | _EndOfFile]:
+) -> Iterator[TextPart | Conversation | Pair | _EndOfFile]:
     empty, reader = True, reader_of(config.data_version)
     for stream in open_streams(source, advance, found, reader):
         for part in reader.read(stream, config):
             empty = False
             yield part
         yield _EndOfFile()
+    empty = empty and not (config.reads_pairs and read_warnings.dropped_pairs(found.counts()))
     if empty and source.named_directly:
         raise UserError(
             f"{source.path} is empty: it holds no text. Check the file, or leave it out."
@@ -288,10 +339,10 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
         if isinstance(item, Chunk):
             # Memory follows UTF-8 bytes, which can be three for each character.
             size += len(item.text) * (1 if item.text.isascii() else 2)
-        elif isinstance(item, Conversation):
-            size += 2 * (len(str(item.messages)) + len(str(item.tools)))
         elif isinstance(item, Ids):
             size += len(item.tokens)
+        for talk in _conversations_in(item):
+            size += 2 * (len(str(talk.messages)) + len(str(talk.tools)))
         if (size := size + ITEM_COST) >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

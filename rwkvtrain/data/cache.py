@@ -102,6 +102,7 @@ def _from_cache(sources: list[Source], tokenizer: Tokenizer, config: DataConfig)
 def _in_place(source: Source, tokenizer: Tokenizer, config: DataConfig) -> Corpus:
     """A single Megatron pair is checked once, and never copied."""
     corpus = ids.open_megatron(source, tokenizer)
+    building.check_kind(source, corpus.metadata.has_pairs, config)
     _check_prefixes([source], tokenizer, config)
     hashes = _hashes(list(source.files), config)
     checked = config.cache / "checked" / files.digest(hashes, tokenizer.vocab_size)
@@ -133,7 +134,7 @@ def _check_intact(corpus: Corpus, config: DataConfig) -> None:
 
 def _content_key(sources: list[Source], config: DataConfig) -> str:
     formats = [(source.format, source.encoding) for source in sources]
-    options = (config.doc_separator, config.text_key)
+    options = (config.doc_separator, config.text_key, *(["pairs"] if config.reads_pairs else []))
     hashes = _hashes(_files_of(sources), config)
     return files.digest(config.data_version, hashes, formats, options)
 

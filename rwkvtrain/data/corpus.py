@@ -3,12 +3,14 @@
 PREFIX.json     format version, fingerprints, and counts
 PREFIX.mask     chat data only: a byte per token, 1 where the token is scored
 PREFIX.answers  chat data only: per example, the position of its first scored token (i32)
+PREFIX.pairs    preference data only, where an example is two conversations: see `PairIndex`
 """
 
 import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,9 +22,17 @@ from rwkvtrain.data import binidx
 from rwkvtrain.data.readers.read_warnings import Counts
 from rwkvtrain.data.tokenization import vocabulary
 
-FORMAT = 1
+FORMAT = 2  # only pairs need it, so all else is written as 1
 _MAX_RECORD = 32 << 20  # bytes; room for the ends of two million files
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\n\r\v\f"))
+
+
+class PairIndex(NamedTuple):
+    """As three i32."""
+
+    rejected_start: int  # in the example's tokens
+    first_difference: int  # between the tokens of the two sides
+    record: int  # its line or row in its file
 
 
 @dataclass
@@ -36,6 +46,7 @@ class CorpusMetadata:
     unseen: dict[str, int] = field(default_factory=dict)
     empty_files: int = 0
     chat: bool = False
+    has_pairs: bool = False  # which are chat data too
     # The first release recorded none of these.
     data_version: int = FIRST_DATA_VERSION
     largest_id: int | None = None
@@ -45,13 +56,16 @@ class CorpusMetadata:
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        return (".bin", ".idx", ".mask", ".answers") if self.chat else (".bin", ".idx")
+        of_chats = (".mask", ".answers", ".pairs") if self.has_pairs else (".mask", ".answers")
+        return (".bin", ".idx", *(of_chats if self.chat else ()))
 
     def fingerprint_of(self, sha256: dict[str, str]) -> str:
         return files.digest(*(sha256[suffix] for suffix in (".bin", ".mask") if suffix in sha256))
 
     def save(self, prefix: Path) -> None:
-        record = {"made_by": "rwkvtrain", "format": FORMAT} | to_stored(self)
+        record = {"made_by": "rwkvtrain", "format": FORMAT if self.has_pairs else 1} | to_stored(
+            self
+        )
         files.write_json(Path(f"{prefix}.json"), record)
 
     @classmethod
@@ -71,6 +85,7 @@ class Corpus:
     metadata: CorpusMetadata
     mask: np.ndarray | None = None
     answers: np.ndarray | None = None
+    pair_index: np.ndarray | None = None  # shaped (examples, 3)
     cached: bool = True
     window_start: int | None = None  # the tokenizer's BOS, which every window of text starts with
     isolates_documents: bool = False
@@ -100,7 +115,10 @@ def open_corpus(pair: binidx.IndexedDataset, metadata: CorpusMetadata) -> Corpus
         return Corpus(pair, metadata)
     mask = _side_file(pair.data_file.with_suffix(".mask"), np.dtype(bool), len(pair.tokens))
     answers = _side_file(pair.data_file.with_suffix(".answers"), np.dtype("<i4"), pair.documents)
-    return Corpus(pair, metadata, mask, answers)
+    if not metadata.has_pairs:
+        return Corpus(pair, metadata, mask, answers)
+    index = _side_file(pair.data_file.with_suffix(".pairs"), np.dtype("<i4"), 3 * pair.documents)
+    return Corpus(pair, metadata, mask, answers, index.reshape(-1, 3))
 
 
 def _side_file(path: Path, dtype: np.dtype, count: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.data import binidx
-from rwkvtrain.data.corpus import Corpus, CorpusMetadata, open_corpus
+from rwkvtrain.data.corpus import Corpus, CorpusMetadata, PairIndex, open_corpus
 from rwkvtrain.data.readers.sources import Source
 from rwkvtrain.data.readers.streams import refuse_lfs_pointer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
@@ -24,6 +24,7 @@ class Ids:
     tokens: np.ndarray
     ends_document: bool
     mask: np.ndarray | None = None
+    pair_index: PairIndex | None = None  # if the example is a preference pair
 
 
 def open_megatron(source: Source, tokenizer: Tokenizer) -> Corpus:
@@ -51,6 +52,7 @@ def check_megatron(source: Source, corpus: Corpus, tokenizer: Tokenizer) -> None
 
 def read_ids(source: Source, tokenizer: Tokenizer) -> Iterator[Ids]:
     mask = None
+    indices: Iterator[np.ndarray] = iter(())
     if source.format == "npy":
         array = open_array(source.path)
         tokens = array.reshape(-1) if array.flags.c_contiguous else array.flat
@@ -60,12 +62,14 @@ def read_ids(source: Source, tokenizer: Tokenizer) -> Iterator[Ids]:
         assert source.index
         binidx.check_index(corpus.pair, source.index)
         tokens, mask, ends = corpus.tokens, corpus.mask, corpus.pair.document_ends()
+        indices = iter(() if corpus.pair_index is None else corpus.pair_index)
     start = 0
     for end in ends:
         while start < end:
             stop = end if mask is not None else min(end, start + binidx.CHUNK)
             _check_range(part := tokens[start:stop], start, source.path, tokenizer)
-            yield Ids(part, stop == end, None if mask is None else mask[start:stop])
+            index = next((PairIndex(*row) for row in indices), None)
+            yield Ids(part, stop == end, None if mask is None else mask[start:stop], index)
             start = stop
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rwkvtrain.data.order import Shuffled, pool_size
-from rwkvtrain.data.rows import Row, RowCounts, Rows
+from rwkvtrain.data.rows import Row, RowCounts, Rows, pair_sets_in, sequences_of
 
 MAX_BUCKETS = 12  # each costs a capture at the start, and the driver's memory for its graphs
 _ENOUGH_PADDING = 0.03  # of the positions; no further bucket is added below this
@@ -36,10 +36,10 @@ class Bucket(NamedTuple):
 
     @classmethod
     def exactly(cls, rows: Sequence[Row]) -> "Bucket":
-        counts = RowCounts.of(rows)
-        tokens, longest = max(1, counts.tokens), max((len(row[0]) for row in rows), default=1)
+        counts, sequences = RowCounts.of(rows), sequences_of(rows)
+        tokens, longest = max(1, counts.tokens), max((len(x[0]) for x in sequences), default=1)
         scored = _at_head(max(1, counts.scored_tokens), tokens)
-        return cls(tokens, scored, max(1, len(rows)), longest)
+        return cls(tokens, scored, max(1, len(sequences)), longest)
 
     @property
     def skips_tokens(self) -> bool:
@@ -57,16 +57,18 @@ class RowSample:
 
     tokens: np.ndarray
     scored_tokens: np.ndarray
-    max_length: int  # in all the data
+    max_length: int  # of a sequence, in all the data
     rows_per_pass: int
     longest_held_out: int = 0
+    sequences_per_row: int = 1
 
     @classmethod
     def of(cls, rows: Rows, seed: int, longest_held_out: int = 0) -> "RowSample":
         positions = range(min(_SAMPLED_ROWS, _SAMPLED_PASSES * len(rows)))
         counts = [RowCounts.of([rows.row(*x)]) for x in map(Shuffled(rows, seed).locate, positions)]
-        _, tokens, scored_tokens = np.array(counts).T
-        return cls(tokens, scored_tokens, rows.max_length, len(rows), longest_held_out)
+        _, tokens, scored_tokens, _ = np.array(counts).T
+        per_row = 2 if pair_sets_in(rows) else 1
+        return cls(tokens, scored_tokens, rows.max_length, len(rows), longest_held_out, per_row)
 
     def steps(self, step_rows: int, grouped: bool) -> np.ndarray:
         """Indices into the sample, with a row for each step. A small sample is repeated."""
@@ -80,7 +82,8 @@ class RowSample:
 
     def max_tokens(self, batch_size: int, grouped: bool) -> int:
         """What a micro-batch must hold: `batch_size` rows, unless they are unusually long."""
-        return max(self.max_length, int(self.tokens[self.steps(batch_size, grouped)].sum(1).max()))
+        in_the_sample = int(self.tokens[self.steps(batch_size, grouped)].sum(1).max())
+        return max(self.sequences_per_row * self.max_length, in_the_sample)
 
     def usual_rows(self, batch_size: int, step_rows: int, grouped: bool) -> int:
         """About the `Packer`'s `max_rows`, without the work of planning one."""
@@ -163,7 +166,7 @@ def plan_packing(
 
     def bucket(size: int, scored_tokens: int) -> Bucket:
         max_seqlen = min(size, sample.max_length)
-        sequences = packer.max_rows + math.ceil(size / max_seqlen)
+        sequences = sample.sequences_per_row * packer.max_rows + math.ceil(size / max_seqlen)
         return Bucket(size, scored_tokens, sequences, max_seqlen)
 
     buckets = []

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from rwkvtrain.base import console
-from rwkvtrain.data.rows import IGNORE, Row
+from rwkvtrain.data.rows import IGNORE, PairRow, Row
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
@@ -13,6 +13,9 @@ LEGEND = f"{OPEN}the marked parts{CLOSE} are scored"
 
 
 def marked_text(row: Row, tokenizer: Tokenizer, longest_part: int | None = None) -> str:
+    if isinstance(row, PairRow):
+        chosen, rejected = (marked_text(side, tokenizer, longest_part) for side in row.sides)
+        return f"Chosen:\n{chosen}\nRejected:\n{rejected}"
     inputs, labels = row
     # Examples that end on an unscored token lose it here, as they do in training.
     tokens = [*inputs.tolist(), *labels[-1:][labels[-1:] != IGNORE].tolist()]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -11,6 +11,7 @@ import numpy as np
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data import binidx
+from rwkvtrain.data.readers import read_warnings
 from rwkvtrain.data.subsets import Subset, Tokens
 
 IGNORE = -100  # a label that is not scored
@@ -18,15 +19,42 @@ IGNORE = -100  # a label that is not scored
 Row = tuple[np.ndarray, np.ndarray]
 
 
+class PairRow(tuple[np.ndarray, np.ndarray]):
+    """A preference pair. To whoever only counts tokens, it is one row with both sides in it."""
+
+    sides: tuple[Row, Row]  # chosen, rejected
+    number: int  # among its `Pairs`
+    reference_logps: np.ndarray  # of the two answers
+
+    @classmethod
+    def of(cls, sides: tuple[Row, Row], number: int, reference_logps: np.ndarray) -> "PairRow":
+        row = cls(map(np.concatenate, zip(*sides, strict=True)))
+        row.sides, row.number, row.reference_logps = sides, number, reference_logps
+        return row
+
+
+def sequences_of(rows: Sequence[Row]) -> list[Row]:
+    """What the model takes one by one: each row, or each side of a pair."""
+    return [x for row in rows for x in (row.sides if isinstance(row, PairRow) else [row])]
+
+
 class RowCounts(NamedTuple):
     rows: int
     tokens: int
     scored_tokens: int
+    chosen_tokens: int = 0  # of those, the ones in the chosen answers of pairs
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> "RowCounts":
-        scored = sum(int((labels != IGNORE).sum()) for _, labels in rows)
-        return cls(len(rows), sum(len(labels) for _, labels in rows), scored)
+    def of(cls, rows: Iterable[Row]) -> "RowCounts":
+        count = tokens = scored = chosen = 0
+        for row in rows:
+            count, tokens, scored = count + 1, tokens + len(row[1]), scored + _scored(row)
+            chosen += _scored(row.sides[0]) if isinstance(row, PairRow) else 0
+        return cls(count, tokens, scored, chosen)
+
+
+def _scored(row: Row) -> int:
+    return int((row[1] != IGNORE).sum())
 
 
 class Rows(Protocol):
@@ -34,7 +62,8 @@ class Rows(Protocol):
     def tokens_per_row(self) -> float: ...
 
     @property
-    def max_length(self) -> int: ...
+    def max_length(self) -> int:
+        """Of a row, or of one side of a pair."""
 
     def __len__(self) -> int: ...
 
@@ -45,9 +74,17 @@ def differ_in_length(rows: Rows) -> bool:
     return any(isinstance(own, Examples | Documents) for own in getattr(rows, "sources", [rows]))
 
 
+def pair_sets_in(rows: Rows | None) -> list["Pairs"]:
+    return [own for own in getattr(rows, "sources", [rows]) if isinstance(own, Pairs)]
+
+
+def examples_of(subset: Subset, ctx_len: int, name: str) -> "Examples":
+    return (Pairs if subset.corpus.metadata.has_pairs else Examples)(subset, ctx_len, name)
+
+
 def training_rows(subset: Subset, ctx_len: int, name: str) -> Rows:
     if subset.corpus.metadata.chat:
-        return Examples(subset, ctx_len, name)
+        return examples_of(subset, ctx_len, name)
     if subset.corpus.isolates_documents:
         return Documents(subset, ctx_len, ctx_len, name)
     if len(subset.tokens) <= ctx_len:
@@ -60,7 +97,7 @@ def training_rows(subset: Subset, ctx_len: int, name: str) -> Rows:
 
 def scoring_rows(subset: Subset, ctx_len: int, stride: int, name: str) -> Rows:
     if subset.corpus.metadata.chat:
-        return Examples(subset, ctx_len, name)
+        return examples_of(subset, ctx_len, name)
     if len(subset.tokens) < 2:
         raise UserError(f"{name} has a single token, so nothing can be scored. Use more text.")
     if stride > ctx_len:
@@ -164,37 +201,43 @@ class Documents:
 class Examples:
     """One conversation per row, cut at ctx_len, with only its answers as targets."""
 
+    _NONE_LEFT = "no answer starts"
+
     def __init__(self, subset: Subset, ctx_len: int, name: str) -> None:
         self._subset, self._ctx_len = subset, ctx_len
         dropped = []
-        self.cut = inputs = passed = 0
+        self.cut = self.max_length = inputs = passed = 0
         for kept, lengths in self._chunks():
             dropped.append(np.flatnonzero(~kept) + passed)
-            self.cut += int((lengths > ctx_len).sum())
+            self.cut += int((lengths > ctx_len).any(1).sum())
+            self.max_length = max(self.max_length, min(ctx_len, int(lengths.max(initial=0))))
             inputs += int(np.minimum(lengths, ctx_len).sum())
             passed += len(kept)
-        positions = np.concatenate(dropped)
-        self._dropped = len(positions)
-        self.left_out = self._dropped + (
-            0 if subset.held_out else subset.corpus.metadata.unanswered
-        )
-        self._kept_before_drop = positions - np.arange(self._dropped)
+        self._dropped = np.concatenate(dropped)
+        unanswered = 0 if subset.held_out else subset.corpus.metadata.unanswered
+        self.left_out = len(self._dropped) + unanswered
+        self._kept_before_drop = self._dropped - np.arange(len(self._dropped))
         if not len(self):
             raise UserError(
-                f"In {name}, no answer starts within {ctx_len:,} tokens. Use a larger --ctx_len."
+                f"In {name}, {self._NONE_LEFT} within {ctx_len:,} tokens. Use a larger --ctx_len."
             )
         self.tokens_per_row = inputs / len(self)
 
     def __len__(self) -> int:
-        return self._subset.size - self._dropped
+        return self._subset.size - len(self._dropped)
 
     def row(self, index: int, pass_number: int = 0) -> Row:
-        corpus = self._subset.corpus
+        documents, position = self._subset.corpus.pair, self._position(index)
+        return self._sequence(documents.start(position), documents.start(position + 1))
+
+    def _position(self, index: int) -> int:
+        """In the corpus."""
+        dropped_before = int(np.searchsorted(self._kept_before_drop, index, "right"))
+        return self._subset.position(index + dropped_before)
+
+    def _sequence(self, start: int, stop: int) -> Row:
+        corpus, stop = self._subset.corpus, min(stop, start + self._ctx_len + 1)
         assert corpus.mask is not None
-        index += int(np.searchsorted(self._kept_before_drop, index, "right"))
-        index = self._subset.position(index)
-        start = corpus.pair.start(index)
-        stop = min(corpus.pair.start(index + 1), start + self._ctx_len + 1)
         tokens = corpus.tokens[start:stop].astype(np.int64)
         return tokens[:-1], np.where(corpus.mask[start + 1 : stop], tokens[1:], IGNORE)
 
@@ -202,28 +245,70 @@ class Examples:
     def longest(self) -> int:
         """The index of the longest row."""
         found, most, passed = 0, 0, 0
-        for _, lengths in self._chunks():
+        for _, by_sequence in self._chunks():
+            lengths = by_sequence.sum(1)
             if len(lengths) and lengths.max() > most:
                 found, most = passed + int(lengths.argmax()), lengths.max()
             passed += len(lengths)
         return found
 
-    @property
-    def max_length(self) -> int:
-        return len(self.row(self.longest)[0])
-
     def _chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Which examples have an answer in time, and how many inputs those have before the cut."""
-        corpus = self._subset.corpus
-        assert corpus.answers is not None
+        """Which examples are kept, and how many inputs their sequences have before the cut."""
         for span in self._subset.spans:
             for first in span[:: binidx.CHUNK]:
                 chunk = slice(first, min(first + binidx.CHUNK, span.stop))
-                kept = corpus.answers[chunk] <= self._ctx_len
-                yield kept, corpus.pair.lengths[chunk][kept].astype(np.int64) - 1
+                kept = self._are_kept(chunk)
+                yield kept, self._sequence_lengths(chunk)[kept] - 1
+
+    def _are_kept(self, chunk: slice) -> np.ndarray:
+        assert self._subset.corpus.answers is not None
+        return self._subset.corpus.answers[chunk] <= self._ctx_len
+
+    def _sequence_lengths(self, chunk: slice) -> np.ndarray:
+        return self._subset.corpus.pair.lengths[chunk, None].astype(np.int64)
 
     def summary(self) -> str:
         return (
             f"{console.count(len(self), 'example')}; {self.cut:,} cut at {self._ctx_len:,} tokens; "
             f"{self.left_out:,} dropped for having no answer within that"
+        )
+
+
+class Pairs(Examples):
+    """One preference pair per row. Each side is cut at ctx_len, where the two have to differ."""
+
+    _NONE_LEFT = "no pair's answers differ"
+
+    def __init__(self, subset: Subset, ctx_len: int, name: str) -> None:
+        assert subset.corpus.pair_index is not None
+        self._rejected_starts, self._first_differences, records = subset.corpus.pair_index.T
+        super().__init__(subset, ctx_len, name)
+        self.fingerprint = subset.fingerprint
+        self.reference_logps = np.zeros((len(self), 2))  # until DPO attaches its own
+        if count := len(self._dropped):
+            places = [f"record {records[subset.position(int(x))]:,}" for x in self._dropped[:9]]
+            reason = f"they are equal or lack an answer once cut at {ctx_len:,} tokens"
+            sentence = read_warnings.pairs_dropped_because(reason, count, places)
+            console.warn_once(f"{name}: {sentence} A larger --ctx_len keeps them.")
+        if not subset.held_out:
+            self.left_out += read_warnings.dropped_pairs(subset.corpus.metadata.read_warnings)
+
+    def row(self, index: int, pass_number: int = 0) -> Row:
+        documents, position = self._subset.corpus.pair, self._position(index)
+        start, stop = documents.start(position), documents.start(position + 1)
+        middle = start + int(self._rejected_starts[position])
+        sides = self._sequence(start, middle), self._sequence(middle, stop)
+        return PairRow.of(sides, index, self.reference_logps[index])
+
+    def _are_kept(self, chunk: slice) -> np.ndarray:
+        return super()._are_kept(chunk) & (self._first_differences[chunk] <= self._ctx_len)
+
+    def _sequence_lengths(self, chunk: slice) -> np.ndarray:
+        chosen = self._rejected_starts[chunk, None]
+        return np.hstack([chosen, super()._sequence_lengths(chunk) - chosen])
+
+    def summary(self) -> str:
+        return (
+            f"{console.count(len(self), 'pair')}; {self.cut:,} cut at {self._ctx_len:,} tokens; "
+            f"{self.left_out:,} dropped"
         )

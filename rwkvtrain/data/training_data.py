@@ -13,7 +13,7 @@ from rwkvtrain.data.corpus import Corpus
 from rwkvtrain.data.loading import SPLITS
 from rwkvtrain.data.mixture import JoinedRows, Mixture
 from rwkvtrain.data.readers import sources, versions
-from rwkvtrain.data.rows import Examples, Row, Rows
+from rwkvtrain.data.rows import Examples, Pairs, Row, Rows, pair_sets_in
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
@@ -36,6 +36,10 @@ class TrainingData:
     def first_chat(self) -> Row | None:
         each = self.rows.sources if isinstance(self.rows, Mixture) else [self.rows]
         return next((found.row(0) for found in each if isinstance(found, Examples)), None)
+
+    @property
+    def pair_sets(self) -> list[Pairs]:
+        return [own for split in (self.valid, self.test, self.rows) for own in pair_sets_in(split)]
 
 
 def corpora_in(config: DataConfig, flag: str) -> dict[str, Words]:

@@ -35,12 +35,11 @@ class Prefetcher(ThreadPoolExecutor):
         return current.result()
 
     def _collate(self, position: int) -> StepData:
-        packer = self.sampler.packer
+        packer, counts = self.sampler.packer, self.sampler.count(position)
         batches = [
-            self._objective.collate(rows, packer.bucket_for(rows) if packer else None)
+            self._objective.collate(rows, packer.bucket_for(rows) if packer else None, counts)
             for rows in self.sampler.batches(position)
         ]
         if self._pins:
             batches = [batch.map(Tensor.pin_memory) for batch in batches]
-        counts = self.sampler.count(position)
         return StepData(batches, self._objective.denominator(counts), counts.tokens)

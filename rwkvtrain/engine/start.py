@@ -44,10 +44,10 @@ def start_engine(
         _lost_peers_explained(settings),
     ):
         try:
-            engine = _build(objective, settings, config, world, device)
-            _set_timeouts(engine, settings.timeout)
             with ExitStack() as stack:
-                stack.enter_context(objective.model.library_patches())
+                stack.enter_context(objective.model.library_patches())  # DDP's start runs backward
+                engine = _build(objective, settings, config, world, device)
+                _set_timeouts(engine, settings.timeout)
                 if world.size > 1:
                     watch = stalls_reported(lambda: engine.calls_finished, settings.timeout)
                     stack.enter_context(watch)

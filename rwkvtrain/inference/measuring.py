@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import torch
-
 from rwkvtrain.base import caller, extras, hardware
-from rwkvtrain.config.settings import AUTO_BATCH, Settings
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.engine import graphs
 from rwkvtrain.engine.rendezvous import Rendezvous, World
-from rwkvtrain.inference import model_loading, perplexity
-from rwkvtrain.models.interface import Model
+from rwkvtrain.inference import model_loading, perplexity, preference_scores
 from rwkvtrain.models.io import opening
 from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import batching, out_of_memory
@@ -21,11 +19,19 @@ def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
     """`flag` names the text's sources, if there is a text."""
     with Rendezvous(World.from_environment(), settings.timeout) as rendezvous:
         settings, device, stored = model_loading.for_inference(settings)
+        settings, reference = preference_scores.as_trained(settings, stored), None
+        if flag and settings.needs_reference:
+            reference = preference_scores.read_reference(settings, stored)
         text = perplexity.read_text(settings, flag, stored) if flag else None
         tokenizer = text.tokenizer if text else model_loading.tokenizer_of(stored, settings)
         tasks = _load_tasks(settings) if settings.tasks else None
         backend = model_loading.start_kernels(settings, device, stored.spec)
         with out_of_memory.memory_explained(settings, training=False), cpu_runtime.tuned(backend):
+            if text and reference:
+                preference_scores.score_reference(
+                    reference, stored, text, settings, device, rendezvous
+                )
+                graphs.release_memory()  # so that two models are never held at once
             model = model_loading.open_stored(
                 stored,
                 settings,
@@ -44,7 +50,7 @@ def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
             }
             shared = protocol | {"tasks": settings.tasks, "limit": settings.limit}
             rendezvous.agree({key: str(value) for key, value in shared.items()})
-            size = _batch_size(model, settings, device, rendezvous)
+            size = batching.agreed_for_scoring(model, settings, device, rendezvous, "batch")
             model.cast(device, hardware.DTYPES[settings.precision]).eval()
             result: dict[str, Any] = {}
             if tasks:
@@ -52,9 +58,13 @@ def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
 
                 lm = lm_eval_model.LmEvalModel(model, settings, size, rendezvous)
                 result["tasks"], protocol["tasks"] = harness.run(lm, tasks, settings.limit)
-            if text and flag:
+            if text and settings.reads_pairs:
+                result = preference_scores.measure(model, text, settings, size, rendezvous) | result
+                protocol |= preference_scores.protocol(settings, reference)
+            elif text:
                 result = perplexity.measure(model, text, settings, size, rendezvous) | result
                 protocol |= {"bytes": result.pop("bytes"), "words": result.pop("words")}
+            if flag:
                 protocol["data"] = list(getattr(settings, flag))
     return result | {"protocol": protocol | {"kernel": backend.name}}
 
@@ -64,13 +74,3 @@ def _load_tasks(settings: Settings) -> dict[str, Any]:
     from rwkvtrain.inference.benchmarks import tasks
 
     return tasks.load(settings.tasks, settings.task_dir)
-
-
-def _batch_size(
-    model: Model, settings: Settings, device: torch.device, rendezvous: Rendezvous
-) -> int:
-    if settings.batch_size != AUTO_BATCH:
-        return settings.batch_size
-    return min(
-        rendezvous.all_gather("batch", batching.largest_for_scoring(model, settings, device))
-    )

@@ -99,7 +99,7 @@ def measure(
         raise RunError("The loss is not finite: the model overflows. Try --precision fp32.")
     result = scoring.figures(score, text.subsets, text.tokenizer)
     if model.spec.spiking:
-        rates = spikes.reshape(-1, 2) / (score.tokens * model.spec.n_embd)
+        rates = spikes.reshape(-1, 2) / (score.denominator * model.spec.n_embd)
         layers = [{"att": att, "ffn": ffn} for att, ffn in rates.tolist()]
         result["firing_rates"] = {"mean": float(rates.mean()), "layers": layers}
     return result
@@ -125,7 +125,11 @@ def packer_for(model: Model, windows: rows.Rows, settings: Settings, size: int) 
     why_not = packing.why_packing_unsupported(settings, model.why_packing_unsupported())
     why_not = why_not or packing.why_check_fails(model, settings, windows.max_length, device)
     packing.refuse_if_required(settings, why_not)
-    return None if why_not else Packer(size * windows.max_length, max_rows=size)
+    return (
+        None
+        if why_not
+        else Packer(size * settings.sequences_per_row * windows.max_length, max_rows=size)
+    )
 
 
 @torch.no_grad()
@@ -150,7 +154,9 @@ def _score(
 
     if world.rank == rendezvous.world.rank:
         with console.progress("Scoring", len(windows)) as advance:
-            local = scoring.score_shard(windows, eval_step, size, world, packer, advance=advance)
-    by_rank = rendezvous.all_gather("score", [local.nll_sum, local.tokens, *counter.totals()])
+            local = scoring.score_shard(
+                windows, objective, eval_step, size, world, packer, advance=advance
+            )
+    by_rank = rendezvous.all_gather("score", [*local.numbers, *counter.totals()])
     nll_sum, tokens, *spikes = map(math.fsum, zip(*by_rank, strict=True))
     return Score(nll_sum, round(tokens)), np.array(spikes)

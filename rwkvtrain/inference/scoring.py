@@ -1,46 +1,77 @@
 """The loss over a set of rows, sharded over any number of processes."""
 
+import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from rwkvtrain.base import console
 from rwkvtrain.data import loading
 from rwkvtrain.data.packing import Packer
-from rwkvtrain.data.rows import Row, RowCounts, Rows
+from rwkvtrain.data.rows import Row, RowCounts, Rows, pair_sets_in
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.objective import Objective
 
-_BATCHES_DEALT_AT_ONCE = 16
+_BATCHES_DEALT_AT_ONCE = 8
 _LABELS = {
     "loss": "loss (nats per token)",
     "ppl": "perplexity per token",
     "bits_per_byte": "bits per byte",
     "word_ppl": "perplexity per word",
 }
+_PAIR_LABELS = {
+    "loss": "loss (per pair)",
+    "reward_accuracy": "reward accuracy",
+    "reward_margin": "reward margin",
+    "chosen_logp": "chosen log-prob",
+    "rejected_logp": "rejected log-prob",
+}
 
 
 @dataclass(frozen=True)
 class Score:
-    nll_sum: float
-    tokens: int
+    """An objective's sums. The denominator counts scored tokens, or pairs."""
+
+    loss_sum: float
+    denominator: int
+    other_sums: dict[str, float] = field(default_factory=dict)
 
     @property
     def loss(self) -> float:
-        return self.nll_sum / self.tokens
+        return self.loss_sum / self.denominator
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {"loss": self.loss} | {k: x / self.denominator for k, x in self.other_sums.items()}
+
+    @property
+    def is_per_token(self) -> bool:
+        return not self.other_sums
+
+    @property
+    def numbers(self) -> list[float]:
+        """To add up, over ranks or sources."""
+        return [self.loss_sum, self.denominator, *self.other_sums.values()]
+
+    def with_numbers(self, numbers: Sequence[float]) -> "Score":
+        others = dict(zip(self.other_sums, numbers[2:], strict=True))
+        return Score(numbers[0], round(numbers[1]), others)
 
 
-def total(scores: Collection[Score]) -> Score:
-    return Score(sum(score.nll_sum for score in scores), sum(score.tokens for score in scores))
+def total(scores: Sequence[Score]) -> Score:
+    return scores[0].with_numbers([*map(sum, zip(*(x.numbers for x in scores), strict=True))])
 
 
 def score_shard(
     rows: Rows,
+    objective: Objective,
     eval_step: Callable[[Batch], Tensor],
     batch_size: int,
     world: World,
@@ -49,53 +80,60 @@ def score_shard(
     advance: Callable[[int], object] = console.ignore,
 ) -> Score:
     """This rank's rows. Every rank makes the same number of calls, which ZeRO-3 needs."""
-    nll_sum, tokens = 0.0, 0
-    for chosen in own_batches(rows, batch_size, world, packer, max_rows, advance):
-        batch = Batch.pack(chosen, packer.bucket_for(chosen)) if packer else Batch.collate(chosen)
-        nll_sum += eval_step(batch).item()
-        tokens += RowCounts.of(chosen).scored_tokens
-    return Score(nll_sum, tokens)
+    each_chunk = functools.partial(chunks, len(rows), batch_size, world, packer, max_rows)
+    whole = None  # the chosen answers' loss is a mean over all of their tokens
+    if pair_sets_in(rows):
+        whole = RowCounts.of(rows.row(index) for indices in each_chunk() for index in indices)
+    sums, denominator = np.zeros(len(objective.sum_names)), 0
+    for indices in each_chunk():
+        for own in own_batches(rows, indices, batch_size, world, packer):
+            batch = objective.collate(own, packer.bucket_for(own) if packer else None, whole)
+            sums += eval_step(batch).tolist()
+            denominator += objective.denominator(RowCounts.of(own))
+        advance(len(indices))
+    named = dict(zip(objective.sum_names, sums.tolist(), strict=True))
+    return Score(named.pop("loss"), denominator, named)
+
+
+def chunks(
+    size: int, batch_size: int, world: World, packer: Packer | None, max_rows: int | None = None
+) -> Iterator[list[int]]:
+    """The indices of `max_rows` evenly spaced rows, as many at a time as are dealt to the ranks."""
+    count = min(size, max_rows or size)
+    at_once = batch_size * world.size * (_BATCHES_DEALT_AT_ONCE if packer else 1)
+    for start in range(0, count, at_once):
+        yield [index * size // count for index in range(count)[start : start + at_once]]
 
 
 def own_batches(
-    rows: Rows,
-    batch_size: int,
-    world: World,
-    packer: Packer | None,
-    max_rows: int | None,
-    advance: Callable[[int], object],
-) -> Iterator[list[Row]]:
-    """Of `max_rows` evenly spaced rows. A rank's last batch may be empty."""
-    count = min(len(rows), max_rows or len(rows))
-    at_once = batch_size * world.size * (_BATCHES_DEALT_AT_ONCE if packer else 1)
-    for start in range(0, count, at_once):
-        indices = [index * len(rows) // count for index in range(count)[start : start + at_once]]
-        if packer:
-            batches = packer.batches_of([rows.row(x) for x in indices], world.rank, world.size)
-        else:
-            batches = [[rows.row(x) for x in indices[world.rank * batch_size :][:batch_size]]]
-        for number, batch in enumerate(batches):
-            yield batch
-            advance(len(indices[number :: len(batches)]))
+    rows: Rows, indices: list[int], batch_size: int, world: World, packer: Packer | None
+) -> list[list[Row]]:
+    """This rank's part of a chunk. Its last batch may be empty."""
+    if packer:
+        return packer.batches_of([rows.row(x) for x in indices], world.rank, world.size)
+    return [[rows.row(x) for x in indices[world.rank * batch_size :][:batch_size]]]
 
 
 def figures(score: Score, subsets: Sequence[Subset], tokenizer: Tokenizer) -> dict[str, Any]:
     """The score of the whole of these parts: per token, per byte and per word."""
+    if not score.is_per_token:
+        return score.means | {"pairs": score.denominator}
     sizes = [loading.scored_text_size(subset, tokenizer) for subset in subsets]
     size, words = (None if None in each else sum(each) for each in zip(*sizes, strict=True))
     return {
         "loss": score.loss,
         "ppl": perplexity(score.loss),
-        "bits_per_byte": score.nll_sum / math.log(2) / size if size else None,
-        "word_ppl": perplexity(score.nll_sum / words) if words else None,
-        "tokens": score.tokens,
+        "bits_per_byte": score.loss_sum / math.log(2) / size if size else None,
+        "word_ppl": perplexity(score.loss_sum / words) if words else None,
+        "tokens": score.denominator,
         "bytes": size,
         "words": words,
     }
 
 
 def labelled(found: dict[str, Any]) -> dict[str, str]:
-    return {label: f"{found[key]:.6g}" for key, label in _LABELS.items() if found[key] is not None}
+    labels = _PAIR_LABELS if "pairs" in found else _LABELS
+    return {label: f"{found[key]:.6g}" for key, label in labels.items() if found[key] is not None}
 
 
 def perplexity(loss: float) -> float | None:

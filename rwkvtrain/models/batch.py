@@ -32,6 +32,9 @@ class Batch(NamedTuple):
     position_ids: Tensor | None = None
     max_seqlen: int = 0
     scored_indices: Tensor | None = None  # if the head may skip all other tokens
+    # Only for preference pairs; see `preference.py`.
+    reference_logps: Tensor | None = None
+    pairs_per_chosen_token: Tensor | None = None  # over the whole step
 
     @classmethod
     def collate(cls, rows: Sequence[Row]) -> "Batch":
@@ -93,6 +96,13 @@ class Batch(NamedTuple):
             return None
         scored = self.length if self.scored_indices is None else len(self.scored_indices)
         return Bucket(self.length, scored, self.packing.sequences, self.max_seqlen)
+
+    def sequence_ids(self) -> Tensor:
+        """For each token, the number of its sequence."""
+        if self.position_ids is not None:
+            return (self.position_ids == 0).cumsum(1) - 1
+        rows = torch.arange(len(self.input_ids), device=self.input_ids.device)
+        return rows[:, None].expand_as(self.input_ids)
 
     def select_scored(self, per_token: Tensor) -> Tensor:
         """Of a tensor shaped (batch, time, ...), the tokens that the head takes, in a row."""

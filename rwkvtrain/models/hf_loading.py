@@ -12,7 +12,10 @@ from rwkvtrain.base.patches import replaced
 from rwkvtrain.models import hub_kernels
 
 # By `model_type`: what the trial at loading cannot see. `python -m tests.sweep` finds them.
-REFUSED = {"blt": "is several models of different sizes in one"}
+REFUSED = {
+    "blt": "is several models of different sizes in one",
+    "reformer": "runs a backward of its own, outside the engine",
+}
 
 
 def config_in(folder: Path) -> Any:

@@ -142,27 +142,28 @@ def _gated_mlp(backend: Backend, mlp: Any, x: Tensor) -> Tensor:
 def _rotation_is_equivalent(original: Callable[..., Any]) -> bool:
     head_size = 8
     angles = torch.arange(3.0 * head_size // 2).view(1, 3, -1).repeat(1, 1, 2)
-    tables = {"cos": angles.cos(), "sin": angles.sin()}
-    ours = functools.partial(_rotate, Backend(), head_size, None, **tables)
-    shapes = (2, 4, 3, head_size), (2, 2, 3, head_size)
-    return are_equivalent(functools.partial(original, **tables), ours, *shapes)
+    tables = angles.cos(), angles.sin()
+    return are_equivalent(
+        lambda q, k: original(q, k, *tables),
+        lambda q, k: _rotate(Backend(), head_size, None, q, k, *tables),
+        (2, 4, 3, head_size),
+        (2, 2, 3, head_size),
+    )
 
 
 def _rotate(
-    backend: Backend,
-    head_size: int,
-    original: Any,
-    q: Tensor,
-    k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *others: Any,
-    **options: Any,
+    backend: Backend, head_size: int, original: Any, *arguments: Any, **options: Any
 ) -> tuple[Tensor, ...]:
-    """q and k are shaped (batch, heads, time, size). Any other call goes to the model's code."""
+    """Takes (q, k, cos, sin), with q and k shaped (batch, heads, time, size).
+
+    Any other call goes to the model's code.
+    """
+    if options or len(arguments) != 4 or not all(isinstance(x, Tensor) for x in arguments):
+        return original(*arguments, **options)
+    q, k, cos, sin = arguments
     is_usual = q.ndim == k.ndim == 4 and cos.shape[1:] == q.shape[2:] == k.shape[2:]
-    if others or options or not is_usual or q.shape[3] != head_size or cos.requires_grad:
-        return original(q, k, cos, sin, *others, **options)
+    if not is_usual or q.shape[3] != head_size or cos.requires_grad:
+        return original(*arguments)
     cos, sin = cos.float(), sin.float()
     rotated = (backend.rope(x.transpose(1, 2).flatten(2), cos, sin) for x in (q, k))
     return tuple(x.unflatten(2, (-1, head_size)).transpose(1, 2) for x in rotated)

@@ -6,6 +6,7 @@ makes the gradients** of the hidden states and the head, chunk by chunk. Backwar
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from rwkvtrain.ops.reference import GradScale, wants_gradient
 CHUNK_LOGITS = 1 << 25
 MAX_CHUNKS = 8  # each adds to the head's whole gradient, so large batches take larger chunks
 ALIGNMENT = 64  # tensor cores need sizes that divide by 8, and are fastest at this
+_SOFTMAX_SCALE = 256.0  # keeps small probabilities in fp16, and their sums with weights finite
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
@@ -28,6 +30,11 @@ def cross_entropy(logits: Tensor, labels: Tensor, penalty: float) -> tuple[Tenso
     nll_sum = F.cross_entropy(logits, labels, reduction="sum", ignore_index=IGNORE)
     squares = torch.where(labels != IGNORE, logits.amax(1), 0).square().sum()
     return nll_sum + penalty * squares, nll_sum.detach().double()
+
+
+def token_nlls(logits: Tensor, labels: Tensor) -> Tensor:
+    """As `linear_token_nlls`, from whole logits."""
+    return F.cross_entropy(logits.float(), labels, reduction="none", ignore_index=IGNORE)
 
 
 def fold_bias(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Tensor]:
@@ -75,14 +82,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.grad_scale, ctx.dtypes = grad_scale, (hidden.dtype, weight.dtype)
         vocab_size, sum_dtype = len(weight), torch.promote_types(hidden.dtype, torch.float32)
-        weight = weight.to(hidden.dtype)
-        if hidden.dtype != sum_dtype and (padding := -vocab_size % ALIGNMENT):
-            weight = F.pad(weight, (0, 0, 0, padding))
+        weight = _aligned(weight, hidden.dtype)
         needs_grad = [wants_gradient(grad_scale) and needed for needed in ctx.needs_input_grad[:2]]
         grad_hidden = torch.empty_like(hidden) if needs_grad[0] else None
         grad_weight = torch.zeros_like(weight, dtype=sum_dtype) if needs_grad[1] else None
-        size, per_token = chunk_size(len(hidden), len(weight)), []
-        for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
+        per_token = []
+        for chunk in _chunks(len(hidden), len(weight)):
             logits = hidden[chunk] @ weight.T
             per_token.append(
                 backend.cross_entropy(logits, labels[chunk], vocab_size, penalty, grad_scale)
@@ -111,6 +116,64 @@ class _LinearCrossEntropy(torch.autograd.Function):
             for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         ]
         return *grads, None, None, None, None
+
+
+def linear_token_nlls(backend: Backend, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """Each token's cross-entropy, for a loss that weighs a token only once it has seen them all.
+
+    So its gradient cannot be made in forward: backward computes each chunk of logits again.
+    """
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _LinearTokenNlls.apply(hidden, weight, labels, backend)
+
+
+class _LinearTokenNlls(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, backend: Backend
+    ) -> Tensor:
+        ctx.backend, ctx.vocab_size, ctx.weight_dtype = backend, len(weight), weight.dtype
+        # An alias keeps the numbers, even if ZeRO-3 releases the parameter before backward.
+        weight = _aligned(weight, hidden.dtype).detach()
+        ctx.save_for_backward(hidden, weight, labels)
+        per_token = [
+            backend.cross_entropy(hidden[chunk] @ weight.T, labels[chunk], ctx.vocab_size, 0.0, 0.0)
+            for chunk in _chunks(len(hidden), len(weight))
+        ]
+        return torch.cat(per_token)[:, 0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_nlls: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels = ctx.saved_tensors
+        token_weights, grad_hidden = grad_nlls[:, None] / _SOFTMAX_SCALE, torch.empty_like(hidden)
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            grad_weight = torch.zeros_like(weight, dtype=grad_nlls.dtype)
+        for chunk in _chunks(len(hidden), len(weight)):
+            grad_logits = hidden[chunk] @ weight.T  # the kernel writes it over these logits
+            ctx.backend.cross_entropy(
+                grad_logits, labels[chunk], ctx.vocab_size, 0.0, _SOFTMAX_SCALE
+            )
+            # The tokens' weights go onto the thin factors, which saves a pass over the logits.
+            torch.mul(grad_logits @ weight, token_weights[chunk], out=grad_hidden[chunk])
+            if grad_weight is not None:
+                weighted = (hidden[chunk] * token_weights[chunk]).to(hidden.dtype)
+                _addmm_(grad_weight, grad_logits.T, weighted)
+            del grad_logits
+        if grad_weight is not None:
+            grad_weight = grad_weight[: ctx.vocab_size].to(ctx.weight_dtype)
+        return grad_hidden, grad_weight, None, None
+
+
+def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    padding = -len(weight) % ALIGNMENT if dtype.itemsize < 4 else 0
+    return F.pad(weight.to(dtype), (0, 0, 0, padding)) if padding else weight.to(dtype)
+
+
+def _chunks(tokens: int, vocab_size: int) -> Iterator[slice]:
+    size = chunk_size(tokens, vocab_size)
+    return (slice(start, start + size) for start in range(0, tokens, size))
 
 
 def _addmm_(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -1,8 +1,8 @@
 """What a run minimises. The engine knows only `Objective`, and nothing of tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from rwkvtrain.data.rows import IGNORE, Row, RowCounts
 from rwkvtrain.models import loss
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.interface import Model
+
+Result = TypeVar("Result")
 
 
 class Loss(NamedTuple):
@@ -37,8 +39,10 @@ class Objective(nn.Module, ABC):
     def denominator(self, counts: RowCounts) -> int:
         """What turns the sums over these rows into means."""
 
-    def collate(self, rows: Sequence[Row], bucket: Bucket | None = None) -> Batch:
-        """Packed into the bucket, or else padded."""
+    def collate(
+        self, rows: Sequence[Row], bucket: Bucket | None = None, step: RowCounts | None = None
+    ) -> Batch:
+        """Packed into the bucket, or else padded. `step` counts all rows that share a mean."""
         return Batch.pack(rows, bucket) if bucket else Batch.collate(rows)
 
     def example(self, batch_size: int, length: int, seed: int = 0) -> Batch:
@@ -53,6 +57,21 @@ class Objective(nn.Module, ABC):
         borders = range(random.integers(bucket.max_seqlen) + 1, bucket.tokens, bucket.max_seqlen)
         rows = zip(np.split(input_ids, borders), np.split(labels, borders), strict=True)
         return Batch.pack(list(rows), bucket)
+
+    def over_segments(
+        self, from_state: Callable[[Batch, Any], tuple[Result, Any]], batch: Batch
+    ) -> list[Result]:
+        """One result for each stretch of --segment_len, which follows the state of the last."""
+        segment_len = self.model.segment_len or batch.length
+        if segment_len >= batch.length:
+            return [from_state(batch, None)[0]]
+        # Backward recomputes each segment from its first state, so only those states are kept.
+        # The gradient flows back through them, and so is exact.
+        state, results = None, []
+        for segment in batch.split(segment_len):
+            result, state = checkpoint(from_state, segment, state, use_reentrant=False)
+            results.append(result)
+        return results
 
 
 class NextTokenObjective(Objective):
@@ -69,15 +88,9 @@ class NextTokenObjective(Objective):
         return counts.scored_tokens
 
     def forward(self, batch: Batch) -> Loss:
-        segment_len = self.model.segment_len or batch.length
-        if segment_len >= batch.length:
-            return self.from_state(batch, None)[0]
-        # Backward recomputes each segment from its first state, so only those states are kept.
-        # The gradient flows back through them, and so is exact.
-        state, losses = None, []
-        for segment in batch.split(segment_len):
-            segment_loss, state = checkpoint(self.from_state, segment, state, use_reentrant=False)
-            losses.append(segment_loss)
+        losses = self.over_segments(self.from_state, batch)
+        if len(losses) == 1:
+            return losses[0]
         return Loss(*(torch.stack(parts).sum(0) for parts in zip(*losses, strict=True)))
 
     def from_state(self, batch: Batch, state: Any) -> tuple[Loss, Any]:

@@ -10,8 +10,9 @@ import torch
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.schedule import largest_divisor
-from rwkvtrain.config.settings import Settings
+from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.engine import graphs, placement
+from rwkvtrain.engine.rendezvous import Rendezvous
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.nf4 import Nf4Linear
 from rwkvtrain.models.objective import Objective
@@ -51,6 +52,14 @@ def largest_here(objective: Objective, costs: Costs, device: torch.device, limit
     if device.type == "cpu" or costs.setup.zero_stage == 3:
         return costs.largest_batch(limit)
     return largest_by_trial(objective, costs, device, limit)
+
+
+def agreed_for_scoring(
+    model: Model, settings: Settings, device: torch.device, rendezvous: Rendezvous, topic: str
+) -> int:
+    if settings.batch_size != AUTO_BATCH:
+        return settings.batch_size
+    return min(rendezvous.all_gather(topic, largest_for_scoring(model, settings, device)))
 
 
 def largest_for_scoring(model: Model, settings: Settings, device: torch.device) -> int:

@@ -283,12 +283,14 @@ class Costs:
         settings = self.settings
         if self.sample and not self.why_padded:
             return self.sample.max_tokens(settings.batch_size, settings.group_by_length)
-        return settings.batch_size * min(self.max_length, settings.segment_len or self.max_length)
+        sequences = settings.batch_size * settings.sequences_per_row
+        return sequences * min(self.max_length, settings.segment_len or self.max_length)
 
     @property
     def _most_tokens(self) -> int:
         """A held-out row may be longer than a whole batch of training."""
-        return max(self._tokens_at_once, self.sample.longest_held_out if self.sample else 0)
+        longest = self.sample.longest_held_out if self.sample else 0
+        return max(self._tokens_at_once, self.settings.sequences_per_row * longest)
 
     def _bytes_per_sequence_slot(self) -> float:
         """Some buffers give each sequence of a packed batch room for the longest."""
@@ -307,7 +309,7 @@ class Costs:
         rows = self.sample.usual_rows(
             settings.batch_size, self._step_rows, settings.group_by_length
         )
-        return max(0, rows * self.max_length - self._tokens_at_once)
+        return max(0, rows * settings.sequences_per_row * self.max_length - self._tokens_at_once)
 
     @property
     def _residual_itemsize(self) -> int:
@@ -343,7 +345,7 @@ class Costs:
         return spec.vocab_size * (self._itemsize * rows + head_gradient) + copies
 
     def step_time(self, efficiency: Efficiency, window: float) -> StepTime:
-        """For windows of `window` tokens, padding included."""
+        """For sequences of `window` tokens, padding included."""
         settings, card = self.settings, self.setup.card
         device, host = self._batch_time(efficiency, window)
         if not card.capability:  # a CPU launches its own work
@@ -367,6 +369,8 @@ class Costs:
         recomputes = [settings.grad_cp, segments > 1].count(True)  # each runs forward once more
         recompute_factor = 1 + recomputes / 3
         flops = (4 + 2 * recomputes) * work.matmul_params + 2 * work.trained_matmul_params
+        if settings.reads_pairs:  # backward computes the logits again
+            flops += 2 * spec.vocab_size * spec.n_embd
         if work.attention_heads:
             flops += round(recompute_factor * 7 * spec.n_layer * spec.n_embd * window)
         peak = (card.tensor_flops if self._itemsize == 2 else 0) or card.flops
@@ -375,7 +379,7 @@ class Costs:
         touched = recompute_factor * spec.n_layer * self.activation_bytes_per_token_and_block()
         traffic = _TRAFFIC_PER_SAVED_BYTE * (touched + self._itemsize * spec.vocab_size)
         per_token += traffic / (card.bandwidth * efficiency.bandwidth_utilization)
-        device = settings.batch_size * window * per_token
+        device = settings.batch_size * settings.sequences_per_row * window * per_token
         # Each product unpacks its layer, and reads it back.
         unpacked = (2 + recomputes) * segments * work.quantized * (1 + 2 * self._itemsize)
         device += unpacked / (card.bandwidth * efficiency.bandwidth_utilization)

@@ -103,14 +103,18 @@ class Forecast:
         if packer := self.costs.packer:
             return packer.padding_fraction
         if self.costs.uses_graphs:
-            return 1 - self.data.tokens_per_window / settings.ctx_len
+            return 1 - self._tokens_per_sequence / settings.ctx_len
         steps = sample.steps(self.schedule.global_batch, settings.group_by_length)
         batches = sample.tokens[steps].reshape(-1, settings.batch_size)
         return float(1 - batches.mean() / batches.max(1).mean())
 
     @property
     def padded_window(self) -> float:
-        return min(self.settings.ctx_len, self.data.tokens_per_window / (1 - self.padding))
+        return min(self.settings.ctx_len, self._tokens_per_sequence / (1 - self.padding))
+
+    @property
+    def _tokens_per_sequence(self) -> float:
+        return self.data.tokens_per_window / self.settings.sequences_per_row
 
     def passes_over(self, source: SourceSize) -> float:
         return (
@@ -134,6 +138,8 @@ class Forecast:
         tests = 2 if is_new_run and settings.load_model else 1
         batches = rounds * math.ceil(valid / at_once)
         batches += tests * math.ceil(data.test_windows / at_once)
+        if is_new_run and settings.needs_reference:
+            batches += math.ceil((data.windows + data.valid_windows + data.test_windows) / at_once)
         working = self._steps_left * timing.step + batches * timing.scored_batch
         return timing.start + working + self._seconds_held_by_saves(working)
 

@@ -118,6 +118,7 @@ def announce(forecast: Forecast) -> None:
     """The short form, before a run's first step."""
     plan, schedule = record(forecast, None), forecast.schedule
     rows = "rows of up to" if forecast.costs.sample else "windows x"
+    rows = "pairs of up to 2 x" if forecast.settings.reads_pairs else rows
     console.say(
         f"Run: {console.count(plan['steps'], 'step')} of {schedule.global_batch} {rows} "
         f"{plan['ctx_len']}; {plan['tokens']:,} tokens; {plan['passes']:.2f} passes over the data"

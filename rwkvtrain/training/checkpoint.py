@@ -158,6 +158,7 @@ class CheckpointWriter:
     identity: RunIdentity
     provenance: Provenance  # the trainer keeps its step and scores up to date
     lock: SoftFileLease | None  # rank 0's hold on the run's folder
+    write_more: Callable[[Path], None] | None = None  # what else a resume needs, into its folder
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -212,6 +213,8 @@ class CheckpointWriter:
                 shapes = self._moment_shapes()
                 optimizer_files = [*_write_shards(draft, "optimizer", shapes, source, SHARD_BYTES)]
             self._write_state(draft, state, optimizer_files)
+            if self.write_more:
+                self.write_more(draft)
             written = filter(Path.is_file, draft.rglob("*"))
             checksums.write(draft, written, lambda _: may_interrupt())
 

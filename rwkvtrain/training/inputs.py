@@ -9,7 +9,7 @@ from rwkvtrain.data.tokenization.added_tokens import Extended
 from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.stored import StoredModel
-from rwkvtrain.training import resume
+from rwkvtrain.training import reference, resume
 from rwkvtrain.training.checkpoint import Checkpoint
 from rwkvtrain.training.resolve import Outline
 
@@ -49,4 +49,6 @@ def load_data(
         data = training_data.load(settings.data, vocabulary.tokenizer, rows_needed)
     if start:
         resume.check_data(data.fingerprints, start)
+    if start and settings.needs_reference:
+        reference.check_resumable(data, start)
     return vocabulary, data

@@ -29,7 +29,8 @@ from rwkvtrain.models import adapters, building, end_marks, lora, new_rows, nf4,
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening
-from rwkvtrain.models.objective import NextTokenObjective, Objective
+from rwkvtrain.models.objective import Objective
+from rwkvtrain.models.preference import objective_for
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops.backend import Backend
 from rwkvtrain.planning import batching, cards
@@ -119,7 +120,7 @@ class ThisMachine:
             settings = costs.settings
             self.model.configure(settings.runtime)
             self._fuse(settings, costs.setup.zero_stage)
-            self._objective = NextTokenObjective(self.model, settings.logit_penalty)
+            self._objective = objective_for(self.model, settings.optimizing)
         return self._objective
 
     def _fuse(self, settings: Settings, zero_stage: int) -> None:

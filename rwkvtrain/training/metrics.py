@@ -106,7 +106,7 @@ class Reporter(ExitStack):
             record |= {"loss_scale": scale.scale} if scale else {}
             self._record({"step": progress.step, "tokens": progress.tokens} | _finite(record))
             unlogged.clear()
-        status = self._status(result.loss, lr, tokens_per_s)
+        status = self._status(result.means, lr, tokens_per_s)
         if self._bar is not None:
             self._bar.set_description_str(status, refresh=False)
             self._bar.update()
@@ -119,13 +119,15 @@ class Reporter(ExitStack):
     ) -> Scores:
         """`text_bytes` is the size of just the text that was scored, where that is known."""
         step, ppl = self._progress.step, perplexity(score.loss)
-        figures = {"loss": score.loss, "ppl": ppl}
+        figures: dict[str, float | None] = {**score.means}
+        figures |= {"ppl": ppl} if score.is_per_token else {}
         if text_bytes:
-            figures["bits_per_byte"] = score.nll_sum / math.log(2) / text_bytes
+            figures["bits_per_byte"] = score.loss_sum / math.log(2) / text_bytes
         figures |= {f"loss/{name}": own.loss for name, own in by_source.items()}
         scores = _finite({f"{split}_{key}": value for key, value in figures.items()})
         self._record(run_record.score_line(step, self._progress.tokens, scores))
-        shown = f"{split} loss {score.loss:.4f}  ppl {ppl or math.inf:,.2f}"
+        more = f"ppl {ppl or math.inf:,.2f}" if score.is_per_token else _rewards(score.means)
+        shown = f"{split} loss {score.loss:.4f}  {more}"
         if by_source:
             shown += f"  ({', '.join(f'{name} {own.loss:.4f}' for name, own in by_source.items())})"
         console.say(f"step {step}/{self._schedule.steps}  {shown}")
@@ -151,7 +153,7 @@ class Reporter(ExitStack):
         if self._active:
             os.fsync(self._file.fileno())
 
-    def _status(self, loss: float, lr: float, tokens_per_s: float) -> str:
+    def _status(self, means: dict[str, float], lr: float, tokens_per_s: float) -> str:
         progress, ends = self._progress, self._step_ends
         ends.append(time.monotonic())
         if len(ends) == 1:
@@ -159,7 +161,9 @@ class Reporter(ExitStack):
         if progress.step == self._schedule.start.step + 2:
             ends.popleft()  # the first step is slow
         left = (ends[-1] - ends[0]) / (len(ends) - 1) * (self._schedule.steps - progress.step)
-        parts = [f"loss {loss:.4f}", f"lr {lr:.2e}", f"{tokens_per_s:,.0f} tokens/s"]
+        parts = [f"loss {means['loss']:.4f}", f"lr {lr:.2e}", f"{tokens_per_s:,.0f} tokens/s"]
+        if self._settings.reads_pairs:
+            parts.insert(1, _rewards(means))
         if progress.skipped:
             parts.append(f"{progress.skipped} skipped")
         return "  ".join([*parts, f"{console.duration(left)} left"])
@@ -172,6 +176,10 @@ class Reporter(ExitStack):
             self._wandb.log(line)
         if self._tensorboard:
             self._tensorboard.log(line)
+
+
+def _rewards(means: dict[str, float]) -> str:
+    return "accuracy {reward_accuracy:.1%}  margin {reward_margin:.3f}".format(**means)
 
 
 def _finite(values: Mapping[str, float | None]) -> dict[str, float | None]:

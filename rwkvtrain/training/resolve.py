@@ -14,6 +14,7 @@ from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.flags import Arguments
 from rwkvtrain.config.learning_rates import default_lr_final, finetuning_lr
+from rwkvtrain.config.objectives import check_objective, with_objective_defaults
 from rwkvtrain.config.schedule import NEW_RUN
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.data import loading
@@ -105,6 +106,7 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
     elif outline:
         settings = _with_stored_model(settings, outline)
     spec = outline.spec if outline else new_spec(settings.model, tokenizer_size=1)
+    check_objective(settings)
     limits.check_combinations(settings, engine.zero_stage)
     limits.check_speed_flags(settings, spec, capability, engine.zero_stage)
     model_loading.check_window(spec, settings)
@@ -180,7 +182,7 @@ def _with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
         defaults["lr_init"] = finetuning_lr(settings).default
     if settings.save_every:
         defaults["epoch_save_frequency"] = 0
-    settings = settings.with_defaults(**defaults)
+    settings = with_objective_defaults(settings.with_defaults(**defaults))
     return dataclasses.replace(
         settings.with_defaults(lr_final=default_lr_final(settings.lr_init)),
         model_type=spec.model_type,

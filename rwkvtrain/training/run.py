@@ -19,6 +19,7 @@ from rwkvtrain.planning.watch import SpeedWatch
 from rwkvtrain.training import job, signals, tensorboard_log, verdict
 from rwkvtrain.training.checkpoint import Checkpoint, CheckpointWriter
 from rwkvtrain.training.metrics import Reporter
+from rwkvtrain.training.reference import Reference
 from rwkvtrain.training.run_folder import RunFolder, keep_for_adapter
 from rwkvtrain.training.saver import Saver
 from rwkvtrain.training.trainer import Result, Trainer
@@ -54,6 +55,9 @@ def train(arguments: Arguments, started: float) -> Result:
         prefetcher = job.start_batches(ready, engine)
         if world.rank == 0 and ready.model.adapter:
             keep_for_adapter(Path(ready.model.adapter.base), folder.path)
+        reference = None
+        if settings.needs_reference:
+            reference = Reference(settings, ready.model.spec, ready.identity, ready.data, start)
         writer = CheckpointWriter(
             engine=engine,
             settings=settings,
@@ -62,6 +66,7 @@ def train(arguments: Arguments, started: float) -> Result:
             identity=ready.identity,
             provenance=ready.provenance,
             lock=lock,
+            write_more=reference.write if reference else None,
         )
         saver = stack.enter_context(Saver(writer, ready.forecast))
         stop = stack.enter_context(signals.signals_deferred())
@@ -85,6 +90,7 @@ def train(arguments: Arguments, started: float) -> Result:
                 reporter=reporter,
                 started=started,
                 text_bytes=text_bytes,
+                reference=reference,
             )
             result = trainer.train(stop)
     if result.final:

@@ -20,6 +20,7 @@ from rwkvtrain.inference import scoring
 from rwkvtrain.inference.scoring import Score, score_shard
 from rwkvtrain.training.checkpoint import Checkpoint, Progress
 from rwkvtrain.training.metrics import Reporter
+from rwkvtrain.training.reference import Reference
 from rwkvtrain.training.run_folder import RunFolder
 from rwkvtrain.training.saver import Saver
 from rwkvtrain.training.signals import STOP_SIGNALS, StopRequest
@@ -59,6 +60,7 @@ class Trainer:
     reporter: Reporter
     started: float  # on the monotonic clock
     text_bytes: dict[str, int | None]  # by split: the size of the text that a score covers
+    reference: Reference | None  # for DPO
 
     def __post_init__(self) -> None:
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
@@ -68,6 +70,12 @@ class Trainer:
 
     def train(self, stop: StopRequest) -> Result:
         progress, steps, valid = self.progress, self.schedule.steps, self.data.valid
+        if self.reference and progress.step == 0:
+            packer = self.prefetcher.sampler.packer
+            if why := self.reference.complete(
+                self.engine, packer, lambda: self._stop_reasons(stop)
+            ):
+                return self._stop(why)
         if valid and progress.step == 0:
             self._validate(valid)
         if self.data.test and self.settings.load_model and progress.step == 0:
@@ -197,13 +205,16 @@ class Trainer:
 
     def _stop_votes(self, stop: StopRequest) -> dict[str, bool]:
         """Reasons to stop, and to save. What one process wants, all do at the same step."""
-        settings, now = self.settings, time.monotonic()
+        return self._stop_reasons(stop) | {
+            _TIMER: 0 < self.settings.save_interval <= time.monotonic() - self._saved_at,
+            _FAILED_SAVE: self.saver.has_failed,
+        }
+
+    def _stop_reasons(self, stop: StopRequest) -> dict[str, bool]:
         return {
             **{signal.name: stop.number == signal for signal in STOP_SIGNALS},
-            "--time_limit": 0 < settings.time_limit <= now - self.started,
+            "--time_limit": 0 < self.settings.time_limit <= time.monotonic() - self.started,
             "its stop file": self.engine.world.rank == 0 and self.folder.stop_request.exists(),
-            _TIMER: 0 < settings.save_interval <= now - self._saved_at,
-            _FAILED_SAVE: self.saver.has_failed,
         }
 
     def _validate(self, rows: Rows) -> bool:
@@ -226,7 +237,7 @@ class Trainer:
         sources = self.data.valid_by_source if split == "valid" else {}
         max_each = max_rows and max(1, max_rows // max(1, len(sources)))
         each = {name: self._score_rows(name, own, max_each) for name, own in sources.items()}
-        score = scoring.total(each.values()) if each else self._score_rows(split, rows, max_rows)
+        score = scoring.total([*each.values()]) if each else self._score_rows(split, rows, max_rows)
         self._begin_record()
         scores = self.reporter.score(split, score, self.text_bytes.get(split), each)
         (self.provenance.after if self.progress.step else self.provenance.before).update(scores)
@@ -239,10 +250,16 @@ class Trainer:
             if not packer:  # the memory was planned for the rows of training, which may be shorter
                 size = max(1, min(size, size * self.data.rows.max_length // rows.max_length))
             local = score_shard(
-                rows, engine.eval_step, size, engine.world, packer, max_rows, advance
+                rows,
+                engine.objective,
+                engine.eval_step,
+                size,
+                engine.world,
+                packer,
+                max_rows,
+                advance,
             )
-        nll_sum, tokens = engine.all_reduce_sum(local.nll_sum, local.tokens)
-        return Score(nll_sum, round(tokens))
+        return local.with_numbers(engine.all_reduce_sum(*local.numbers))
 
     def _save(self, run_goes_on: bool) -> None:
         self.reporter.sync()
@@ -263,7 +280,12 @@ class Trainer:
             files.write_atomically(self.folder.stopped, f"{why}\n")
             self.folder.stop_request.unlink(missing_ok=True)
         self.reporter.end_bar()
-        console.say(f"Stopped by {why}; saved at step {self._saved_step}. Continue with --resume.")
+        if self.progress.step:
+            console.say(
+                f"Stopped by {why}; saved at step {self._saved_step}. Continue with --resume."
+            )
+        else:
+            console.say(f"Stopped by {why}. The same command goes on scoring the reference.")
         signal = next((signal.value for signal in STOP_SIGNALS if signal.name == why), 0)
         return self._result(final=None, signal=signal)
 

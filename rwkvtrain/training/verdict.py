@@ -1,8 +1,10 @@
 """A run's last lines: where its result is, and whether it is any better than its start."""
 
 import math
+import statistics
 
 from rwkvtrain.base import console
+from rwkvtrain.base.run_record import Line
 from rwkvtrain.inference.scoring import perplexity
 from rwkvtrain.models.families import family_of
 from rwkvtrain.planning.forecast import Forecast
@@ -10,11 +12,39 @@ from rwkvtrain.training.checkpoint import Progress
 from rwkvtrain.training.run_folder import RunFolder
 from rwkvtrain.training.trainer import Result
 
+_MUCH_LESS_LIKELY = 1.25  # times the negative log-probability at the start
+
 
 def announce(result: Result, progress: Progress, forecast: Forecast, folder: RunFolder) -> None:
     is_validated = progress.first_valid_loss is not None and progress.valid_loss is not None
     _compare_tests(result, forecast, may_warn=not is_validated)
     _compare_validations(progress, forecast, folder)
+    if forecast.settings.reads_pairs:
+        _compare_preferences(list(folder.lines()), forecast)
+
+
+def _compare_preferences(lines: list[Line], forecast: Forecast) -> None:
+    """On held-out pairs, or else on those of the first and the last steps."""
+    if accuracy := _first_and_last(lines, "valid_reward_accuracy"):
+        before = "" if forecast.settings.needs_reference else f"{accuracy[0]:.1%} before, "
+        console.say(f"Validation reward accuracy: {before}{accuracy[1]:.1%} after; chance is 50%")
+    chosen = _first_and_last(lines, "valid_chosen_logp") or _first_and_last(
+        lines, "chosen_logp", 10
+    )
+    if chosen and chosen[1] < min(_MUCH_LESS_LIKELY * chosen[0], chosen[0] - 1):
+        console.warn(
+            f"The chosen answers became much less likely: their mean log-probability fell from "
+            f"{chosen[0]:.1f} to {chosen[1]:.1f}. The model may now write worse answers than "
+            f"either. Try --nll_weight 1, or --lr_init {forecast.settings.lr_init / 5:.2g}."
+        )
+
+
+def _first_and_last(lines: list[Line], key: str, at_most: int = 1) -> tuple[float, float] | None:
+    """Each as a mean over `at_most` lines."""
+    values = [line[key] for line in lines if line.get(key) is not None]
+    if not (count := min(at_most, len(values) // 2)):
+        return None
+    return statistics.fmean(values[:count]), statistics.fmean(values[-count:])
 
 
 def _compare_tests(result: Result, forecast: Forecast, may_warn: bool) -> None:
@@ -26,7 +56,8 @@ def _compare_tests(result: Result, forecast: Forecast, may_warn: bool) -> None:
     if result.test_bits_per_byte_before and result.test_bits_per_byte:
         bits = f"{result.test_bits_per_byte_before:.4f} to {result.test_bits_per_byte:.4f}"
         others += f", bits per byte {bits}"
-    console.say(f"Test loss: {before:.4f} before, {after:.4f} after ({others})")
+    others = "" if forecast.settings.reads_pairs else f" ({others})"
+    console.say(f"Test loss: {before:.4f} before, {after:.4f} after{others}")
     if may_warn and after > before:
         console.warn(
             f"This run made the model worse: its test loss rose from {before:.4f} to {after:.4f}. "

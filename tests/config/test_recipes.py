@@ -11,7 +11,7 @@ from tests.models.live import live_model
 from tests.runs import as_flags, command, curve, json_of, launch_many
 
 RECIPES = sorted(path.stem for path in (files.bundled("configs") / "recipes").glob("*.yaml"))
-FAMILIES = {"ridger": "SpikeGPT", "RWKV": "RWKV-4", "BlinkDL": "RWKV-7"}
+FAMILIES = {"ridger": "SpikeGPT", "RWKV": "RWKV-4", "BlinkDL": "RWKV-7", "runs": "RWKV-7"}
 
 
 def stand_in(name, folder):
@@ -36,7 +36,8 @@ def scaled_down(recipe, folder, text_file):
     found |= {flag: short for flag in ("valid_file", "test_file") if getattr(settings, flag)}
     found |= {"ctx_len": 32, "max_steps": 8, "warmup_steps": 1, "lr_init": 0.01}
     if "chat" in recipe:
-        rows = (json.dumps({"prompt": f"{n}?", "response": "Yes."}) for n in range(200))
+        answers = {"chosen": "Yes.", "rejected": "No."} if "dpo" in recipe else {"response": "Yes."}
+        rows = (json.dumps({"prompt": f"{n}?"} | answers) for n in range(200))
         (chat := folder / "chat.jsonl").write_text("\n".join(rows))
         found["data_file"] = chat
     if settings.load_model:
@@ -77,6 +78,8 @@ def test_it_is_listed_and_gives_its_command_source_and_standing(capsys, recipe):
         ("spikegpt-enwik8", "4xV100", 90e6),
         ("rwkv4-enwik8", "V100", 90e6),
         ("rwkv7-chat-lora", "V100", 1e7),
+        ("rwkv7-g1-chat-lora", "V100", 1e7),
+        ("rwkv7-g1-2.9b-state", "V100", 1e7),
         ("new-language", "T4", 1e8),
         ("rwkv7-2.9b-state", "V100", 1e7),
         ("rwkv6-7b-state", "V100", 1e7),

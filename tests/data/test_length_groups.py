@@ -102,7 +102,11 @@ def test_a_mixture_keeps_its_shares_over_a_pool():
 @pytest.fixture
 def flags(tmp_path):
     lengths = np.random.default_rng(0).integers(4, 220, 120).clip(4, None) ** 2 // 220 + 4
-    return TINY | {"data_file": chats(tmp_path / "c.jsonl", lengths), "ctx_len": 256}
+    return TINY | {
+        "data_file": chats(tmp_path / "c.jsonl", lengths),
+        "ctx_len": 256,
+        "packing": "off",
+    }
 
 
 def test_the_plan_knows_the_padding_and_suggests_the_flag(flags, capsys):

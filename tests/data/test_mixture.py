@@ -60,7 +60,7 @@ def test_chat_and_text_mix_validate_apart_and_resume(tmp_path, flags, capsys):
     assert "0.67 passes over chats.jsonl, which gives 75.0% of the rows" in said
     seen = json.loads((tmp_path / "alone.rank0.json").read_text())
     for step in seen.values():
-        assert sum(bytes(row).startswith(b"User:") for row in step) == 3
+        assert sum(bytes(row).count(b"User:") for row in step) == 3
     before, after = metrics(tmp_path / "alone", "valid_loss")
     each = ["valid_loss/english.txt", "valid_loss/chats.jsonl"]
     assert all(after[key] < before[key] for key in each)

@@ -104,8 +104,9 @@ def why_check_fails(model):
 def test_the_architectures_of_transformers(tmp_path, kind):
     model = transformer(tmp_path, kind)
     assert bool(model.why_packing_unsupported()) == (kind in NOT_PACKED)
-    assert bool(why_check_fails(model)) == (kind in NOT_PACKED)
-    if kind in NOT_PACKED:
+    is_padded = kind in NOT_PACKED or kind == "falcon"  # which only the check finds out
+    assert bool(why_check_fails(model)) == is_padded
+    if is_padded:
         return
 
     @settings(max_examples=4)

@@ -33,9 +33,12 @@ RECIPES = {
     "gpt2-wikitext-2": StandIns("V100", 1, "gpt2", WIKITEXT_2),
     "new-language": StandIns("V100", 1, None, LARGE),
     "rwkv7-chat-lora": StandIns("V100", 1, "rwkv7-0.4b"),
+    "rwkv7-g1-chat-lora": StandIns("V100", 1, "rwkv7-0.4b"),
+    "rwkv7-chat-dpo": StandIns("V100", 1, "rwkv7-0.4b"),
     "mistral-7b-lora": StandIns("V100-32GB", 4, "mistral-7b"),
     "mistral-7b-qlora": StandIns("V100", 1, "mistral-7b"),
     "rwkv7-2.9b-state": StandIns("RTX2060", 1, "rwkv7-2.9b"),
+    "rwkv7-g1-2.9b-state": StandIns("RTX2060", 1, "rwkv7-2.9b"),
     "rwkv6-7b-state": StandIns("RTX3070", 1, "rwkv6-7b"),
 }
 
@@ -51,7 +54,7 @@ def flags_for(recipe: str, folder: Path) -> list[str]:
     if stand_ins.tokens:
         chosen["data_file"] = _write_tokens(folder / "train.npy", stand_ins.tokens)
     else:
-        chosen["data_file"] = _write_chats(folder / "chats.jsonl", own.ctx_len)
+        chosen["data_file"] = write_chats(folder / "chats.jsonl", own.ctx_len, own.reads_pairs)
     for seed, split in enumerate(("valid_file", "test_file"), 1):
         if getattr(own, split):
             chosen[split] = _write_tokens(folder / f"{split}.npy", 64 * own.ctx_len + 1, seed)
@@ -65,10 +68,12 @@ def _write_tokens(path: Path, count: int, seed: int = 0) -> Path:
     return path
 
 
-def _write_chats(path: Path, length: int) -> Path:
+def write_chats(path: Path, length: int, as_pairs: bool = False) -> Path:
     letters = "".join(filter(str.isalpha, english_text())).encode("ascii", "ignore").decode()
     marks = len("User: \n\nAssistant: \n\n")
     chats = (letters[start : start + length - marks] for start in range(400))
-    rows = (json.dumps({"prompt": chat[:100], "response": chat[100:]}) for chat in chats)
-    path.write_text("\n".join(rows))
+    records = [{"prompt": chat[:100], "chosen": chat[100:]} for chat in chats]
+    if as_pairs:
+        records = [record | {"rejected": record["chosen"][::-1]} for record in records[:200]]
+    path.write_text("\n".join(map(json.dumps, records)))
     return path

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.readers import records, tables
 from rwkvtrain.data.readers.messages import Conversation
+from rwkvtrain.data.readers.pairs import NO_PAIRS, Pair, PairParser
 from rwkvtrain.data.readers.records import Located
 from rwkvtrain.data.readers.shapes import RecordParser, TextPart
 from rwkvtrain.data.readers.streams import BLOCK, Stream, read_text
@@ -21,6 +23,14 @@ def read_records(stream: Stream, text_key: str | None) -> Iterator[TextPart | Co
     parser = RecordParser(text_key, stream.read_warnings)
     for record, where in _records(stream, parser):
         yield from parser.parse(record, where)
+
+
+def read_pairs(stream: Stream) -> Iterator[Pair]:
+    if stream.format == "text":
+        raise UserError(f"{stream.name} is plain text, with no preference pairs. {NO_PAIRS}")
+    parser = PairParser(stream.read_warnings)
+    for record, where in _records(stream, parser):
+        yield from parser.parse_pairs(record, where)
 
 
 def _records(stream: Stream, parser: RecordParser) -> Iterator[Located]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from rwkvtrain.config.sections import DataConfig
 from rwkvtrain.data.readers import documents, hub_sets
 from rwkvtrain.data.readers.messages import Conversation
+from rwkvtrain.data.readers.pairs import Pair
 from rwkvtrain.data.readers.shapes import TextPart
 from rwkvtrain.data.readers.streams import Stream
 from rwkvtrain.data.readers.walking import FileRules
@@ -26,7 +27,9 @@ class Reader(FileRules):
     def pinned(self, word: str, split: str, cache: Path) -> str:
         return hub_sets.pinned(word, split, cache)
 
-    def read(self, stream: Stream, config: DataConfig) -> Iterator[TextPart | Conversation]:
+    def read(self, stream: Stream, config: DataConfig) -> Iterator[TextPart | Conversation | Pair]:
+        if config.reads_pairs:
+            return documents.read_pairs(stream)
         if stream.format == "text":
             return documents.read_plain_text(stream, config.doc_separator)
         return self.read_records(stream, config.text_key)

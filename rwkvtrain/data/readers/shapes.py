@@ -48,7 +48,7 @@ class TextPart:
     ends_document: bool
 
 
-class _Fields:
+class Fields:
     """A record's fields in any letter case, and which of them nobody has taken."""
 
     def __init__(self, record: dict[str, Any]) -> None:
@@ -87,7 +87,7 @@ class RecordParser:
     def parse(self, record: Any, where: str) -> Iterator[TextPart | Conversation]:
         if isinstance(record, str):
             record = {self._text_key or "text": record}
-        elif _is_turns(record):
+        elif is_turns(record):
             record = {self._text_key or "messages": record}
         if not isinstance(record, dict):
             raise UserError(f'{where} is not a record. Write each as {{"text": "..."}}.')
@@ -97,11 +97,11 @@ class RecordParser:
         if not (shape := self.shape_of(filled) or self.shape_of(record)):
             yield from self._unwrap(record, where)
             return
-        fields = _Fields(record)
+        fields = Fields(record)
         values = [fields.take(name) for name in shape]
         is_text_field = len(shape) == 1 and (self._text_key or shape in (("text",), ("chosen",)))
-        if not is_text_field or _is_turns(values[0]):
-            yield self._conversation(shape, values, fields, where)
+        if not is_text_field or is_turns(values[0]):
+            yield self.conversation(shape, values, fields, where)
         elif (text := messages.text_of(values[0] if values[0] != [] else "", where)).strip():
             if messages.is_zero(weight := fields.take("weight")):
                 self.read_warnings.note("bad", "weight: 0")
@@ -111,22 +111,28 @@ class RecordParser:
         self.note_unused(fields.untaken)
 
     def _unwrap(self, record: dict[str, Any], where: str) -> Iterator[TextPart | Conversation]:
-        lists = {name: value for name, value in record.items() if isinstance(value, list) and value}
-        wrapping = [name for name, value in lists.items() if self.wraps_records(name, value[0])]
-        if not wrapping:
+        if not (inner := self.wrapped_records(record, where)):
             found = ", ".join(repr(name[:40]) for name in list(record)[:20]) or "none"
             raise UserError(
                 f"{where} has no field {self._text_key or 'text'!r}. The fields found: {found}. "
                 "Choose one with --text_key."
             )
+        for each, place in inner:
+            yield from self.parse(each, place)
+
+    def wrapped_records(self, record: dict[str, Any], where: str) -> list[tuple[Any, str]]:
+        """Each with its place; none unless this object only wraps them."""
+        lists = {name: value for name, value in record.items() if isinstance(value, list) and value}
+        wrapping = [name for name, value in lists.items() if self.wraps_records(name, value[0])]
         if len(wrapping) > 1:
             raise two_sets_of_records(where, *wrapping[:2])
-        for number, inner in enumerate(lists[wrapping[0]], 1):
-            yield from self.parse(inner, f"{where}, record {number}")
+        if not wrapping:
+            return []
         self.note_unused({name: value for name, value in record.items() if name not in wrapping})
+        return [(x, f"{where}, record {number}") for number, x in enumerate(lists[wrapping[0]], 1)]
 
-    def _conversation(
-        self, shape: tuple[str, ...], values: list[Any], fields: _Fields, where: str
+    def conversation(
+        self, shape: tuple[str, ...], values: list[Any], fields: Fields, where: str
     ) -> Conversation:
         talk = ConversationBuilder(where, self.read_warnings)
         systems = [messages.text_of(fields.take(name), where) for name in _SYSTEM]
@@ -153,7 +159,7 @@ class RecordParser:
             raise UserError(f"{where}: {_OPTIONS} must be an object. Mend that record.")
         return Conversation(talk.messages, where, frozenset(talk.unscored), tools, options)
 
-    def _is_marked_bad(self, shape: tuple[str, ...], fields: _Fields) -> bool:
+    def _is_marked_bad(self, shape: tuple[str, ...], fields: Fields) -> bool:
         for name in _VERDICTS:
             verdict = fields.take(name)
             # Outside KTO's shape, a label of 0 is a class like any other.
@@ -176,7 +182,7 @@ def two_sets_of_records(where: str, first: str, second: str) -> UserError:
 def _add_history(talk: ConversationBuilder, history: Any, where: str) -> None:
     """Pairs of question and answer, or turns. Their answers are scored, as in LLaMA-Factory."""
     history = messages.structure_of(history or [], where)
-    if _is_turns(history):
+    if is_turns(history):
         talk.add_turns(history)
         return
     for pair in history if isinstance(history, list) else [history]:
@@ -188,8 +194,8 @@ def _add_history(talk: ConversationBuilder, history: Any, where: str) -> None:
         talk.say("assistant", pair[1])
 
 
-def _add_question(talk: ConversationBuilder, question: Any, fields: _Fields, where: str) -> None:
-    if _is_turns(question):
+def _add_question(talk: ConversationBuilder, question: Any, fields: Fields, where: str) -> None:
+    if is_turns(question):
         talk.add_turns(question)
         talk.score_none_so_far()  # as in TRL, only the completion is learned
         return
@@ -204,10 +210,10 @@ def _add_question(talk: ConversationBuilder, question: Any, fields: _Fields, whe
     talk.say("user", _joined([messages.text_of(part, where) for part in parts]))
 
 
-def _add_answer(talk: ConversationBuilder, answer: Any, fields: _Fields) -> None:
+def _add_answer(talk: ConversationBuilder, answer: Any, fields: Fields) -> None:
     if answer is None:
         return
-    if _is_turns(answer) or _is_turns([answer]):
+    if is_turns(answer) or is_turns([answer]):
         before = len(talk.messages)
         talk.add_turns(answer)
         _drop_repeated_question(talk, before)
@@ -229,7 +235,7 @@ def _drop_repeated_question(talk: ConversationBuilder, before: int) -> None:
         talk.remove(index)
 
 
-def _is_turns(value: Any) -> bool:
+def is_turns(value: Any) -> bool:
     return (
         isinstance(value, list)
         and bool(value)

@@ -60,7 +60,7 @@ def read_table(stream: Stream, parser: RecordParser) -> Iterator[Located]:
 
 def _value(name: str, cell: str, where: str) -> Any:
     """A cell holds only text, so a prompt or an answer that is a list of turns comes as JSON."""
-    if name.lower() in ("prompt", "completion", "chosen") and _TURNS.match(cell):
+    if name.lower() in ("prompt", "completion", "chosen", "rejected") and _TURNS.match(cell):
         return messages.structure_of(cell, where)
     return cell
 

@@ -8,7 +8,7 @@ import yaml
 from rwkvtrain import __version__
 from rwkvtrain.base import console, files, hub
 from rwkvtrain.base.provenance import Provenance
-from rwkvtrain.config.sections import NF4
+from rwkvtrain.config.sections import NEXT_TOKEN, NF4
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.io.contents import Export
 from rwkvtrain.models.io.stacking import stages
@@ -19,13 +19,15 @@ NAME = "README.md"
 _SOURCES = {"data_file": "Training", "valid_file": "Validation", "test_file": "Test"}
 # All numbers and switches are shown. Any other setting may be a path, or name a person.
 _PUBLIC_WORDS = {"model_type", "spike_embedding", "precision", "lr_schedule", "lora_targets"}
-_PUBLIC_WORDS |= {"optimizer", "quant", "data_weights"}
+_PUBLIC_WORDS |= {"optimizer", "quant", "data_weights", "objective"}
 _HOUSEKEEPING = {"format", "timeout", "epoch_save_frequency", "save_every", "save_interval"}
 _HOUSEKEEPING |= {"time_limit", "keep_last", "log_every", "tensorboard", "t_max", "compile"}
 _SCORES = {
     "valid_loss": "Validation loss",
     "valid_ppl": "Validation perplexity",
+    "valid_reward_accuracy": "Validation reward accuracy",
     "test_loss": "Test loss",
+    "test_reward_accuracy": "Test reward accuracy",
     "test_ppl": "Test perplexity",
     "test_bits_per_byte": "Test bits per byte",
 }
@@ -143,7 +145,9 @@ def _scores(run: Provenance, is_stacked: bool) -> str:
         note += " Before is the earlier adapter, not the bare base."
     if run.settings.get("quant") == NF4:
         note += " The base was then in four bits."
-    return f"## Scores\n\n{table}\n\n{note} Losses are in nats per token."
+    is_per_token = run.settings.get("objective", NEXT_TOKEN) == NEXT_TOKEN
+    unit = "in nats per token" if is_per_token else "the objective's, per preference pair"
+    return f"## Scores\n\n{table}\n\n{note} Losses are {unit}."
 
 
 def _data(run: Provenance) -> str:

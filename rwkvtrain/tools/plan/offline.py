@@ -163,11 +163,12 @@ class OnPaper:
 
 
 def _assumed_data(settings: Settings) -> DataSize:
-    windows = ((settings.data_tokens or 0) - 1) // settings.ctx_len
+    per_row = settings.sequences_per_row * settings.ctx_len
+    windows = ((settings.data_tokens or 0) - 1) // per_row
     held = round(windows * (settings.valid_fraction or 0))
     if windows <= held:
         raise UserError("--data_tokens is less than one window. Raise it, or lower --ctx_len.")
-    return DataSize(windows - held, settings.ctx_len, held)
+    return DataSize(windows - held, per_row, held)
 
 
 def _vocabulary_size(settings: Settings) -> int:

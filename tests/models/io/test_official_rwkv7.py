@@ -52,7 +52,9 @@ def test_it_loads_trains_and_leaves_in_the_layout_that_it_came_in(tmp_path, text
     rwkvtrain.export.run(load_model=run, output=tmp_path / "lora", adapter="apart")
 
     before, after = (load_file(x / "model.safetensors") for x in (base, tmp_path / "merged"))
-    assert {k: x.shape for k, x in after.items()} == {k: x.shape for k, x in before.items()}
+    assert all(after[key].shape == x.shape for key, x in before.items())
+    # Their code has these, although the first block never reads them.
+    assert after.keys() - before.keys() == {f"rwkv7.blocks.0.att.v{n}" for n in range(3)}
     config = json.loads((tmp_path / "merged/config.json").read_text())
     assert config.items() >= CONFIG.items()
     assert (tmp_path / "merged/modeling_rwkv7.py").is_file()
@@ -68,6 +70,8 @@ def test_its_own_template_is_trained_and_exported(tmp_path, chats, capsys, token
     base = publish(tmp_path / "base", source, tokenizer_class)
     shown = json_of(capsys, "prepare", "--load_model", base, "--data_file", chats, "--show", 1)
     assert shown["examples"] == ["user✿Pier 0?✿\nassistant✿⟦North.✿\n⟧"]
+    if tokenizer_class == "RwkvTokenizer":  # the rest is slow, and the same for both
+        return
     run = train(
         tmp_path / "run", chats, **ON_A_BASE | {"max_steps": 1}, load_model=base, lora_rank=2
     )

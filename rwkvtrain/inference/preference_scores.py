@@ -1,0 +1,118 @@
+"""`evaluate --objective`: how well a model prefers the chosen answers."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rwkvtrain.base import console, hardware
+from rwkvtrain.base.errors import RunError, UserError
+from rwkvtrain.config.objectives import with_objective_defaults
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data import loading
+from rwkvtrain.data.rows import Row, pair_sets_in
+from rwkvtrain.engine.rendezvous import Rendezvous
+from rwkvtrain.inference import model_loading, perplexity, reference_logps, scoring
+from rwkvtrain.inference.perplexity import EvalText
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.io import weights
+from rwkvtrain.models.io.weights import StoredModel
+from rwkvtrain.models.preference import Dpo, objective_for
+from rwkvtrain.planning import batching
+
+_OWN_SETTINGS = ("preference_beta", "simpo_margin", "nll_weight")
+
+
+def as_trained(settings: Settings, stored: StoredModel) -> Settings:
+    """With the weights of the model's own run, if that had this objective."""
+    run = stored.provenance.settings if stored.provenance else {}
+    if run.get("objective") == settings.objective:
+        own = {name: run[name] for name in _OWN_SETTINGS if name in run}
+        settings = settings.with_choices(
+            **{k: x for k, x in own.items() if k not in settings.given}
+        )
+    return with_objective_defaults(settings)
+
+
+def read_reference(settings: Settings, stored: StoredModel) -> StoredModel:
+    if settings.reference_model:
+        return weights.read_model(settings.reference_model)
+    run = stored.provenance
+    if stored.base and not (run and run.from_adapter):
+        return stored.base
+    name = run.settings.get("load_model") if run else None
+    if run and name and (found := weights.read_version(name, run.first_weights)):
+        return found
+    raise UserError(
+        f"DPO compares {stored.name} with the model that it was tuned from, which is not known. "
+        "Pass that as --reference_model."
+    )
+
+
+@torch.no_grad()
+def score_reference(
+    reference: StoredModel,
+    stored: StoredModel,
+    text: EvalText,
+    settings: Settings,
+    device: torch.device,
+    rendezvous: Rendezvous,
+) -> None:
+    """Leave its log-probabilities with the pairs."""
+    if reference.tokenizer and reference.tokenizer.fingerprint != text.tokenizer.fingerprint:
+        console.warn(f"The reference, {reference.name}, was trained with another tokenizer.")
+    for subset in text.subsets:
+        loading.check_ids(subset.corpus, text.tokenizer, reference.spec.vocab_size, "The data")
+    console.say(f"Reference: {reference.name}")
+    quant = settings.quant or (stored.adapter.quant if stored.adapter else None)
+    opening = settings.with_choices(quant=quant)
+    model = model_loading.open_stored(reference, opening, device, lambda: text.windows)
+    size = batching.agreed_for_scoring(model, settings, device, rendezvous, "reference batch")
+    model.cast(device, hardware.DTYPES[settings.precision]).eval()
+    objective, sets = Dpo(model, settings.optimizing), pair_sets_in(text.windows)
+    packer, topics = perplexity.packer_for(model, text.windows, settings, size), itertools.count()
+
+    def logps_of(rows: list[Row]) -> Tensor:
+        batch = objective.collate(rows, packer.bucket_for(rows) if packer else None)
+        return objective.sequence_logps(batch.to(device))[0]
+
+    def all_reduce_sum(*numbers: float) -> list[float]:
+        return [*_summed(rendezvous, f"reference {next(topics)}", [*map(float, numbers)])]
+
+    reference_logps.attach(sets, {})
+    for _ in reference_logps.fill(sets, logps_of, all_reduce_sum, size, rendezvous.world, packer):
+        pass
+
+
+@torch.no_grad()
+def measure(
+    model: Model, text: EvalText, settings: Settings, size: int, rendezvous: Rendezvous
+) -> dict[str, Any]:
+    objective, device = objective_for(model, settings.optimizing), next(model.parameters()).device
+    packer = perplexity.packer_for(model, text.windows, settings, size)
+    with console.progress("Scoring", len(text.windows)) as advance:
+        local = scoring.score_shard(
+            text.windows,
+            objective,
+            lambda batch: objective(batch.to(device)).sums,
+            size,
+            rendezvous.world,
+            packer,
+            advance=advance,
+        )
+    score = local.with_numbers([*_summed(rendezvous, "score", local.numbers)])
+    if not math.isfinite(score.loss):
+        raise RunError("The loss is not finite: the model overflows. Try --precision fp32.")
+    return scoring.figures(score, text.subsets, text.tokenizer)
+
+
+def protocol(settings: Settings, reference: StoredModel | None) -> dict[str, Any]:
+    found = {name: getattr(settings, name) for name in ("objective", *_OWN_SETTINGS)}
+    return found | {"reference_model": reference.name if reference else None}
+
+
+def _summed(rendezvous: Rendezvous, topic: str, numbers: list[float]) -> Iterator[float]:
+    return map(math.fsum, zip(*rendezvous.all_gather(topic, numbers), strict=True))

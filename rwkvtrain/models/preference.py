@@ -1,0 +1,155 @@
+"""DPO, SimPO and ORPO: a loss for each pair of answers, from their log-probabilities.
+
+L is the summed log-probability of an answer's scored tokens, and n their number. A batch has each
+pair's chosen answer and then its rejected one, so every tensor here is shaped (pairs, 2).
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rwkvtrain.config.sections import ObjectiveConfig
+from rwkvtrain.data.packing import Bucket
+from rwkvtrain.data.rows import IGNORE, PairRow, Row, RowCounts, sequences_of
+from rwkvtrain.models import loss
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.objective import Loss, NextTokenObjective, Objective
+
+_CERTAIN = -1e-12  # a mean log-probability of exactly 0 would have infinite odds
+
+
+class PreferenceObjective(Objective):
+    """The mean over a step's pairs, plus `nll_weight` times its chosen answers' loss per token."""
+
+    sum_names = ("loss", "reward_accuracy", "reward_margin", "chosen_logp", "rejected_logp")
+
+    def __init__(self, model: Model, config: ObjectiveConfig) -> None:
+        super().__init__(model)
+        self.beta, self.nll_weight = config.preference_beta or 0.0, config.nll_weight or 0.0
+        self.margin = config.simpo_margin or 0.0
+
+    @abstractmethod
+    def losses_and_rewards(
+        self, logps: Tensor, counts: Tensor, reference_logps: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A loss for each pair, and a reward for each answer."""
+
+    def denominator(self, counts: RowCounts) -> int:
+        return counts.rows
+
+    def forward(self, batch: Batch) -> Loss:
+        assert batch.reference_logps is not None and batch.pairs_per_chosen_token is not None
+        logps, counts = self.sequence_logps(batch)
+        is_pair = (counts > 0).all(1)  # a bucket's spare sequences score nothing
+        losses, rewards = self.losses_and_rewards(logps, counts.clamp(min=1), batch.reference_logps)
+        # The engine divides by the step's pairs. This makes that a division by its chosen tokens.
+        losses = losses - self.nll_weight * batch.pairs_per_chosen_token * logps[:, 0]
+        margins = _difference(rewards)
+        per_pair = torch.stack([losses, (margins > 0).to(losses), margins, *logps.unbind(1)])
+        sums = torch.where(is_pair, per_pair, 0).sum(1)
+        return Loss(sums[0].float(), sums.detach())
+
+    def sequence_logps(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """(L, n), in float64."""
+        logps, counts = torch.stack(self.over_segments(self._from_state, batch)).sum(0)
+        return logps.view(-1, 2), counts.detach().view(-1, 2)
+
+    def _from_state(self, batch: Batch, state: Any) -> tuple[Tensor, Any]:
+        model, labels = self.model, batch.select_scored(batch.labels)
+        if model.has_linear_head:
+            hidden, state = model.hidden(batch.input_ids, state, batch.dropout_seeds, batch.packing)
+            backend = model.compute(hidden).backend
+            hidden, weight = loss.fold_bias(batch.select_scored(hidden), model.head)
+            nlls = loss.linear_token_nlls(backend, hidden, weight, labels)
+        else:
+            logits = model.logits(batch.input_ids, batch.dropout_seeds, batch.packing)
+            nlls = loss.token_nlls(batch.select_scored(logits), labels)
+        assert batch.reference_logps is not None
+        # A mask in place of a scatter, whose atomic additions would have no fixed order.
+        sequences = torch.arange(batch.reference_logps.numel(), device=labels.device)
+        owners = batch.select_scored(batch.sequence_ids())
+        is_own = (owners == sequences[:, None]) & (labels != IGNORE)
+        logps = torch.where(is_own, -nlls.double(), 0).sum(1)
+        return torch.stack([logps, is_own.sum(1).double()]), state
+
+    def collate(
+        self, rows: Sequence[Row], bucket: Bucket | None = None, step: RowCounts | None = None
+    ) -> Batch:
+        batch, step = super().collate(sequences_of(rows), bucket), step or RowCounts.of(rows)
+        batch = _with_pair_fields(batch, step.rows / max(1, step.chosen_tokens))
+        assert batch.reference_logps is not None
+        for index, row in enumerate(rows):
+            assert isinstance(row, PairRow)
+            batch.reference_logps[index] = torch.tensor(row.reference_logps)
+        return batch
+
+    def example(self, batch_size: int, length: int, seed: int = 0) -> Batch:
+        return _as_example(super().example(2 * batch_size, length, seed), seed)
+
+    def packed_example(self, bucket: Bucket, seed: int = 0) -> Batch:
+        return _as_example(super().packed_example(bucket, seed), seed)
+
+
+class Dpo(PreferenceObjective):
+    """−log σ(β(ρw − ρl)), where ρ = L − L_ref."""
+
+    def losses_and_rewards(
+        self, logps: Tensor, counts: Tensor, reference_logps: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        rewards = self.beta * (logps - reference_logps)
+        return F.softplus(-_difference(rewards)), rewards
+
+
+class Simpo(PreferenceObjective):
+    """−log σ(β(Lw/nw − Ll/nl) − margin)."""
+
+    def losses_and_rewards(
+        self, logps: Tensor, counts: Tensor, reference_logps: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        rewards = self.beta * logps / counts
+        return F.softplus(self.margin - _difference(rewards)), rewards
+
+
+class Orpo(PreferenceObjective):
+    """−β log σ(ow − ol), where the log odds are o = m − log(1 − eᵐ) with m = L/n."""
+
+    def losses_and_rewards(
+        self, logps: Tensor, counts: Tensor, reference_logps: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        means = (logps / counts).clamp(max=_CERTAIN)
+        log_odds = means - torch.log(-torch.expm1(means))
+        return self.beta * F.softplus(-_difference(log_odds)), self.beta * means
+
+
+OBJECTIVES: dict[str, type[Dpo | Simpo | Orpo]] = {"dpo": Dpo, "simpo": Simpo, "orpo": Orpo}
+
+
+def objective_for(model: Model, config: ObjectiveConfig) -> Objective:
+    if config.objective in OBJECTIVES:
+        return OBJECTIVES[config.objective](model, config)
+    return NextTokenObjective(model, config.logit_penalty)
+
+
+def _difference(of_both_sides: Tensor) -> Tensor:
+    return of_both_sides[:, 0] - of_both_sides[:, 1]
+
+
+def _with_pair_fields(batch: Batch, pairs_per_chosen_token: float) -> Batch:
+    sequences = batch.packing.sequences if batch.packing else len(batch.input_ids)
+    return batch._replace(
+        reference_logps=torch.zeros((sequences + 1) // 2, 2, dtype=torch.float64),
+        pairs_per_chosen_token=torch.tensor(pairs_per_chosen_token, dtype=torch.float64),
+    )
+
+
+def _as_example(batch: Batch, seed: int) -> Batch:
+    """The reference finds the rejected answers so unlikely that DPO's gradient cannot vanish."""
+    batch = _with_pair_fields(batch, 1 / (1 + seed))
+    assert batch.reference_logps is not None
+    batch.reference_logps[:, 1] = -100 * batch.length * (1 + seed)
+    return batch

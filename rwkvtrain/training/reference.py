@@ -1,0 +1,97 @@
+"""A DPO run's reference log-probabilities: from a checkpoint, its folder or its first weights."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from rwkvtrain.base import console, files
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.packing import Packer
+from rwkvtrain.data.rows import Row
+from rwkvtrain.data.training_data import TrainingData
+from rwkvtrain.engine.base import Engine
+from rwkvtrain.inference import reference_logps
+from rwkvtrain.models.preference import PreferenceObjective
+from rwkvtrain.models.spec import ModelSpec
+from rwkvtrain.training.checkpoint import Checkpoint, RunIdentity
+
+_SECONDS_BETWEEN_SAVES = 5
+
+
+def check_resumable(data: TrainingData, start: Checkpoint) -> None:
+    known, _ = reference_logps.read(start.folder)
+    if any(pairs.fingerprint not in known for pairs in data.pair_sets):
+        raise UserError(
+            f"{start.folder} has the reference's scores only for the pairs that its run began "
+            "with, so --valid_file and --test_file cannot change. Go back to those. To score other "
+            "pairs, use `rwkvtrain evaluate --objective dpo`."
+        )
+
+
+class Reference:
+    def __init__(
+        self,
+        settings: Settings,
+        spec: ModelSpec,
+        identity: RunIdentity,
+        data: TrainingData,
+        start: Checkpoint | None,
+    ) -> None:
+        self._settings, self._sets, self._folder = settings, data.pair_sets, Path(settings.proj_dir)
+        first_weights = identity.first_weights or f"new from seed {settings.seed}"
+        self._model = files.digest(
+            first_weights, repr(spec), settings.quant, settings.precision, settings.ctx_len
+        )
+        known, model = reference_logps.read(start.folder if start else self._folder)
+        self._is_another_file_in_the_way = model is None
+        self._tables = reference_logps.attach(
+            self._sets, known if start or model == self._model else {}
+        )
+
+    def write(self, folder: Path) -> None:
+        reference_logps.write(folder, self._tables, self._model)
+
+    def complete(
+        self, engine: Engine, packer: Packer | None, stop_votes: Callable[[], Mapping[str, bool]]
+    ) -> str | None:
+        """Score what is missing, before the first step. Returns a reason to stop, if one came."""
+        objective = engine.objective
+        assert isinstance(objective, PreferenceObjective)
+
+        def logps_of(rows: list[Row]) -> Tensor:
+            batch = objective.collate(rows, packer.bucket_for(rows) if packer else None)
+            return engine.infer(lambda: objective.sequence_logps(batch.to(engine.device))[0])
+
+        size, why_stopped = self._settings.batch_size, None
+        began = saved_at = time.monotonic()
+        is_new = False
+        for _ in reference_logps.fill(
+            self._sets, logps_of, engine.all_reduce_sum, size, engine.world, packer
+        ):
+            is_new, votes = True, stop_votes()
+            counted = zip(votes, engine.all_reduce_sum(*votes.values()), strict=True)
+            if why_stopped := next((reason for reason, count in counted if count), None):
+                break
+            if time.monotonic() - saved_at >= _SECONDS_BETWEEN_SAVES:
+                self._save(engine)
+                saved_at = time.monotonic()
+        if is_new:
+            self._save(engine)
+        if is_new and not why_stopped:
+            took = console.duration(time.monotonic() - began)
+            console.say(f"Reference: scored in {took}, and kept with the run")
+        return why_stopped
+
+    def _save(self, engine: Engine) -> None:
+        if engine.world.rank:
+            return
+        if (
+            self._is_another_file_in_the_way
+            and (path := self._folder / reference_logps.NAME).exists()
+        ):
+            console.say(f"Your {path} is kept as {files.set_aside(path).name}")
+        self._is_another_file_in_the_way = False
+        self.write(self._folder)
