@@ -25,6 +25,7 @@ import transformers
 import rwkvtrain
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.data.readers.english import english_text
+from rwkvtrain.models.hf_loading import REFUSED as REFUSED_BY_NAME
 from tests import forking, tiny_models, worker
 from tests.runs import assert_same_bits
 
@@ -50,18 +51,18 @@ def live(base, folder, lora_rank):
     rwkvtrain.export.run(load_model=folder / "resumed", output=folder / "export")
     tokens, model = torch.arange(7, 19)[None], rwkvtrain.load_model(folder / "resumed")
     ours = model.logits(tokens)
-    is_causal = transformers.AutoConfig.from_pretrained(base).model_type in tiny_models.CAUSAL
-    auto = (
-        transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
-    )
-    before, exported = (
-        auto.from_pretrained(x, use_kernels=False)(input_ids=tokens, use_cache=False).logits
-        for x in (base, folder / "export")
-    )
+    before, exported = (transformers_logits(x, tokens) for x in (base, folder / "export"))
     torch.testing.assert_close(exported, ours, atol=1e-4, rtol=1e-4)
     assert (ours - before).abs().max() > 1e-3, "it learned nothing"
     model.generate("The value of", max_new_tokens=3)
     return None
+
+
+def transformers_logits(folder, tokens):
+    auto = transformers.AutoModelForCausalLM
+    if transformers.AutoConfig.from_pretrained(folder).model_type in tiny_models.WRAPPERS:
+        auto = transformers.AutoModelForImageTextToText
+    return auto.from_pretrained(folder, use_kernels=False)(input_ids=tokens, use_cache=False).logits
 
 
 def outcome(kind):
@@ -73,6 +74,8 @@ def outcome(kind):
         try:
             tiny_models.write(base := Path(home, "base"), kind)
         except BaseException as error:
+            if kind in REFUSED_BY_NAME:
+                return kind, REFUSED, f"by name: it {REFUSED_BY_NAME[kind]}"
             return kind, NO_MODEL, f"{type(error).__name__}: {first_line(error, 150)} {_place()}"
         refusals = {}
         for name, rank in (("in full", 0), ("with LoRA", 2)):

@@ -7,6 +7,7 @@ from transformers.models.auto import modeling_auto
 from tests import served
 
 CAUSAL = dict(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+WRAPPERS = dict(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 MAX_PARAMETERS = 30_000_000
 LAYERS = 2
 
@@ -57,6 +58,15 @@ EXCEPTIONS = {
         "topk_group": 1,
     },
     "bamba": {"attn_layer_indices": [1]},
+    "emu3": {
+        "vocabulary_map": {"<|extra_200|>": 5, "<image>": 6},
+        "vq_config.channel_multiplier": [1, 1],
+    }
+    | {
+        "vq_config.base_channels": 32,
+        "vq_config.hidden_size": 32,
+        "vq_config.attn_resolutions": [],
+    },
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "cohere_compass_text": {
@@ -146,7 +156,7 @@ def write(folder, kind):
     """With a tokenizer. Returns the model."""
     config = config_of(kind)
     auto = transformers.AutoModelForCausalLM
-    if kind not in CAUSAL:
+    if kind in WRAPPERS:  # as they are published
         auto = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
         count = auto.from_config(config_of(kind)).num_parameters()

@@ -15,6 +15,10 @@ from rwkvtrain.models import hub_kernels
 REFUSED = {
     "blt": "is several models of different sizes in one",
     "reformer": "runs a backward of its own, outside the engine",
+    **dict.fromkeys(("musicgen", "musicgen_melody"), "predicts sound, not text"),
+    **dict.fromkeys(
+        ("gemma4_assistant", "gemma4_unified_assistant"), "only drafts tokens for a larger model"
+    ),
 }
 
 
@@ -34,7 +38,8 @@ def auto_class(config: Any) -> Any:
     is_masked = any("MaskedLM" in found for found in config.architectures or ())
     if config.is_encoder_decoder or is_masked:
         return None
-    if type(config) in causal:
+    # This takes the language model out of a wrapper, which must then open by its own config too.
+    if type(config) in causal and causal[type(config)].config_class in causal:
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
@@ -42,10 +47,10 @@ def auto_class(config: Any) -> Any:
 
 
 def check(name: str, config: Any) -> None:
-    if not auto_class(config):
-        raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
     if reason := REFUSED.get(config.model_type):
         raise UserError(f"{name} is a {config.model_type} model, which {reason}. Use another.")
+    if not auto_class(config):
+        raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
     quantization = getattr(config, "quantization_config", None)
     if isinstance(quantization, dict) and not quantization.get("dequantize"):
         raise UserError(
