@@ -1,6 +1,5 @@
 """SmolLM2-135M-Instruct with LoRA under rwkvtrain and under TRL, in turns, on the same examples.
 
-    pip install trl
     python benchmarks/beside_trl.py chats.jsonl
 
 TRL runs at each of its settings that keeps the examples apart. Every run takes one pass over the

@@ -18,6 +18,9 @@ _GREETING = "/reset starts again, Ctrl-C stops an answer, and /exit or Ctrl-D le
 
 
 def chat(settings: Settings) -> None:
+    with redirect_stdout(sys.stderr):
+        cli.announce(settings)
+
     from rwkvtrain.inference import model_loading, piped
     from rwkvtrain.inference.chat_session import ChatSession
 

@@ -25,17 +25,21 @@ def evaluate(settings: Settings) -> dict[str, Any]:
     check_objective(settings)
     order = ("test_file", "valid_file", "data_file")
     flag = next((flag for flag in order if getattr(settings, flag)), None)
-    for name in ("task_dir", "limit"):
-        if getattr(settings, name) and not settings.tasks:
+    for name in ("task_dir", "limit", "num_fewshot", "apply_chat_template"):
+        is_for_answers = name == "limit" and settings.answers
+        if getattr(settings, name) and not (settings.tasks or is_for_answers):
             raise UserError(f"--{name} is for --tasks. Name the tasks, or drop it.")
+    if settings.output and not settings.answers:
+        raise UserError("--output is for --answers. For the figures as a file, redirect --json.")
     if not flag and not settings.tasks:
         raise UserError(
             "No data. Pass --data_file with a text file or wikitext-2:test, or --tasks with a "
             "benchmark such as lambada_openai."
         )
-    for name in ("stride", "carry_state", "isolate_documents"):
+    for name in ("stride", "carry_state", "isolate_documents", "answers"):
         if getattr(settings, name) and not flag:
             raise UserError(f"--{name} is for --data_file, and changes no task. Drop it.")
+    cli.announce(settings)
 
     from rwkvtrain.inference import measuring
 
@@ -80,6 +84,8 @@ def _describe_text(result: dict[str, Any]) -> str:
         how += ", each document by itself"
     if protocol["window_start"] == "bos":
         how += ", each window after BOS"
+    if "exact_match" in result:
+        rows["exact match"] = f"{result['exact_match']:.1%} of {result['answers']:,} answers"
     unit = "pairs" if "pairs" in result else "tokens"
     rows[f"{unit} scored"] = f"{result[unit]:,} ({how})"
     rows["data hash, tokenizer"] = "{data_hash}, {tokenizer}".format(**protocol)

@@ -58,6 +58,7 @@ def _target_of(settings: Settings) -> Path:
 
 def _write(settings: Settings) -> dict[str, Any]:
     target = _target_of(settings)
+    cli.announce(settings)
 
     from rwkvtrain.base import caller
     from rwkvtrain.engine.zero_json import deepspeed_on_cpu

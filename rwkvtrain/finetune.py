@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from rwkvtrain.base import console
 from rwkvtrain.config import cli, flags
 from rwkvtrain.data import in_memory
 
@@ -12,25 +13,38 @@ if TYPE_CHECKING:
     from rwkvtrain.training.trainer import Result
 
 
-def run(argv: Sequence[object] = (), /, **settings: object) -> "Result":
+def run(
+    argv: Sequence[object] = (),
+    /,
+    *,
+    callbacks: Sequence[object] = (),
+    quiet: bool = False,
+    **settings: object,
+) -> "Result":
     """Train with the command's flags, as a list, as keywords or both; keywords win.
 
     `data`, `valid_data` and `test_data` take a list of texts, a list of records or a
     `datasets.Dataset`, in place of `data_file`, `valid_file` and `test_file`.
 
-    The result has `proj_dir`, `final` (None if stopped early), `steps`, `tokens`, `valid_loss`,
-    `test_loss` and `test_bits_per_byte`; for a loaded model also `test_loss_before` and
-    `test_bits_per_byte_before`. A mistake in the settings or data raises ValueError.
+    A callback is any object with some of `on_step`, `on_evaluate` and `on_save`. `quiet` leaves
+    only warnings on the console.
+
+    The result has `proj_dir`, `final` (None if stopped early), `best`, `history`, `steps`,
+    `tokens`, `valid_loss`, `test_loss` and `test_bits_per_byte`; for a loaded model also
+    `test_loss_before` and `test_bits_per_byte_before`. A mistake in the settings or data raises
+    ValueError.
     """
     words, started = cli.words_of(argv), time.monotonic()
-    settings = in_memory.as_files(
-        settings, lambda given: flags.parse("finetune", words, keywords=given).data
-    )
-    arguments = flags.read("finetune", words, settings)  # --help and typos need not wait for torch
+    with console.quieted(quiet):
+        settings = in_memory.as_files(
+            settings, lambda given: flags.parse("finetune", words, keywords=given).data
+        )
+        arguments = flags.read("finetune", words, settings)
+        cli.announce(arguments.settings)
 
-    from rwkvtrain.training.run import train
+        from rwkvtrain.training.run import train  # --help and typos need not wait for torch
 
-    return train(arguments, started)
+        return train(arguments, started, callbacks or ())
 
 
 def main(argv: Sequence[str] | None = None) -> int:

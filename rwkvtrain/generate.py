@@ -1,28 +1,54 @@
-"""Continue a prompt."""
+"""Continue a prompt, or answer a file of them."""
 
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
+from typing import TextIO
 
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import cli, flags
 from rwkvtrain.config.settings import Settings
 
 
 def generate(settings: Settings) -> Iterator[str]:
     """Load the model now; the text comes as it is drawn."""
-    from rwkvtrain.inference import model_loading, piped, text_generator
+    from rwkvtrain.inference import generation, model_loading, piped, text_generator
 
     model = model_loading.load_for_sampling(settings)
     prompt = settings.prompt if "prompt" in settings.given else piped.prompt(settings.encoding)
-    if text_generator.is_chat(settings):
+    if generation.is_chat(settings):
         return text_generator.reply(model, prompt or settings.prompt, settings)
     return itertools.chain([prompt], text_generator.reply(model, prompt, settings))
 
 
+def _answer_file(settings: Settings, name: str, stdout: TextIO) -> None:
+    from rwkvtrain.data.readers import prompts
+    from rwkvtrain.inference import answering, model_loading
+
+    answering.check_output(settings, [name])
+    asked = list(prompts.read(name, settings.data, "prompts_file"))
+    records = answering.answers(model_loading.load_for_sampling(settings), asked, settings)
+    if not settings.output:
+        answering.write(records, stdout)
+        return
+    with answering.new_output(settings.output) as file:
+        answering.write(records, file)
+    console.say(f"Wrote {console.count(len(asked), 'answer')} to {settings.output}")
+
+
 def _print(argv: list[str]) -> None:
-    settings = flags.parse("generate", argv)
+    settings, stdout = flags.parse("generate", argv), sys.stdout
+    if settings.prompts_file and "prompt" in settings.given:
+        raise UserError("--prompt and --prompts_file are alternatives. Keep one.")
+    if settings.output and not settings.prompts_file:
+        raise UserError("--output is for --prompts_file. To keep one text, redirect stdout.")
     with redirect_stdout(sys.stderr):
+        cli.announce(settings)
+        if settings.prompts_file:
+            _answer_file(settings, settings.prompts_file, stdout)
+            return
         pieces = generate(settings)
     for piece in pieces:
         cli.stream(piece)

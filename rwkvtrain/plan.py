@@ -22,6 +22,7 @@ def _plan(arguments: flags.Arguments) -> dict[str, Any]:
     settings = arguments.settings
     if settings.data_tokens and not settings.gpus:
         raise UserError("--data_tokens is for --gpus. To time steps here, pass --data_file.")
+    cli.announce(settings)
 
     from rwkvtrain.base import caller
     from rwkvtrain.planning import summary

@@ -60,8 +60,15 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+def unrolled(script):
+    """Bash itself runs the loops, and prints our commands."""
+    if "\ndone" not in script:
+        return script
+    return execute(["bash", "-c", f'rwkvtrain() {{ echo rwkvtrain "$@"; }}\n{script}']).stdout
+
+
 def our_commands(page):
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+    for line in "".join(map(unrolled, blocks(page, "sh"))).replace("\\\n", " ").splitlines():
         words = shlex.split(line, comments=True)
         for word in words:
             assert not word.startswith(("configs/", "launch/")) or (ROOT / word).exists()
@@ -75,15 +82,18 @@ def scaled_down(words):
     asked = flags.parse(words[0], words[1:])
     if asked.tasks:
         return {"task_dir": "tasks"}
+    if asked.prompts_file:
+        return {"max_new_tokens": 4}
     if words[0] not in ("finetune", "plan") or asked.gpus:
         return {}
     small = {"batch_size": 2, "ctx_len": 32, "n_layer": 2, "n_embd": 16, "head_size": None}
+    small["max_new_tokens"] = 4
     if asked.load_model:
         small |= {"n_layer": None, "n_embd": None}
         if "SpikeGPT" in asked.load_model:
             small["load_model"] = "SpikeGPT-216M.pth"
     if "enwik8" in asked.data_file:
-        small["data_file"] = "my.txt"
+        small |= dict.fromkeys(("data_file", "valid_file", "test_file"), "my.txt")
     return small if asked.data_file else {}
 
 
@@ -99,6 +109,10 @@ def desk(tmp_path, text_file, monkeypatch):
         (tmp_path / name).write_bytes(text_file.read_bytes()[:1500])
     turns = (json.dumps({"prompt": "?", "response": f"{n}"}) for n in range(20))
     (tmp_path / "chat.jsonl").write_text("\n".join(turns))
+    pairs = (json.dumps({"prompt": "?", "chosen": f"{n}", "rejected": "No"}) for n in range(20))
+    (tmp_path / "pairs.jsonl").write_text("\n".join(pairs))
+    (tmp_path / "questions.jsonl").write_text('{"prompt": "Why?"}')
+    (tmp_path / "study.yaml").write_text(blocks(ROOT / "docs/guide-study.md", "yaml")[0])
     for name, family in (("SpikeGPT-216M", "SpikeGPT"), ("rwkv7", "RWKV-7")):
         torch.save(live_model(family).state_dict(), tmp_path / f"{name}.pth")
     (tmp_path / "tasks").mkdir()
@@ -131,8 +145,8 @@ def without(words, *dropped):
 
 
 def test_the_python_examples_and_recipes_run(desk):
-    (example,) = (block for page in PAGES for block in blocks(page, "python"))
-    exec(example, found := {})
+    exec("".join(block for page in PAGES for block in blocks(page, "python")), found := {})
+    assert "right" in found["watched"].history[1]
     assert found["logits"].shape == (1, 6, 256)
     for recipe in (block for page in PAGES for block in blocks(page, "yaml")):
         (desk / "recipe.yaml").write_text(recipe)

@@ -8,6 +8,7 @@ Besides settings, an entry may have:
   fitting          by rank, the largest batch that its memory holds
   cannot_capture    the last rank fails to capture a CUDA graph
   omits_waits      no stream waits for another
+  callback         (hook, step, "stop" or "raise"): the last rank does that, after all generate
   fails_with       a part of the error that the run must end with
 Each rank records the windows that it trained on in PROJ_DIR.rankN.json.
 """
@@ -21,6 +22,7 @@ import sys
 import time
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 import torch
@@ -36,6 +38,18 @@ from rwkvtrain.planning.costs import Costs
 from rwkvtrain.training.trainer import Trainer
 
 
+def _callback(hook, step, action, acts):
+    def call(event):
+        (text,) = event.generate(["The"], max_new_tokens=3, temperature=0)
+        event.log(length=len(text))
+        if acts and event.step == step and action == "raise":
+            raise RunError("the callback failed")
+        if acts and event.step == step:
+            event.stop()
+
+    return SimpleNamespace(**{hook: call})
+
+
 def run(
     signal_at=None,
     overflow_at=(),
@@ -45,6 +59,7 @@ def run(
     fails_with=None,
     cannot_capture=False,
     omits_waits=False,
+    callback=None,
     **settings,
 ):
     rank = int(os.environ.get("RANK", 0))
@@ -52,6 +67,8 @@ def run(
     record = Path(f"{settings['proj_dir']}.rank{rank}.json")
     seen = json.loads(record.read_text()) if record.exists() else {}
     step = 0
+    if callback:
+        settings["callbacks"] = [_callback(*callback, acts=faulty)]
     real_step, real_train_step, real_forward = (
         Trainer._step,
         Engine.train_step,

@@ -3,8 +3,7 @@
 #   rwkvtrain finetune --config enwik8-small
 #
 # Source: ours. Add --model_type to compare the families at one token budget.
-# Run at full size: yes, on the first 850 kB of enwik8, for RWKV-4, SpikeGPT, RWKV-7 and GPT. The
-# figures are in docs/recipes.md.
+# Run at full size: yes, on the first 850 kB of enwik8, for RWKV-4, SpikeGPT, RWKV-7 and GPT.
 n_layer: 4
 n_embd: 128
 data_file: enwik8

@@ -17,6 +17,7 @@ LINE_SECONDS = 10
 # A terminal would obey these instead of showing them.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _said: set[str] = set()
+_is_quiet = False
 
 # In a notebook without ipywidgets, tqdm.auto complains, and then draws a good bar in text.
 warnings.filterwarnings("ignore", "IProgress not found")
@@ -26,8 +27,19 @@ def rank() -> int:
     return int(os.environ.get("RANK", 0))
 
 
+@contextmanager
+def quieted(quiet: bool) -> Iterator[None]:
+    """Warnings and errors still show."""
+    global _is_quiet
+    before, _is_quiet = _is_quiet, quiet
+    try:
+        yield
+    finally:
+        _is_quiet = before
+
+
 def say(message: str) -> None:
-    if rank() == 0:
+    if rank() == 0 and not _is_quiet:
         tqdm.write(message, file=sys.stdout)
         sys.stdout.flush()
 
@@ -78,7 +90,8 @@ def ignore(amount: int) -> None:
 
 def open_bar(stream: TextIO, **options: Any) -> "tqdm[Any] | None":
     """None unless the stream leads to a terminal or a notebook. The options are tqdm's."""
-    if not (stream.isatty() or type(stream).__module__.startswith("ipykernel.")):
+    is_watched = stream.isatty() or type(stream).__module__.startswith("ipykernel.")
+    if _is_quiet or not is_watched:
         return None
     from tqdm import auto
 
@@ -93,7 +106,7 @@ def progress(label: str, total: int, unit: str = "") -> Iterator[Callable[[int],
     """
     options: dict[str, Any] = {"desc": label, "total": total, "leave": False, "delay": 0.5}
     options |= {"unit": unit, "unit_scale": True} if unit else {}
-    if rank() and unit != "B":
+    if _is_quiet or (rank() and unit != "B"):
         yield ignore
     elif (bar := open_bar(sys.stderr, **options)) is not None:
         with bar:

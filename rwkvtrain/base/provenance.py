@@ -46,6 +46,7 @@ class Provenance:
     step: int = 0
     before: Scores = field(default_factory=dict)  # of the first weights
     after: Scores = field(default_factory=dict)  # of the weights at `step`
+    last_step: int | None = None  # of the run, if these are its best weights in place of its last
 
     def scored_on(self, split: str) -> tuple[object, ...]:
         """Two scores are comparable only if this is the same for both."""

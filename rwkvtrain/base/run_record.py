@@ -19,6 +19,7 @@ STATE, MODEL, PROVENANCE = "state.json", "model.json", "provenance.json"
 BEFORE = "_before"  # ends the keys of the test at step 0: programs take `test_loss` to be the last
 SUPERSEDED = "old_"  # starts the keys of a score that no longer describes the run
 
+_BEST = "best"
 _CHECKPOINT = re.compile(r"step-(\d{8,})")
 _FINAL = re.compile(r"(old\d*-)?final")
 
@@ -32,7 +33,7 @@ class RunRecord:
     @classmethod
     def holding(cls, folder: Path) -> Self:
         """The run whose checkpoint or final model this is. Any other folder stands for itself."""
-        folder = folder.absolute()
+        folder = resolve_best(folder.absolute())
         if folder.parent.name == "checkpoints" and _CHECKPOINT.fullmatch(folder.name):
             return cls(folder.parent.parent)
         is_final = _FINAL.fullmatch(folder.name) and not cls(folder).steps()
@@ -54,6 +55,15 @@ class RunRecord:
     @property
     def final(self) -> Path:
         return self.path / "final"
+
+    @property
+    def best(self) -> Path:
+        """A link to the checkpoint with the lowest validation loss."""
+        return self.path / _BEST
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
 
     @property
     def checkpoints(self) -> Path:
@@ -84,6 +94,31 @@ class RunRecord:
     def lines(self) -> Iterator[Line]:
         if self.metrics.is_file():
             yield from filter(None, read_metrics(self.metrics))
+
+
+def resolve_best(path: Path) -> Path:
+    """The checkpoint that RUN/best stands for now; any other path as it is.
+
+    Runs of earlier releases have no such link, and some file systems allow none.
+    """
+    run = RunRecord(path.parent)
+    if path.name != _BEST or not run.steps():
+        return path
+    if path.is_symlink():
+        return run.path / path.readlink()
+    if path.exists():
+        return path
+    try:
+        state = json.loads((run.checkpoint(run.steps()[-1]) / STATE).read_bytes())
+        best_step = state["progress"]["best_step"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return path
+    if not best_step:
+        raise UserError(
+            f"{run.path} has no best checkpoint, since it has not validated any. Name the run "
+            "itself, or one of its checkpoints."
+        )
+    return run.checkpoint(best_step)
 
 
 def is_checkpoint(folder: Path) -> bool:

@@ -46,6 +46,12 @@ def words_of(argv: Sequence[object]) -> list[str]:
     return [str(word) for word in argv]
 
 
+def announce(settings: Settings) -> None:
+    """A sign of life, before the seconds that torch and transformers take to import."""
+    name = settings.load_model
+    console.say(f"Loading {console.printable(name)} ..." if name else "Setting up ...")
+
+
 def report(
     command: str,
     argv: Sequence[str],

@@ -18,12 +18,12 @@ class Command:
 
 
 _TRAINING = (
-    *("data", "mixture", "corpus", "model", "adapter", "quant", "objective", "batch", "length"),
-    *("optimizer", "device", "engine", "launch", "run", "seed"),
+    *("data", "mixture", "corpus", "model", "adapter", "quant", "objective", "batch", "packing"),
+    *("length", "optimizer", "device", "engine", "launch", "run", "answer", "seed"),
 )
-_SCORING = ("data", "mixture", "model", "quant", "objective", "batch", "scoring")
+_SCORING = ("data", "mixture", "model", "quant", "objective", "batch", "packing", "scoring")
 _MACHINE = ("device", "launch")
-_SAMPLING = ("conversation", "sampling", "seed", "model", "quant", "data", "device")
+_SAMPLING = ("conversation", "answer", "sampling", "seed", "model", "quant", "data", "device")
 COMMANDS = {
     "finetune": Command("Train a model, from scratch or from --load_model.", _TRAINING),
     "plan": Command(
@@ -35,9 +35,11 @@ COMMANDS = {
     ),
     "evaluate": Command(
         "Score a model on --test_file, else --valid_file, else --data_file; or on --tasks.",
-        (*_SCORING, *_MACHINE, "seed", "output"),
+        (*_SCORING, "answer", "file", *_MACHINE, "seed", "output"),
     ),
-    "generate": Command("Continue a prompt.", ("prompt", *_SAMPLING)),
+    "generate": Command(
+        "Continue a prompt, or answer a file of them.", ("prompt", *_SAMPLING, "batch", "file")
+    ),
     "chat": Command("Talk to a model.", _SAMPLING),
     "export": Command(
         "Write a model for other programs.", ("file", "export", "model", "data", "output")

@@ -25,7 +25,7 @@ class Start(NamedTuple):
     windows: int = 0  # the position in the data order
     # Where the global batch last changed. The rest of the curve is laid out from there.
     anchor: CurvePoint = CurvePoint()
-    is_finished: bool = False  # under its earlier global batch
+    is_finished: bool = False  # under its earlier global batch, or by --patience
 
 
 NEW_RUN = Start()

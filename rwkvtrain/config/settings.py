@@ -127,13 +127,14 @@ class Settings:
         on_resume=FIXED)
 
     batch_size: int = flag("batch", 4, values.batch_size,
-        "Windows per process at a time; auto is the most that fit.", metavar="N|auto",
+        "Windows per process at a time; auto is the most that fit. Answers are generated 64 at a "
+        "time unless this is set.", metavar="N|auto",
         aliases=("micro_bsz",), per_launch=True)
 
-    packing: str = choice("batch", "auto", ("auto", "on", "off"),
+    packing: str = choice("packing", "auto", ("auto", "on", "off"),
         "Lay examples of different lengths end to end, each from a fresh state, in place of "
         "padding them. on fails rather than pads.", per_launch=True)
-    isolate_documents: bool = switch("batch",
+    isolate_documents: bool = switch("packing",
         "Each document of a text is an example of its own, cut into windows if it is longer than "
         "--ctx_len. Otherwise documents are joined, and each sees those before it.",
         on_resume=FIXED)
@@ -246,6 +247,11 @@ class Settings:
         "Validate every N steps, and first and last. Default: after each mini-epoch.")
     eval_windows: int | None = flag("run", None, integer(),
         "Validate on at most N evenly spaced windows. Default: all.")
+    patience: int | None = flag("run", None, integer(),
+        "Finish after N validations in a row without a new best. final is the best model then, "
+        "also if the run reaches its length.", on_resume=REPORTED)
+    sample_file: str | None = name("run", None, "FILE",
+        "Prompts that are answered at each validation, into samples.jsonl.", per_node=True)
     log_every: int | None = flag("run", None, integer(),
         "Record and print every N steps. Default: record each step, print every 10 seconds.")
     wandb: str | None = name("run", None, "PROJECT",
@@ -269,7 +275,14 @@ class Settings:
     tasks: tuple[str, ...] = flag("scoring", (), values.name,
         "Also run these tasks of lm-eval, such as lambada_openai.", metavar="NAME", many=True)
     task_dir: str | None = name("scoring", None, "DIR", "A folder with tasks of your own.")
-    limit: int | None = flag("scoring", None, integer(), "Take only N examples of each task.")
+    num_fewshot: int | None = flag("scoring", None, integer(0),
+        "Solved examples before each question of a task. Default: as the task has it.")
+    apply_chat_template: bool = switch("scoring",
+        "Put the tasks' questions as a user's turns, and the solved examples as earlier turns.")
+    answers: bool = switch("scoring",
+        "Also answer each chat greedily, and count the answers that equal its last turn.")
+    limit: int | None = flag("scoring", None, integer(),
+        "Take only the first N examples of each task, and for --answers.")
 
     gpus: str | None = name("plan", None, "CARDS",
         "Estimate for other hardware, such as 4xV100-16GB, in place of timing this machine.")
@@ -278,7 +291,8 @@ class Settings:
 
     output: str | None = name("file", None, "PATH",
         "For export, a .pth, .safetensors or .gguf file, or a Hugging Face folder. For report, an "
-        ".html, .png, .svg, .pdf or .csv file (default report.html).", aliases=("out",))
+        ".html, .md, .tex, .png, .svg, .pdf or .csv file (default report.html). For "
+        "--prompts_file and --answers, a .jsonl file.", aliases=("out",))
     dtype: str = choice("export", "fp32", ("fp32", "fp16", "bf16", "q8_0"),
         "The type to write. q8_0 is for GGUF.")
     adapter: str = choice("export", "merged", ("merged", "apart"),
@@ -286,6 +300,8 @@ class Settings:
 
     prompt: str = flag("prompt", "\n", str, "The text to continue. Default: what is piped in.",
         metavar="TEXT")
+    prompts_file: str | None = name("prompt", None, "FILE",
+        "Answer each prompt of this file, in batches, as JSON lines to --output or stdout.")
     chat: bool = switch("prompt", "Put the prompt as a user's turn, and print the answer.")
     system: str | None = flag("conversation", None, str,
         "The system prompt. For generate, it implies --chat.", metavar="TEXT")
@@ -293,7 +309,7 @@ class Settings:
     think: str | None = choice("conversation", None, ("on", "off"),
         "Have a reasoning model think before it answers, or not. For generate, it implies --chat. "
         "Default: as its template has it.")
-    max_new_tokens: int = flag("sampling", 200, integer(), "Tokens to generate at most.")
+    max_new_tokens: int = flag("answer", 200, integer(), "Tokens to generate at most.")
     temperature: float = flag("sampling", 1.0, number(), "0 takes the likeliest token.",
         metavar="X")
     top_p: float = flag("sampling", 0.9, number(positive=True, most=1),

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -188,6 +188,16 @@ class Engine(ABC):
     @abstractmethod
     def gather(self, name: str, moment: str | None = None) -> Tensor:
         """A weight's whole fp32 master copy, or one of the optimizer's tensors for it."""
+
+    def load_weights(self, weights: Iterable[Tensor]) -> None:
+        """In the order of `views`, for forward and for `gather`."""
+        for name, weight in zip(self.views, weights, strict=True):
+            self._load_weight(name, weight)
+        self.train_module.cast_weights()
+
+    def _load_weight(self, name: str, weight: Tensor) -> None:
+        view = self.views[name]
+        view.of(view.parameter).copy_(weight)
 
     @abstractmethod
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:

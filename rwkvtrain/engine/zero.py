@@ -165,6 +165,20 @@ class ZeroEngine(Engine):
             dist.all_reduce(whole, group=vars(view.parameter)["_dp_group"])
         return whole
 
+    def load_weights(self, weights: Iterable[Tensor]) -> None:
+        if self.zero_stage == 3:  # it may have gathered some already, for the next forward
+            self._deepspeed.empty_partition_cache()
+        super().load_weights(weights)
+
+    def _load_weight(self, name: str, weight: Tensor) -> None:
+        if self.zero_stage == 3:
+            parameter = self.views[name].parameter
+            with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+                parameter.data.copy_(weight)
+        else:
+            super()._load_weight(name, weight)
+        self._scatter(name, None, weight)
+
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
         self._create_optimizer_state(updates)
         for name in self.views:

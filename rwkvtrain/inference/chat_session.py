@@ -1,7 +1,6 @@
 """Answer the turns of a conversation, in the form that chat data is trained in."""
 
 import bisect
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +8,12 @@ from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.readers import versions
-from rwkvtrain.data.readers.messages import ConversationBuilder, Message
+from rwkvtrain.data.readers.messages import Conversation, ConversationBuilder, Message
 from rwkvtrain.data.readers.read_warnings import ReadWarnings
 from rwkvtrain.data.tokenization import chat
-from rwkvtrain.inference import generation, sampling
+from rwkvtrain.inference import generation
 from rwkvtrain.inference.chat_tokens import WHERE, ChatTokens, system_of
+from rwkvtrain.inference.generation import Request
 from rwkvtrain.inference.prefix_cache import PrefixCache
 from rwkvtrain.models.interface import Model
 
@@ -25,6 +25,12 @@ def chat_tokens_for(model: Model, settings: Settings) -> ChatTokens:
     if settings.think and chat.ask("?", tokenizer, True) == chat.ask("?", tokenizer, False):
         console.warn_once("This model's chat template has no switch, so --think changes nothing.")
     return ChatTokens(tokenizer, think, versions.reader_of(model.data_version).chat_form)
+
+
+def answer_request(model: Model, prompt: list[int], settings: Settings) -> Request:
+    turn = chat.turn_stops(model.tokenizer)
+    ends, stops = generation.end_tokens(model) | turn.tokens, turn.texts + settings.stop
+    return Request(prompt, model.tokenizer, settings.max_new_tokens, ends, stops, is_answer=True)
 
 
 class ChatSession:
@@ -40,15 +46,16 @@ class ChatSession:
 
     def answer(self, messages: Messages) -> Iterator[str]:
         """The messages are checked now, and the text comes as it is drawn."""
-        model, tokenizer, settings = self._model, self._model.tokenizer, self._settings
+        request = self.request(messages)
+        return request.text(self._watched(request.sample(self._cache, self._settings)))
+
+    def request(self, messages: Messages, context: Conversation | None = None) -> Request:
+        """`context` brings a record's tools, and its options for the template."""
+        self._tokens.set_context(context)
         prompt = self._prompt(self._with_system(messages))
-        for loss in generation.check_prompt(model, prompt):
+        for loss in generation.check_prompt(self._model, prompt):
             self._warn_once(loss)
-        turn = chat.turn_stops(tokenizer)
-        ends, stops = generation.end_tokens(model) | turn.tokens, turn.texts + settings.stop
-        drawn = sampling.sample_tokens(self._cache, prompt, tokenizer.vocab_size, settings)
-        text = generation.text_of(self._watched(drawn), prompt, tokenizer, ends, stops)
-        return sampling.stripped(itertools.chain([chat.open_thought(prompt, tokenizer)], text))
+        return answer_request(self._model, prompt, self._settings)
 
     def _watched(self, drawn: Iterable[int]) -> Iterator[int]:
         self.was_cut = False

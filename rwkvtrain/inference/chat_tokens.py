@@ -1,11 +1,14 @@
 """The tokens of a conversation that grows, without tokenizing all of it again at every turn."""
 
+from dataclasses import replace
+
 from rwkvtrain.data.readers.messages import Conversation, Message
 from rwkvtrain.data.tokenization import chat
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.inference.prefix_cache import shared_length
 
 WHERE = "The chat"
+_NO_CONTEXT = Conversation([], WHERE)
 
 
 class ChatTokens:
@@ -23,6 +26,11 @@ class ChatTokens:
         self._messages: list[Message] = []
         self._tokens: list[int] = []
         self._rendered_whole, self._may_splice = 0, True
+        self._context = _NO_CONTEXT
+
+    def set_context(self, context: Conversation | None) -> None:
+        if (context or _NO_CONTEXT) is not self._context:
+            self._context, self._messages = context or _NO_CONTEXT, []
 
     def of(self, messages: list[Message]) -> list[int]:
         tokens = self._spliced(messages) if self._may_splice else None
@@ -36,7 +44,9 @@ class ChatTokens:
 
     def render(self, messages: list[Message]) -> list[int]:
         self._tokenizer.unseen.clear()
-        return chat.ask(Conversation(messages, WHERE), self._tokenizer, self._think, self._form)
+        return chat.ask(
+            replace(self._context, messages=messages), self._tokenizer, self._think, self._form
+        )
 
     def _spliced(self, messages: list[Message]) -> list[int] | None:
         known = len(self._messages)

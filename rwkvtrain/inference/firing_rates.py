@@ -1,32 +1,69 @@
 """Count the spikes of a SpikeGPT."""
 
 import functools
+import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from rwkvtrain.data.rows import IGNORE
+from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.stack import Block
 
 
-class SpikeCounter:
-    """Set `counted`, shaped like the tokens, before each call of the model."""
+class SpikeCounter(ExitStack):
+    """It counts until it is closed. Call `expect` before each call of the model."""
 
     def __init__(self, model: Model) -> None:
+        super().__init__()
         blocks = [m for m in model.modules() if isinstance(m, Block) and model.spec.spiking]
         pairs = [pair for b in blocks for pair in zip((b.ln1, b.ln2), b.mixers, strict=True)]
-        self.counted = torch.tensor(True)
-        self._totals: list[Tensor | int] = [0] * len(pairs)
+        self._n_embd, self._scored_tokens = model.spec.n_embd, 0
+        self._spikes: list[Tensor | int] = [0] * len(pairs)
+        self._to_come: list[Tensor] = []  # for each layer, which tokens are scored
         self._streams: list[Tensor] = []  # the one that the running mixer adds its spikes to
         for index, (norm, mixer) in enumerate(pairs):
-            norm.register_forward_hook(lambda _, __, outputs: self._streams.append(outputs[0]))
-            mixer.register_forward_hook(functools.partial(self._count, index))
+            self.enter_context(norm.register_forward_hook(self._note_stream))
+            self.enter_context(mixer.register_forward_hook(functools.partial(self._count, index)))
 
-    def totals(self) -> list[int]:
-        """For each block: after its first mixer, then after its second."""
-        return [int(total) for total in self._totals]
+    def expect(self, batch: Batch) -> None:
+        """Only its scored tokens count."""
+        if self._spikes:
+            scored = batch.labels != IGNORE
+            self._to_come = [scored] * len(self._spikes)
+            self._scored_tokens += int(scored.sum())
+
+    def numbers(self) -> list[float]:
+        """To add up over the ranks, for `rates`."""
+        return [self._scored_tokens * self._n_embd, *map(int, self._spikes)]
+
+    def _note_stream(self, _: object, __: object, outputs: Any) -> None:
+        self._streams.append(outputs[0])
 
     def _count(self, index: int, _: object, __: object, outputs: Any) -> None:
         fired = outputs[0].x - self._streams.pop() > 0.5  # the kernel has added them already
-        self._totals[index] += (fired.sum(-1) * self.counted).sum()
+        length, scored = fired.shape[1], self._to_come[index].to(fired.device)
+        # Segments take their turn. ZeRO-3 may pad them.
+        scored = F.pad(scored, (0, max(0, length - scored.shape[1])))
+        self._to_come[index] = scored[:, length:]
+        self._spikes[index] += (fired.sum(-1) * scored[:, :length]).sum()
+
+
+def rates(numbers: Sequence[float]) -> dict[str, Any]:
+    """The fraction of the neurons that fire: as a mean, and after each block's two mixers."""
+    each = [spikes / numbers[0] for spikes in numbers[1:]]
+    layers = [{"att": att, "ffn": ffn} for att, ffn in zip(each[::2], each[1::2], strict=True)]
+    return {"mean": statistics.fmean(each), "layers": layers}
+
+
+def as_scores(found: dict[str, Any]) -> dict[str, float]:
+    """By their keys in metrics.jsonl, without the split."""
+    return {"firing_rate": found["mean"]} | {
+        f"firing_rate/{block}.{mixer}": rate
+        for block, layer in enumerate(found["layers"])
+        for mixer, rate in layer.items()
+    }

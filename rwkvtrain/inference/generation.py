@@ -1,20 +1,61 @@
 """From a prompt to text: the tokens that it becomes, and where the text stops."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading
+from rwkvtrain.data.tokenization import chat
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.inference import sampling
 from rwkvtrain.inference.prefix_cache import PrefixCache
 from rwkvtrain.models.interface import Model
 
 
-def continuation(model: Model, prompt: str, settings: Settings) -> Iterator[str]:
-    """The prompt is checked now, and the text comes as it is drawn."""
+@dataclass(frozen=True)
+class Request:
+    """One text to generate, alone or in a batch."""
+
+    prompt: list[int]
+    tokenizer: Tokenizer
+    max_new_tokens: int
+    ends: frozenset[int]
+    stops: tuple[str, ...]
+    is_answer: bool = False  # which has no white space around it
+
+    def sample(self, cache: PrefixCache, settings: Settings) -> Iterator[int]:
+        settings = replace(settings, max_new_tokens=self.max_new_tokens)
+        yield from sampling.sample_tokens(cache, self.prompt, self.tokenizer.vocab_size, settings)
+
+    def text(self, drawn: Iterable[int]) -> Iterator[str]:
+        """It comes as it is drawn, and no token is asked for after its end."""
+        tokens = itertools.takewhile(lambda token: token not in self.ends, drawn)
+        text = sampling.until(sampling.stream_text(tokens, self.prompt, self.tokenizer), self.stops)
+        if not self.is_answer:
+            return text
+        thought = chat.open_thought(self.prompt, self.tokenizer)
+        return sampling.stripped(itertools.chain([thought], text))
+
+    def is_complete(self, drawn: list[int]) -> bool:
+        """To call after each token. It may miss a stop, which `text` then still finds."""
+        if len(drawn) >= self.max_new_tokens or drawn[-1] in self.ends:
+            return True
+        recent = (self.tokenizer.decode(drawn[-len(stop.encode()) - 1 :]) for stop in self.stops)
+        if not any(map(operator.contains, recent, self.stops)):
+            return False
+        text = "".join(sampling.stream_text(drawn, self.prompt, self.tokenizer))
+        return any(stop in text for stop in self.stops)
+
+
+def is_chat(settings: Settings) -> bool:
+    return settings.chat or settings.system is not None or settings.think is not None
+
+
+def continuation_request(model: Model, prompt: str, settings: Settings) -> Request:
     tokenizer = model.tokenizer
     tokenizer.unseen.clear()
     if tokenizer.start_of_document and not prompt:
@@ -23,8 +64,7 @@ def continuation(model: Model, prompt: str, settings: Settings) -> Iterator[str]
         tokens = tokenizer.started(tokenizer.encode(prompt or "\n")).tolist()
     for loss in check_prompt(model, tokens):
         console.warn(loss)
-    drawn = sampling.sample_tokens(PrefixCache(model), tokens, tokenizer.vocab_size, settings)
-    return text_of(drawn, tokens, tokenizer, end_tokens(model), settings.stop)
+    return Request(tokens, tokenizer, settings.max_new_tokens, end_tokens(model), settings.stop)
 
 
 def check_prompt(model: Model, tokens: list[int]) -> list[str]:
@@ -46,14 +86,3 @@ def end_tokens(model: Model) -> frozenset[int]:
     if end is None or model.tokenizer.decode([end]) == "\n":
         return model.end_tokens
     return model.end_tokens | {end}
-
-
-def text_of(
-    drawn: Iterable[int],
-    prompt: list[int],
-    tokenizer: Tokenizer,
-    ends: frozenset[int],
-    stops: tuple[str, ...],
-) -> Iterator[str]:
-    tokens = itertools.takewhile(lambda token: token not in ends, drawn)
-    return sampling.until(sampling.stream_text(tokens, prompt, tokenizer), stops)

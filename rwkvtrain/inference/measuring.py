@@ -3,10 +3,11 @@
 from typing import Any
 
 from rwkvtrain.base import caller, extras, hardware
+from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine import graphs
 from rwkvtrain.engine.rendezvous import Rendezvous, World
-from rwkvtrain.inference import model_loading, perplexity, preference_scores
+from rwkvtrain.inference import answering, model_loading, perplexity, preference_scores
 from rwkvtrain.models.io import opening
 from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import batching, out_of_memory
@@ -23,6 +24,10 @@ def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
         if flag and settings.needs_reference:
             reference = preference_scores.read_reference(settings, stored)
         text = perplexity.read_text(settings, flag, stored) if flag else None
+        if text and flag and settings.answers:
+            answering.check_output(settings, getattr(settings, flag))
+            if not all(subset.corpus.metadata.chat for subset in text.subsets):
+                raise UserError("--answers needs chats, and this is plain text. Drop the flag.")
         tokenizer = text.tokenizer if text else model_loading.tokenizer_of(stored, settings)
         tasks = _load_tasks(settings) if settings.tasks else None
         backend = model_loading.start_kernels(settings, device, stored.spec)
@@ -57,7 +62,9 @@ def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
                 from rwkvtrain.inference.benchmarks import harness, lm_eval_model
 
                 lm = lm_eval_model.LmEvalModel(model, settings, size, rendezvous)
-                result["tasks"], protocol["tasks"] = harness.run(lm, tasks, settings.limit)
+                result["tasks"], protocol["tasks"] = harness.run(lm, tasks, settings)
+            if text and settings.answers:
+                result |= answering.exact_match(model, text.subsets, settings, rendezvous)
             if text and settings.reads_pairs:
                 result = preference_scores.measure(model, text, settings, size, rendezvous) | result
                 protocol |= preference_scores.protocol(settings, reference)
@@ -73,4 +80,4 @@ def _load_tasks(settings: Settings) -> dict[str, Any]:
     extras.require("lm_eval", "tasks", "--tasks")
     from rwkvtrain.inference.benchmarks import tasks
 
-    return tasks.load(settings.tasks, settings.task_dir)
+    return tasks.load(settings.tasks, settings.task_dir, settings.num_fewshot)

@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from rwkvtrain.base import console, files
@@ -18,7 +17,7 @@ from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine import packing
 from rwkvtrain.engine.rendezvous import Rendezvous, World
-from rwkvtrain.inference import scoring
+from rwkvtrain.inference import firing_rates, scoring
 from rwkvtrain.inference.firing_rates import SpikeCounter
 from rwkvtrain.inference.scoring import Score
 from rwkvtrain.models.batch import Batch
@@ -93,15 +92,12 @@ def _compare_with_training(fingerprint: str, settings: Settings, stored: StoredM
 def measure(
     model: Model, text: EvalText, settings: Settings, batch_size: int, rendezvous: Rendezvous
 ) -> dict[str, Any]:
-    """This leaves hooks on a SpikeGPT, which is then good for nothing else."""
     score, spikes = _score(model, text.windows, settings, batch_size, rendezvous)
     if not math.isfinite(score.loss):
         raise RunError("The loss is not finite: the model overflows. Try --precision fp32.")
     result = scoring.figures(score, text.subsets, text.tokenizer)
     if model.spec.spiking:
-        rates = spikes.reshape(-1, 2) / (score.denominator * model.spec.n_embd)
-        layers = [{"att": att, "ffn": ffn} for att, ffn in rates.tolist()]
-        result["firing_rates"] = {"mean": float(rates.mean()), "layers": layers}
+        result["firing_rates"] = firing_rates.rates(spikes)
     return result
 
 
@@ -135,7 +131,7 @@ def packer_for(model: Model, windows: rows.Rows, settings: Settings, size: int) 
 @torch.no_grad()
 def _score(
     model: Model, windows: rows.Rows, settings: Settings, size: int, rendezvous: Rendezvous
-) -> tuple[Score, np.ndarray]:
+) -> tuple[Score, list[float]]:
     """Over all processes; with each layer of neurons' spikes."""
     world, device = rendezvous.world, next(model.parameters()).device
     if settings.carry_state:
@@ -146,17 +142,16 @@ def _score(
 
     def eval_step(batch: Batch) -> torch.Tensor:
         nonlocal state
-        batch = batch.to(device)
-        counter.counted = batch.labels != rows.IGNORE
-        loss, after = objective.from_state(batch, state)
+        counter.expect(batch)
+        loss, after = objective.from_state(batch.to(device), state)
         state = after if settings.carry_state else None
         return loss.sums
 
     if world.rank == rendezvous.world.rank:
-        with console.progress("Scoring", len(windows)) as advance:
+        with counter, console.progress("Scoring", len(windows)) as advance:
             local = scoring.score_shard(
                 windows, objective, eval_step, size, world, packer, advance=advance
             )
-    by_rank = rendezvous.all_gather("score", [*local.numbers, *counter.totals()])
+    by_rank = rendezvous.all_gather("score", [*local.numbers, *counter.numbers()])
     nll_sum, tokens, *spikes = map(math.fsum, zip(*by_rank, strict=True))
-    return Score(nll_sum, round(tokens)), np.array(spikes)
+    return Score(nll_sum, round(tokens)), spikes

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rwkvtrain.models.interface import Model
 
-_PREFILL_TOKENS = 1024  # tokens in one call, which bounds the memory of a long prompt
+PREFILL_TOKENS = 1024  # tokens in one call, which bounds the memory of a long prompt
 
 
 class _Prefix(NamedTuple):
@@ -29,7 +29,7 @@ class PrefixCache:
         self.model, self._device = model, next(model.parameters()).device
         # transformers' Mamba layers heed their state only when they are given a single token.
         has_mamba = any("Mamba" in type(layer).__name__ for layer in model.modules())
-        self._later_tokens = 1 if has_mamba else _PREFILL_TOKENS
+        self._later_tokens = 1 if has_mamba else PREFILL_TOKENS
         self._tokens: list[int] = []
         self._latest = self._kept = _Prefix()
 
@@ -59,7 +59,7 @@ class PrefixCache:
         # A cache is extended in place, layer by layer, so Ctrl-C would leave it half changed.
         (start, state), self._latest = self._latest, _Prefix()
         while start < length:
-            stop = min(length, start + (self._later_tokens if start else _PREFILL_TOKENS))
+            stop = min(length, start + (self._later_tokens if start else PREFILL_TOKENS))
             span = torch.tensor([self._tokens[start:stop]], device=self._device)
             (logits, state), start = self.model(span, state, last_only=True), stop
         self._latest = _Prefix(length, state)
@@ -69,7 +69,7 @@ class PrefixCache:
 def shared_length(first: list[int], second: list[int]) -> int:
     """Of their common start. Slices compare far faster than a loop, and most texts only grow."""
     shorter = min(len(first), len(second))
-    near_the_end = max(0, shorter - _PREFILL_TOKENS)
+    near_the_end = max(0, shorter - PREFILL_TOKENS)
     start = near_the_end if first[:near_the_end] == second[:near_the_end] else 0
     stops = range(start + 1, shorter + 1)
     return start + bisect.bisect(stops, False, key=lambda n: first[start:n] != second[start:n])

@@ -20,6 +20,7 @@ from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import Objective
 
 _BATCHES_DEALT_AT_ONCE = 8
+_MEANINGFUL_WORD_PPL = 1e6  # beyond any vocabulary: the text has no words, or the model none yet
 _LABELS = {
     "loss": "loss (nats per token)",
     "ppl": "perplexity per token",
@@ -133,7 +134,10 @@ def figures(score: Score, subsets: Sequence[Subset], tokenizer: Tokenizer) -> di
 
 def labelled(found: dict[str, Any]) -> dict[str, str]:
     labels = _PAIR_LABELS if "pairs" in found else _LABELS
-    return {label: f"{found[key]:.6g}" for key, label in labels.items() if found[key] is not None}
+    shown = {key: found[key] for key in labels if found[key] is not None}
+    if shown.get("word_ppl", 0) > _MEANINGFUL_WORD_PPL:
+        del shown["word_ppl"]
+    return {labels[key]: f"{value:.6g}" for key, value in shown.items()}
 
 
 def perplexity(loss: float) -> float | None:

@@ -8,11 +8,12 @@ from rwkvtrain.config import flags
 from rwkvtrain.config.settings import FLAGS, Settings
 from rwkvtrain.inference import generation
 from rwkvtrain.inference.chat_session import ChatSession, Messages
+from rwkvtrain.inference.prefix_cache import PrefixCache
 from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.stack import LanguageModel
 
-_GROUPS = ("sampling", "seed", "conversation")  # the commands' other flags are for loading
+_GROUPS = ("answer", "sampling", "seed", "conversation")  # the other flags are for loading
 _KEYWORDS = [name for name, flag in FLAGS.items() if flag.group in _GROUPS]
 
 
@@ -23,11 +24,11 @@ class TextGenerator(Model):
         """The text that follows the prompt. Keywords are the sampling flags of `generate`."""
         if not isinstance(prompt, str):
             raise TypeError(f"the prompt is one string, not a {type(prompt).__name__}")
-        return "".join(reply(self, prompt, _settings(flags, [*_KEYWORDS, "chat"])))
+        return "".join(reply(self, prompt, settings_of(flags, "chat")))
 
     def chat(self, messages: Messages, **flags: object) -> str:
         """The assistant's next turn after messages with a `role` and a `content`."""
-        return "".join(ChatSession(self, _settings(flags, _KEYWORDS)).answer(messages))
+        return "".join(ChatSession(self, settings_of(flags)).answer(messages))
 
 
 class RwkvGenerator(LanguageModel, TextGenerator):
@@ -44,18 +45,16 @@ def with_generation(model: Model) -> TextGenerator:
     return cast(TextGenerator, model)
 
 
-def is_chat(settings: Settings) -> bool:
-    return settings.chat or settings.system is not None or settings.think is not None
-
-
 def reply(model: Model, prompt: str, settings: Settings) -> Iterator[str]:
     """The answer to a prompt that is a user's turn, and else its continuation."""
-    if is_chat(settings):
+    if generation.is_chat(settings):
         return ChatSession(model, settings).answer([{"role": "user", "content": prompt}])
-    return generation.continuation(model, prompt, settings)
+    request = generation.continuation_request(model, prompt, settings)
+    return request.text(request.sample(PrefixCache(model), settings))
 
 
-def _settings(keywords: Mapping[str, object], known: list[str]) -> Settings:
+def settings_of(keywords: Mapping[str, object], *also_known: str) -> Settings:
+    known = [*_KEYWORDS, *also_known]
     for name in keywords:
         if name not in known:
             hint = did_you_mean(name, known)

@@ -35,6 +35,7 @@ class DataSize:
     test_windows: int = 0
     sample: RowSample | None = None  # if the rows differ in length
     sources: tuple[SourceSize, ...] = ()  # of a mixture
+    valid_fingerprint: str | None = None
 
     @classmethod
     def of(cls, data: TrainingData, seed: int) -> "DataSize":
@@ -52,6 +53,7 @@ class DataSize:
             test_windows=len(data.test or ()),
             sample=RowSample.of(rows, seed, held_out) if differ_in_length(rows) else None,
             sources=tuple(sources),
+            valid_fingerprint=data.fingerprints.get("valid_file"),
         )
 
 

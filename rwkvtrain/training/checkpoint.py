@@ -7,7 +7,7 @@ import functools
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,6 +52,7 @@ class Progress:
     first_valid_loss: float | None = None  # before any training
     earlier_best_steps: list[int] = field(default_factory=list)  # by other validation data
     lr_anchor: CurvePoint = field(default_factory=CurvePoint)  # see `schedule.Start`
+    since_best: int = 0  # validations
 
     def __post_init__(self) -> None:
         self.lr_anchor = CurvePoint(*self.lr_anchor)  # JSON gives a list
@@ -59,6 +60,9 @@ class Progress:
     @property
     def updates(self) -> int:
         return self.step - self.skipped
+
+    def is_out_of(self, patience: int | None) -> bool:
+        return bool(patience and self.best_step and self.since_best >= patience)
 
 
 @dataclass(frozen=True)
@@ -115,21 +119,24 @@ class Checkpoint:
     def global_batch(self) -> int:
         return self.settings.windows_per_step(self.identity.processes)
 
+    def weights(self, names: Iterable[str]) -> Iterator[Tensor]:
+        """The fp32 masters, one at a time."""
+        filenames = files.read_versioned_json(self.folder / MODEL, weights.FORMAT)["weights"]
+        with self._reading(filenames) as read:
+            yield from map(read, names)
+
+    @contextmanager
+    def _reading(self, filenames: list[str]) -> Iterator[Callable[[str], Tensor]]:
+        with ExitStack() as stack:
+            shards = [stack.enter_context(safe_open(self.folder / x, "pt")) for x in filenames]
+            owners = {key: shard for shard in shards for key in shard.keys()}  # noqa: SIM118
+            yield lambda key: owners[key].get_tensor(key)
+
     def restore(self, engine: Engine) -> None:
         """Give its optimizer state to an engine that was started on its weights."""
         if updates := self.progress.updates:
-            with ExitStack() as stack:
-                shards = [
-                    stack.enter_context(safe_open(self.folder / name, "pt"))
-                    for name in self.optimizer_files
-                ]
-                owners = {key: shard for shard in shards for key in shard.keys()}  # noqa: SIM118
-
-                def read(name: str, moment: str) -> Tensor:
-                    key = f"{name}.{moment}"
-                    return owners[key].get_tensor(key)
-
-                engine.restore_moments(updates, read)
+            with self._reading(self.optimizer_files) as read:
+                engine.restore_moments(updates, lambda name, moment: read(f"{name}.{moment}"))
         if self.loss_scale:
             engine.restore_loss_scale(self.loss_scale)
 

@@ -14,6 +14,7 @@ from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.config.sections import DENSE, NF4
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.packing import Packer
+from rwkvtrain.data.readers.prompts import Prompt
 from rwkvtrain.data.rows import Rows, differ_in_length
 from rwkvtrain.data.sampler import Sampler
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
@@ -57,6 +58,7 @@ class Job:
     tokenizer: Tokenizer
     data: TrainingData
     sampler: Sampler
+    sample_prompts: list[Prompt]
     identity: RunIdentity
     # The trainer keeps these two up to date.
     progress: Progress
@@ -208,7 +210,8 @@ def prepare(
     forecast = resolved.forecast.changed(device=here.device.type, kernel=here.backend.name)
     settings, schedule = forecast.settings, forecast.schedule
     objective = here.objective(forecast.costs)
-    here.model.kernel = settings.kernel
+    here.model.kernel, here.model.tokenizer = settings.kernel, here.tokenizer
+    here.model.data_version = settings.data_version
     if settings.compile:  # after the batch search, whose other shapes would each be compiled
         here.model.compile_blocks()
     identity = RunIdentity(
@@ -250,6 +253,7 @@ def prepare(
             processes=world.size,
             grouped_rows=identity.grouped_rows,
         ),
+        sample_prompts=resolved.sample_prompts,
         identity=identity,
         progress=progress,
         provenance=provenance,
@@ -260,9 +264,9 @@ def start_batches(job: Job, engine: Engine) -> Prefetcher:
     """Settle the batches' shapes on the running engine: packed or padded, replayed or eager."""
     costs, packer = job.forecast.costs, _checked_packer(job, engine)
     buckets, is_padded = packer.buckets if packer else (), bool(costs.sample and not packer)
-    console.say(
-        start_graphs(engine, job.settings, buckets, is_padded, costs.bytes_outside_graphs())
-    )
+    if job.device.type == "cuda":
+        outside_bytes = costs.bytes_outside_graphs()
+        console.say(start_graphs(engine, job.settings, buckets, is_padded, outside_bytes))
     return Prefetcher(dataclasses.replace(job.sampler, packer=packer), job.objective, job.device)
 
 

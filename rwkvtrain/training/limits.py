@@ -24,6 +24,10 @@ def check_data_flags(settings: Settings) -> None:
         raise UserError("No data. Pass --data_file, or its size as --data_tokens.")
     elif not settings.gpus:
         raise UserError("No training data. Pass --data_file with a text file, or wikitext-2.")
+    if settings.patience and not (settings.valid_file or settings.valid_fraction):
+        raise UserError("--patience counts validations. Pass --valid_file or --valid_fraction.")
+    if settings.patience and settings.eval_every == 0:
+        raise UserError("--patience counts validations, and --eval_every 0 leaves none. Raise it.")
     loading.check_added_tokens(settings.data, has_model=bool(settings.load_model))
 
 

@@ -81,16 +81,16 @@ class Reporter(ExitStack):
         seconds: float,
         on_data: float,
         scale: LossScale | None,
-    ) -> None:
-        if not self._active:
-            return
+    ) -> Line:
+        """The step's line, whether or not it is due to be recorded."""
         progress, every = self._progress, self._settings.log_every
         split = {"data": on_data, "compute": result.compute_seconds}
         split["wait"] = max(0.0, seconds - sum(split.values()))
         split |= {"steps": 1, "tokens": tokens, "seconds": seconds}
         if result.launch_seconds is not None:
             split["launch"] = result.launch_seconds
-        self._on_step(split)
+        if self._active:
+            self._on_step(split)
         for key, amount in split.items():
             self._unlogged[key] += amount
             self._whole[key] += amount
@@ -98,13 +98,13 @@ class Reporter(ExitStack):
         tokens_per_s = unlogged["tokens"] / unlogged["seconds"]
         last = progress.step == self._schedule.steps
         due = last or progress.step % (every or 1) == 0
+        record = result.means | {"lr": lr, "grad_norm": result.grad_norm}
+        record |= {"tokens_per_s": round(tokens_per_s, 1), "skipped": progress.skipped}
+        parts = [*_PARTS, "launch"] if "launch" in unlogged else _PARTS
+        record |= {f"{part}_s": round(unlogged[part] / unlogged["steps"], 5) for part in parts}
+        line = self.line(record | ({"loss_scale": scale.scale} if scale else {}))
         if due:
-            record = result.means | {"lr": lr, "grad_norm": result.grad_norm}
-            record |= {"tokens_per_s": round(tokens_per_s, 1), "skipped": progress.skipped}
-            parts = [*_PARTS, "launch"] if "launch" in unlogged else _PARTS
-            record |= {f"{part}_s": round(unlogged[part] / unlogged["steps"], 5) for part in parts}
-            record |= {"loss_scale": scale.scale} if scale else {}
-            self._record({"step": progress.step, "tokens": progress.tokens} | _finite(record))
+            self._record(line)
             unlogged.clear()
         status = self._status(result.means, lr, tokens_per_s)
         if self._bar is not None:
@@ -113,9 +113,21 @@ class Reporter(ExitStack):
         elif due and (every or last or time.monotonic() - self._printed >= console.LINE_SECONDS):
             console.say(f"step {progress.step}/{self._schedule.steps}  {status}")
             self._printed = time.monotonic()
+        return line
+
+    def line(self, numbers: Mapping[str, float | None]) -> Line:
+        return {"step": self._progress.step, "tokens": self._progress.tokens} | _finite(numbers)
+
+    def log(self, numbers: Mapping[str, float | None]) -> None:
+        self._record(self.line(numbers))
 
     def score(
-        self, split: str, score: Score, text_bytes: int | None, by_source: dict[str, Score]
+        self,
+        split: str,
+        score: Score,
+        text_bytes: int | None,
+        by_source: dict[str, Score],
+        others: dict[str, float],
     ) -> Scores:
         """`text_bytes` is the size of just the text that was scored, where that is known."""
         step, ppl = self._progress.step, perplexity(score.loss)
@@ -124,10 +136,12 @@ class Reporter(ExitStack):
         if text_bytes:
             figures["bits_per_byte"] = score.loss_sum / math.log(2) / text_bytes
         figures |= {f"loss/{name}": own.loss for name, own in by_source.items()}
-        scores = _finite({f"{split}_{key}": value for key, value in figures.items()})
+        scores = _finite({f"{split}_{key}": value for key, value in (figures | others).items()})
         self._record(run_record.score_line(step, self._progress.tokens, scores))
         more = f"ppl {ppl or math.inf:,.2f}" if score.is_per_token else _rewards(score.means)
         shown = f"{split} loss {score.loss:.4f}  {more}"
+        if "firing_rate" in others:
+            shown += f"  firing {others['firing_rate']:.1%}"
         if by_source:
             shown += f"  ({', '.join(f'{name} {own.loss:.4f}' for name, own in by_source.items())})"
         console.say(f"step {step}/{self._schedule.steps}  {shown}")

@@ -19,6 +19,7 @@ from rwkvtrain.config.schedule import NEW_RUN
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.readers import hub_sets, named, versions
+from rwkvtrain.data.readers.prompts import Prompt
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.inference import model_loading
@@ -31,7 +32,7 @@ from rwkvtrain.planning.cards import Card
 from rwkvtrain.planning.costs import Costs, Setup
 from rwkvtrain.planning.forecast import DataSize, Forecast
 from rwkvtrain.planning.workload import Workload
-from rwkvtrain.training import limits, resume
+from rwkvtrain.training import limits, resume, samples
 from rwkvtrain.training.checkpoint import Checkpoint
 from rwkvtrain.training.run_folder import RunFolder
 
@@ -77,6 +78,7 @@ class Resolved:
     forecast: Forecast  # which holds the final settings, and the schedule that follows from them
     engine: EngineConfig
     asked: Settings  # before a resume adjusted the batch, which the next one compares with
+    sample_prompts: list[Prompt]
 
 
 def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resolved:
@@ -85,6 +87,8 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
     settings = resume.over_saved(arguments, start) if start else arguments.settings
     settings = settings.with_choices(proj_dir=str(RunFolder.named_by(arguments.settings).path))
     limits.check_data_flags(settings)
+    with resume.inheritance_explained(settings):
+        sample_prompts = samples.read(settings)
 
     # The hardware, the DeepSpeed JSON and the launcher.
     processes, capability = site.processes, site.capability(settings)
@@ -137,7 +141,7 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
     if start:
         resume.review_changes(forecast.schedule, start, processes)
     limits.check_batch(forecast)
-    return Resolved(forecast, engine, asked)
+    return Resolved(forecast, engine, asked, sample_prompts)
 
 
 def continued_adapter(settings: Settings, loose: Adapter | None) -> Adapter | None:
@@ -194,7 +198,7 @@ def _with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
 
 def _with_absolute_paths(settings: Settings, engine: EngineConfig) -> Settings:
     """So that config.yaml works from any folder."""
-    names = ["load_model", "base_model", "cache_dir", "add_tokens"]
+    names = ["load_model", "base_model", "cache_dir", "add_tokens", "sample_file"]
     if (settings.tokenizer or "").lower() not in vocabulary.NAMES:
         names.append("tokenizer")
     paths: dict[str, Any] = {"deepspeed": address(engine.name) if engine.name else None}

@@ -34,7 +34,7 @@ _FIXED = [name for name, flag in FLAGS.items() if flag.on_resume is OnResume.FIX
 _REPORTED = [name for name, flag in FLAGS.items() if flag.on_resume is OnResume.REPORTED]
 # The groups of flags that say how the steps are taken, and not what is scored or kept.
 _UPDATE_FLAG_GROUPS = ("optimizer", "adapter")
-_TRAINING_FLAG_GROUPS = (*_UPDATE_FLAG_GROUPS, "length", "batch", "device", "engine")
+_TRAINING_FLAG_GROUPS = (*_UPDATE_FLAG_GROUPS, "length", "batch", "packing", "device", "engine")
 _LR_FLAGS = ("lr_init", "lr_final", "lr_schedule", "warmup_steps", "warmup_tokens")
 _SCORING_FLAGS = ("valid_file", "test_file", "eval_windows")
 _NOTABLE_LIFT = 1.5  # of the learning rate, from one step to the next
@@ -78,8 +78,9 @@ def inheritance_explained(settings: Settings) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        for flag in settings.inherited.intersection(loading.SPLITS):
-            if any(f"matches {word}." in str(error) for word in getattr(settings, flag)):
+        for flag in settings.inherited.intersection([*loading.SPLITS, "sample_file"]):
+            words = [settings.sample_file] if flag == "sample_file" else getattr(settings, flag)
+            if any(f"matches {word}." in str(error) for word in words):
                 raise UserError(f"{error} It is the run's --{flag}: pass its new place.") from None
         raise
 
@@ -203,6 +204,12 @@ def start_of_schedule(
     warm_ups = {(found.warmup_steps, found.warmup_tokens) for found in (settings, saved)}
     anchor = progress.lr_anchor if len(warm_ups) == 1 else CurvePoint()
     resumed_at = Start(progress.step, progress.windows, anchor)
+    if _has_run_out_of_patience(settings, start, data):
+        console.say(
+            f"No new best in the last {console.count(progress.since_best, 'validation')}, so "
+            "--patience ends the run here."
+        )
+        return resumed_at._replace(is_finished=True)
     if settings.windows_per_step(processes) == start.global_batch:
         return resumed_at
     so_far = Schedule(
@@ -211,6 +218,13 @@ def start_of_schedule(
     # Mini-epochs are rounded up to whole steps, so a larger batch could add one to a finished run.
     is_finished = so_far.steps == progress.step
     return Start(progress.step, progress.windows, so_far.curve_point(progress.step), is_finished)
+
+
+def _has_run_out_of_patience(settings: Settings, start: Checkpoint, data: DataSize) -> bool:
+    """Other validation data starts the count afresh."""
+    scored_on = data.valid_fingerprint, settings.eval_windows
+    is_comparable = settings.data_tokens or scored_on == start.provenance.scored_on("valid")
+    return bool(is_comparable) and start.progress.is_out_of(settings.patience)
 
 
 def review_changes(schedule: Schedule, start: Checkpoint, processes: int) -> None:
@@ -304,6 +318,7 @@ def carried_over(
             progress.earlier_best_steps = [*progress.earlier_best_steps, progress.best_step]
         progress.best_valid_loss = progress.best_step = None
         progress.valid_loss = progress.first_valid_loss = None
+        progress.since_best = 0
     if "test_loss" in earlier.before and "test_loss" not in now.before:
         console.say("Changed on resume: the test data, so the score before training is dropped")
     return progress, now

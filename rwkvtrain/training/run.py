@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,11 +17,12 @@ from rwkvtrain.inference import scoring
 from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import out_of_memory, summary
 from rwkvtrain.planning.watch import SpeedWatch
-from rwkvtrain.training import job, signals, tensorboard_log, verdict
+from rwkvtrain.training import callbacks, job, signals, tensorboard_log, verdict
 from rwkvtrain.training.checkpoint import Checkpoint, CheckpointWriter
 from rwkvtrain.training.metrics import Reporter
 from rwkvtrain.training.reference import Reference
 from rwkvtrain.training.run_folder import RunFolder, keep_for_adapter
+from rwkvtrain.training.samples import Samples
 from rwkvtrain.training.saver import Saver
 from rwkvtrain.training.trainer import Result, Trainer
 
@@ -28,7 +30,8 @@ _SHOWN_CHARACTERS = 240  # of each part of the example
 
 
 @caller.isolated()
-def train(arguments: Arguments, started: float) -> Result:
+def train(arguments: Arguments, started: float, user_callbacks: Sequence[object] = ()) -> Result:
+    callbacks.check(user_callbacks)
     console.forget_said()
     settings, world = arguments.settings, World.from_environment()
     folder = RunFolder.named_by(settings)
@@ -55,7 +58,7 @@ def train(arguments: Arguments, started: float) -> Result:
         prefetcher = job.start_batches(ready, engine)
         if world.rank == 0 and ready.model.adapter:
             keep_for_adapter(Path(ready.model.adapter.base), folder.path)
-        reference = None
+        reference, prompts = None, ready.sample_prompts
         if settings.needs_reference:
             reference = Reference(settings, ready.model.spec, ready.identity, ready.data, start)
         writer = CheckpointWriter(
@@ -91,6 +94,10 @@ def train(arguments: Arguments, started: float) -> Result:
                 started=started,
                 text_bytes=text_bytes,
                 reference=reference,
+                samples=Samples(prompts, engine, settings) if prompts else None,
+                callbacks=callbacks.Callbacks(
+                    user_callbacks, engine, reporter, settings.batch_size
+                ),
             )
             result = trainer.train(stop)
     if result.final:
@@ -132,7 +139,9 @@ def _announce(engine: Engine, schedule: Schedule, start: Checkpoint | None) -> N
     console.say(f"Engine: {engine.description}, {settings.precision}, {processes} on {device_name}")
     if start:
         console.say(f"Resuming from {start.folder}, step {start.progress.step}")
-        if start.progress.step == schedule.steps:
+        if start.progress.step == schedule.steps and not start.progress.is_out_of(
+            settings.patience
+        ):
             console.say("It has reached its length already. To extend it, ask for a longer run.")
     if settings.time_limit:
         console.say(f"It stops after {console.duration(settings.time_limit)}, by --time_limit")

@@ -4,6 +4,7 @@ We delete only files that we wrote. Whatever else is in the way is set aside und
 """
 
 import dataclasses
+import os
 import shutil
 import time
 from collections.abc import Collection, Iterator
@@ -74,7 +75,7 @@ class RunFolder(RunRecord):
                 self._refuse_existing(settings)
                 return None
         else:
-            folder = Path(settings.resume or "").expanduser()
+            folder = run_record.resolve_best(Path(settings.resume or "").expanduser())
             source = RunRecord.holding(folder)
             _refuse_final_model(folder, source)
             if source.path.resolve() != self.path.resolve():
@@ -117,6 +118,8 @@ class RunFolder(RunRecord):
             # An earlier release's. Its figures are in the files that are about to change.
             provenance.of_model(self.final).write(self.final)
         lines = _history(now, start, takes_steps) if start else []
+        if "sample_file" in now.settings:
+            self._carry_samples_over(start)
         self._set_aside_what_is_in_the_way(start.progress.step if start else 0)
         if start and not self.steps():
             self._fork(start, takes_steps)
@@ -124,6 +127,33 @@ class RunFolder(RunRecord):
         dataclasses.replace(now, before={}, after={}).write(self.path)
         files.write_atomically(self.config, recipe_file.dump(now.settings, now.changes))
         return lines
+
+    def _carry_samples_over(self, start: Checkpoint | None) -> None:
+        step = start.progress.step if start else -1
+        source = RunRecord.holding(start.folder).samples if start else self.samples
+        found = list(run_record.read_metrics(source)) if source.is_file() else []
+        if self.samples.is_file():
+            is_resumed = start and source.exists() and source.samefile(self.samples)
+            if not is_resumed or None in found or max(self.steps(), default=0) > step:
+                console.say(f"{self.samples} is kept as {files.set_aside(self.samples).name}")
+        run_record.write_metrics(self.samples, (x for x in found if x and x["step"] <= step))
+
+    def link_best(self, step: int | None) -> None:
+        """The link is relative, so the run may move."""
+        link, target = self.best, self.checkpoint(step or 0).relative_to(self.path)
+        is_ours = link.is_symlink() and link.readlink().parent == target.parent
+        if is_ours and link.readlink() == target:
+            return
+        if is_ours:
+            link.unlink()
+        if not (self.path / target).is_dir():
+            return
+        if os.path.lexists(link):
+            console.say(
+                f"{link} is not this run's link, and is kept as {files.set_aside(link).name}"
+            )
+        with suppress(OSError):  # without links, `resolve_best` still finds the checkpoint
+            link.symlink_to(target)
 
     def _set_aside_what_is_in_the_way(self, step: int) -> None:
         foreign = [] if provenance.read(self.path) else [self.path / PROVENANCE]
@@ -212,7 +242,10 @@ def _history(now: Provenance, start: Checkpoint, takes_steps: bool) -> list[Line
     known = [(0, "valid", now.before), (0, "test", now.before), (step, "valid", now.after)]
     for at, split, of_both_splits in known:
         scores = run_record.scores_in(of_both_splits, split)
-        if scores and not any(x["step"] == at and run_record.scores_in(x, split) for x in lines):
+        is_there = (
+            f"{split}_loss" in run_record.scores_in(x, split) for x in lines if x["step"] == at
+        )
+        if scores and not any(is_there):
             lines.append(run_record.score_line(at, start.progress.tokens if at else 0, scores))
     return sorted(lines, key=lambda line: line["step"])
 

@@ -1,27 +1,33 @@
 """The training loop."""
 
+import functools
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from rwkvtrain.base import console, files
+from rwkvtrain.base import checksums, console, files, run_record
 from rwkvtrain.base.errors import RunError
 from rwkvtrain.base.provenance import Provenance
+from rwkvtrain.base.run_record import Line
 from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.rows import Rows
 from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.engine.base import Engine, StepResult
 from rwkvtrain.engine.prefetch import Prefetcher
-from rwkvtrain.inference import scoring
+from rwkvtrain.inference import firing_rates, scoring
+from rwkvtrain.inference.firing_rates import SpikeCounter
 from rwkvtrain.inference.scoring import Score, score_shard
+from rwkvtrain.models.batch import Batch
+from rwkvtrain.training.callbacks import Callbacks
 from rwkvtrain.training.checkpoint import Checkpoint, Progress
 from rwkvtrain.training.metrics import Reporter
 from rwkvtrain.training.reference import Reference
 from rwkvtrain.training.run_folder import RunFolder
+from rwkvtrain.training.samples import Samples
 from rwkvtrain.training.saver import Saver
 from rwkvtrain.training.signals import STOP_SIGNALS, StopRequest
 
@@ -43,6 +49,8 @@ class Result:
     test_loss_before: float | None = None  # of a loaded model, before training
     test_bits_per_byte: float | None = None  # chat data has none
     test_bits_per_byte_before: float | None = None
+    best: Path | None = None  # the checkpoint with the lowest validation loss
+    history: list[Line] = field(default_factory=list, repr=False, compare=False)  # metrics.jsonl
 
 
 @dataclass
@@ -61,6 +69,8 @@ class Trainer:
     started: float  # on the monotonic clock
     text_bytes: dict[str, int | None]  # by split: the size of the text that a score covers
     reference: Reference | None  # for DPO
+    samples: Samples | None
+    callbacks: Callbacks
 
     def __post_init__(self) -> None:
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
@@ -69,40 +79,77 @@ class Trainer:
         self.test_score: Score | None = None
 
     def train(self, stop: StopRequest) -> Result:
-        progress, steps, valid = self.progress, self.schedule.steps, self.data.valid
-        if self.reference and progress.step == 0:
-            packer = self.prefetcher.sampler.packer
-            if why := self.reference.complete(
-                self.engine, packer, lambda: self._stop_reasons(stop)
-            ):
-                return self._stop(why)
-        if valid and progress.step == 0:
-            self._validate(valid)
-        if self.data.test and self.settings.load_model and progress.step == 0:
-            self._score("test", self.data.test)
-        while progress.step < steps:
+        progress, callbacks = self.progress, self.callbacks
+        if progress.step == 0 and (why := self._before_the_first_step(stop)):
+            return self._stop(why)
+        is_over = progress.step >= self.schedule.steps
+        while not is_over:
             result = self._step(stop)
             if _FAILED_SAVE in result.stop_votes:
                 self.saver.wait()  # which raises its error on every process
             self._stop_if_diverged(result)
             if not result.skipped:
                 self._prune()  # only now has the newest checkpoint proved that it trains
-            last, finite_loss = progress.step == steps, math.isfinite(result.loss)
-            if last:
+            if self._is_over():
                 progress.valid_loss = None  # an earlier score says nothing of the end
-            best = valid and finite_loss and self._due_validation() and self._validate(valid)
+            is_finite = math.isfinite(result.loss)
+            is_best = is_finite and (self._is_over() or self._due_validation()) and self._evaluate()
+            is_over = self._is_over()
             reasons = [vote for vote in result.stop_votes if vote != _TIMER]  # that one only saves
-            if last or (finite_loss and (result.stop_votes or best or self._due_save())):
-                self._save(run_goes_on=not (last or reasons))
-            if reasons and not last:
+            is_wanted = result.stop_votes or is_best or callbacks.failure or self._due_save()
+            if is_over or (is_finite and is_wanted):
+                self._save(run_goes_on=not (is_over or reasons or callbacks.failure))
+            self._raise_if_a_callback_failed()
+            is_over = self._is_over()
+            if reasons and not is_over:
                 return self._stop(reasons[0])
-            if not last:
+            if not is_over:
                 self.saver.preallocate_snapshot()
-        if valid and self.provenance.after.get("valid_loss") is None:
+        return self._finish()
+
+    def _before_the_first_step(self, stop: StopRequest) -> str | None:
+        """A reason to stop, if one came."""
+        if self.reference:
+            packer, reasons = self.prefetcher.sampler.packer, lambda: self._stop_reasons(stop)
+            if why := self.reference.complete(self.engine, packer, reasons):
+                return why
+        self._evaluate()
+        self._raise_if_a_callback_failed()
+        if self.data.test and self.settings.load_model:
+            self._score("test", self.data.test)
+        return None
+
+    def _is_over(self) -> bool:
+        is_early = self.callbacks.asked_to_stop or self.progress.is_out_of(self.settings.patience)
+        return is_early or self.progress.step == self.schedule.steps
+
+    def _raise_if_a_callback_failed(self) -> None:
+        if failure := self.callbacks.failure:
+            self.saver.wait()
+            self.reporter.end_bar()
+            if self._saved_step:
+                console.warn(
+                    f"A callback failed. The run is saved at step {self._saved_step}: mend the "
+                    "callback, and go on with resume=True."
+                )
+            raise failure
+
+    def _finish(self) -> Result:
+        progress, valid = self.progress, self.data.valid
+        self.reporter.end_bar()
+        if progress.step < self.schedule.steps:
+            why = f"no new best in {console.count(progress.since_best, 'validation')}"
+            why = "a callback asked for it" if self.callbacks.asked_to_stop else why
+            console.say(f"Finishing at step {progress.step} of {self.schedule.steps}: {why}")
+        wants_best = self.settings.patience and progress.best_step
+        if valid and not wants_best and self.provenance.after.get("valid_loss") is None:
             self._require_finite_validation(valid)
         self._begin_record()
         self._prune()
-        self.saver.save_final(self.folder.final, progress.step)
+        self._link_best()
+        if wants_best and progress.best_step != progress.step:
+            self._go_back_to_the_best()
+        self.saver.save_final(self.folder.final, self.provenance.step)
         if self.data.test:
             self.test_score = self._score("test", self.data.test)
             if self.engine.world.rank == 0:
@@ -114,6 +161,22 @@ class Trainer:
                 "with `rwkvtrain evaluate`, and if that fails too, train with a lower --lr_init."
             )
         return self._result(final=self.folder.final, test_loss=test_loss)
+
+    def _go_back_to_the_best(self) -> None:
+        """Its weights and its scores become the run's result. The checkpoints stay as they are."""
+        progress, provenance = self.progress, self.provenance
+        self.saver.wait()
+        folder = self.folder.checkpoint(progress.best_step or 0)
+        if damage := checksums.find_damage(folder):
+            console.warn(f"The best checkpoint is damaged or gone ({damage}): final is the last.")
+            return
+        best = Checkpoint.read(folder)
+        self.engine.load_weights(best.weights(self.engine.views))
+        provenance.last_step, provenance.step = progress.step, best.progress.step
+        provenance.changes = [x for x in provenance.changes if x.step < provenance.step]
+        provenance.after = run_record.scores_in(best.provenance.after, "valid")
+        progress.valid_loss = progress.best_valid_loss
+        console.say(f"The final model is the best one, of step {best.progress.step}")
 
     def _step(self, stop: StopRequest) -> StepResult:
         settings, progress, engine = self.settings, self.progress, self.engine
@@ -141,7 +204,8 @@ class Trainer:
         else:
             progress.last_update = step
         progress.stuck = progress.stuck + 1 if result.skipped and not may_recover else 0
-        self.reporter.step(result, data.tokens, lr, seconds, data_seconds, scale)
+        line = self.reporter.step(result, data.tokens, lr, seconds, data_seconds, scale)
+        self.callbacks.call("on_step", line)
         return result
 
     def _begin_record(self) -> None:
@@ -149,6 +213,7 @@ class Trainer:
             takes_steps = self.progress.step < self.schedule.steps
             earlier = self.folder.begin(self.provenance, self.start, takes_steps)
             self.reporter.open_files(self.folder, earlier)
+            self._link_best()
         self._has_begun = True
 
     def _stop_if_diverged(self, result: StepResult) -> None:
@@ -192,8 +257,6 @@ class Trainer:
 
     def _due_validation(self) -> bool:
         step, every = self.progress.step, self.settings.eval_every
-        if step == self.schedule.steps:
-            return True
         return (
             self.schedule.ends_epoch(step) if every is None else bool(every) and step % every == 0
         )
@@ -217,6 +280,18 @@ class Trainer:
             "its stop file": self.engine.world.rank == 0 and self.folder.stop_request.exists(),
         }
 
+    def _evaluate(self) -> bool:
+        """Validate and answer the sample prompts. Return whether this is the run's best score."""
+        is_best = bool(self.data.valid and self._validate(self.data.valid))
+        if self.samples:
+            self._begin_record()
+            self.samples.write(self.progress, self.folder.samples)
+        if self.data.valid:
+            scores = self.provenance.after if self.progress.step else self.provenance.before
+            line = self.reporter.line(run_record.scores_in(scores, "valid"))
+            self.callbacks.call("on_evaluate", line)
+        return is_best
+
     def _validate(self, rows: Rows) -> bool:
         """Return whether this is the best score of the run."""
         progress = self.progress
@@ -230,21 +305,34 @@ class Trainer:
         to_beat = math.inf if progress.best_valid_loss is None else progress.best_valid_loss
         if best := progress.step > 0 and loss < to_beat:
             progress.best_valid_loss, progress.best_step = loss, progress.step
+        progress.since_best = 0 if best or progress.step == 0 else progress.since_best + 1
         return best
 
     def _score(self, split: str, rows: Rows, max_rows: int | None = None) -> Score:
         """The sources of a mixture are scored one by one, and share `max_rows` evenly."""
         sources = self.data.valid_by_source if split == "valid" else {}
         max_each = max_rows and max(1, max_rows // max(1, len(sources)))
-        each = {name: self._score_rows(name, own, max_each) for name, own in sources.items()}
-        score = scoring.total([*each.values()]) if each else self._score_rows(split, rows, max_rows)
+        with SpikeCounter(model := self.engine.objective.model) as spikes:
+            each = {x: self._score_rows(x, own, max_each, spikes) for x, own in sources.items()}
+            parts = [*each.values()] or [self._score_rows(split, rows, max_rows, spikes)]
+        score, others = scoring.total(parts), {}
+        if model.spec.spiking and split == "valid":
+            rates = firing_rates.rates(self.engine.all_reduce_sum(*spikes.numbers()))
+            others = firing_rates.as_scores(rates)
         self._begin_record()
-        scores = self.reporter.score(split, score, self.text_bytes.get(split), each)
+        scores = self.reporter.score(split, score, self.text_bytes.get(split), each, others)
         (self.provenance.after if self.progress.step else self.provenance.before).update(scores)
         return score
 
-    def _score_rows(self, label: str, rows: Rows, max_rows: int | None) -> Score:
+    def _score_rows(
+        self, label: str, rows: Rows, max_rows: int | None, spikes: SpikeCounter
+    ) -> Score:
         engine = self.engine
+
+        def eval_step(batch: Batch) -> torch.Tensor:
+            spikes.expect(batch)
+            return engine.eval_step(batch)
+
         with console.progress(f"Scoring {label}", min(len(rows), max_rows or len(rows))) as advance:
             size, packer = self.settings.batch_size, self.prefetcher.sampler.packer
             if not packer:  # the memory was planned for the rows of training, which may be shorter
@@ -252,7 +340,7 @@ class Trainer:
             local = score_shard(
                 rows,
                 engine.objective,
-                engine.eval_step,
+                eval_step,
                 size,
                 engine.world,
                 packer,
@@ -267,6 +355,13 @@ class Trainer:
         self.saver.save_checkpoint(target, self.progress, run_goes_on)
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
         self._pruning_due = True
+        self._link_best()
+        if "on_save" in self.callbacks.hooks_in_use:
+            self.saver.wait()  # it may want to read the checkpoint
+            self.callbacks.call("on_save", self.reporter.line(self.provenance.after), target)
+
+    def _link_best(self) -> None:
+        self.saver.once_saved(functools.partial(self.folder.link_best, self.progress.best_step))
 
     def _prune(self) -> None:
         if self._pruning_due:
@@ -293,6 +388,8 @@ class Trainer:
         self, final: Path | None, test_loss: float | None = None, signal: int = 0
     ) -> Result:
         before, after = self.provenance.before, self.provenance.after
+        self.saver.wait()  # after which every process finds rank 0's files
+        best = self.folder.checkpoint(self.progress.best_step or 0)
         return Result(
             proj_dir=self.folder.path,
             final=final,
@@ -304,4 +401,8 @@ class Trainer:
             test_loss_before=before.get("test_loss"),
             test_bits_per_byte=after.get("test_bits_per_byte"),
             test_bits_per_byte_before=before.get("test_bits_per_byte"),
+            best=(self.folder.best if self.folder.best.exists() else best)
+            if best.is_dir()
+            else None,
+            history=list(self.folder.lines()),
         )

@@ -12,6 +12,7 @@ from rwkvtrain.training.checkpoint import Progress
 from rwkvtrain.training.run_folder import RunFolder
 from rwkvtrain.training.trainer import Result
 
+_CLEARLY = 0.02  # of the best loss
 _MUCH_LESS_LIKELY = 1.25  # times the negative log-probability at the start
 
 
@@ -20,7 +21,9 @@ def announce(result: Result, progress: Progress, forecast: Forecast, folder: Run
     _compare_tests(result, forecast, may_warn=not is_validated)
     _compare_validations(progress, forecast, folder)
     if forecast.settings.reads_pairs:
-        _compare_preferences(list(folder.lines()), forecast)
+        kept = progress.best_step if forecast.settings.patience else None
+        lines = [line for line in result.history if line["step"] <= (kept or progress.step)]
+        _compare_preferences(lines, forecast)
 
 
 def _compare_preferences(lines: list[Line], forecast: Forecast) -> None:
@@ -68,10 +71,17 @@ def _compare_tests(result: Result, forecast: Forecast, may_warn: bool) -> None:
 def _compare_validations(progress: Progress, forecast: Forecast, folder: RunFolder) -> None:
     first, last, best = progress.first_valid_loss, progress.valid_loss, progress.best_valid_loss
     has_improved = best is not None and (first is None or best < first)
-    if has_improved and (step := progress.best_step) and step != progress.step:
+    if has_improved and (step := progress.best_step) and step != progress.step and last != best:
         is_kept = step in folder.steps()
         place = f"in {folder.checkpoint(step)}" if is_kept else f"at step {step}, which is not kept"
         console.say(f"Best validation: {best:.4f}, {place}")
+        if is_kept and best is not None and last is not None and last > best + _CLEARLY * abs(best):
+            name = console.quoted(folder.best)
+            console.warn(
+                f"The last model is clearly worse than the best: {last:.4f} against {best:.4f} in "
+                f"validation. Use the best with --load_model {name}, or make it the run's result: "
+                f"rwkvtrain finetune --resume {console.quoted(folder.path)} --patience 1"
+            )
     if first is None or last is None:
         return
     if last <= first:

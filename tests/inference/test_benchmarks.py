@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import rwkvtrain
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.engine.rendezvous import Rendezvous, World
 from tests import served
 from tests.models.io.test_export import in_the_rwkv_package
@@ -275,3 +276,54 @@ def test_mistakes(flags, home, tmp_path, capsys, monkeypatch):
         assert message in refused(capsys, *flags, "--task_dir", tmp_path, *words)
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     assert "'.[tasks]'" in refused(capsys, *flags, "--tasks", "choice")
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_shots_and_the_chat_template_are_as_in_lm_eval(lm_eval, home, tmp_path, capsys, chat):
+    from lm_eval.tasks import TaskManager
+
+    served.write_tokenizer(tmp_path, "plain")
+    served.write_model(tmp_path, max_position_embeddings=512)
+    names = ["choice", "writing"]
+    theirs = lm_eval.simple_evaluate(
+        hf_back_end(tmp_path),
+        tasks=names,
+        task_manager=TaskManager(include_path=home, include_defaults=False),
+        num_fewshot=2,
+        apply_chat_template=chat,
+        bootstrap_iters=0,
+    )
+    from rwkvtrain.inference.benchmarks.lm_eval_model import LmEvalModel
+
+    seen = []
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("loglikelihood", "generate_until"):
+            real = getattr(LmEvalModel, name)
+            patch.setattr(
+                LmEvalModel, name, lambda *x, real=real: seen.append(real(*x)) or seen[-1]
+            )
+        words = [
+            "--load_model",
+            tmp_path,
+            "--task_dir",
+            home,
+            "--tasks",
+            *names,
+            "--num_fewshot",
+            2,
+        ]
+        ours = json_of(capsys, "evaluate", *words, f"--apply_chat_template={chat}")
+    assert ours["protocol"]["tasks"]["n-shot"] == theirs["n-shot"] == dict.fromkeys(names, 2)
+    scores, texts = sorted(seen, key=len, reverse=True)
+    expected = [x[0][0] for sample in theirs["samples"]["choice"] for x in sample["resps"]]
+    assert [nats for nats, _ in scores] == pytest.approx(expected, rel=1e-4)
+    assert texts == [sample["resps"][0][0] for sample in theirs["samples"]["writing"]]
+
+
+def test_a_model_without_a_template_is_asked_in_rwkvs_form():
+    model = live_model()
+    model.tokenizer = vocabulary.load("bytes")
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    lm = lm_of(model, apply_chat_template=True)
+    assert lm.apply_chat_template(turns[:1]) == "User: Q\n\nAssistant:"
+    assert lm.apply_chat_template(turns, add_generation_prompt=False) == "User: Q\n\nAssistant: A"

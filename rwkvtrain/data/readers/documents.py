@@ -21,7 +21,7 @@ def read_plain_text(stream: Stream, separator: str | None) -> Iterator[TextPart]
 
 def read_records(stream: Stream, text_key: str | None) -> Iterator[TextPart | Conversation]:
     parser = RecordParser(text_key, stream.read_warnings)
-    for record, where in _records(stream, parser):
+    for record, where in records_in(stream, parser):
         yield from parser.parse(record, where)
 
 
@@ -29,11 +29,11 @@ def read_pairs(stream: Stream) -> Iterator[Pair]:
     if stream.format == "text":
         raise UserError(f"{stream.name} is plain text, with no preference pairs. {NO_PAIRS}")
     parser = PairParser(stream.read_warnings)
-    for record, where in _records(stream, parser):
+    for record, where in records_in(stream, parser):
         yield from parser.parse_pairs(record, where)
 
 
-def _records(stream: Stream, parser: RecordParser) -> Iterator[Located]:
+def records_in(stream: Stream, parser: RecordParser) -> Iterator[Located]:
     def columns(types: dict[str, str]) -> list[str]:
         if not parser.shape_of(types):
             return []

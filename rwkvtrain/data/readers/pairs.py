@@ -64,6 +64,8 @@ class PairParser(RecordParser):
         if any(answer in (None, "", []) for answer in answers):
             return self._drop("one side", where)
         question, answers = _question_and_answers(fields, answers)
+        if not question and not any(name.strip().lower() in _QUESTIONS for name in record):
+            question, answers = _shared_words_as_prompt(answers)
         context = fields.untaken | question
 
         def side(parser: RecordParser, answer: Any) -> tuple[Conversation, Fields]:
@@ -122,9 +124,13 @@ def _question_and_answers(fields: Fields, answers: list[Any]) -> tuple[dict[str,
     for name in _TURNS:
         if turns := fields.take(name):
             return {name: turns}, answers
+    return {}, answers
+
+
+def _shared_words_as_prompt(answers: list[Any]) -> tuple[dict[str, Any], list[Any]]:
+    """As TRL takes two plain texts."""
     if not all(isinstance(answer, str) for answer in answers):
         return {}, answers
-    # As in TRL, the words that two plain texts start with are their prompt.
     shared = os.path.commonprefix(answers)  # noqa: RUF071
     start = re.sub(r"\S*\Z", "", shared)
     question = {"prompt": start.rstrip()} if start.strip() else {}

@@ -69,13 +69,22 @@ def ask(
     """The tokens after which a model that was tuned on `render` gives its next answer."""
     if isinstance(conversation, str):
         conversation = Conversation([{"role": "user", "content": conversation}], "--prompt")
+    text = question_text(conversation, tokenizer, think, form)
+    if tokenizer.chat_template:
+        return tokenizer.encode_chat(text).tolist()
+    return tokenizer.started(tokenizer.encode(text)).tolist()
+
+
+def question_text(
+    conversation: Conversation, tokenizer: Tokenizer, think: bool | None, form: ChatForm
+) -> str:
     if templated := _if_templated(tokenizer):
         if think is not None:
             switches = dict.fromkeys(_THINKING_SWITCHES, think)
             conversation = replace(conversation, options=conversation.options | switches)
-        return tokenizer.encode_chat(templates.Renderer(templated, conversation).prompt()).tolist()
+        return templates.Renderer(templated, conversation).prompt()
     asked = "".join(text for text, _ in rwkv_form(conversation, form).segments)
-    return tokenizer.started(tokenizer.encode(f"{asked}Assistant:{_OPENINGS[think]}")).tolist()
+    return f"{asked}Assistant:{_OPENINGS[think]}"
 
 
 def open_thought(prompt: list[int], tokenizer: Tokenizer) -> str:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.inference import generation
-from rwkvtrain.inference.prefix_cache import PrefixCache
+from rwkvtrain.inference import batched, generation
 from rwkvtrain.inference.sampling import TokenSampler
 from rwkvtrain.models.gpt_kernels import portable_kernels
 from rwkvtrain.models.huggingface import HuggingFaceModel
@@ -52,7 +51,6 @@ def complete(
 def _from_states(
     model: Model, generations: list[Generation], max_new_tokens: int, options: dict[str, Any]
 ) -> None:
-    """Padding would enter a recurrent state, so each prompt is read alone. Then they go in step."""
     asked: dict[str, Any] = {name: options.get(name) or usual for name, usual in SAMPLING.items()}
     if not options["do_sample"]:
         asked["temperature"] = 0.0
@@ -61,28 +59,14 @@ def _from_states(
         TokenSampler(text.prompt, vocab_size, dataclasses.replace(settings, seed=text.seed))
         for text in generations
     ]
-    caches = [PrefixCache(model) for _ in generations]
-    logits = torch.stack(
-        [r.prefill(text.prompt) for r, text in zip(caches, generations, strict=True)]
-    )
-    state = _joined([cache.state for cache in caches])
-    for step in range(1, max_new_tokens + 1):
-        drawn = [sampler.draw(row) for sampler, row in zip(samplers, logits.cpu(), strict=True)]
-        for text, token in zip(generations, drawn, strict=True):
-            text.add(token)
-        if step == max_new_tokens or all(text.finished for text in generations):
-            break
-        output, state = model(torch.tensor(drawn, device=logits.device)[:, None], state)
-        logits = output[:, -1]
+    counts = [0] * len(generations)
 
+    def draw(row: int, logits: Tensor) -> int | None:
+        generations[row].add(token := samplers[row].draw(logits))
+        counts[row] += 1
+        return None if generations[row].finished or counts[row] == max_new_tokens else token
 
-def _joined(states: Sequence[Any]) -> Any:
-    """States of one row each, as that of a batch."""
-    if isinstance(states[0], Tensor):
-        return torch.cat(list(states))
-    if isinstance(states[0], dict):
-        return {key: _joined([state[key] for state in states]) for key in states[0]}
-    return [_joined(parts) for parts in zip(*states, strict=True)]
+    batched.decode_from_states(model, [text.prompt for text in generations], draw)
 
 
 def _with_transformers(
@@ -92,9 +76,7 @@ def _with_transformers(
     options: dict[str, Any],
 ) -> None:
     """It knows how each architecture masks padding on the left, and counts positions after it."""
-    width, device = max(len(text.prompt) for text in generations), model.inner.device
-    tokens = torch.tensor([[0] * (width - len(d.prompt)) + d.prompt for d in generations])
-    mask = torch.tensor([[0] * (width - len(d.prompt)) + [1] * len(d.prompt) for d in generations])
+    device = model.inner.device
 
     def finished(so_far: Tensor, *_: object, **__: object) -> Tensor:
         for text, token in zip(generations, so_far[:, -1].tolist(), strict=True):
@@ -106,8 +88,7 @@ def _with_transformers(
     torch.manual_seed(generations[0].seed)
     generate = portable_kernels()(model.inner.generate)
     generate(
-        input_ids=tokens.to(device),
-        attention_mask=mask.to(device),
+        **batched.left_padded([text.prompt for text in generations], device),
         max_new_tokens=max_new_tokens,
         stopping_criteria=[finished],
         pad_token_id=0,

@@ -8,6 +8,7 @@ import numpy as np
 
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import RunError, UserError
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.inference.benchmarks.lm_eval_model import LmEvalModel
 from rwkvtrain.inference.benchmarks.tasks import described
 
@@ -15,7 +16,7 @@ _BOOTSTRAP_SAMPLES = 100_000  # as lm-eval's own command
 
 
 def run(
-    lm: LmEvalModel, tasks: dict[str, Any], limit: int | None
+    lm: LmEvalModel, tasks: dict[str, Any], settings: Settings
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """(lm-eval's `results`, what is needed to repeat them)."""
     lm.unseen.clear()
@@ -23,7 +24,9 @@ def run(
         found = lm_eval.evaluate(
             lm=lm,
             task_dict=tasks,
-            limit=limit,
+            limit=settings.limit,
+            apply_chat_template=settings.apply_chat_template,
+            fewshot_as_multiturn=settings.apply_chat_template,
             log_samples=False,
             # It takes every core, and only the first process reports.
             bootstrap_iters=0 if console.rank() else _BOOTSTRAP_SAMPLES,
@@ -42,7 +45,8 @@ def run(
         console.warn(f"The vocabulary lacks characters of the tasks, such as {commonest!r}.")
     protocol = {
         "lm_eval": lm_eval.__version__,
-        "limit": limit,
+        "limit": settings.limit,
+        "chat_template": settings.apply_chat_template,
         "window": lm.window or None,
         "document_window": lm.document_window,
         **{key: found[key] for key in ("versions", "n-shot", "n-samples")},

@@ -16,6 +16,9 @@ from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.data import loading
+from rwkvtrain.data.readers import versions
+from rwkvtrain.data.readers.messages import Conversation
+from rwkvtrain.data.tokenization import chat
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.rendezvous import Rendezvous
@@ -67,11 +70,29 @@ class LmEvalModel(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         tokenizer = self._tokenizer
-        ids = tokenizer.encode(string)
-        ids = ids if add_special_tokens is False else tokenizer.started(ids)
+        has_marks = self._settings.apply_chat_template and tokenizer.chat_template
+        ids = tokenizer.encode_chat(string) if has_marks else tokenizer.encode(string)
+        bos = list(tokenizer.start_of_document)
+        has_bos = add_special_tokens is None and ids[: len(bos)].tolist() == bos
+        ids = ids if add_special_tokens is False or has_bos else tokenizer.started(ids)
         tokens = [int(token) for token in ids.tolist()]
         loading.check_id(max(tokens, default=0), tokenizer, self._model.spec.vocab_size, "A task")
         return tokens
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Without a generation prompt, the last turn is the start of the answer."""
+        turns = chat_history if add_generation_prompt else chat_history[:-1]
+        form = versions.reader_of(self._model.data_version).chat_form
+        asked = chat.question_text(Conversation(list(turns), "A task"), self._tokenizer, None, form)
+        if add_generation_prompt:
+            return asked
+        return asked + ("" if self._tokenizer.chat_template else " ") + chat_history[-1]["content"]
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._tokenizer.fingerprint
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         return super().loglikelihood(requests, disable_tqdm=True)

@@ -14,7 +14,9 @@ from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError, did_you_mean, first_line
 
 
-def load(words: Sequence[str], task_dir: str | None) -> dict[str, Any]:
+def load(
+    words: Sequence[str], task_dir: str | None, num_fewshot: int | None = None
+) -> dict[str, Any]:
     """What `lm_eval.evaluate` takes, seeded as lm-eval's own command does it."""
     names = list(dict.fromkeys(name for word in words for name in word.replace(",", " ").split()))
     if not names:
@@ -35,9 +37,13 @@ def load(words: Sequence[str], task_dir: str | None) -> dict[str, Any]:
         raise UserError(
             f"Cannot load {' '.join(names)} ({described(error)}). {_cure(error)}"
         ) from error
-    for task in loaded["tasks"].values():
-        if task.get_config("num_fewshot") is None:
-            task.set_config(key="num_fewshot", value=0)
+    for name, task in loaded["tasks"].items():
+        own = task.get_config("num_fewshot")
+        if own == 0 and num_fewshot:
+            console.warn(f"The task {name} allows no solved examples, so it ignores --num_fewshot.")
+        task.set_config(
+            key="num_fewshot", value=(own if own == 0 or num_fewshot is None else num_fewshot) or 0
+        )
         task.set_fewshot_seed(seed=defaults.DEFAULT_OTHER_SEED)
     return loaded
 

@@ -22,6 +22,7 @@ _PUBLIC_WORDS = {"model_type", "spike_embedding", "precision", "lr_schedule", "l
 _PUBLIC_WORDS |= {"optimizer", "quant", "data_weights", "objective"}
 _HOUSEKEEPING = {"format", "timeout", "epoch_save_frequency", "save_every", "save_interval"}
 _HOUSEKEEPING |= {"time_limit", "keep_last", "log_every", "tensorboard", "t_max", "compile"}
+_HOUSEKEEPING |= {"max_new_tokens"}
 _SCORES = {
     "valid_loss": "Validation loss",
     "valid_ppl": "Validation perplexity",

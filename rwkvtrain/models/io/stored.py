@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rwkvtrain.base import files
 from rwkvtrain.base.provenance import Provenance, of_model
-from rwkvtrain.base.run_record import MODEL
+from rwkvtrain.base.run_record import MODEL, resolve_best
 from rwkvtrain.config.sections import DATA_VERSION
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
@@ -17,7 +17,7 @@ from rwkvtrain.models.spec import Adapter, Base, ModelSpec
 
 def address(name: str) -> str:
     """A model's name as it works from any folder: an absolute path, or a Hub id."""
-    path = Path(name).expanduser()
+    path = resolve_best(Path(name).expanduser())  # which moves on as its run improves
     return str(path.absolute()) if path.exists() else name
 
 

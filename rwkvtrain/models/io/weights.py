@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from rwkvtrain.base import checksums, console, files, hub
+from rwkvtrain.base import checksums, console, files, hub, provenance
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.base.run_record import MODEL, RunRecord
+from rwkvtrain.base.run_record import MODEL, RunRecord, resolve_best
 from rwkvtrain.config.sections import FIRST_DATA_VERSION
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
@@ -106,7 +106,7 @@ def write_record(
 
 def locate(name: str) -> Path:
     """A weights file, one of our folders, a Hugging Face folder or a peft folder."""
-    path = Path(name).expanduser()
+    path = resolve_best(Path(name).expanduser())
     if path.is_file():
         whole = (path.parent / MODEL).is_file() or _is_hugging_face(path.parent)
         named = path.name in (*huggingface.WEIGHTS, "adapter.safetensors", huggingface.CONFIG)
@@ -116,7 +116,7 @@ def locate(name: str) -> Path:
     newest = max(run.steps(), default=None)
     if newest is not None and (run.final / MODEL).is_file():
         step = files.read_versioned_json(run.final / MODEL, FORMAT).get("step")
-        if step != newest:
+        if newest not in (step, getattr(provenance.read(run.final), "last_step", None)):
             console.warn_once(
                 f"{name} ended at step {step}, and those weights are used. It was resumed since: "
                 f"for the latest, name {console.quoted(run.checkpoint(newest))}."

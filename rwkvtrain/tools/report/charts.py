@@ -1,6 +1,8 @@
 """The charts, drawn by matplotlib."""
 
+import functools
 import io
+import itertools
 import math
 import warnings
 from collections.abc import Iterator
@@ -13,14 +15,18 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator
 
 from rwkvtrain.base import console
-from rwkvtrain.tools.report import results
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.tools.report import groups as grouping
+from rwkvtrain.tools.report import results, tables
+from rwkvtrain.tools.report.groups import Group
 from rwkvtrain.tools.report.history import Run
+from rwkvtrain.tools.report.tables import MARK
 
-MARK = "rwkvtrain report"  # in every page and figure that we write
 PDF_START = b"%PDF-1.4\n%\xac\xdc \xab\xba\n"  # matplotlib's own
 TITLES = {
     "loss": "Training loss (nats per token)",
@@ -29,10 +35,23 @@ TITLES = {
     "grad_norm": "Gradient norm, before clipping",
     "tokens_per_s": "Throughput (tokens/s)",
 }
+_PAIR_TITLES = {
+    "reward_accuracy": "reward accuracy",
+    "reward_margin": "reward margin",
+    "chosen_logp": "log-probability, chosen",
+    "rejected_logp": "log-probability, rejected",
+}
+_FURTHER_TITLES = {key: f"Training {title}" for key, title in _PAIR_TITLES.items()}
+_FURTHER_TITLES |= {f"valid_{key}": f"Validation {title}" for key, title in _PAIR_TITLES.items()}
+_FURTHER_TITLES["valid_firing_rate"] = "Firing rate (fraction of neurons)"
+MAX_CURVES = 20
 MAX_POINTS = 300
 MAX_SOURCES = 12
 _MAX_DRAWN = 1e100  # matplotlib's sums overflow near the largest float
-_TEST = "test"  # the key of the one chart that is no curve
+_TEST, _SWEEP = (
+    "\0test",
+    "\0sweep",
+)  # the keys of the charts that are no curves, unlike any measure's
 _METADATA: dict[str, dict[str, str | None]] = {  # no dates, so the same runs give the same file
     "png": {"Software": MARK},
     "svg": {"Title": MARK, "Date": None},
@@ -40,18 +59,34 @@ _METADATA: dict[str, dict[str, str | None]] = {  # no dates, so the same runs gi
 }
 
 
-def titles(runs: list[Run]) -> dict[str, str]:
+def titles(groups: list[Group]) -> dict[str, str]:
     """By key, the charts that these runs get."""
+    runs = [run for group in groups for run in group.runs]
+    swept, result = grouping.swept_setting(groups), _result_title(groups)
+    first = {_SWEEP: f"{result} against --{swept}"} if swept and result else {}
+    if len(groups) > MAX_CURVES:
+        return first
     losses = {key: title for key, title in TITLES.items() if key.endswith("loss")}
+    if any("ppl" not in results.measures_of(run) for run in runs):
+        losses = {key: title.partition(" (")[0] for key, title in losses.items()}
     if any("test_loss_before" in run.series for run in runs):
         measure = results.MEASURES[_test_measure(runs)].lower()
         losses[_TEST] = f"Test {measure}, before (○) and after (●)"
     sources = list(dict.fromkeys(source for run in runs for source in run.sources))
-    if len(sources) > MAX_SOURCES:
-        console.say(f"The first {MAX_SOURCES} sources are charted. The tables have them all.")
+    further = list(dict.fromkeys(key for run in runs for key in run.further_keys))
+    if max(len(sources), len(further)) > MAX_SOURCES:
+        console.say(f"Only the first {MAX_SOURCES} sources and further measures are charted.")
     for source in sources[:MAX_SOURCES]:
         losses[f"valid_loss/{source}"] = f"Validation loss: {_label(source, 26)}"
-    return losses | TITLES
+    losses |= {key: _FURTHER_TITLES.get(key) or _label(key, 40) for key in further[:MAX_SOURCES]}
+    return first | losses | {key: title for key, title in TITLES.items() if key not in losses}
+
+
+def _result_title(groups: list[Group]) -> str | None:
+    """Of the most telling figure that every group has."""
+    figures = tables.of(groups).figures
+    order = [*reversed(tables.FIGURES), "Train loss"]
+    return next((title for title in order if all(figures.get(title, [None]))), None)
 
 
 def colour(index: int) -> str:
@@ -59,39 +94,52 @@ def colour(index: int) -> str:
     return to_hex(matplotlib.colormaps["tab20"](2 * (index % 10) + index // 10))
 
 
-def svg(runs: list[Run], key: str) -> str:
+def svg(groups: list[Group], key: str) -> str:
     with _style():
         figure, text = Figure((5.4, 3.3), layout="constrained"), io.StringIO()
-        _draw(figure.subplots(), runs, key)
+        _draw(figure.subplots(), groups, key)
         nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text, format="svg", metadata=nothing)
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
-def write(runs: list[Run], path: Path, kind: str) -> None:
+def write(groups: list[Group], path: Path, kind: str) -> None:
     """All the charts that have something to show, as one figure."""
-    recorded = {_TEST, "loss", *(key for run in runs for key in run.series)}
-    shown = {key: title for key, title in titles(runs).items() if key in recorded}
+    recorded = {_SWEEP, _TEST, "loss"}
+    recorded |= {key for group in groups for run in group.runs for key in run.series}
+    if not (shown := {key: title for key, title in titles(groups).items() if key in recorded}):
+        raise UserError(
+            f"{len(groups)} curves cannot be told apart. Name at most {MAX_CURVES}, not counting "
+            "seeds, or write a table: .md, .tex, .csv or .html."
+        )
     columns = 2 if len(shown) == 4 else min(3, len(shown))
-    rows = math.ceil(len(shown) / columns)
+    rows, in_legend = math.ceil(len(shown) / columns), groups if "loss" in shown else []
     with _style() as caught:
-        size = 4.2 * max(2, columns), 2.7 * rows + 0.25 * len(runs)
+        size = 4.2 * max(2, columns), 2.7 * rows + 0.25 * len(in_legend)
         figure = Figure(size, layout="constrained")
         for place, (key, title) in enumerate(shown.items(), 1):
-            _draw(axes := figure.add_subplot(rows, columns, place), runs, key)
+            _draw(axes := figure.add_subplot(rows, columns, place), groups, key)
             axes.set_title(title, loc="left", fontsize=11)
-        _add_legend(figure, runs)
+        if in_legend:
+            lines = [Line2D([], [], color=colour(index), lw=3) for index in range(len(groups))]
+            legend = figure.legend(lines, ["run"] * len(lines), loc="outside lower left")
+            _name_entries(legend, [*map(_legend_entry, groups)])
         figure.savefig(path, format=kind, dpi=130, metadata=_METADATA[kind])
     if kind != "svg" and any("Glyph" in str(warning.message) for warning in caught):
         console.warn("The font lacks some characters of the names. An .svg or .html has them all.")
 
 
-def _add_legend(figure: Figure, runs: list[Run]) -> None:
-    lines = [Line2D([], [], color=colour(index), lw=3) for index in range(len(runs))]
-    legend = figure.legend(lines, ["run"] * len(runs), loc="outside lower left", frameon=False)
-    # Set afterwards, because a legend leaves out a label that starts with an underscore.
-    for text, run in zip(legend.get_texts(), runs, strict=True):
-        text.set_text(_label(run.name, 40) + (f": {_label(run.model, 64)}" if run.model else ""))
+def _legend_entry(group: Group) -> str:
+    model = f": {_label(group.runs[0].model, 64)}" if group.runs[0].model else ""
+    seeds = f" (mean ± deviation of {len(group.runs)} seeds)" if group.runs[1:] else ""
+    return _label(group.name, 40) + model + seeds
+
+
+def _name_entries(legend: Legend, names: list[str]) -> None:
+    """Set afterwards, because a legend leaves out a label that starts with an underscore."""
+    legend.set_frame_on(False)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set_text(name)
 
 
 def _label(name: str, most: int) -> str:
@@ -100,37 +148,74 @@ def _label(name: str, most: int) -> str:
     return name if len(name) <= most else f"…{name[1 - most :]}"
 
 
-def _draw(axes: Axes, runs: list[Run], key: str) -> None:
-    if key == _TEST:
-        _draw_test_scores(axes, runs)
+def _draw(axes: Axes, groups: list[Group], key: str) -> None:
+    if key == _SWEEP:
+        _draw_sweep(axes, groups)
+    elif key == _TEST:
+        _draw_test_scores(axes, groups)
     else:
-        _draw_curves(axes, runs, key)
+        _draw_curves(axes, groups, key)
+
+
+def _draw_sweep(axes: Axes, groups: list[Group]) -> None:
+    """A line for each choice of the other settings."""
+    swept, others = grouping.swept_setting(groups) or "", grouping.differing_settings(groups)
+    values = [float(value) for value in others.pop(swept)]
+    lines: dict[str, list[tuple[float, float, float]]] = {}
+    for index, spread in enumerate(tables.of(groups).figures[_result_title(groups) or ""]):
+        assert spread
+        point = np.clip(
+            [values[index], spread.mean, spread.deviation or 0], -_MAX_DRAWN, _MAX_DRAWN
+        )
+        lines.setdefault(", ".join(own[index] for own in others.values()), []).append(tuple(point))
+        if len(groups) <= MAX_CURVES:
+            axes.plot(*point[:2], "o", color=colour(index), ms=7, zorder=3)
+    styles = itertools.cycle(("-", "--", ":", "-."))
+    drawn = []
+    for points, style in zip(lines.values(), styles, strict=False):
+        x, y, deviations = np.array(sorted(points)).T
+        drawn.append(axes.errorbar(x, y, deviations, color="grey", ls=style, marker=".", capsize=3))
+    if len(lines) > 1:
+        _name_entries(axes.legend(drawn, ["line"] * len(drawn)), [_label(x, 30) for x in lines])
+    if 0 < 8 * min(values) <= max(values):
+        axes.set_xscale("log")
+    if len(ticks := sorted({*values})) <= 8:
+        axes.set_xticks(ticks, [f"{value:g}" for value in ticks])
+        axes.set_xticks([], minor=True)
+    axes.set_xlabel(swept)
+    axes.grid(alpha=0.3)
 
 
 def _test_measure(runs: list[Run]) -> str:
     """Bits per byte compare across tokenizers, but chat data has none."""
+    if any("ppl" not in results.measures_of(run) for run in runs):
+        return "loss"
     tested = [scores for run in runs if (scores := results.test_scores(run).scores)]
     has_bits = all(any(measure == "bits_per_byte" for measure, _ in scores) for scores in tested)
     return "bits_per_byte" if has_bits else "ppl"
 
 
-def _draw_test_scores(axes: Axes, runs: list[Run]) -> None:
-    measure, names = _test_measure(runs), list[str]()
-    for index, run in enumerate(runs):
-        scores, row, ink = results.test_scores(run).scores, len(names), colour(index)
+def _test_score(key: tuple[str, str], run: Run) -> float | None:
+    return results.test_scores(run).scores.get(key)
+
+
+def _draw_test_scores(axes: Axes, groups: list[Group]) -> None:
+    measure, names = _test_measure([run for group in groups for run in group.runs]), list[str]()
+    for index, group in enumerate(groups):
+        row, ink = len(names), colour(index)
         found = {
-            when: min(value, _MAX_DRAWN)
-            for (name, when), value in scores.items()
-            if name == measure
+            moment: min(spread.mean, _MAX_DRAWN)
+            for moment in results.MOMENTS
+            if (spread := group.spread(functools.partial(_test_score, (measure, moment))))
         }
         if not found:
             continue
-        names.append(_label(run.name, 16))
+        names.append(_label(group.name, 16))
         axes.plot(list(found.values()), [row] * len(found), color=ink, lw=1.3)
         for moment, value in found.items():
             fill, offset = ("white", 9) if moment == "before" else (ink, -10)
             axes.plot(value, row, "o", color=ink, markerfacecolor=fill, ms=7)
-            if len(runs) <= 4:  # more leave no room for figures
+            if len(groups) <= 4:  # more leave no room for figures
                 place: dict[str, Any] = {"textcoords": "offset points", "va": "center"}
                 axes.annotate(f"{value:#.4g}", (value, row), (0, offset), ha="center", **place)
     axes.set_yticks(range(len(names)), names)
@@ -140,18 +225,26 @@ def _draw_test_scores(axes: Axes, runs: list[Run]) -> None:
     axes.grid(axis="x", alpha=0.3)
 
 
-def _draw_curves(axes: Axes, runs: list[Run], key: str) -> None:
+def _draw_curves(axes: Axes, groups: list[Group], key: str) -> None:
+    runs = [run for group in groups for run in group.runs]
     if not any(key in run.series for run in runs):
         axes.text(0.5, 0.5, "Not recorded", ha="center", color="grey", transform=axes.transAxes)
         axes.set(xticks=[], yticks=[])
         return
-    for index, run in enumerate(runs):
-        if key in run.series:
-            rows = run.series[key].clip(-_MAX_DRAWN, _MAX_DRAWN)
-            x, y = np.array(
-                [part.mean(0) for part in np.array_split(rows, min(len(rows), MAX_POINTS))]
-            ).T
-            axes.plot(x, y, color=colour(index), lw=1.3, marker="o" if len(x) < 30 else "", ms=3)
+    for index, group in enumerate(groups):
+        if (curves := group.curves(key)) is None:
+            continue
+        parts = np.array_split(
+            curves.clip(-_MAX_DRAWN, _MAX_DRAWN), min(curves.shape[1], MAX_POINTS), 1
+        )
+        points = np.stack([part.mean(1) for part in parts], axis=1)
+        x, y = points.mean(0).T
+        axes.plot(x, y, color=colour(index), lw=1.3, marker="o" if len(x) < 30 else "", ms=3)
+        if len(curves) > 1:
+            deviation = points[:, :, 1].std(0, ddof=1)
+            axes.fill_between(
+                x, y - deviation, y + deviation, color=colour(index), alpha=0.25, lw=0
+            )
     axes.set_xlabel("tokens")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
@@ -162,7 +255,10 @@ def _draw_curves(axes: Axes, runs: list[Run], key: str) -> None:
         if high > 4 * low:
             axes.yaxis.set_minor_locator(LogLocator(subs=(2, 5)))
         axes.yaxis.set_minor_formatter("{x:g}" if high < 300 * low else "")
-    elif "loss" in key:  # a run that diverged would flatten all others
+    elif key.partition("/")[0] in (
+        "loss",
+        "valid_loss",
+    ):  # a run that diverged would flatten all others
         highest = 2 * max(min(run.values(key)[0], _MAX_DRAWN) for run in runs if key in run.series)
         if axes.dataLim.ymax > highest > 0:
             axes.set_ylim(0, highest)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +17,15 @@ from rwkvtrain.base.run_record import METRICS, Line, RunRecord
 from rwkvtrain.config import recipe_file
 from rwkvtrain.tools.report import naming
 
-MAX_RUNS = 20
-_MAX_LINE, _MAX_FILE = 1 << 16, 2 << 30
+_MAX_LINE, _MAX_FILE, _MAX_SAMPLES = 1 << 16, 2 << 30, 1 << 28
 _KEY = re.compile(
     r"""step | loss | lr | grad_norm | tokens_per_s | skipped
       | valid_(loss|bits_per_byte)(/.+)? | test_(loss|bits_per_byte)(_before)?""",
+    re.VERBOSE | re.DOTALL,
+)
+# Any other number is charted too: rewards, firing rates, and whatever a callback logs.
+_UNCHARTED = re.compile(
+    r"tokens | loss_scale | (data|compute|wait|launch)_s | old_.* | valid_(ppl|firing_rate/.*)",
     re.VERBOSE | re.DOTALL,
 )
 
@@ -32,6 +37,8 @@ class Run:
     settings: dict[str, str]
     model: str
     changes: str = ""  # `settings` are the latest, and these are what resumes changed
+    final_step: int | None = None  # that of its final model, if it has ended
+    samples: Path | None = None
 
     @property
     def steps(self) -> int:
@@ -46,14 +53,19 @@ class Run:
         """Those of a mixture, which are validated one by one."""
         return [key.partition("/")[2] for key in self.series if key.startswith("valid_loss/")]
 
+    @property
+    def further_keys(self) -> list[str]:
+        own = [key for key in self.series if not key.endswith("valid_step")]
+        return [key for key in own if not (_KEY.fullmatch(key) or key.startswith("test_"))]
+
     def values(self, key: str) -> np.ndarray:
         return self.series[key][:, 1] if key in self.series else np.empty(0)
 
 
 def read_all(names: Sequence[str]) -> list[Run]:
-    paths = list(dict.fromkeys(_metrics_file(Path(name).expanduser()) for name in names))
-    if len(paths) > MAX_RUNS:
-        raise UserError(f"{len(paths)} runs cannot be told apart. Name at most {MAX_RUNS}.")
+    paths = list(
+        dict.fromkeys(x for name in names for x in _metrics_files(Path(name).expanduser()))
+    )
     folders = [path.parent if path.name == METRICS else path for path in paths]
     root = os.path.commonpath([folder.parent for folder in folders])
     return [
@@ -67,17 +79,54 @@ def _read(name: str, metrics: Path) -> Run:
     series, settings = _read_series(metrics), _read_settings(run)
     recorded = provenance.read(run.path) if metrics == run.metrics else None
     changes = [f"after step {x.step}: {x}" for x in recorded.changes] if recorded else []
-    return Run(name, series, settings, naming.model_name(settings, run), "; ".join(changes))
+    final = provenance.read(run.final) if recorded else None
+    has_ended = final and (final.last_step or final.step) == series["step"][-1, 1]
+    return Run(
+        name,
+        series,
+        settings,
+        naming.model_name(settings, run),
+        "; ".join(changes),
+        final_step=final.step if final and has_ended else None,
+        samples=run.samples if metrics == run.metrics and run.samples.is_file() else None,
+    )
 
 
-def _metrics_file(path: Path) -> Path:
+def first_and_last_samples(run: Run) -> list[tuple[Line, Line]]:
+    """Each prompt's first answer, and that of the final model or else the latest."""
+    if not run.samples or run.samples.stat().st_size > _MAX_SAMPLES:
+        return []
+    by_prompt: dict[str, list[Line]] = defaultdict(list)
+    for line in filter(None, run_record.read_metrics(run.samples)):
+        if {"prompt", "output"} <= line.keys() and line["step"] <= (run.final_step or math.inf):
+            by_prompt[repr(line.get("messages") or line["prompt"])].append(line)
+    return [(lines[0], lines[-1]) for lines in by_prompt.values()]
+
+
+def _metrics_files(path: Path) -> list[Path]:
     run = RunRecord(path)
-    if path.is_dir() and path.absolute() == RunRecord(path.absolute().parent).final:
+    parent = RunRecord(path.absolute().parent)
+    if path.is_dir() and path.absolute() in (parent.final, parent.best):
         run = RunRecord.holding(path)
     for found in (path, run.metrics):
         if found.is_file():
-            return found.resolve()
-    raise UserError(f"{path} has no metrics.jsonl. Name the --proj_dir of a run.")
+            return [found.resolve()]
+    inside = sorted(path.rglob(METRICS), key=_numbers_by_value)
+    begun = [found for found in inside if any(run_record.read_metrics(found, _MAX_LINE))]
+    if not begun:
+        raise UserError(
+            f"{path} has no metrics.jsonl. Name a run's --proj_dir, or a folder of runs."
+        )
+    for found in inside:
+        if found not in begun:
+            console.warn(f"{found.parent} records no step yet, and is left out.")
+    return [found.resolve() for found in begun]
+
+
+def _numbers_by_value(path: Path) -> list[Any]:
+    """So that lr-0.003 comes before lr-0.01, and 3e-4 before 1e-3."""
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", str(path))
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _read_series(path: Path) -> dict[str, np.ndarray]:
@@ -104,6 +153,9 @@ def _points_of(line: Line) -> dict[str, tuple[float, float]]:
     """By key: (tokens so far, value)."""
     tokens = float(line["tokens"])
     known = [key for key in line if _KEY.fullmatch(key) and line[key] is not None]
+    known += [
+        k for k, x in line.items() if isinstance(x, int | float) and not _UNCHARTED.fullmatch(k)
+    ]
     found = {key: float(line[key]) for key in known}
     if "valid_loss" in line:
         is_finite = math.isfinite(found.get("valid_loss", math.nan))

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from html import escape
 
 from rwkvtrain.base import console
-from rwkvtrain.tools.report import charts, results
+from rwkvtrain.tools.report import charts, history, results
+from rwkvtrain.tools.report.groups import Group
 from rwkvtrain.tools.report.history import Run
+from rwkvtrain.tools.report.tables import MARK, Table
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c1e21; background: #fff;
@@ -19,16 +21,20 @@ th, td { padding: .3em 1.4em .3em 0; border-bottom: 1px solid #ddd; text-align: 
 th:first-child { white-space: nowrap }
 td { overflow-wrap: break-word; max-width: 28em }
 i { display: inline-block; width: .8em; height: .8em; margin-right: .4em; border-radius: 50% }
+.samples th, .samples td { white-space: pre-wrap; vertical-align: top; max-width: 28em }
 p { color: #555 } details { margin-top: 1.5em } summary { cursor: pointer; font-weight: 600 }
 """
 
 
-def render(runs: list[Run]) -> str:
+def render(groups: list[Group], table: Table) -> str:
+    runs = [run for group in groups for run in group.runs]
     title = escape(runs[0].name) if len(runs) == 1 else f"{len(runs)} runs"
-    names = [
-        f'<i style="background:{charts.colour(index)}"></i>{escape(run.name)}'
-        for index, run in enumerate(runs)
+    has_curves = len(groups) <= charts.MAX_CURVES
+    dots = [
+        f'<i style="background:{charts.colour(n)}"></i>' if has_curves else ""
+        for n in range(len(groups))
     ]
+    names = [dot + escape(run.name) for dot, x in zip(dots, groups, strict=True) for run in x.runs]
     overview = [(name, _overview(run)) for name, run in zip(names, runs, strict=True)]
     scores = [
         (name, _scores(comparison))
@@ -36,20 +42,29 @@ def render(runs: list[Run]) -> str:
         for comparison in results.comparisons(run)
     ]
     figures = "".join(
-        f"<figure><figcaption>{escape(caption)}</figcaption>{charts.svg(runs, key)}</figure>"
-        for key, caption in charts.titles(runs).items()
+        f"<figure><figcaption>{escape(caption)}</figcaption>{charts.svg(groups, key)}</figure>"
+        for key, caption in charts.titles(groups).items()
     )
+    if not has_curves:
+        figures += f"<p>More than {charts.MAX_CURVES} curves could not be told apart.</p>"
+    by_seed = ""
+    if len(groups) < len(runs):
+        heads, *rows = table.rows()
+        labelled = ((dot + escape(row[0]), row[1:]) for dot, row in zip(dots, rows, strict=True))
+        by_seed = "<h2>Mean ± standard deviation over seeds</h2>"
+        by_seed += _table([*map(escape, heads)], labelled) + "<h2>Each run</h2>"
     return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="generator" content="{charts.MARK}">
+<html lang="en"><meta charset="utf-8"><meta name="generator" content="{MARK}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title}</title><link rel="icon" href="data:,"><style>{_STYLE}</style>
 <h1>{title}</h1>
-{_by_run(overview)}
+{by_seed}{_by_run(overview)}
 {"<h2>Before and after training</h2>" + _by_run(scores) if scores else ""}
 <div class="charts">{figures}</div>
 <p>Curves of over {charts.MAX_POINTS} points show means of neighbouring steps. Losses and
 perplexities are per token, so they compare only between runs with the same tokenizer and data. Bits
 per byte compare across tokenizers.</p>
+{"".join(map(_samples, names, runs))}
 {_settings(runs, names)}
 </html>
 """
@@ -72,7 +87,7 @@ def _overview(run: Run) -> dict[str, str]:
 
 def _scores(comparison: results.Comparison) -> dict[str, str]:
     cells = {"Data": comparison.label}
-    for measure, title in results.MEASURES.items():
+    for measure, title in (results.MEASURES | results.PAIR_MEASURES).items():
         for moment in results.MOMENTS:
             value = comparison.scores.get((measure, moment))
             cells[f"{title} {moment}"] = _figure(value, ",.2f" if measure == "ppl" else ".4f")
@@ -95,6 +110,21 @@ def _best_validation(run: Run) -> str:
     if len(failed):
         parts.append(f"NaN at step {failed[-1]:,.0f}")
     return "; ".join(parts)
+
+
+def _samples(name: str, run: Run) -> str:
+    if not (found := history.first_and_last_samples(run)):
+        return ""
+    steps = (f"At step {line['step']:,}" for line in found[0])
+    rows = (
+        (
+            escape(str(last["prompt"])),
+            [str(x) for x in (first["output"], last["output"], last.get("reference", ""))],
+        )
+        for first, last in found
+    )
+    table = _table(["Prompt", *steps, "Reference"], rows)
+    return f'<details open class="samples"><summary>Answers of {name}</summary>{table}</details>'
 
 
 def _settings(runs: list[Run], names: list[str]) -> str:

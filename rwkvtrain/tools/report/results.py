@@ -8,8 +8,12 @@ import numpy as np
 from rwkvtrain.tools.report.history import Run
 
 MEASURES = {"loss": "Loss", "ppl": "Perplexity", "bits_per_byte": "Bits per byte"}
+PAIR_MEASURES = {"reward_accuracy": "Reward accuracy", "reward_margin": "Reward margin"}
+_RECORDED = ("loss", "bits_per_byte", *PAIR_MEASURES)
 MOMENTS = ("before", "after")
 _VALIDATIONS = ("valid_step", "failed_valid_step")
+
+Scores = dict[tuple[str, str], float]  # by measure and moment
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class Comparison:
 
     split: str  # valid or test
     source: str  # of a mixture; empty for the whole
-    scores: dict[tuple[str, str], float]  # by measure and moment
+    scores: Scores
 
     @property
     def label(self) -> str:
@@ -34,29 +38,43 @@ def comparisons(run: Run) -> list[Comparison]:
 def test_scores(run: Run) -> Comparison:
     scores = {
         (measure, moment): value
-        for measure in ("loss", "bits_per_byte")
+        for measure in _RECORDED
         for moment, ending in (("before", "_before"), ("after", ""))
         if (value := mean_of_last(run, f"test_{measure}{ending}")) is not None
     }
-    return Comparison("test", "", _with_perplexity(scores))
+    return Comparison("test", "", _with_perplexity(run, scores))
 
 
 def _validation(run: Run, source: str) -> Comparison:
-    """`after` is the latest validation, and so is missing if that one failed."""
-    validated = [run.series[key][-1, 0] for key in _VALIDATIONS if key in run.series]
+    """`after` is that of the final model, or the latest; and so is missing if that one failed."""
+    each = [row for key in _VALIDATIONS for row in run.series.get(key, ())]
+    validated = [tokens for tokens, step in each if step <= (run.final_step or math.inf)]
     scores = {}
-    for measure in ("loss", "bits_per_byte"):
+    for measure in _RECORDED:
         for tokens, value in run.series.get(key_of(f"valid_{measure}", source), ()):
             if tokens in (0, max(validated, default=0)):
                 scores[measure, "after" if tokens else "before"] = float(value)
-    return Comparison("valid", source, _with_perplexity(scores))
+    return Comparison("valid", source, _with_perplexity(run, scores))
 
 
 def key_of(name: str, source: str) -> str:
     return f"{name}/{source}" if source else name
 
 
-def _with_perplexity(scores: dict[tuple[str, str], float]) -> dict[tuple[str, str], float]:
+def final_score(split: str, measure: str, run: Run) -> float | None:
+    found = test_scores(run) if split == "test" else _validation(run, "")
+    return found.scores.get((measure, "after"))
+
+
+def measures_of(run: Run) -> dict[str, str]:
+    """By key, their titles. The loss of a pair is none per token, so it has no perplexity."""
+    has_pairs = any(key.endswith("reward_margin") for key in run.series)
+    return {"loss": MEASURES["loss"]} | PAIR_MEASURES if has_pairs else MEASURES
+
+
+def _with_perplexity(run: Run, scores: Scores) -> Scores:
+    if "ppl" not in measures_of(run):
+        return scores
     losses = {moment: scores.get(("loss", moment), math.inf) for moment in MOMENTS}
     return scores | {("ppl", when): math.exp(loss) for when, loss in losses.items() if loss < 700}
 

@@ -33,7 +33,7 @@ def _row(run: Run) -> dict[str, object]:
     row["tokens_per_s"], row["seconds_in_steps"] = results.speed(run)
     row["skipped_steps"] = int(results.mean_of_last(run, "skipped") or 0)
     for found in results.comparisons(run):
-        for measure in results.MEASURES:
+        for measure in results.measures_of(run):
             for moment in results.MOMENTS:
                 name = results.key_of(f"{found.split}_{measure}_{moment}", found.source)
                 row[name] = found.scores.get((measure, moment))

@@ -1,0 +1,54 @@
+"""--sample_file: the model's greedy answers at each validation."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+from rwkvtrain.base import console
+from rwkvtrain.base.errors import UserError
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.readers import prompts
+from rwkvtrain.data.readers.prompts import Prompt
+from rwkvtrain.engine.base import Engine
+from rwkvtrain.inference import answering, batched
+from rwkvtrain.training.checkpoint import Progress
+
+MAX_PROMPTS = 1000
+_SHOWN = 3
+
+
+def read(settings: Settings) -> list[Prompt]:
+    if not (name := settings.sample_file):
+        return []
+    found = list(
+        itertools.islice(prompts.read(name, settings.data, "sample_file"), MAX_PROMPTS + 1)
+    )
+    if len(found) > MAX_PROMPTS:
+        raise UserError(
+            f"--sample_file {name} has over {MAX_PROMPTS:,} prompts, and all are answered at each "
+            "validation. Keep a few; `rwkvtrain generate --prompts_file` takes any number."
+        )
+    return found
+
+
+class Samples:
+    def __init__(self, asked: Sequence[Prompt], engine: Engine, settings: Settings) -> None:
+        self._asked, self._engine, self._batch_size = asked, engine, settings.batch_size
+        self._greedy = Settings(temperature=0, max_new_tokens=settings.max_new_tokens)
+        self._requests = answering.requests_for(engine.objective.model, asked, self._greedy)
+
+    def write(self, progress: Progress, path: Path) -> None:
+        """Every process answers them all, as ZeRO-3 needs, and rank 0 writes."""
+        model = self._engine.objective.model
+        texts = self._engine.infer(
+            lambda: batched.answer(model, self._requests, self._greedy, self._batch_size)
+        )
+        if self._engine.world.rank:
+            return
+        where = {"step": progress.step, "tokens": progress.tokens}
+        records = [where | x.record(text) for x, text in zip(self._asked, texts, strict=True)]
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            answering.write(records, file)
+        for record in records[:_SHOWN]:
+            prompt, output = (answering.shortened(str(record[x])) for x in ("prompt", "output"))
+            console.say(f"  {prompt} -> {output}")
