@@ -117,7 +117,7 @@ def desk(tmp_path, text_file, monkeypatch):
         torch.save(live_model(family).state_dict(), tmp_path / f"{name}.pth")
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks/lambada.yaml").write_text(json.dumps(LOCAL_LAMBADA))
-    with_heads(tmp_path / "rwkv7-world.pth", heads=1)
+    with_heads(tmp_path / "rwkv7-g1.pth", heads=1)
     return tmp_path
 
 

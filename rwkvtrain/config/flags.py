@@ -95,6 +95,7 @@ def _outdated_by(layer: Typed, earlier: Typed) -> set[str]:
         and layer["objective"][0] != earlier["objective"][0]
     ):
         names |= {"preference_beta", "simpo_margin", "nll_weight", "logit_penalty"}
+        names |= {"lr_init", "lr_final", "dropout"}  # no objective's suit another
     if "lr_init" in layer and {"lr_init", "lr_final"} <= {*earlier}:
         first, last = (convert(name, *earlier[name]) for name in ("lr_init", "lr_final"))
         names |= {"lr_final"} if last == default_lr_final(first) else set()

@@ -63,6 +63,7 @@ def check_output(settings: Settings, sources: Iterable[str]) -> None:
 @contextmanager
 def new_output(name: str) -> Iterator[TextIO]:
     if (target := Path(name).expanduser()).is_file():
+        target = target.resolve()  # a link stays, and leads to the new file
         console.say(f"The earlier {target} is kept as {files.set_aside(target).name}")
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("w", encoding="utf-8", errors="backslashreplace") as file:

@@ -10,13 +10,17 @@ from torch import Tensor
 
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import RunError, UserError
+from rwkvtrain.base.provenance import Provenance
 from rwkvtrain.config.objectives import with_objective_defaults
+from rwkvtrain.config.sections import DENSE, NF4
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.rows import Row, pair_sets_in
+from rwkvtrain.data.tokenization import added_tokens
 from rwkvtrain.engine.rendezvous import Rendezvous
 from rwkvtrain.inference import model_loading, perplexity, reference_logps, scoring
 from rwkvtrain.inference.perplexity import EvalText
+from rwkvtrain.models import new_rows, quantization
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.weights import StoredModel
@@ -62,14 +66,10 @@ def score_reference(
     rendezvous: Rendezvous,
 ) -> None:
     """Leave its log-probabilities with the pairs."""
-    if reference.tokenizer and reference.tokenizer.fingerprint != text.tokenizer.fingerprint:
-        console.warn(f"The reference, {reference.name}, was trained with another tokenizer.")
-    for subset in text.subsets:
-        loading.check_ids(subset.corpus, text.tokenizer, reference.spec.vocab_size, "The data")
     console.say(f"Reference: {reference.name}")
-    quant = settings.quant or (stored.adapter.quant if stored.adapter else None)
-    opening = settings.with_choices(quant=quant)
-    model = model_loading.open_stored(reference, opening, device, lambda: text.windows)
+    model = _opened_as_for_training(reference, stored, settings, device, text)
+    for subset in text.subsets:
+        loading.check_ids(subset.corpus, text.tokenizer, model.spec.vocab_size, "The data")
     size = batching.agreed_for_scoring(model, settings, device, rendezvous, "reference batch")
     model.cast(device, hardware.DTYPES[settings.precision]).eval()
     objective, sets = Dpo(model, settings.optimizing), pair_sets_in(text.windows)
@@ -85,6 +85,29 @@ def score_reference(
     reference_logps.attach(sets, {})
     for _ in reference_logps.fill(sets, logps_of, all_reduce_sum, size, rendezvous.world, packer):
         pass
+
+
+def _opened_as_for_training(
+    reference: StoredModel,
+    stored: StoredModel,
+    settings: Settings,
+    device: torch.device,
+    text: EvalText,
+) -> Model:
+    """A run merges its base's adapters, adds its new tokens, and only then quantises."""
+    run, tokenizer = stored.provenance or Provenance(), reference.tokenizer
+    dense = settings.with_choices(quant=DENSE)
+    model = model_loading.open_stored(
+        reference, dense, device, lambda: text.windows, keep_adapter=run.from_adapter
+    )
+    if tokenizer and tokenizer.fingerprint != text.tokenizer.fingerprint:
+        if name := run.settings.get("add_tokens"):
+            new_rows.add(model, added_tokens.extend(tokenizer, name).pieces)
+        else:
+            console.warn(f"The reference, {reference.name}, was trained with another tokenizer.")
+    if (settings.quant or (stored.adapter and stored.adapter.quant)) == NF4:
+        quantization.quantize(model, device)
+    return model
 
 
 @torch.no_grad()

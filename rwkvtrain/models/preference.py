@@ -26,7 +26,10 @@ _CERTAIN = -1e-12  # a mean log-probability of exactly 0 would have infinite odd
 class PreferenceObjective(Objective):
     """The mean over a step's pairs, plus `nll_weight` times its chosen answers' loss per token."""
 
-    sum_names = ("loss", "reward_accuracy", "reward_margin", "chosen_logp", "rejected_logp")
+    sum_names = (
+        *("loss", "reward_accuracy", "reward_margin", "chosen_reward"),
+        *("chosen_logp", "rejected_logp"),
+    )
 
     def __init__(self, model: Model, config: ObjectiveConfig) -> None:
         super().__init__(model)
@@ -50,7 +53,8 @@ class PreferenceObjective(Objective):
         # The engine divides by the step's pairs. This makes that a division by its chosen tokens.
         losses = losses - self.nll_weight * batch.pairs_per_chosen_token * logps[:, 0]
         margins = _difference(rewards)
-        per_pair = torch.stack([losses, (margins > 0).to(losses), margins, *logps.unbind(1)])
+        is_right = (margins > 0).to(losses)
+        per_pair = torch.stack([losses, is_right, margins, rewards[:, 0], *logps.unbind(1)])
         sums = torch.where(is_pair, per_pair, 0).sum(1)
         return Loss(sums[0].float(), sums.detach())
 

@@ -289,9 +289,12 @@ class CheckpointWriter:
 
 def _publish(draft: Path, target: Path) -> None:
     """A folder that is there already may hold a user's files, or be an adapter's base."""
-    if target.exists() and _same_weights(draft, target):  # a finished command was repeated
+    if target.exists() and _same_weights(draft, target):  # only its scores may be new
         for path in list(draft.iterdir()):
-            if path.name in (MODEL, PROVENANCE) or not (target / path.name).exists():
+            if (
+                path.name in (MODEL, PROVENANCE, STATE, checksums.NAME)
+                or not (target / path.name).exists()
+            ):
                 shutil.move(path, target / path.name)
         return
     if os.path.lexists(target):

@@ -47,6 +47,7 @@ class Reporter(ExitStack):
         self._unlogged: dict[str, float] = defaultdict(float)
         self._whole: dict[str, float] = defaultdict(float)
         self._printed = -math.inf
+        self._unrecorded: Line | None = None  # the latest step's, between two of --log_every
         self._step_ends: deque[float] = deque(maxlen=200)
         if not self._active:
             return
@@ -103,6 +104,7 @@ class Reporter(ExitStack):
         parts = [*_PARTS, "launch"] if "launch" in unlogged else _PARTS
         record |= {f"{part}_s": round(unlogged[part] / unlogged["steps"], 5) for part in parts}
         line = self.line(record | ({"loss_scale": scale.scale} if scale else {}))
+        self._unrecorded = None if due else line
         if due:
             self._record(line)
             unlogged.clear()
@@ -157,6 +159,12 @@ class Reporter(ExitStack):
         if self._whole["launch"] > HOST_BOUND * self._whole["compute"]:
             split += "; Python set the pace, not the GPU"
         return f" at {self._whole['tokens'] / seconds:,.0f} tokens/s ({split})"
+
+    def end_steps(self) -> None:
+        """A run that finishes early still records its last step."""
+        if self._unrecorded:
+            self._record(self._unrecorded)
+        self.end_bar()
 
     def end_bar(self) -> None:
         if self._bar is not None:

@@ -139,6 +139,7 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
         resumed_at = resume.start_of_schedule(settings, start, processes, sizes.data)
     forecast = Forecast(dataclasses.replace(costs, settings=settings), sizes.data, resumed_at)
     if start:
+        resume.check_best_is_kept(forecast.schedule, start, sizes.data)
         resume.review_changes(forecast.schedule, start, processes)
     limits.check_batch(forecast)
     return Resolved(forecast, engine, asked, sample_prompts)

@@ -36,7 +36,7 @@ _REPORTED = [name for name, flag in FLAGS.items() if flag.on_resume is OnResume.
 _UPDATE_FLAG_GROUPS = ("optimizer", "adapter")
 _TRAINING_FLAG_GROUPS = (*_UPDATE_FLAG_GROUPS, "length", "batch", "packing", "device", "engine")
 _LR_FLAGS = ("lr_init", "lr_final", "lr_schedule", "warmup_steps", "warmup_tokens")
-_SCORING_FLAGS = ("valid_file", "test_file", "eval_windows")
+_SCORING_FLAGS = ("valid_file", "test_file", "eval_windows", "patience", "sample_file")
 _NOTABLE_LIFT = 1.5  # of the learning rate, from one step to the next
 
 
@@ -222,9 +222,26 @@ def start_of_schedule(
 
 def _has_run_out_of_patience(settings: Settings, start: Checkpoint, data: DataSize) -> bool:
     """Other validation data starts the count afresh."""
+    return _validates_alike(settings, start, data) and start.progress.is_out_of(settings.patience)
+
+
+def _validates_alike(settings: Settings, start: Checkpoint, data: DataSize) -> bool:
     scored_on = data.valid_fingerprint, settings.eval_windows
-    is_comparable = settings.data_tokens or scored_on == start.provenance.scored_on("valid")
-    return bool(is_comparable) and start.progress.is_out_of(settings.patience)
+    return bool(settings.data_tokens) or scored_on == start.provenance.scored_on("valid")
+
+
+def check_best_is_kept(schedule: Schedule, start: Checkpoint, data: DataSize) -> None:
+    settings, progress = schedule.settings, start.progress
+    ended_on_its_best = settings.patience and progress.best_step not in (None, progress.step)
+    if (
+        ended_on_its_best
+        and schedule.steps == progress.step
+        and not _validates_alike(settings, start, data)
+    ):
+        raise UserError(
+            f"--patience made step {progress.best_step} this run's result, by other validation "
+            "data, and no step is left to take. To score it on new data, use `rwkvtrain evaluate`."
+        )
 
 
 def review_changes(schedule: Schedule, start: Checkpoint, processes: int) -> None:
@@ -310,7 +327,7 @@ def carried_over(
             change for change in changes if FLAGS[change.name].group in _TRAINING_FLAG_GROUPS
         ]
     else:
-        now.settings = _as_trained(now.settings, recipe_file.as_record(start.settings))
+        now.settings = as_trained(now.settings, recipe_file.as_record(start.settings))
     now.keep_comparable_scores(earlier)
     if now.scored_on("valid") != earlier.scored_on("valid"):
         console.say("Changed on resume: the validation data, so the best score starts afresh")
@@ -324,7 +341,7 @@ def carried_over(
     return progress, now
 
 
-def _as_trained(now: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+def as_trained(now: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     """A launch that takes no step decides only what is scored, and where things are."""
     chosen = {
         name: saved if flag.group in _TRAINING_FLAG_GROUPS else now for name, flag in FLAGS.items()

@@ -19,6 +19,7 @@ from rwkvtrain.base.provenance import Provenance
 from rwkvtrain.base.run_record import MODEL, PROVENANCE, STATE, Line, RunRecord
 from rwkvtrain.config import recipe_file
 from rwkvtrain.config.settings import LATEST, Settings
+from rwkvtrain.inference import reference_logps
 from rwkvtrain.training.checkpoint import Checkpoint
 
 _HEARTBEATS_OF_A_LIVE_RUN = 4
@@ -259,6 +260,10 @@ def _refuse_final_model(folder: Path, run: RunRecord) -> None:
 
 
 def _named_checkpoint(folder: Path) -> Checkpoint:
+    if (folder / reference_logps.NAME).exists() and not (folder / STATE).exists():
+        raise UserError(
+            f"{folder} stopped before its first step. Repeat the command that began it."
+        )
     if not (folder / STATE).exists() and not (folder / checksums.NAME).exists():
         raise UserError(
             f"--resume {folder} is no checkpoint, nor a run that has one. To start a new run from "

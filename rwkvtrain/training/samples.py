@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.run_record import RunRecord
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.readers import prompts
 from rwkvtrain.data.readers.prompts import Prompt
@@ -20,6 +21,8 @@ _SHOWN = 3
 def read(settings: Settings) -> list[Prompt]:
     if not (name := settings.sample_file):
         return []
+    if Path(name).expanduser().resolve() == RunRecord(Path(settings.proj_dir)).samples.resolve():
+        raise UserError(f"--sample_file {name} is where the run writes its answers. Rename it.")
     found = list(
         itertools.islice(prompts.read(name, settings.data, "sample_file"), MAX_PROMPTS + 1)
     )

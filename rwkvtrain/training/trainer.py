@@ -22,6 +22,7 @@ from rwkvtrain.inference import firing_rates, scoring
 from rwkvtrain.inference.firing_rates import SpikeCounter
 from rwkvtrain.inference.scoring import Score, score_shard
 from rwkvtrain.models.batch import Batch
+from rwkvtrain.training import resume
 from rwkvtrain.training.callbacks import Callbacks
 from rwkvtrain.training.checkpoint import Checkpoint, Progress
 from rwkvtrain.training.metrics import Reporter
@@ -93,12 +94,17 @@ class Trainer:
             if self._is_over():
                 progress.valid_loss = None  # an earlier score says nothing of the end
             is_finite = math.isfinite(result.loss)
-            is_best = is_finite and (self._is_over() or self._due_validation()) and self._evaluate()
+            is_evaluated = is_finite and (self._is_over() or self._due_validation())
+            is_best = is_evaluated and self._evaluate()
             is_over = self._is_over()
             reasons = [vote for vote in result.stop_votes if vote != _TIMER]  # that one only saves
             is_wanted = result.stop_votes or is_best or callbacks.failure or self._due_save()
             if is_over or (is_finite and is_wanted):
                 self._save(run_goes_on=not (is_over or reasons or callbacks.failure))
+                self._tell_of_the_save()
+            if self._is_over() and not (is_over or is_evaluated):  # `on_save` has asked to stop
+                self._evaluate()
+                self._save(run_goes_on=False)
             self._raise_if_a_callback_failed()
             is_over = self._is_over()
             if reasons and not is_over:
@@ -136,7 +142,7 @@ class Trainer:
 
     def _finish(self) -> Result:
         progress, valid = self.progress, self.data.valid
-        self.reporter.end_bar()
+        self.reporter.end_steps()
         if progress.step < self.schedule.steps:
             why = f"no new best in {console.count(progress.since_best, 'validation')}"
             why = "a callback asked for it" if self.callbacks.asked_to_stop else why
@@ -174,6 +180,7 @@ class Trainer:
         self.engine.load_weights(best.weights(self.engine.views))
         provenance.last_step, provenance.step = progress.step, best.progress.step
         provenance.changes = [x for x in provenance.changes if x.step < provenance.step]
+        provenance.settings = resume.as_trained(provenance.settings, best.provenance.settings)
         provenance.after = run_record.scores_in(best.provenance.after, "valid")
         progress.valid_loss = progress.best_valid_loss
         console.say(f"The final model is the best one, of step {best.progress.step}")
@@ -356,6 +363,9 @@ class Trainer:
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
         self._pruning_due = True
         self._link_best()
+
+    def _tell_of_the_save(self) -> None:
+        target = self.folder.checkpoint(self.progress.step)
         if "on_save" in self.callbacks.hooks_in_use:
             self.saver.wait()  # it may want to read the checkpoint
             self.callbacks.call("on_save", self.reporter.line(self.provenance.after), target)

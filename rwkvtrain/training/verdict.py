@@ -5,6 +5,7 @@ import statistics
 
 from rwkvtrain.base import console
 from rwkvtrain.base.run_record import Line
+from rwkvtrain.config.settings import Settings
 from rwkvtrain.inference.scoring import perplexity
 from rwkvtrain.models.families import family_of
 from rwkvtrain.planning.forecast import Forecast
@@ -12,6 +13,7 @@ from rwkvtrain.training.checkpoint import Progress
 from rwkvtrain.training.run_folder import RunFolder
 from rwkvtrain.training.trainer import Result
 
+_STEPS = 10  # that a mean over training pairs takes
 _CLEARLY = 0.02  # of the best loss
 _MUCH_LESS_LIKELY = 1.25  # times the negative log-probability at the start
 
@@ -23,31 +25,41 @@ def announce(result: Result, progress: Progress, forecast: Forecast, folder: Run
     if forecast.settings.reads_pairs:
         kept = progress.best_step if forecast.settings.patience else None
         lines = [line for line in result.history if line["step"] <= (kept or progress.step)]
-        _compare_preferences(lines, forecast)
+        _compare_preferences(lines, forecast.settings)
 
 
-def _compare_preferences(lines: list[Line], forecast: Forecast) -> None:
-    """On held-out pairs, or else on those of the first and the last steps."""
-    if accuracy := _first_and_last(lines, "valid_reward_accuracy"):
-        before = "" if forecast.settings.needs_reference else f"{accuracy[0]:.1%} before, "
-        console.say(f"Validation reward accuracy: {before}{accuracy[1]:.1%} after; chance is 50%")
-    chosen = _first_and_last(lines, "valid_chosen_logp") or _first_and_last(
-        lines, "chosen_logp", 10
-    )
-    if chosen and chosen[1] < min(_MUCH_LESS_LIKELY * chosen[0], chosen[0] - 1):
+def _compare_preferences(lines: list[Line], settings: Settings) -> None:
+    if accuracies := _values(lines, "valid_reward_accuracy"):
+        before = "" if settings.needs_reference else f"{accuracies[0]:.1%} before, "
+        console.say(
+            f"Validation reward accuracy: {before}{accuracies[-1]:.1%} after; chance is 50%"
+        )
+    chosen = _chosen_before_and_after(lines, settings)
+    if chosen and chosen[1] < _MUCH_LESS_LIKELY * chosen[0] < 0:
         console.warn(
-            f"The chosen answers became much less likely: their mean log-probability fell from "
-            f"{chosen[0]:.1f} to {chosen[1]:.1f}. The model may now write worse answers than "
-            f"either. Try --nll_weight 1, or --lr_init {forecast.settings.lr_init / 5:.2g}."
+            f"The chosen answers became much less likely: their log-probability fell from "
+            f"{chosen[0]:.3g} to {chosen[1]:.3g}. The model may now write worse answers than "
+            f"either. Try --nll_weight 1, or --lr_init {settings.lr_init / 5:.2g}."
         )
 
 
-def _first_and_last(lines: list[Line], key: str, at_most: int = 1) -> tuple[float, float] | None:
-    """Each as a mean over `at_most` lines."""
-    values = [line[key] for line in lines if line.get(key) is not None]
-    if not (count := min(at_most, len(values) // 2)):
-        return None
-    return statistics.fmean(values[:count]), statistics.fmean(values[-count:])
+def _chosen_before_and_after(lines: list[Line], settings: Settings) -> tuple[float, float] | None:
+    """On the same answers where possible, since their lengths alone differ by far more."""
+    tested = _values(lines, "test_chosen_logp_before") + _values(lines, "test_chosen_logp")
+    for held_out in (_values(lines, "valid_chosen_logp"), tested):
+        if len(held_out) > 1:
+            return held_out[0], held_out[-1]
+    rewards = [x / (settings.preference_beta or 1) for x in _values(lines, "chosen_reward")]
+    if settings.needs_reference and rewards:  # which are L - L_ref
+        after = statistics.fmean(_values(lines, "chosen_logp")[-_STEPS:])
+        return after - statistics.fmean(rewards[-_STEPS:]), after
+    if len(rewards) >= 2 * _STEPS:  # which are per token
+        return statistics.fmean(rewards[:_STEPS]), statistics.fmean(rewards[-_STEPS:])
+    return None
+
+
+def _values(lines: list[Line], key: str) -> list[float]:
+    return [line[key] for line in lines if line.get(key) is not None]
 
 
 def _compare_tests(result: Result, forecast: Forecast, may_warn: bool) -> None:

@@ -38,7 +38,7 @@ def scaled_down(recipe, folder, text_file):
     if "chat" in recipe:
         answers = {"chosen": "Yes.", "rejected": "No."} if "dpo" in recipe else {"response": "Yes."}
         rows = (json.dumps({"prompt": f"{n}?"} | answers) for n in range(200))
-        (chat := folder / "chat.jsonl").write_text("\n".join(rows))
+        (chat := folder / f"{recipe}.jsonl").write_text("\n".join(rows))
         found["data_file"] = chat
     if settings.load_model:
         return found | {"load_model": stand_in(settings.load_model, folder), "tokenizer": "bytes"}

@@ -57,12 +57,15 @@ def test_seeds_are_one_curve_and_the_swept_number_gets_a_chart(study, tmp_path):
 
 def test_real_runs_are_grouped_unless_more_than_the_seed_differs(tmp_path, text_file):
     flags = {"valid_fraction": 0.01, "max_steps": 2}
+    text_file = shutil.copy(text_file, tmp_path / "text.txt")
     losses = [train(tmp_path / f"s{n}", text_file, **flags, seed=n).valid_loss for n in (1, 2)]
     train(tmp_path / "wider", text_file, **flags, seed=3, n_embd=32)
     train(tmp_path / "unfinished", text_file, **flags, seed=4, time_limit=0.001)
+    text_file.write_text("Other text under the same name. " * 99)
+    train(tmp_path / "text changed", text_file, **flags, seed=5)
     shutil.copytree(tmp_path / "s1", tmp_path / "the same seed")
     first, *others = rwkvtrain.report.run(runs=tmp_path, output=tmp_path / "a.md")["rows"]
-    assert (first["runs"], len(others)) == (["s1", "s2"], 3)
+    assert (first["runs"], len(others)) == (["s1", "s2"], 4)
     assert first["Valid. loss"] == {
         "mean": statistics.mean(losses),
         "deviation": statistics.stdev(losses),

@@ -100,6 +100,13 @@ def test_a_worse_last_model_is_named_with_a_command_that_works(tmp_path, overfit
     assert command(capsys, *warning.partition("rwkvtrain ")[2].split())[0] == 0
     assert_ends_on_its_best(run)
     assert (run / "old-final/model.json").is_file()
+    worker.run(proj_dir=run, resume=True)
+    assert_ends_on_its_best(run)
+    other = ["--valid_file", overfitting["data_file"]]
+    assert "rwkvtrain evaluate" in refused(capsys, "finetune", "--resume", run, *other)
+
+    worker.run(proj_dir=run, resume=True, patience=99, max_steps=44, lr_init=0.5)
+    assert json.loads((run / "final/provenance.json").read_text())["settings"]["lr_init"] == 0.02
 
 
 def test_best_opens_anywhere_and_an_adapter_keeps_its_base(tmp_path, text_file, capsys):

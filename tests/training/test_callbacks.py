@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import rwkvtrain
+from rwkvtrain.base import checksums
+from rwkvtrain.training.checkpoint import Checkpoint
 from tests import served, worker
 from tests.data.readers.test_shapes import jsonl
 from tests.runs import TINY, curve, final_weights, launch_many, metrics
@@ -37,7 +39,7 @@ class Watcher:
     def on_evaluate(self, event):
         asked = ["The", [{"role": "user", "content": "Why?"}]]
         self.texts[event.step] = event.generate(asked, max_new_tokens=6, temperature=0)
-        event.log(valid_mine=event.record["valid_loss"] + 1)
+        event.log(valid_mine=event.record["valid_loss"] + 1, test_mine=2)
 
     def on_save(self, event):
         self.saved.append(json.loads((event.path / "model.json").read_text())["step"] - event.step)
@@ -68,7 +70,7 @@ def test_they_see_log_and_generate_without_changing_a_bit(tmp_path, flags, capsy
     worker.run(proj_dir=run, resume=True)
     assert len(curve(run, "valid_loss")) == len(curve(run, "valid_mine")) == 4
     rwkvtrain.report.run(runs=run, output=tmp_path / "a.html")
-    assert {"doubled", "valid_mine"} <= {*Page(tmp_path / "a.html").text.split()}
+    assert {"doubled", "valid_mine", "test_mine"} <= {*Page(tmp_path / "a.html").text.split()}
 
 
 def test_their_numbers_reach_wandb(tmp_path, flags, monkeypatch):
@@ -84,7 +86,11 @@ def test_their_numbers_reach_wandb(tmp_path, flags, monkeypatch):
 @pytest.mark.parametrize(("hook", "step"), [("on_step", 1), ("on_evaluate", 2), ("on_save", 3)])
 def test_stop_finishes_the_run_and_an_error_loses_nothing(tmp_path, flags, text_file, hook, step):
     flags |= {"test_file": jsonl(tmp_path, {"text": "The end of it"})}
-    stopped = worker.run(**flags, proj_dir=tmp_path / "stopped", callback=(hook, step, "stop"))
+    early = {"log_every": 9, "patience": 9, "keep_last": 1, "callback": (hook, step, "stop")}
+    stopped = worker.run(**flags, **early, proj_dir=tmp_path / "stopped")
+    assert [line["step"] for line in metrics(stopped.proj_dir)] == [step]
+    assert Checkpoint.read(stopped.best).progress.best_step == step
+    assert checksums.find_damage(stopped.best) is None
     assert (stopped.steps, stopped.final.is_dir()) == (step, True)
     assert stopped.history[-1]["test_loss"] == stopped.test_loss
     assert metrics(stopped.proj_dir, "valid_loss")[-1]["step"] == step

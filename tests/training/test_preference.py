@@ -148,6 +148,26 @@ def test_another_model_does_not_take_over_a_stopped_runs_reference(tmp_path, fla
     assert metrics(tmp_path / "run", "valid_loss")[0]["valid_reward_margin"] == 0
 
 
+@pytest.mark.parametrize("first", [{}, {"quant": "nf4"}], ids=str)
+def test_evaluate_rebuilds_the_reference_that_a_second_stage_had(tmp_path, flags, first):
+    served.write_tokenizer(tmp_path / "llama")
+    served.write_model(tmp_path / "llama")
+    (tmp_path / "tokens.txt").write_text("yes yes\n")
+    flags |= {"load_model": tmp_path / "llama", "lora_rank": 2, "max_steps": 2, "ctx_len": 64}
+    chat = worker.run(**flags | first | {"objective": None}, proj_dir=tmp_path / "chat")
+    second = {"add_tokens": tmp_path / "tokens.txt"} if first else {"quant": "nf4"}
+    run = worker.run(**flags | second | {"load_model": chat.final}, proj_dir=tmp_path / "dpo")
+    scored = rwkvtrain.evaluate.run(config=run.proj_dir / "config.yaml", load_model=run.final)
+    expected = curve(run.proj_dir, "valid_reward_margin")[-1]
+    assert scored["reward_margin"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_chat_runs_recipe_does_not_pass_its_rate_on(tmp_path, flags):
+    chat = worker.run(**flags | {"objective": None, "max_steps": 1}, proj_dir=tmp_path / "chat")
+    worker.run(config=chat.proj_dir / "config.yaml", objective="dpo", proj_dir=tmp_path / "dpo")
+    assert curve(tmp_path / "dpo", "lr") == [1e-6]
+
+
 def test_a_mixture_of_pairs_is_validated_by_source(tmp_path, flags):
     files = [flags["data_file"], write_pairs(tmp_path / "more.jsonl", 20, seed=1)]
     worker.run(**flags | {"data_file": files}, data_weights=[1, 1], proj_dir=tmp_path / "run")
@@ -163,6 +183,9 @@ def test_it_warns_if_the_chosen_answers_become_much_less_likely(
         **flags | {"objective": None, "max_steps": 30, "lr_init": 0.03}, proj_dir=tmp_path / "sft"
     )
     worker.run(**flags | {"load_model": known.final, "lr_init": lr_init}, proj_dir=tmp_path / "dpo")
+    assert ("much less likely" in capsys.readouterr().err) == warns
+    flags |= {"load_model": known.final, "lr_init": lr_init, "valid_fraction": None}
+    worker.run(**flags, proj_dir=tmp_path / "unvalidated")
     assert ("much less likely" in capsys.readouterr().err) == warns
 
 

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.readers import messages
-from rwkvtrain.data.readers.messages import Conversation, Message
+from rwkvtrain.data.readers.messages import Conversation, ConversationBuilder, Message
 from rwkvtrain.data.readers.read_warnings import DroppedPair, ReadWarnings
 from rwkvtrain.data.readers.shapes import Fields, RecordParser, is_turns
 
@@ -22,6 +23,7 @@ _SPELLINGS = {side: (side, f"{side}_response") for side in SIDES}
 _QUESTIONS = ("prompt", "instruction", "question", "query", "input")
 _TURNS = ("conversations", "conversation", "messages")
 _TRANSCRIPT_ROLE = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
+_TURNS_AS_JSON = re.compile(r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:')
 _RECORDS_WITHOUT_A_PAIR = 100  # at the start of a file, after which it is refused
 
 
@@ -59,25 +61,46 @@ class PairParser(RecordParser):
             yield pair
 
     def _pair(self, record: dict[str, Any], where: str) -> Pair | None:
-        fields = Fields({name: x for name, x in record.items() if not messages.is_missing(x)})
-        answers = [_first_of(fields, _SPELLINGS[side]) for side in SIDES]
-        if any(answer in (None, "", []) for answer in answers):
+        fields = Fields({name: _decoded(x, where) for name, x in record.items() if _is_filled(x)})
+        turns_field, turns = _first_of(fields, _TURNS)
+        turns = messages.structure_of(turns or [], where)
+        question_field, question = _first_of(fields, _QUESTIONS)
+        answers = [_first_of(fields, _SPELLINGS[side])[1] for side in SIDES]
+        if is_turns(turns) and _roles_in(turns, where)[-1] == "assistant":  # it is one of the two
+            turns, answers[0] = turns[:-1], answers[0] or turns[-1]
+        if answers[0] is None:
+            answers[0] = fields.take("response")
+        if None in answers:
             return self._drop("one side", where)
-        question, answers = _question_and_answers(fields, answers)
-        if not question and not any(name.strip().lower() in _QUESTIONS for name in record):
-            question, answers = _shared_words_as_prompt(answers)
-        context = fields.untaken | question
+
+        asked = {question_field: _transcript(question) or question} if question is not None else {}
+        transcripts = [*map(_transcript, answers)]
+        answers = transcripts if all(len(own) > 1 for own in transcripts) else answers
+        if all(is_turns(answer) and "user" in _roles_in(answer, where) for answer in answers):
+            asked = asked if is_turns(question) else {}
+        elif turns:
+            asked = {turns_field: turns}
+        elif not asked and not _has_room_for_a_prompt(record, fields):
+            asked, answers = _shared_words_as_prompt(answers)
+        if _transcript(question):  # its last space has gone to the answers
+            answers = [answer.lstrip() if isinstance(answer, str) else answer for answer in answers]
+        context = fields.untaken | asked
 
         def side(parser: RecordParser, answer: Any) -> tuple[Conversation, Fields]:
             own = Fields(context | {"chosen": answer})
-            shape = (*question,) if {*question} & {*_TURNS} else (*question, "chosen")
+            shape = (turns_field,) if turns_field in asked else (*asked, "chosen")
             return parser.conversation(shape, [own.take(name) for name in shape], own, where), own
 
-        if not question and not all(map(is_turns, answers)):
-            return self._drop("no prompt", where)
         chosen, left_over = side(self, answers[0])
         rejected, _ = side(RecordParser(None, ReadWarnings()), answers[1])  # said once is enough
-        self.note_unused({name: x for name, x in left_over.untaken.items() if x not in answers})
+        said = "".join(turn["content"] for turn in chosen.messages)
+        if (
+            isinstance(question, str)
+            and question_field not in asked
+            and question.strip() not in said
+        ):
+            self.note_unused({question_field: question})
+        self.note_unused(left_over.untaken)
         return self._scored_after_shared_start(chosen, rejected)
 
     def _scored_after_shared_start(
@@ -91,6 +114,8 @@ class PairParser(RecordParser):
         sides = [replace(x, unscored=x.unscored | {*range(shared)}) for x in (chosen, rejected)]
         if not all(side.answers() for side in sides):
             return self._drop("one side", chosen.where)
+        if all(turn["role"] != "user" for side in sides for turn in side.messages):
+            return self._drop("no prompt", chosen.where)
         if any(turn["role"] == "user" for side in sides for turn in side.messages[shared:]):
             return self._drop("two prompts", chosen.where)
         return Pair(*sides)
@@ -109,22 +134,33 @@ def _is_a_side(name: str) -> bool:
     return any(name.strip().lower() in spellings for spellings in _SPELLINGS.values())
 
 
-def _first_of(fields: Fields, names: Collection[str]) -> Any:
-    return next((x for name in names if (x := fields.take(name)) not in (None, "")), None)
+def _is_filled(value: Any) -> bool:
+    return not messages.is_missing(value) and value not in ("", [])
 
 
-def _question_and_answers(fields: Fields, answers: list[Any]) -> tuple[dict[str, Any], list[Any]]:
-    """The question is {its field: its value}, or empty if the answers are whole conversations."""
-    answers = [_as_turns(answer) or answer for answer in answers]
-    for name in _QUESTIONS:
-        if (question := fields.take(name)) not in (None, "", []):
-            return {name: _as_turns(question) or question}, answers
-    if all(is_turns(answer) and len(answer) > 1 for answer in answers):
-        return {}, answers
-    for name in _TURNS:
-        if turns := fields.take(name):
-            return {name: turns}, answers
-    return {}, answers
+def _decoded(value: Any, where: str) -> Any:
+    """Tables hold turns as JSON in a string. An answer that is other JSON stays text."""
+    if isinstance(value, str) and _TURNS_AS_JSON.match(value):
+        with suppress(UserError):
+            found = messages.structure_of(value, where)
+            return found if is_turns(found) or is_turns([found]) else value
+    return value
+
+
+def _first_of(fields: Fields, names: Collection[str]) -> tuple[str, Any]:
+    return next(((name, x) for name in names if (x := fields.take(name)) is not None), ("", None))
+
+
+def _roles_in(turns: Any, where: str) -> list[str]:
+    builder = ConversationBuilder(where, ReadWarnings())
+    builder.add_turns(turns)
+    return [message["role"] for message in builder.messages]
+
+
+def _has_room_for_a_prompt(record: dict[str, Any], left_over: Fields) -> bool:
+    """Then it is empty, or under a name that we do not know, and is not for us to make up."""
+    is_empty = any(name.strip().lower() in (*_QUESTIONS, *_TURNS) for name in record)
+    return is_empty or messages.holds_text(left_over.untaken)
 
 
 def _shared_words_as_prompt(answers: list[Any]) -> tuple[dict[str, Any], list[Any]]:
@@ -137,8 +173,8 @@ def _shared_words_as_prompt(answers: list[Any]) -> tuple[dict[str, Any], list[An
     return question, [answer[len(start) :] for answer in answers]
 
 
-def _as_turns(text: Any) -> list[Message]:
-    """Those of a transcript in Anthropic's form. A prompt's last turn is empty."""
+def _transcript(text: Any) -> list[Message]:
+    """The turns of a text in Anthropic's form. A prompt's last turn is empty."""
     if not isinstance(text, str) or not text.lstrip().startswith("Human:"):
         return []
     _, *parts = _TRANSCRIPT_ROLE.split(text)

@@ -29,7 +29,7 @@ _SENTENCES: dict[WarningKind, str] = {
 _DROPPED_PAIRS: dict[DroppedPair, str] = {
     "equal": "their two answers are equal",
     "one side": "they lack a chosen or a rejected answer",
-    "no prompt": "they have no prompt",
+    "no prompt": "they have no prompt, in a field such as prompt or question",
     "two prompts": "their two conversations ask different questions",
 }
 _PLACES_SHOWN = 5

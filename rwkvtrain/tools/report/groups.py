@@ -16,6 +16,7 @@ from rwkvtrain.tools.report.history import Run
 _INCIDENTAL = {"seed", "proj_dir", "cache_dir", "wandb", "tensorboard", "timeout", "time_limit"}
 _INCIDENTAL |= {"save_every", "save_interval", "epoch_save_frequency", "keep_last", "sample_file"}
 _INCIDENTAL |= {"device", "kernel", "t_max", "cuda_graphs", "max_new_tokens"}
+_UNSET = {"warmup_steps": "0", "warmup_tokens": "0"}
 
 
 class Spread(NamedTuple):
@@ -65,8 +66,9 @@ def _is_another_seed(run: Run, others: list[Run]) -> bool:
     if not run.settings or run.settings.get("seed") in seeds:
         return False
     # A run that is under way would pull the mean. --patience ends each seed at its own step.
-    is_as_far = run.steps == first.steps or None not in (run.final_step, first.final_step)
-    return is_as_far and (_decisive(run), run.changes) == (_decisive(first), first.changes)
+    have_ended = "patience" in run.settings and None not in (run.final_step, first.final_step)
+    ours, theirs = ((_decisive(x), x.changes, x.inputs) for x in (run, first))
+    return ours == theirs and (run.steps == first.steps or have_ended)
 
 
 def _decisive(run: Run) -> dict[str, str]:
@@ -88,7 +90,9 @@ def _pattern_of(names: list[str]) -> str:
 def differing_settings(groups: list[Group]) -> dict[str, list[str]]:
     """By setting, each group's value."""
     each = [group.settings for group in groups]
-    table = {name: [x.get(name, "") for x in each] for own in each for name in own}
+    table = {
+        name: [x.get(name, _UNSET.get(name, "")) for x in each] for own in each for name in own
+    }
     return {name: values for name, values in table.items() if len({*values}) > 1}
 
 

@@ -23,9 +23,11 @@ _KEY = re.compile(
       | valid_(loss|bits_per_byte)(/.+)? | test_(loss|bits_per_byte)(_before)?""",
     re.VERBOSE | re.DOTALL,
 )
+_OWN_TEST = re.compile("test_(ppl|reward_|chosen_|rejected_)")
 # Any other number is charted too: rewards, firing rates, and whatever a callback logs.
 _UNCHARTED = re.compile(
-    r"tokens | loss_scale | (data|compute|wait|launch)_s | old_.* | valid_(ppl|firing_rate/.*)",
+    r"tokens | loss_scale | (data|compute|wait|launch)_s | old_.*"
+    r"| valid_(ppl|firing_rate/.*) | (valid_)?chosen_reward",
     re.VERBOSE | re.DOTALL,
 )
 
@@ -39,6 +41,7 @@ class Run:
     changes: str = ""  # `settings` are the latest, and these are what resumes changed
     final_step: int | None = None  # that of its final model, if it has ended
     samples: Path | None = None
+    inputs: object = None  # the fingerprints of its data and of its first weights
 
     @property
     def steps(self) -> int:
@@ -56,7 +59,7 @@ class Run:
     @property
     def further_keys(self) -> list[str]:
         own = [key for key in self.series if not key.endswith("valid_step")]
-        return [key for key in own if not (_KEY.fullmatch(key) or key.startswith("test_"))]
+        return [key for key in own if not (_KEY.fullmatch(key) or _OWN_TEST.match(key))]
 
     def values(self, key: str) -> np.ndarray:
         return self.series[key][:, 1] if key in self.series else np.empty(0)
@@ -88,6 +91,7 @@ def _read(name: str, metrics: Path) -> Run:
         naming.model_name(settings, run),
         "; ".join(changes),
         final_step=final.step if final and has_ended else None,
+        inputs=recorded and (recorded.data, recorded.first_weights),
         samples=run.samples if metrics == run.metrics and run.samples.is_file() else None,
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from html import escape
 
 from rwkvtrain.base import console
+from rwkvtrain.base.run_record import Line
 from rwkvtrain.tools.report import charts, history, results
 from rwkvtrain.tools.report.groups import Group
 from rwkvtrain.tools.report.history import Run
@@ -115,15 +116,16 @@ def _best_validation(run: Run) -> str:
 def _samples(name: str, run: Run) -> str:
     if not (found := history.first_and_last_samples(run)):
         return ""
-    steps = (f"At step {line['step']:,}" for line in found[0])
-    rows = (
-        (
-            escape(str(last["prompt"])),
-            [str(x) for x in (first["output"], last["output"], last.get("reference", ""))],
-        )
-        for first, last in found
-    )
-    table = _table(["Prompt", *steps, "Reference"], rows)
+    steps = min(first["step"] for first, _ in found), max(last["step"] for _, last in found)
+
+    def cells(first: Line, last: Line) -> list[str]:
+        """Empty where the prompt was not asked at that step."""
+        both = zip((first, last), steps, strict=True)
+        answers = [str(line["output"]) if line["step"] == step else "" for line, step in both]
+        return [*answers, str(last.get("reference", ""))]
+
+    rows = ((escape(str(last["prompt"])), cells(first, last)) for first, last in found)
+    table = _table(["Prompt", *(f"At step {step:,}" for step in steps), "Reference"], rows)
     return f'<details open class="samples"><summary>Answers of {name}</summary>{table}</details>'
 
 

@@ -50,6 +50,20 @@ SHAPES = {
     "anthropic": ({"chosen": f"{HH} good", "rejected": f"{HH} bad"}, LATER),
     "anthropic's prompt apart": ({"prompt": HH, "chosen": " good", "rejected": " bad"}, LATER),
     "texts that share their start": ({"chosen": "Q good", "rejected": "Q bad"}, ALONE),
+    "a prompt that is spelled otherwise": (
+        {"prompt": "Q ", "chosen": [Q, GOOD], "rejected": [Q, BAD]},
+        ALONE,
+    ),
+    "a prompt beside its turns": (PLAIN | {"messages": [*EARLIER, Q]}, LATER),
+    "ms-swift": ({"messages": [*EARLIER, Q, GOOD], "rejected_response": "bad"}, LATER),
+    "turns as JSON": (
+        {
+            "conversations": json.dumps([Q]),
+            "chosen": json.dumps(GOOD),
+            "rejected": json.dumps([BAD]),
+        },
+        ALONE,
+    ),
     "wrapped": ({"data": [PLAIN]}, ALONE),
 }
 
@@ -114,6 +128,27 @@ def test_pairs_that_teach_nothing_are_counted_and_named(tmp_path, capsys):
         "1 pair; 0 cut at 40 tokens; 6 dropped",
     ):
         assert part in said
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "", "chosen": "It is 4", "rejected": "It is 5"},
+        {"problem": "2 + 2?", "chosen": "It is 4", "rejected": "It is 5"},
+        {"chosen": [GOOD], "rejected": [BAD]},
+    ],
+)
+def test_no_prompt_is_made_up(tmp_path, capsys, record):
+    examples, said = shown(capsys, jsonl(tmp_path, PLAIN, record))
+    assert examples == [both_sides(ALONE)]
+    assert "they have no prompt" in said
+
+
+def test_answers_of_several_turns_keep_their_prompt(tmp_path, capsys):
+    call = [turn("assistant", "wait"), turn("tool", "R")]
+    record = {"messages": [Q], "chosen": [*call, GOOD], "rejected": [*call, BAD]}
+    start = "User: Q|Assistant: wait|User: Function output:\nR|"
+    assert shown(capsys, jsonl(tmp_path, record))[0] == [both_sides(start)]
 
 
 @pytest.mark.parametrize("count", [0, 1, 500])
