@@ -118,8 +118,11 @@ def _new_targets(model: Model, adapter: Adapter, layers: Collection[str]) -> lis
             f"{name} can take no LoRA: {why}. Choose other --lora_targets, or train in full."
         )
     kinds: dict[str, dict[str, None]] = {}
+    adapted = {name.rpartition(".")[2] for name in targets}
     for name, why in refused.items():
-        kinds.setdefault(why, {})[name.rpartition(".")[2]] = None
+        # Where others of its name are adapted, it lies in a part such as a vision tower.
+        label = name.rpartition(".")[2]
+        kinds.setdefault(why, {})[f"some {label}" if label in adapted else label] = None
     for why, names in kinds.items():
         console.say_once(f"No LoRA on {', '.join(names)}: {why}")
     return targets

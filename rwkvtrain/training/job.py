@@ -161,15 +161,18 @@ class ThisMachine:
         if new_tokens:
             new_rows.add(model, new_tokens)
         if not has_its_adapter and settings.adapting.wanted:
-            trained_rows = [*new_tokens, *self._untrained_marks(model, settings)]
+            may_train = bool(settings.lora_rank) and not settings.lora_targets
+            trained_rows = [*new_tokens, *self._untrained_marks(model, may_train)]
             adapter = adapters.new_adapter(settings.adapting, stored.lineage, trained_rows)
             adapters.attach(model, adapter, settings.seed)
+        elif model.adapter and self.continues_adapter and not model.adapter.new_ids:
+            self._untrained_marks(model, may_train=False)
         if settings.quant == NF4 and model.adapter:
             quantization.quantize(model, self.device)
             model.adapter = dataclasses.replace(model.adapter, quant=NF4)
         return model
 
-    def _untrained_marks(self, model: Model, settings: Settings) -> list[int]:
+    def _untrained_marks(self, model: Model, may_train: bool) -> list[int]:
         """Those whose rows have to train beside a LoRA, or the model could not end its answers."""
         if not (example := self.data.first_chat):
             return []
@@ -177,10 +180,11 @@ class ThisMachine:
         if not (marks := [token for token in marks if token not in self.vocabulary.pieces]):
             return []
         names, all_rows = self.tokenizer.decode(marks), [*marks, *self.vocabulary.pieces]
-        if settings.lora_rank and max(all_rows) - min(all_rows) < _MAX_ROWS_FOR_MARKS + len(
-            all_rows
-        ):
-            console.say(f"The base never learned {names}, so their rows train beside the LoRA")
+        if may_train and max(all_rows) - min(all_rows) - len(all_rows) < _MAX_ROWS_FOR_MARKS:
+            console.say(
+                f"The base never learned {names}, so their rows train beside the LoRA, which then "
+                "exports only merged. With --lora_targets, they do not."
+            )
             return marks
         console.warn(
             f"The base never learned {names}, and this adapter cannot teach it to end its answers "

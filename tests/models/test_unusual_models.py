@@ -116,6 +116,15 @@ def test_an_end_mark_that_the_base_never_learned_trains_beside_a_lora(tmp_path, 
     assert tuned.generate("3?", chat=True, temperature=0, max_new_tokens=20) == "North."
     assert curve(run.proj_dir)[-1] < curve(run.proj_dir)[0]
 
+    flags |= {"data_file": chats, "max_steps": 1, "lora_targets": "q_proj"}
+    plain = worker.run(load_model=base, proj_dir=tmp_path / "plain", **flags)
+    assert "cannot teach it to end" in capsys.readouterr().err
+    rwkvtrain.export.run(load_model=plain.final, output=tmp_path / "lora", adapter="apart")
+    worker.run(
+        load_model=tmp_path / "lora", proj_dir=tmp_path / "on", **flags | {"lora_targets": None}
+    )
+    assert "cannot teach it to end" in capsys.readouterr().err
+
 
 @pytest.mark.parametrize(
     ("template", "ending"),

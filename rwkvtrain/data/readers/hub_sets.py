@@ -27,7 +27,7 @@ _WORD = re.compile(rf"{PREFIX}(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(?::([^:]*))?(?:
 _SLICE = re.compile(r"\[[^\]]*\]")
 _ROWS, _COMMIT = "rows.jsonl", "commit"
 _SAVED_MARKS = ("dataset_dict.json", "state.json")
-_CARD_WITH_METADATA = re.compile(r"\ufeff?---\s*\n(.*\n)*?(configs|dataset_info):")
+_CARD_WITH_METADATA = re.compile(r"\ufeff?---\s*\n((?!---).*\n)*?(configs|dataset_info):")
 _LARGE_DOWNLOAD = 100 << 20
 
 
@@ -75,11 +75,10 @@ def pinned(word: str, default_split: str, cache: Path) -> str:
     return f"{PREFIX}{request.repository}@{commit}{rest[1]}{rest[2]}"
 
 
-def is_local_set(folder: Path) -> bool:
+def is_local_set(folder: Path, ignore_card: bool) -> bool:
     card = folder / "README.md"
-    if card.is_file() and _CARD_WITH_METADATA.match(card.read_text("utf-8", "replace")):
-        return True
-    return _was_saved(folder)
+    text = card.read_text("utf-8", "replace") if card.is_file() and not ignore_card else ""
+    return bool(_CARD_WITH_METADATA.match(text)) or _was_saved(folder)
 
 
 def read_local(folder: Path, split: str, cache: Path) -> Path:
@@ -145,16 +144,17 @@ def _split_of(request: _Request, splits: Collection[str], is_said: bool = False)
     """As `datasets` takes it, such as `train[:1%]`. Our own names also stand for their synonyms."""
     offered = [str(name) for name in splits]
     synonyms = next((known for known in SPLIT_NAMES.values() if request.split in known), ())
-    choices = (request.split, *synonyms)
+    choices = (request.split, *synonyms, *(["+".join(offered)] if request.split == "all" else []))
     if not (split := next((x for x in choices if {*_names_in(x)} <= {*offered}), None)):
-        cure = "Name the files or the folder of one"
+        cure = f"Name one's folder, or its files, as in '{request.word}/**/{offered[0]}*'"
         if request.word.startswith(PREFIX):
             cure = (
                 f"Name one, as in {PREFIX}{request.repository}:{request.config or ''}:{offered[0]}"
             )
+        if request.split in SPLIT_NAMES["valid"]:
+            cure += ", or hold data out with --valid_fraction"
         raise UserError(
-            f"{request.word} has no split {request.split}, only {', '.join(offered)}. {cure}, or "
-            "hold data out with --valid_fraction."
+            f"{request.word} has no split {request.split}, only {', '.join(offered)}. {cure}."
         )
     if is_said and (left_out := [name for name in offered if name not in _names_in(split)]):
         console.say(f"{request.word}: taking the split {split}, and not {', '.join(left_out)}")
@@ -201,9 +201,11 @@ def _explained(request: _Request) -> Iterator[None]:
     except Exception as error:  # the library raises all kinds
         problem = " ".join(str(error.__cause__ or error).split("Example of usage")[0].split())
         cure = hub.cure_for(error)
-        if "onfig" in problem:
+        if "Config name is missing" in problem or "BuilderConfig" in problem:
             cure = f"Name one, as in {PREFIX}{request.repository}:CONFIG."
-        elif "script" in problem:
+        elif type(error).__name__ == "DatasetGenerationError":
+            cure = "One of its files is malformed. Download the data, mend it, and pass its files."
+        elif "Dataset scripts are" in problem:
             cure = "A data set's own script is never run. Download the data, and pass its files."
         if not request.word.startswith(PREFIX):
             cure = "Name the data's own files in place of the folder."

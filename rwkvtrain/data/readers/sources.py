@@ -107,7 +107,11 @@ def _expand_one(word: str, config: DataConfig, split: str, rules: FileRules) -> 
         encoding = None if rules.reads_local_sets else config.encoding  # our own rows are UTF-8
         downloaded = rules.fetch_hub_set(word, split, config.cache)
         return [Source(file, format_of(file.name), encoding) for file in downloaded]
-    if rules.reads_local_sets and path.is_dir() and hub_sets.is_local_set(path):
+    is_for_plain_files = config.doc_separator is not None or config.encoding is not None
+    if rules.reads_local_sets and path.is_dir() and hub_sets.is_local_set(path, is_for_plain_files):
+        console.say_once(
+            f"{word} is read as a data set. To read its files as they are, name those."
+        )
         return [Source(hub_sets.read_local(path, split, config.cache), "jsonl")]
     if not path.is_dir() and (pair := _pair(path)):
         return [pair]

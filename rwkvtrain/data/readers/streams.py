@@ -160,6 +160,8 @@ def _decoded(stream: Stream) -> Iterator[str]:
 
 def _refuse_binary(stream: Stream, head: bytes) -> None:
     """Zero bytes are valid UTF-8, so decoding alone would let a binary file through."""
+    if stream.name.endswith(".arrow"):
+        raise UserError(f"{stream.name} is part of a saved data set. Name that set's own folder.")
     sample = head[:4096]
     if (zeros := sample.count(0)) >= 2 and zeros * 50 > len(sample):
         raise UserError(

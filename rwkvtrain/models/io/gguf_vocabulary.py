@@ -4,14 +4,17 @@ from typing import Any
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data.tokenization import chat, vocabulary
+from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.data.tokenization.world import END_OF_TEXT
+from rwkvtrain.data.tokenization.world import END_OF_TEXT, WorldTokenizer
 from rwkvtrain.models.io.contents import Export
 from rwkvtrain.models.io.rwkv_text import BYTE_KINDS, chat_template
 
 
 def tokenizer_of(export: Export) -> Tokenizer:
     size, tokenizer = export.model.spec.vocab_size, export.tokenizer
+    if isinstance(tokenizer, HuggingFaceTokenizer):  # earlier releases did not recognise it
+        tokenizer = WorldTokenizer.in_place_of(tokenizer) or tokenizer
     kind = tokenizer.kind if tokenizer else vocabulary.BY_VOCAB_SIZE.get(size)
     if not kind:
         raise UserError(

@@ -1,7 +1,10 @@
 """The chat template that an exported RWKV carries."""
 
+import json
+
 from rwkvtrain.data.readers import versions
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.data.tokenization.world import WorldTokenizer
 
 BYTE_KINDS = ("world", "bytes")  # tokenizers that take the longest run of bytes that is a token
 
@@ -48,10 +51,17 @@ _TEMPLATE = r"""
 
 def chat_template(tokenizer: Tokenizer, data_version: int) -> str:
     """The one that the model was trained with."""
+    if isinstance(tokenizer, WorldTokenizer) and (own := tokenizer.chat_template):
+        # An export has only the end mark as a special token, so the template keeps any other.
+        texts = {k: x for k, x in tokenizer.special_tokens.items() if x != tokenizer.end_mark}
+        kept = (
+            f"{{%- set {k} = {json.dumps(x, ensure_ascii=False)} %}}"
+            for k, x in texts.items()
+            if k in own
+        )
+        return "".join(kept) + own
     is_g1 = versions.reader_of(data_version).chat_form.is_g1
-    return (
-        tokenizer.chat_template or f"{_NAME}\n{{%- set is_g1 = {str(is_g1).lower()} -%}}{_TEMPLATE}"
-    )
+    return f"{_NAME}\n{{%- set is_g1 = {str(is_g1).lower()} -%}}{_TEMPLATE}"
 
 
 def is_ours(template: str | None) -> bool:

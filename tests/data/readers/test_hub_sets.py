@@ -51,6 +51,7 @@ def texts_of(tmp_path):
         ("carded", None, "train_sft"),
         ("carded", None, "train_gen[:1]+test_sft[50%:]"),
         ("uncarded", None, "train_gen"),
+        ("txt", None, "all"),
         ("subjects", None, "train"),
         ("subjects", None, "test"),
         ("txt", None, "train"),
@@ -136,3 +137,13 @@ def test_a_set_from_save_to_disk_is_read(texts_of, tmp_path):
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "set")
     assert texts_of(tmp_path / "set") == ["train"]
     assert texts_of(tmp_path / "set/test") == ["test"]
+    with pytest.raises(UserError, match="Name that set's own folder"):
+        texts_of(tmp_path / "set/*/*.arrow")
+
+
+def test_flags_for_plain_files_and_a_plain_readme_keep_a_folder_as_files(tmp_path):
+    written(tmp_path, "a.txt", "one\ntwo\n<END>\nthree\n")
+    written(tmp_path, "README.md", card(train="a.txt")["README.md"])
+    assert len(helpers.documents_of(tmp_path, doc_separator="<END>")) == 2
+    written(tmp_path, "README.md", "---\nlicense: mit\n---\nconfigs: none\n")
+    assert len(helpers.documents_of(tmp_path)) == 1

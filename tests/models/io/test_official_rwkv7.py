@@ -13,6 +13,7 @@ import rwkvtrain
 from rwkvtrain.data.tokenization import chat, vocabulary
 from rwkvtrain.data.tokenization.world import WorldTokenizer
 from rwkvtrain.models.io import hub_tokenizer
+from rwkvtrain.models.io.rwkv_text import chat_template
 from tests.models.io.helpers import ON_A_BASE, assert_close, logits_of, with_heads
 from tests.runs import command, json_of, train
 
@@ -92,6 +93,13 @@ def test_a_tokenizer_json_with_the_worlds_ids_is_recognised(tmp_path):
     (tmp_path / vocabulary.KIND_FILE).unlink(missing_ok=True)
     found = vocabulary.load(str(tmp_path))
     assert (found.kind, found.chat_template) == ("world", TEMPLATE)
+
+
+def test_an_exported_template_keeps_the_text_of_its_special_tokens():
+    template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    tokenizer = WorldTokenizer({"chat_template": template, "eos_token": "\n\n"})
+    exported = WorldTokenizer({"chat_template": chat_template(tokenizer, 3), "eos_token": "<end>"})
+    assert exported.render_chat([{"role": "user", "content": "?"}]) == "?\n\n"
 
 
 def test_the_world_tokenizer_works_without_its_rust_library(monkeypatch):
