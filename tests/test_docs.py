@@ -127,13 +127,14 @@ def test_the_commands_run(page, desk, capsys):
     text = "".join(blocks(page, "sh"))
     for run in ("runs/mine", "runs/other"):
         if run in text and f"--proj_dir {run}" not in text:
-            train(desk / run, desk / "my.txt", n_embd=16)
+            train(desk / run, desk / "my.txt", n_embd=16, ctx_len=32)
     for words in our_commands(page):
         more = as_flags(**scaled_down(words))
         more += ["--cache_dir=cache"] * ("cache_dir" in COMMANDS[words[0]].flags)
-        if "--data_file" in words and words[0] == "finetune" and "--proj_dir" not in words:
+        if words[0] == "finetune" and not {"--proj_dir", "--config", "--resume"} & {*words}:
             more.append(f"--proj_dir=run-{len(list(desk.iterdir()))}")
-        if (words[0] == "finetune" and "--data_file" in words) or "--config" in words:
+        is_new_run = words[0] == "finetune" and "--data_file" in words
+        if is_new_run or (words[0] in ("finetune", "plan") and "--config" in words):
             words = without(words, "--n_epoch", "--passes", "--max_tokens", "--max_steps")
             more += ["--max_steps=2"]
         status, _, err = command(capsys, *words, *more)

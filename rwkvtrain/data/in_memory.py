@@ -1,23 +1,18 @@
 """Texts and records from Python, saved in the cache as JSON lines and then read like any file."""
 
-import datetime
-import decimal
 import filecmp
-import json
-import operator
 import os
 import tempfile
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
-from rwkvtrain.base import console, files
-from rwkvtrain.base.errors import UserError, first_line
+from rwkvtrain.base import files
+from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import DataConfig
+from rwkvtrain.data.readers import json_lines
 
 KEYWORDS = {"data": "data_file", "valid_data": "valid_file", "test_data": "test_file"}
-_WRITTEN_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
 _MAX_FILE_NAME = 255
 
 Keywords = dict[str, object]
@@ -46,11 +41,7 @@ def _holds_records(value: object) -> bool:
     """Whether it cannot be paths."""
     if isinstance(value, list | tuple):
         return any(isinstance(item, Mapping | list) for item in value)
-    return _is_dataset(value) or _is_table(value)
-
-
-def _is_dataset(value: object) -> bool:
-    return hasattr(value, "features")
+    return json_lines.is_dataset(value) or _is_table(value)
 
 
 def _is_table(value: object) -> bool:
@@ -80,7 +71,7 @@ def _save(keyword: str, value: object, config: DataConfig) -> Path:
         with tempfile.TemporaryDirectory(prefix=".", suffix=".draft", dir=home) as scratch:
             draft = Path(scratch) / "records.jsonl"
             with draft.open("w", encoding=encoding, errors="backslashreplace") as file:
-                file.writelines(json_lines(keyword, records, ascii_only=encoding != "utf-8"))
+                file.writelines(json_lines.encode(keyword, records, ascii_only=encoding != "utf-8"))
             return _publish(draft, home / files.file_sha256(draft)[:32] / draft.name)
     except OSError as error:
         if error.filename and not str(error.filename).startswith(str(home.parent)):
@@ -121,36 +112,3 @@ def _checked(keyword: str, value: object) -> Iterable[Any]:
         f"{keyword}= takes a list of texts or records, or a datasets.Dataset, not a "
         f"{type(value).__name__}. {cure}."
     )
-
-
-def json_lines(keyword: str, records: Iterable[Any], ascii_only: bool = False) -> Iterator[str]:
-    from rwkvtrain.data.readers.records import without_inner_nulls
-
-    encoder = json.JSONEncoder(ensure_ascii=ascii_only, default=_plain)
-    is_arrow, index = _is_dataset(records), -1
-    with console.progress(f"Saving {keyword}", operator.length_hint(records)) as advance:
-        for index, record in enumerate(records):
-            if index == 0 and isinstance(record, str) and os.path.isfile(record):  # noqa: PTH113
-                console.warn(f"{keyword}= holds texts, so the name {record!r} is not opened.")
-            if is_arrow and isinstance(record, dict):
-                record = without_inner_nulls(record)
-            try:
-                yield encoder.encode(record) + "\n"
-            except (TypeError, ValueError, RecursionError) as error:
-                raise UserError(
-                    f"{keyword}[{index}] cannot be read: {first_line(error)}. Keep only texts, "
-                    "numbers, lists and dicts."
-                ) from None
-            advance(1)
-    if index < 0:
-        raise UserError(f"{keyword}= is empty. Pass at least one text or record.")
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, _WRITTEN_AS_TEXT):
-        return str(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):  # numpy and torch
-        return value.tolist()
-    raise TypeError(f"it has a value of type {type(value).__name__}")

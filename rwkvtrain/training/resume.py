@@ -49,9 +49,10 @@ def over_saved(arguments: Arguments, start: Checkpoint) -> Settings:
     of_the_run = {name: typed for name, typed in saved.items() if not FLAGS[name].per_launch}
     settings = arguments.over(of_the_run if asked.data_file else saved)
     if start.identity.data_version != DATA_VERSION:
+        what_changed = versions.reader_of(start.identity.data_version).what_changed
         console.say(
             "This run began under an earlier release, and goes on reading its data as it did then. "
-            f"Newer runs {versions.reader_of(start.identity.data_version).what_changed}."
+            f"Newer runs read differently: they {what_changed}."
         )
     inherited = (settings.given - asked.given) & {*of_the_run, "base_model"}
     return dataclasses.replace(

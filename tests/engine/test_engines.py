@@ -175,7 +175,11 @@ def test_the_engines_are_the_ones_asked_for(two, four_first):
 
 @pytest.mark.parametrize("name", ["v100", "bf16"])
 def test_half_precision_presets_follow_fp32(one, two, name):
-    assert curve(one / name) == pytest.approx(curve(one / "one"), rel=0.02)
+    # Whether a step overflows in fp16 depends on the CPU's rounding, so fp32 skips the same ones.
+    skipped = [line["step"] for line in metrics(one / name) if line["grad_norm"] is None]
+    assert len(skipped) <= 2
+    worker.run(**entry(one, f"{name}-in-fp32", batch_size=8, device="cpu", overflow_at=skipped))
+    assert curve(one / name) == pytest.approx(curve(one / f"{name}-in-fp32"), rel=0.005)
     assert {tensor.dtype for tensor in final_weights(one / name).values()} == {torch.float32}
 
 

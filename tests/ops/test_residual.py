@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rwkvtrain.inference.firing_rates import SpikeCounter
+from rwkvtrain.models.batch import Batch
 from rwkvtrain.ops.backend import Residual
 from rwkvtrain.ops.catalogue import mix, random_inputs
 from tests.conftest import cpu_backend
@@ -67,8 +68,10 @@ def test_spikes_are_counted_on_the_summed_residual():
     counter, streams = SpikeCounter(model), []
     model.blocks[1].ln1.register_forward_hook(lambda _, __, outputs: streams.append(outputs[0]))
     model.blocks[1].ln2.register_forward_hook(lambda _, __, outputs: streams.append(outputs[0]))
+    counter.expect(Batch(tokens, tokens))
     model.hidden(tokens, None, SEEDS)
-    assert counter.totals()[2] == (streams[1] - streams[0]).round().sum() > 0
+    _, *spikes = counter.numbers()
+    assert spikes[2] == (streams[1] - streams[0]).round().sum() > 0
 
 
 @pytest.mark.parametrize("model_type", ["SpikeGPT", "RWKV-4"])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.data.readers import records, tables
+from rwkvtrain.data.readers import json_lines, records, tables
 from rwkvtrain.data.readers.messages import Conversation
 from rwkvtrain.data.readers.pairs import NO_PAIRS, Pair, PairParser
 from rwkvtrain.data.readers.records import Located
@@ -44,7 +44,7 @@ def records_in(stream: Stream, parser: RecordParser) -> Iterator[Located]:
 
     if stream.format == "parquet":
         rows = records.read_parquet(stream, columns)
-        return ((records.without_inner_nulls(row), where) for row, where in rows)
+        return ((json_lines.without_inner_nulls(row), where) for row, where in rows)
     if stream.format == "csv":
         return tables.read_table(stream, parser)
     if stream.format == "json":

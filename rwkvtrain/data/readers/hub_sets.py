@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from rwkvtrain.base import console, files, hub
 from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.data import in_memory
+from rwkvtrain.data.readers import json_lines
 
 PREFIX = "hf:"
 FORM = f"{PREFIX}OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]"
@@ -189,7 +189,7 @@ def _write_rows(request: _Request, rows: Any, draft: Path) -> None:
     if media:
         console.warn(f"{request.word}: these columns are not text, and are left out: {media}")
     with (draft / _ROWS).open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(in_memory.json_lines(request.word, rows.remove_columns(media)))
+        file.writelines(json_lines.encode(request.word, rows.remove_columns(media)))
 
 
 @contextmanager

@@ -19,7 +19,7 @@ class Reader(FileRules):
     drops_unscored_chats = True  # those in which the template leaves no token to score
     holds_out_of_each_file = True
     chat_form = chat.TODAY
-    what_changed = ""  # since this version, as the end of "Newer runs ..."
+    what_changed = ""  # since this version, as the end of "Newer runs read differently: they ..."
 
     def fetch_hub_set(self, word: str, split: str, cache: Path) -> list[Path]:
         return [hub_sets.fetch(word, split, cache)]

@@ -226,14 +226,3 @@ def read_parquet(
                     yield record, where
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise OSError(first_line(error)) from None
-
-
-def without_inner_nulls(row: dict[str, Any]) -> dict[str, Any]:
-    """Parquet gives each object in a column the keys of all the others, as nulls."""
-
-    def stripped(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: stripped(item) for key, item in value.items() if item is not None}
-        return [stripped(item) for item in value] if isinstance(value, list) else value
-
-    return {name: stripped(value) for name, value in row.items()}

@@ -61,8 +61,9 @@ class Renderer:
             done = max(end, done)
         segments.append((self.whole[done:], False))
         is_last_learned = len(self._messages) - 1 in self._conversation.answers()
-        if ends_at_mark and is_last_learned and done == len(self.whole):
-            segments.append((_missing_end(self._tokenizer), True))
+        ends_with_answer = is_last_learned and done == len(self.whole)
+        if ends_at_mark and ends_with_answer and (mark := _missing_end(self._tokenizer)):
+            segments.append((mark, True))
         return segments
 
     def left_out(self) -> Iterator[str]:

@@ -62,7 +62,7 @@ def test_a_real_chat_template(shared, tmp_path):
     corpus = corpus_of(jsonl(tmp_path, {"messages": TALK}), tokenizer=name)
     expected = AutoTokenizer.from_pretrained(name).apply_chat_template(TALK)["input_ids"]
     assert corpus.tokens.tolist() == expected
-    assert scored_text(corpus) == "Hello é<|im_end|>\nBye<|im_end|>\n"
+    assert scored_text(corpus) == "Hello é<|im_end|>Bye<|im_end|>"
     tokenizer = vocabulary.load(name)
     assert tokenizer.decode(chat.ask("Hi", tokenizer)).endswith("<|im_start|>assistant\n")
 
