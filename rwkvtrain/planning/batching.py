@@ -108,7 +108,11 @@ def try_batch(objective: Objective, costs: Costs, device: torch.device) -> None:
         batch = objective.packed_example(packer.buckets[-1]).to(device)
     else:
         batch = objective.example(settings.batch_size, costs.max_length).to(device)
-    with graphs.without_hooks(train_module):  # which drops the gradients: the ballast has them
+    with (
+        graphs.without_hooks(train_module),  # which drops the gradients: the ballast has them
+        # After a failure, autograd's own thread would free its tensors at a time of its choosing.
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         train_module(batch).total.backward()
     del ballast
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 
 import pytest
 import torch
@@ -129,6 +130,26 @@ def test_the_search_leaves_nothing_on_the_card():
     before = torch.cuda.memory_allocated()
     assert batching.largest_by_trial(objective, costs, CARD, 64) == 64
     assert torch.cuda.memory_allocated() == before
+
+
+def test_a_trial_that_fails_in_backward_is_cleared_before_the_next(monkeypatch):
+    objective, costs = costs_of_a_small_model()
+    batching.largest_by_trial(objective, costs, CARD, 1)
+    before, threads, real = torch.cuda.memory_allocated(), set(), NextTokenObjective.forward
+
+    def run_out(_):
+        threads.add(threading.current_thread())
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def forward(*arguments):
+        loss = real(*arguments)
+        loss.total.register_hook(run_out)
+        return loss
+
+    monkeypatch.setattr(NextTokenObjective, "forward", forward)
+    assert batching.largest_by_trial(objective, costs, CARD, 8) == 0
+    assert torch.cuda.memory_allocated() == before
+    assert threads == {threading.current_thread()}  # another would race with the next trial
 
 
 def load_a_module_on_a_full_card():
