@@ -153,9 +153,8 @@ class EngineConfig:
             config["data_types"] = {"grad_accum_dtype": dtype}
         zero = config["zero_optimization"]
         zero["stage"] = self.zero_stage
-        if (
-            self.zero_stage == 2
-        ):  # each shard goes only to its owner, for half an all-reduce's bytes
+        if self.zero_stage == 2:
+            # Each shard goes only to its owner, for half an all-reduce's bytes.
             zero.setdefault("use_multi_rank_bucket_allreduce", False)
         bucket = automatic_bucket(size.parameters, size.largest_tensor)
         automatic = {

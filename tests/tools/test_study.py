@@ -5,9 +5,10 @@ import statistics
 from xml.etree import ElementTree
 
 import pytest
+from matplotlib.figure import Figure
 
 import rwkvtrain
-from rwkvtrain.tools.report import groups, history
+from rwkvtrain.tools.report import charts, groups, history
 from tests.runs import command, execute, refused, train
 from tests.tools.test_report import Page, recorded
 
@@ -53,6 +54,15 @@ def test_seeds_are_one_curve_and_the_swept_number_gets_a_chart(study, tmp_path):
     assert "Valid. loss against --lr_init" in texts
     assert sum("mean ± deviation of 3 seeds" in text for text in texts) == 3
     assert (tmp_path / "a.svg").read_text().count("PolyCollection") == 3 * 2
+
+
+def test_a_spike_of_one_seed_leaves_the_band_on_the_logarithmic_axis(tmp_path):
+    for seed, norm in enumerate((1.0, 2.0, 100.0)):
+        recorded(tmp_path / f"seed{seed}", (1, {"loss": 4.0, "grad_norm": norm}), seed=seed)
+    axes = Figure().subplots()
+    charts._draw(axes, groups.by_seed(history.read_all([str(tmp_path)])), "grad_norm")
+    (band,) = axes.collections
+    assert band.get_paths()[0].vertices[:, 1].min() == 1
 
 
 def test_real_runs_are_grouped_unless_more_than_the_seed_differs(tmp_path, text_file):

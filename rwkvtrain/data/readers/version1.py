@@ -119,7 +119,8 @@ def _parse(record: Any, where: str, text_key: str | None) -> Iterator[TextPart |
             len(lists) == 1
             and isinstance(lists[0][0], dict)
             and _choose_fields(list(lists[0][0]), text_key)
-        ):  # {"data": [records]}
+        ):
+            # An object that wraps the records, as in {"data": [...]}.
             for inner in lists[0]:
                 yield from _parse(inner, where, text_key)
             return

@@ -48,10 +48,8 @@ MAX_CURVES = 20
 MAX_POINTS = 300
 MAX_SOURCES = 12
 _MAX_DRAWN = 1e100  # matplotlib's sums overflow near the largest float
-_TEST, _SWEEP = (
-    "\0test",
-    "\0sweep",
-)  # the keys of the charts that are no curves, unlike any measure's
+# The keys of the charts that are no curves. No measure can have such a name.
+_TEST, _SWEEP = "\0test", "\0sweep"
 _METADATA: dict[str, dict[str, str | None]] = {  # no dates, so the same runs give the same file
     "png": {"Software": MARK},
     "svg": {"Title": MARK, "Date": None},
@@ -231,6 +229,7 @@ def _draw_curves(axes: Axes, groups: list[Group], key: str) -> None:
         axes.text(0.5, 0.5, "Not recorded", ha="center", color="grey", transform=axes.transAxes)
         axes.set(xticks=[], yticks=[])
         return
+    is_logarithmic = key == "grad_norm" and all((run.values(key) > 0).all() for run in runs)
     for index, group in enumerate(groups):
         if (curves := group.curves(key)) is None:
             continue
@@ -241,24 +240,23 @@ def _draw_curves(axes: Axes, groups: list[Group], key: str) -> None:
         x, y = points.mean(0).T
         axes.plot(x, y, color=colour(index), lw=1.3, marker="o" if len(x) < 30 else "", ms=3)
         if len(curves) > 1:
-            deviation = points[:, :, 1].std(0, ddof=1)
-            axes.fill_between(
-                x, y - deviation, y + deviation, color=colour(index), alpha=0.25, lw=0
-            )
+            seeds = points[:, :, 1]
+            deviation = seeds.std(0, ddof=1)
+            # One seed's spike takes the band below zero, which a logarithmic axis cannot show.
+            lower = np.maximum(y - deviation, seeds.min(0)) if is_logarithmic else y - deviation
+            axes.fill_between(x, lower, y + deviation, color=colour(index), alpha=0.25, lw=0)
     axes.set_xlabel("tokens")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
-    if key == "grad_norm" and all((run.values(key) > 0).all() for run in runs):
+    if is_logarithmic:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         low, high = axes.get_ylim()
         if high > 4 * low:
             axes.yaxis.set_minor_locator(LogLocator(subs=(2, 5)))
         axes.yaxis.set_minor_formatter("{x:g}" if high < 300 * low else "")
-    elif key.partition("/")[0] in (
-        "loss",
-        "valid_loss",
-    ):  # a run that diverged would flatten all others
+    elif key.partition("/")[0] in ("loss", "valid_loss"):
+        # A run that diverged would flatten all others.
         highest = 2 * max(min(run.values(key)[0], _MAX_DRAWN) for run in runs if key in run.series)
         if axes.dataLim.ymax > highest > 0:
             axes.set_ylim(0, highest)
