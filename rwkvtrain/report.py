@@ -56,7 +56,10 @@ def _report(settings: Settings) -> dict[str, Any]:
             spreadsheet.write(runs, draft)
         else:
             charts.write(grouped, draft, kind)
-    console.say(f"{tables.as_text(table)}\n\nWrote {console.count(len(runs), 'run')} to {target}")
+    console.say(f"{tables.as_text(table)}\n")
+    if groups.may_differ_in_unit(grouped):
+        console.say("Losses compare only where the data, tokenizer and objective are the same.")
+    console.say(f"Wrote {console.count(len(runs), 'run')} to {target}")
     rows = [
         {"name": group.name, "runs": [run.name for run in group.runs]}
         | {title: x._asdict() for title, column in table.figures.items() if (x := column[index])}

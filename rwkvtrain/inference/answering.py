@@ -103,13 +103,24 @@ def exact_match(
             records += filter(None, itertools.chain(*itertools.zip_longest(*by_rank)))
             advance(len(chunk))
     wrong = [record for record in records if record["output"] != record["reference"]]
+    preamble = _shared_lines([record["prompt"] for record in records])
     for record in wrong[:_WRONG_ANSWERS_SHOWN]:
-        prompt, output, reference = map(shortened, record.values())
+        prompt = shortened(record["prompt"].removeprefix(preamble))
+        output, reference = shortened(record["output"]), shortened(record["reference"])
         console.say(f"Wrong: {prompt}\n  gave {output}\n  for  {reference}")
     if settings.output and world.rank == 0:
         with new_output(settings.output) as file:
             write(records, file)
     return {"exact_match": 1 - len(wrong) / len(records), "answers": len(records)}
+
+
+def _shared_lines(prompts: list[str]) -> str:
+    """The lines that all start with, such as a system prompt, which would bury the question."""
+    if len({*prompts}) < 2:
+        return ""
+    side_by_side = zip(*(prompt.splitlines(keepends=True) for prompt in prompts), strict=False)
+    shared = itertools.takewhile(lambda lines: len({*lines}) == 1, side_by_side)
+    return "".join(lines[0] for lines in shared)
 
 
 def _last_turn(model: Model, subset: Subset, index: int, settings: Settings) -> tuple[Request, str]:

@@ -190,5 +190,11 @@ def _schedule(forecast: Forecast) -> Iterator[Advice]:
         yield Advice(
             "One step takes more windows than the data has. Lower --batch_size or --ctx_len."
         )
-    if schedule.warmup_windows > schedule.windows_after(schedule.steps):
-        yield Advice("The warm-up is longer than the run. Lower --warmup_steps or --warmup_tokens.")
+    if schedule.warmup_windows > schedule.windows_after(schedule.steps) / 2:
+        cure = f"--warmup_steps {schedule.steps // 10}"
+        if not settings.warmup_steps:
+            cure = f"--warmup_tokens {schedule.tokens // 10}"
+        yield Advice(
+            "The warm-up is longer than half of the run, which has "
+            f"{console.count(schedule.steps, 'step')}. Use {cure}, or train for longer."
+        )

@@ -97,6 +97,11 @@ class Forecast:
         )
 
     @property
+    def validated_windows(self) -> int:
+        """How many each validation scores."""
+        return min(self.data.valid_windows, self.settings.eval_windows or self.data.valid_windows)
+
+    @property
     def padding(self) -> float:
         """As a fraction of the positions computed."""
         sample, settings = self.data.sample, self.settings
@@ -134,11 +139,10 @@ class Forecast:
     def seconds(self, timing: Timing) -> float:
         settings, data = self.settings, self.data
         at_once = settings.batch_size * self.costs.setup.processes
-        valid = min(data.valid_windows, settings.eval_windows or data.valid_windows)
         is_new_run = self.start.step == 0  # and so validates before its first step
         rounds = self._validations + 1 if is_new_run else self._validations
         tests = 2 if is_new_run and settings.load_model else 1
-        batches = rounds * math.ceil(valid / at_once)
+        batches = rounds * math.ceil(self.validated_windows / at_once)
         batches += tests * math.ceil(data.test_windows / at_once)
         if is_new_run and settings.needs_reference:
             batches += math.ceil((data.windows + data.valid_windows + data.test_windows) / at_once)

@@ -127,9 +127,12 @@ def announce(forecast: Forecast) -> None:
         console.say(f"  {_source_line(source)}")
     if plan["padding"] and not plan["packing"]:
         console.say(f"  About {plan['padding']:.1%} of the positions are padding")
+    time = _span(plan["seconds_range"])
+    if forecast.settings.sample_file:  # whose answers' lengths nobody knows yet
+        time += ", plus the answers to --sample_file"
     console.say(
-        f"Estimate: {_span(plan['seconds_range'])}; {console.size(plan['memory_bytes'])} of memory "
-        f"per process; up to {console.size(plan['disk_bytes'])} on disk"
+        f"Estimate: {time}; {console.size(plan['memory_bytes'])} of memory per process; "
+        f"up to {console.size(plan['disk_bytes'])} on disk"
     )
     for warning in plan["warnings"]:
         console.warn(warning)

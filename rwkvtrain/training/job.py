@@ -132,7 +132,7 @@ class ThisMachine:
         if zero_stage < 3 and lora.fuse(self.model.network):
             names = [*names, "LoRA"]
         if names:
-            console.say(f"Fused: {', '.join(names)}; each gave the results of the model's own code")
+            console.say(f"Fused: {', '.join(names)}; checked against the model's own code")
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -25,15 +25,20 @@ def announce(result: Result, progress: Progress, forecast: Forecast, folder: Run
     if forecast.settings.reads_pairs:
         kept = progress.best_step if forecast.settings.patience else None
         lines = [line for line in result.history if line["step"] <= (kept or progress.step)]
-        _compare_preferences(lines, forecast.settings)
+        _compare_preferences(lines, forecast)
 
 
-def _compare_preferences(lines: list[Line], settings: Settings) -> None:
-    if accuracies := _values(lines, "valid_reward_accuracy"):
+def _compare_preferences(lines: list[Line], forecast: Forecast) -> None:
+    settings, pairs = forecast.settings, forecast.validated_windows
+    if pairs and (accuracies := _values(lines, "valid_reward_accuracy")):
         before = "" if settings.needs_reference else f"{accuracies[0]:.1%} before, "
         console.say(
-            f"Validation reward accuracy: {before}{accuracies[-1]:.1%} after; chance is 50%"
+            f"Validation reward accuracy: {before}{accuracies[-1]:.1%} after, on "
+            f"{console.count(pairs, 'pair')}; chance is 50%"
         )
+        standard_error = 0.5 / math.sqrt(pairs)  # of guessing
+        if 0 < accuracies[-1] - 0.5 <= 2 * standard_error:
+            console.say("  On so few pairs that may be luck. Hold out more, or train for longer.")
     chosen = _chosen_before_and_after(lines, settings)
     if chosen and chosen[1] < _MUCH_LESS_LIKELY * chosen[0] < 0:
         console.warn(

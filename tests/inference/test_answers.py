@@ -130,6 +130,17 @@ def test_exact_match_counts_whole_answers_to_the_last_turn(tuned, tmp_path, text
     assert json.loads(ran.stdout.splitlines()[-1])["exact_match"] == 0.5
 
 
+def test_a_wrong_answer_is_shown_without_the_system_prompt(tuned, tmp_path, capsys):
+    chats = [
+        {"messages": [turn("system", "Be brief."), turn("user", asked), turn("assistant", "Hm.")]}
+        for asked in ("Up?", "Down?")
+    ]
+    words = ["evaluate", "--load_model", tuned, "--answers", "--data_file", jsonl(tmp_path, *chats)]
+    said = command(capsys, *words)[2]
+    assert "Wrong: 'User: Up?" in said
+    assert "Be brief." not in said
+
+
 def test_a_templates_end_mark_is_no_part_of_the_reference(tmp_path, capsys):
     model_of("llama", tmp_path)
     data = jsonl(tmp_path, {"messages": [turn("user", "a"), turn("assistant", "b")] * 2})

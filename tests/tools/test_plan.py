@@ -118,6 +118,8 @@ def test_forty_two_passes_are_told_with_better_settings(tmp_path, capsys):
         ("--batch_size 1", "a card waits.* Use --batch_size"),
         ("--batch_size 12 --load_model absent.pth --lr_init 6e-4", "high.* Use --lr_init 3e-05"),
         ("--batch_size 12 --warmup_steps 9999", "warm-up is longer"),
+        ("--batch_size 12 --max_steps 14 --warmup_steps 10", "14 steps. Use --warmup_steps 1,"),
+        ("--batch_size 12 --warmup_tokens 1e12", "warm-up is longer.* Use --warmup_tokens"),
     ],
 )
 def test_warnings_name_the_flag_to_change(capsys, flags, warning):

@@ -92,6 +92,16 @@ def test_tables_take_any_number_of_runs(tmp_path, capsys):
     assert "write a table" in refused(capsys, "report", study, "--output", tmp_path / "a.png")
 
 
+def test_unlike_losses_get_a_caution_and_bits_per_byte(study, tmp_path, capsys):
+    words = ["report", study, "--output", tmp_path / "a.md"]
+    assert "compare only" not in command(capsys, *words)[1]
+    scores = {"valid_loss": 1.0, "valid_bits_per_byte": 1.4427}
+    recorded(study / "other", (1, {"loss": 1.0}), (1, scores), tokenizer="world")
+    said = command(capsys, *words)[1]
+    for part in ("compare only", "Valid. bits/byte", "1.4427"):
+        assert part in said
+
+
 def test_names_stay_text_in_markdown(tmp_path):
     markdown = pytest.importorskip("markdown_it").MarkdownIt().enable("table")
     rwkvtrain.report.run(

@@ -93,6 +93,14 @@ def test_it_learns_resumes_and_is_evaluated_alike(tmp_path, flags, capsys, more)
     assert "reward accuracy" in command(capsys, *words)[1]
 
 
+@pytest.mark.parametrize(("pairs", "may_be_luck"), [(2, True), (8, False)])
+def test_the_accuracy_on_few_pairs_is_doubted(tmp_path, flags, capsys, pairs, may_be_luck):
+    worker.run(**flags, eval_windows=pairs, proj_dir=tmp_path / "run")
+    said = capsys.readouterr().out
+    assert f"100.0% after, on {pairs} pairs" in said
+    assert ("may be luck" in said) == may_be_luck
+
+
 @pytest.mark.slow
 def test_every_engine_follows_one_process(tmp_path, flags):
     flags |= {"nll_weight": 0.5, "data_file": write_pairs(tmp_path / "odd.jsonl", 43)}

@@ -174,7 +174,8 @@ def _draw_sweep(axes: Axes, groups: list[Group]) -> None:
         x, y, deviations = np.array(sorted(points)).T
         drawn.append(axes.errorbar(x, y, deviations, color="grey", ls=style, marker=".", capsize=3))
     if len(lines) > 1:
-        _name_entries(axes.legend(drawn, ["line"] * len(drawn)), [_label(x, 30) for x in lines])
+        names = [_label(x, 30) or "default" for x in lines]
+        _name_entries(axes.legend(drawn, ["line"] * len(drawn)), names)
     if 0 < 8 * min(values) <= max(values):
         axes.set_xscale("log")
     if len(ticks := sorted({*values})) <= 8:

@@ -96,6 +96,12 @@ def differing_settings(groups: list[Group]) -> dict[str, list[str]]:
     return {name: values for name, values in table.items() if len({*values}) > 1}
 
 
+def may_differ_in_unit(groups: list[Group]) -> bool:
+    """Whether one group's loss may measure something else than another's."""
+    deciding = {"objective", "tokenizer", "load_model", "data_file", "valid_file", "test_file"}
+    return not deciding.isdisjoint(differing_settings(groups))
+
+
 def swept_setting(groups: list[Group]) -> str | None:
     """The one number that differs, if there is just one."""
     numbers = [

@@ -14,6 +14,7 @@ from rwkvtrain.tools.report.history import Run
 MARK = "rwkvtrain report"  # in every page, figure and table that we write
 FIGURES: dict[str, tuple[str, str]] = {  # by title, the last that all runs have is the result
     "Valid. loss": ("valid", "loss"),
+    "Valid. bits/byte": ("valid", "bits_per_byte"),
     "Valid. reward accuracy": ("valid", "reward_accuracy"),
     "Test loss": ("test", "loss"),
     "Test perplexity": ("test", "ppl"),
