@@ -42,6 +42,7 @@ OTHER_PROGRAMS_FLAGS |= {
     "no_values",
     "outfile",
     "override_kv",
+    "temp",
     "simulated_gpu",
 }
 
