@@ -71,9 +71,10 @@ def _write_tokens(path: Path, count: int, seed: int = 0) -> Path:
 def write_chats(path: Path, length: int, as_pairs: bool = False) -> Path:
     letters = "".join(filter(str.isalpha, english_text())).encode("ascii", "ignore").decode()
     marks = len("User: \n\nAssistant: \n\n")
-    chats = (letters[start : start + length - marks] for start in range(400))
+    # Enough that a recipe's warm-up takes under half of its run, or it would rightly warn.
+    chats = (letters[start : start + length - marks] for start in range(800))
     records = [{"prompt": chat[:100], "chosen": chat[100:]} for chat in chats]
     if as_pairs:
-        records = [record | {"rejected": record["chosen"][::-1]} for record in records[:200]]
+        records = [record | {"rejected": record["chosen"][::-1]} for record in records[:400]]
     path.write_text("\n".join(map(json.dumps, records)))
     return path

@@ -4,6 +4,7 @@ As a program, it takes the flags of `finetune` for a blank model, and ends with 
 """
 
 import json
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from rwkvtrain import finetune
-from rwkvtrain.base import tensorfile
+from rwkvtrain.base import console, tensorfile
 from rwkvtrain.engine.base import Engine, StepResult
 from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.models import hf_trial
@@ -67,6 +68,8 @@ def watch(words: Sequence[str], steps: int, finish: Callable[[Engine, Watched], 
         patch.object(Engine, "train_step", train_step),
         # Hashing a large model takes longer than all the rest, and this run is thrown away.
         patch.object(StoredModel, "hash", "unhashed"),
+        # What reaches stderr must not depend on how fast this machine is.
+        patch.object(console, "LINE_SECONDS", math.inf),
     ):
         try:
             return finetune.main(words) or f"error: the run has fewer than {steps} steps."
