@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -118,9 +119,8 @@ def _shared_lines(prompts: list[str]) -> str:
     """The lines that all start with, such as a system prompt, which would bury the question."""
     if len({*prompts}) < 2:
         return ""
-    side_by_side = zip(*(prompt.splitlines(keepends=True) for prompt in prompts), strict=False)
-    shared = itertools.takewhile(lambda lines: len({*lines}) == 1, side_by_side)
-    return "".join(lines[0] for lines in shared)
+    lines = [prompt.splitlines(keepends=True) for prompt in prompts]
+    return "".join(os.path.commonprefix(lines))  # noqa: RUF071
 
 
 def _last_turn(model: Model, subset: Subset, index: int, settings: Settings) -> tuple[Request, str]:
