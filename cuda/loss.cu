@@ -55,7 +55,7 @@ struct Columns {
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     cross_entropy_forward(Span span, Element* logits, const long long* __restrict__ targets,
                           float* __restrict__ results, int vocab_size, float penalty,
-                          const float* __restrict__ grad_scale) {
+                          const float* __restrict__ grad_output) {
   __shared__ OnlineSoftmax partials[MAX_THREADS / WARP];
   const int width = span.channels, lane = threadIdx.x % WARP;
   Element* row = logits + (long long)blockIdx.x * width;
@@ -90,9 +90,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     results[2 * blockIdx.x] = scored ? logf(all.sum) + (all.max_logit - target_logit) : 0.f;
     results[2 * blockIdx.x + 1] = scored ? all.max_logit * all.max_logit : 0.f;
   }
-  if (!grad_scale) return;
+  if (!grad_output) return;
 
-  const float scale = *grad_scale, factor = __fdividef(scale, all.sum);
+  const float scale = *grad_output, factor = __fdividef(scale, all.sum);
   const float grad_penalty = 2.f * penalty * all.max_logit * scale;
 #pragma unroll 2
   for (Columns columns; columns.first < width; columns.advance()) {

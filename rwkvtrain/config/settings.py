@@ -395,7 +395,7 @@ class Settings:
         return self._section(AdapterConfig)
 
     @property
-    def optimizing(self) -> ObjectiveConfig:
+    def objective_config(self) -> ObjectiveConfig:
         return self._section(ObjectiveConfig)
 
     @property

@@ -119,13 +119,13 @@ class Engine(ABC):
         grad_accum = accelerator.gradient_accumulation_steps
         loss_weight = self.world.size / max(1, data.denominator)
         loss_scale = self.loss_scale()
-        grad_scale = loss_weight * loss_scale.scale if loss_scale else loss_weight
+        grad_output = loss_weight * loss_scale.scale if loss_scale else loss_weight
         sums: list[Tensor] = []
         for batch in data.batches:  # packed rows may make more or fewer than --grad_accum
             accelerator.sync_gradients = is_last = len(sums) + 1 == len(data.batches)
             with nullcontext() if is_last else accelerator.no_sync(self._wrapped):
                 self._timer.start()
-                loss = self._forward(batch._replace(grad_scale=grad_scale))
+                loss = self._forward(batch._replace(grad_output=grad_output))
                 self._backward(loss.total * (loss_weight * grad_accum))
             sums.append(loss.sums)
         norm = self._update()

@@ -144,10 +144,10 @@ def _static_batch(
         batch = module.objective.packed_example(bucket, seed)
     else:
         batch = module.objective.example(settings.batch_size, settings.ctx_len, seed)
-    grad_scale = torch.tensor(64 * seed / batch.input_ids.numel())  # in fp16's range
+    grad_output = torch.tensor(64 * seed / batch.input_ids.numel())  # in fp16's range
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return module.with_dropout_seeds(batch._replace(grad_scale=grad_scale)).to(device)
+        return module.with_dropout_seeds(batch._replace(grad_output=grad_output)).to(device)
 
 
 def _eager_samples(module: TrainModule, batch: Batch) -> Samples:
@@ -157,7 +157,7 @@ def _eager_samples(module: TrainModule, batch: Batch) -> Samples:
         _same_dropout(batch.input_ids.device),
     ):
         loss = module(batch).total
-        loss.backward(batch.grad_scale)
+        loss.backward(batch.grad_output)
     return samples | {None: _sample(loss)}
 
 

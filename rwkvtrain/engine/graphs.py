@@ -39,7 +39,7 @@ def capture(
         # The warm-up: on first use, kernels are compiled and cuBLAS allocates its workspace.
         for example in examples if warm_up_all else examples[:1]:
             with without_hooks(module), syncs_forbidden():
-                module(example).total.backward(torch.as_tensor(example.grad_scale))
+                module(example).total.backward(torch.as_tensor(example.grad_output))
         release_memory()
         return [CapturedBatch(module, example, pool, grad_buffers) for example in examples]
 
@@ -53,7 +53,7 @@ class CapturedBatch:
         grad_buffers: dict[nn.Parameter, Tensor],
     ) -> None:
         self._static_batch = example
-        self._static_grad_loss = torch.as_tensor(example.grad_scale).clone()
+        self._static_grad_loss = torch.as_tensor(example.grad_output).clone()
         self._backward_graphs: list[_BackwardGraph] = []
         self._grad_buffers = grad_buffers
         self._capture(module, pool)
@@ -97,9 +97,9 @@ class CapturedBatch:
         return Loss(total, self._static_loss.sums.clone())
 
     def replay_without_hooks(self, batch: Batch) -> tuple[Tensor, dict[nn.Parameter, Tensor]]:
-        """The loss, and the gradients of `batch.grad_scale` times it. No parameter gets them."""
+        """The loss, and the gradients of `batch.grad_output` times it. No parameter gets them."""
         self._static_batch.copy_(batch)
-        self._static_grad_loss.fill_(batch.grad_scale)
+        self._static_grad_loss.fill_(batch.grad_output)
         self._replay_forward()
         grads: dict[nn.Parameter, Tensor] = {}
         for graph in self._backward_graphs:

@@ -72,7 +72,7 @@ def score_reference(
         loading.check_ids(subset.corpus, text.tokenizer, model.spec.vocab_size, "The data")
     size = batching.agreed_for_scoring(model, settings, device, rendezvous, "reference batch")
     model.cast(device, hardware.DTYPES[settings.precision]).eval()
-    objective, sets = Dpo(model, settings.optimizing), pair_sets_in(text.windows)
+    objective, sets = Dpo(model, settings.objective_config), pair_sets_in(text.windows)
     packer, topics = perplexity.packer_for(model, text.windows, settings, size), itertools.count()
 
     def logps_of(rows: list[Row]) -> Tensor:
@@ -114,7 +114,10 @@ def _opened_as_for_training(
 def measure(
     model: Model, text: EvalText, settings: Settings, size: int, rendezvous: Rendezvous
 ) -> dict[str, Any]:
-    objective, device = objective_for(model, settings.optimizing), next(model.parameters()).device
+    objective, device = (
+        objective_for(model, settings.objective_config),
+        next(model.parameters()).device,
+    )
     packer = perplexity.packer_for(model, text.windows, settings, size)
     with console.progress("Scoring", len(text.windows)) as advance:
         local = scoring.score_shard(

@@ -11,7 +11,7 @@ from torch import Tensor
 from rwkvtrain.data.packing import Bucket
 from rwkvtrain.data.rows import IGNORE, Row
 from rwkvtrain.ops.backend import Packing
-from rwkvtrain.ops.reference import GradScale
+from rwkvtrain.ops.reference import GradOutput
 
 # The fields shaped (batch, time), with the value that pads each.
 _PER_TOKEN = {"input_ids": 0, "labels": IGNORE}
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
 
     input_ids: Tensor
     labels: Tensor  # the token that follows each input, or IGNORE where none is scored
-    grad_scale: GradScale = 1.0  # what backward will multiply the loss by; see `loss.py`
+    grad_output: GradOutput = 1.0  # what backward will multiply the loss by; see `loss.py`
     dropout_seeds: Tensor | None = None  # without them, forward draws its own
     # Only in a packed batch, which has one row. See `Packing` for the first three.
     cu_seqlens: Tensor | None = None

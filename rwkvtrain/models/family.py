@@ -41,7 +41,7 @@ class Family:
     channel_mix: Callable[[ModelSpec], Any] | None = None
     # For the self-check: the ops that those run, and each number of mixes that they ask for.
     ops: tuple[str, ...] = ()
-    mixes: tuple[int, ...] = ()
+    mix_counts: tuple[int, ...] = ()
     ffn_width: Callable[[int], int] = lambda width: 4 * width
     ranks: Callable[[int], tuple[int, ...]] = lambda width: ()  # of a new model's low-rank pairs
 
@@ -67,4 +67,6 @@ class Family:
     def ops_in_use(self, spec: ModelSpec) -> OpsInUse:
         if not self.ops:
             return OpsInUse()
-        return OpsInUse(self.ops, self.mixes, spec.n_embd, spec.n_att, spec.n_ffn, spec.head_size)
+        return OpsInUse(
+            self.ops, self.mix_counts, spec.n_embd, spec.n_att, spec.n_ffn, spec.head_size
+        )

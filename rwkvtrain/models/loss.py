@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from rwkvtrain.data.rows import IGNORE
 from rwkvtrain.ops.backend import Backend
-from rwkvtrain.ops.reference import GradScale, wants_gradient
+from rwkvtrain.ops.reference import GradOutput, wants_gradient
 
 CHUNK_LOGITS = 1 << 25
 MAX_CHUNKS = 8  # each adds to the head's whole gradient, so large batches take larger chunks
@@ -51,22 +51,22 @@ def linear_cross_entropy(
     weight: Tensor,
     labels: Tensor,
     penalty: float,
-    grad_scale: GradScale,
+    grad_output: GradOutput,
 ) -> tuple[Tensor, Tensor]:
     """(the summed loss with its logit penalty, the summed cross-entropy alone in float64).
 
-    `grad_scale` is the gradient that backward is expected to bring, loss scaling included. Any
+    `grad_output` is the gradient that backward is expected to bring, loss scaling included. Any
     value gives the right result; the true one keeps small gradients from underflowing in fp16.
     """
-    grad_scale = grad_scale if torch.is_grad_enabled() else 0.0
-    if not isinstance(grad_scale, Tensor) and grad_scale:
+    grad_output = grad_output if torch.is_grad_enabled() else 0.0
+    if not isinstance(grad_output, Tensor) and grad_output:
         # A GPU divides by a Python number through its reciprocal, which would round differently
         # from a graph's replay, where the scale is a tensor.
         dtype = torch.promote_types(hidden.dtype, torch.float32)
-        grad_scale = torch.full((), grad_scale, dtype=dtype, device=hidden.device)
+        grad_output = torch.full((), grad_output, dtype=dtype, device=hidden.device)
     with torch.autocast(hidden.device.type, enabled=False):
         hidden, labels = hidden.flatten(0, -2), labels.flatten()
-        return _LinearCrossEntropy.apply(hidden, weight, labels, backend, penalty, grad_scale)
+        return _LinearCrossEntropy.apply(hidden, weight, labels, backend, penalty, grad_output)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -78,19 +78,19 @@ class _LinearCrossEntropy(torch.autograd.Function):
         labels: Tensor,
         backend: Backend,
         penalty: float,
-        grad_scale: GradScale,
+        grad_output: GradOutput,
     ) -> tuple[Tensor, Tensor]:
-        ctx.grad_scale, ctx.dtypes = grad_scale, (hidden.dtype, weight.dtype)
+        ctx.grad_output, ctx.dtypes = grad_output, (hidden.dtype, weight.dtype)
         vocab_size, sum_dtype = len(weight), torch.promote_types(hidden.dtype, torch.float32)
         weight = _aligned(weight, hidden.dtype)
-        needs_grad = [wants_gradient(grad_scale) and needed for needed in ctx.needs_input_grad[:2]]
+        needs_grad = [wants_gradient(grad_output) and needed for needed in ctx.needs_input_grad[:2]]
         grad_hidden = torch.empty_like(hidden) if needs_grad[0] else None
         grad_weight = torch.zeros_like(weight, dtype=sum_dtype) if needs_grad[1] else None
         per_token = []
         for chunk in _chunks(len(hidden), len(weight)):
             logits = hidden[chunk] @ weight.T
             per_token.append(
-                backend.cross_entropy(logits, labels[chunk], vocab_size, penalty, grad_scale)
+                backend.cross_entropy(logits, labels[chunk], vocab_size, penalty, grad_output)
             )
             grad_logits = logits  # the kernel has written it over them
             if grad_hidden is not None:
@@ -108,7 +108,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        rescale = grad_loss / ctx.grad_scale
+        rescale = grad_loss / ctx.grad_output
         grads = [
             None
             if grad is None

@@ -104,6 +104,6 @@ class NextTokenObjective(Objective):
         backend = model.compute(hidden).backend
         hidden, weight = loss.fold_bias(batch.select_scored(hidden), model.head)
         total, nll_sum = loss.linear_cross_entropy(
-            backend, hidden, weight, batch.select_scored(batch.labels), penalty, batch.grad_scale
+            backend, hidden, weight, batch.select_scored(batch.labels), penalty, batch.grad_output
         )
         return Loss(total, nll_sum[None]), state

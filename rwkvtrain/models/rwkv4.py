@@ -117,7 +117,7 @@ RWKV4_FAMILY = Family(
     channel_mix=ChannelMix,
     # With SpikeGPT's, since a file may turn out to be either.
     ops=("wkv4", "squared_relu", "gated_add", "lif", "gated_lif", "dropout"),
-    mixes=(3, 2),
+    mix_counts=(3, 2),
     lr_scales_from_scratch={"time_decay": 2.0, "time_first": 3.0},
     cost=BlockCost(fp32_vectors=2.2, compute_vectors=6, launches=40),
 )

@@ -156,9 +156,9 @@ def _first_layer_v_lora(spec: ModelSpec) -> Shapes:
 
 def _deep_embed(keys: Collection[str]) -> str | None:
     # RWKV-7b has the weights of 7a as well, so it comes first.
-    marks = {".qkv.qq.": "RWKV-7b (DeepEmbed attention)", ".ffn.s_emb": "RWKV-7a (DeepEmbed)"}
-    for mark, variant in marks.items():
-        if any(mark in key for key in keys):
+    markers = {".qkv.qq.": "RWKV-7b (DeepEmbed attention)", ".ffn.s_emb": "RWKV-7a (DeepEmbed)"}
+    for marker, variant in markers.items():
+        if any(marker in key for key in keys):
             return (
                 f"an {variant} model, which is not supported. Use a plain RWKV-7 file, such as one "
                 "whose name starts with rwkv7-g1 or RWKV-x070"
@@ -177,7 +177,7 @@ RWKV7_FAMILY = Family(
     time_mix=TimeMix,
     channel_mix=ChannelMix,
     ops=("keys7", "values7", "wkv7", "norm7", "squared_relu", "dropout"),
-    mixes=(6, 1),
+    mix_counts=(6, 1),
     ranks=_ranks,
     gguf_architecture="rwkv7",
     marker_key="k_k",

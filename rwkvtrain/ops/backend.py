@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rwkvtrain.ops import reference
 from rwkvtrain.ops.catalogue import Op
-from rwkvtrain.ops.reference import GradScale
+from rwkvtrain.ops.reference import GradOutput
 
 
 class BackendError(Exception):
@@ -98,10 +98,15 @@ class Backend:
         return reference.rope(x, cos, sin)
 
     def cross_entropy(
-        self, logits: Tensor, labels: Tensor, vocab_size: int, penalty: float, grad_scale: GradScale
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        penalty: float,
+        grad_output: GradOutput,
     ) -> Tensor:
         """See `reference.cross_entropy`."""
-        return reference.cross_entropy(logits, labels, vocab_size, penalty, grad_scale)
+        return reference.cross_entropy(logits, labels, vocab_size, penalty, grad_output)
 
 
 def _one_by_one(

@@ -71,7 +71,7 @@ class OpsInUse:
     """What a model runs besides the loss, with its sizes that the kernels' builds depend on."""
 
     names: tuple[str, ...] = ()
-    mixes: tuple[int, ...] = ()  # each count that it asks of `mix`
+    mix_counts: tuple[int, ...] = ()  # each count that it asks of `mix`
     n_embd: int = 0
     n_att: int = 0
     n_ffn: int = 0

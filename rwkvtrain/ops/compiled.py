@@ -13,7 +13,7 @@ from torch import Tensor
 from rwkvtrain.ops import catalogue
 from rwkvtrain.ops.backend import Backend, BackendError, Residual
 from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, InputKind, Op
-from rwkvtrain.ops.reference import GradScale, wants_gradient
+from rwkvtrain.ops.reference import GradOutput, wants_gradient
 
 MAX_POINTERS = 10
 Argument = Tensor | Sequence[Tensor | None] | int | float | None
@@ -120,7 +120,12 @@ class CompiledBackend(Backend, ABC):
         ]
 
     def cross_entropy(
-        self, logits: Tensor, labels: Tensor, vocab_size: int, penalty: float, grad_scale: GradScale
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        penalty: float,
+        grad_output: GradOutput,
     ) -> Tensor:
         if labels.shape != logits.shape[:1] or not 0 < vocab_size <= logits.shape[1]:
             raise ValueError("cross_entropy needs a target for each row, and vocab_size columns")
@@ -128,7 +133,7 @@ class CompiledBackend(Backend, ABC):
         results = rows.new_empty((len(rows), 2), dtype=torch.float32)
         wanted = labels.to(self.device, torch.int64).contiguous()
         scale_on_device = (
-            self._on_device(grad_scale, torch.float32) if wants_gradient(grad_scale) else None
+            self._on_device(grad_output, torch.float32) if wants_gradient(grad_output) else None
         )
         arguments = [rows, wanted, results, vocab_size, float(penalty), scale_on_device]
         self.launch(CROSS_ENTROPY, "forward", rows[None], arguments)

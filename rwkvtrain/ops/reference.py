@@ -15,11 +15,11 @@ NO_EXPONENT = -1e38
 NORM_EPS = 1e-5
 
 # What the loss's gradient is multiplied by; 0 asks for none. A tensor is never read on the host.
-GradScale = float | Tensor
+GradOutput = float | Tensor
 
 
-def wants_gradient(grad_scale: GradScale) -> bool:
-    return isinstance(grad_scale, Tensor) or grad_scale != 0
+def wants_gradient(grad_output: GradOutput) -> bool:
+    return isinstance(grad_output, Tensor) or grad_output != 0
 
 
 def wkv4(
@@ -132,11 +132,11 @@ def mix(
 
 
 def cross_entropy(
-    logits: Tensor, labels: Tensor, vocab_size: int, penalty: float, grad_scale: GradScale
+    logits: Tensor, labels: Tensor, vocab_size: int, penalty: float, grad_output: GradOutput
 ) -> Tensor:
     """Per row: its cross-entropy and its largest logit squared, or zeros if its target is negative.
 
-    Unless `grad_scale` is 0, `logits` is overwritten with it times the gradient of
+    Unless `grad_output` is 0, `logits` is overwritten with it times the gradient of
     cross-entropy + `penalty` × that square. Columns from `vocab_size` on are padding, and get zero.
     """
     in_fp32 = logits[:, :vocab_size].to(torch.promote_types(logits.dtype, torch.float32))
@@ -146,10 +146,10 @@ def cross_entropy(
     results = torch.where(
         scored, torch.cat([-logprobs.gather(1, label_ids), max_logit * max_logit], dim=1), 0
     )
-    if wants_gradient(grad_scale):
+    if wants_gradient(grad_output):
         grad_logits = logprobs.exp_().scatter_add_(1, label_ids, -torch.ones_like(max_logit))
         grad_logits.scatter_add_(1, argmax, 2 * penalty * max_logit)
-        logits[:, :vocab_size] = grad_logits.mul_(grad_scale).masked_fill_(~scored, 0)
+        logits[:, :vocab_size] = grad_logits.mul_(grad_output).masked_fill_(~scored, 0)
         logits[:, vocab_size:] = 0
     return results
 

@@ -122,7 +122,7 @@ class ThisMachine:
             settings = costs.settings
             self.model.configure(settings.runtime)
             self._fuse(settings, costs.setup.zero_stage)
-            self._objective = objective_for(self.model, settings.optimizing)
+            self._objective = objective_for(self.model, settings.objective_config)
         return self._objective
 
     def _fuse(self, settings: Settings, zero_stage: int) -> None:
@@ -242,7 +242,7 @@ def prepare(
         settings=settings,
         schedule=schedule,
         forecast=forecast,
-        config=resolved.engine,
+        config=resolved.engine_config,
         device=here.device,
         backend=here.backend,
         objective=objective,
@@ -301,7 +301,7 @@ def _checked_packer(job: Job, engine: Engine) -> Packer | None:
 
 def _settings_by_name(resolved: Resolved) -> dict[str, str]:
     """Those that all processes must have in common."""
-    found = {"the ZeRO stage": str(resolved.engine.zero_stage)}
+    found = {"the ZeRO stage": str(resolved.engine_config.zero_stage)}
     for name, flag in COMMANDS["finetune"].flags.items():
         if not flag.per_node:
             found[f"--{name}"] = str(getattr(resolved.forecast.settings, name))

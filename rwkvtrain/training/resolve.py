@@ -76,7 +76,7 @@ class Site(Protocol):
 @dataclass(frozen=True)
 class Resolved:
     forecast: Forecast  # which holds the final settings, and the schedule that follows from them
-    engine: EngineConfig
+    engine_config: EngineConfig
     asked: Settings  # before a resume adjusted the batch, which the next one compares with
     sample_prompts: list[Prompt]
 
@@ -92,13 +92,13 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
 
     # The hardware, the DeepSpeed JSON and the launcher.
     processes, capability = site.processes, site.capability(settings)
-    engine = EngineConfig.read(settings, on_cpu=capability is None)
+    engine_config = EngineConfig.read(settings, on_cpu=capability is None)
     limits.check_step(settings, processes)
-    settings = asked = engine.apply(settings, processes)
+    settings = asked = engine_config.apply(settings, processes)
     limits.check_step(settings, processes)  # the JSON may have set the batch
     # The first release accepted a rate that we now refuse, and its runs still have to resume.
     limits.check_lr(settings, only_warn=bool(start and start.from_first_release))
-    settings = _with_precision(settings, engine, capability)
+    settings = _with_precision(settings, engine_config, capability)
 
     # The model's outline.
     outline = site.outline(settings, start)
@@ -106,20 +106,20 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
         settings = resume.inherit(settings, start, outline.spec)
         settings = resume.keep_global_batch(settings, start, processes)
         # The JSON may fix another accumulation than the one that was just chosen.
-        engine.apply(settings.with_choices(grad_accum=settings.grad_accum), processes)
+        engine_config.apply(settings.with_choices(grad_accum=settings.grad_accum), processes)
     elif outline:
         settings = _with_stored_model(settings, outline)
     spec = outline.spec if outline else new_spec(settings.model, tokenizer_size=1)
     check_objective(settings)
-    limits.check_combinations(settings, engine.zero_stage)
-    limits.check_speed_flags(settings, spec, capability, engine.zero_stage)
+    limits.check_combinations(settings, engine_config.zero_stage)
+    limits.check_speed_flags(settings, spec, capability, engine_config.zero_stage)
     model_loading.check_window(spec, settings)
 
     # The sizes of the data and the model. All that needs neither has been checked by now.
     sizes = site.load_data_and_model(settings, spec, start)
     settings = _with_model_defaults(settings, sizes.work.spec)
-    settings = _with_absolute_paths(settings, engine)
-    setup = Setup.of(sizes.card, processes, engine)
+    settings = _with_absolute_paths(settings, engine_config)
+    setup = Setup.of(sizes.card, processes, engine_config)
     costs = Costs(settings, sizes.work, setup, sizes.data.sample)
     limits.check_packing(costs)
 
@@ -142,7 +142,7 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
         resume.check_best_is_kept(forecast.schedule, start, sizes.data)
         resume.review_changes(forecast.schedule, start, processes)
     limits.check_batch(forecast)
-    return Resolved(forecast, engine, asked, sample_prompts)
+    return Resolved(forecast, engine_config, asked, sample_prompts)
 
 
 def continued_adapter(settings: Settings, loose: Adapter | None) -> Adapter | None:
@@ -152,13 +152,15 @@ def continued_adapter(settings: Settings, loose: Adapter | None) -> Adapter | No
 
 
 def _with_precision(
-    settings: Settings, engine: EngineConfig, capability: hardware.Capability | None
+    settings: Settings, engine_config: EngineConfig, capability: hardware.Capability | None
 ) -> Settings:
     precision = hardware.choose_precision(settings.precision, capability)
     if settings.precision == "auto":
-        precision = engine.allowed_precision(precision)
-    if engine.json and not engine.zero_stage:
-        console.say(f"{engine.label} has no ZeRO stage, so its settings run without DeepSpeed")
+        precision = engine_config.allowed_precision(precision)
+    if engine_config.json and not engine_config.zero_stage:
+        console.say(
+            f"{engine_config.label} has no ZeRO stage, so its settings run without DeepSpeed"
+        )
     return settings.with_choices(precision=precision)
 
 
@@ -197,12 +199,14 @@ def _with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
     )
 
 
-def _with_absolute_paths(settings: Settings, engine: EngineConfig) -> Settings:
+def _with_absolute_paths(settings: Settings, engine_config: EngineConfig) -> Settings:
     """So that config.yaml works from any folder."""
     names = ["load_model", "base_model", "cache_dir", "add_tokens", "sample_file"]
     if (settings.tokenizer or "").lower() not in vocabulary.NAMES:
         names.append("tokenizer")
-    paths: dict[str, Any] = {"deepspeed": address(engine.name) if engine.name else None}
+    paths: dict[str, Any] = {
+        "deepspeed": address(engine_config.name) if engine_config.name else None
+    }
     paths |= {name: address(value) for name in names if (value := getattr(settings, name))}
     for flag, split in loading.SPLITS.items():
         paths[flag] = tuple(_absolute_source(x, split, settings) for x in getattr(settings, flag))

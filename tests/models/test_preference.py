@@ -29,7 +29,7 @@ LENGTHS = st.lists(st.tuples(st.integers(1, 20), st.integers(1, 20)), min_size=1
 
 def objective_of(model, name, **choices):
     chosen = Settings().with_choices(objective=name, **choices)
-    return objective_for(model, with_objective_defaults(chosen).optimizing)
+    return objective_for(model, with_objective_defaults(chosen).objective_config)
 
 
 def random_pairs(lengths):

@@ -86,7 +86,7 @@ def _mean_loss(model: LanguageModel, device: torch.device, sample: Batch) -> flo
         _place_only_while_running(module, device, files)
     hidden, _ = model.hidden(batch.input_ids)
     backend, head = model.compute(hidden).backend, model.head.weight.to(device, torch.float32)
-    _, nll_sum = linear_cross_entropy(backend, hidden, head, batch.labels, 0.0, grad_scale=0.0)
+    _, nll_sum = linear_cross_entropy(backend, hidden, head, batch.labels, 0.0, grad_output=0.0)
     return (nll_sum / (batch.labels != IGNORE).sum()).nan_to_num(math.inf).item()
 
 
