@@ -34,7 +34,8 @@ part() {
 }
 
 { date && git describe --always --dirty && nvidia-smi; } >"$report" 2>&1
-pytest=(-m pytest --gpu -v --tb=short)
+# The tests' models are tiny, so several share a card.
+pytest=(-m pytest --gpu -v --tb=short --numprocesses auto --maxprocesses 6)
 part "Graphs against ordinary steps, and resuming" \
   "${pytest[@]}" -m "not slow" tests/gpu/test_graphs.py
 if "$python" -c 'import sys, torch; sys.exit(torch.cuda.device_count() < 2)'; then
