@@ -33,9 +33,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 def seconds_of_ours(data: Path, home: str, settings: dict[str, Any]) -> float:
     from rwkvtrain import finetune
-    from rwkvtrain.training.reference import Reference
+    from rwkvtrain.training.ref_logps_store import RefLogpsStore
 
-    marks, complete = [], Reference.complete
+    marks, complete = [], RefLogpsStore.complete
 
     def timed(*arguments: Any) -> str | None:
         marks.append(time.perf_counter())
@@ -43,7 +43,7 @@ def seconds_of_ours(data: Path, home: str, settings: dict[str, Any]) -> float:
 
     clock = SimpleNamespace(on_step=lambda _: marks.append(time.perf_counter()))
     flags = {"load_model": MODEL, "lora_rank": RANK, "ctx_len": CTX_LEN, "objective": "dpo"}
-    with patch.object(Reference, "complete", timed):
+    with patch.object(RefLogpsStore, "complete", timed):
         finetune.run(**flags | settings, data_file=data, proj_dir=home, callbacks=[clock])
     return marks[-1] - marks[0]
 

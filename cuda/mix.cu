@@ -9,7 +9,7 @@
 
 constexpr float EPS = 1e-5f;
 constexpr int VECTOR = 4, WARPS = THREADS / WARP;
-constexpr int WEIGHT = 0, BIAS = 1, TIME_MIX = 2, NUM_PARAMS = TIME_MIX + SIZE;
+constexpr int WEIGHT = 0, BIAS = 1, MU = 2, NUM_PARAMS = MU + SIZE;
 
 // Blocks per SM. Left to choose (0), ptxas spills a few bytes at some widths to fit one more, so
 // those builds ask for a number that leaves each thread 168 registers, if it can.
@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
       float normed[VECTOR], mix[VECTOR];
       EACH(i, VECTOR) normed[i] = x[row][slab][i] * rstds[row] * p[WEIGHT][i] + p[BIAS][i];
       EACH(j, SIZE) {
-        EACH(i, VECTOR) mix[i] = before[i] + (normed[i] - before[i]) * p[TIME_MIX + j][i];
+        EACH(i, VECTOR) mix[i] = before[i] + (normed[i] - before[i]) * p[MU + j][i];
         store(mixes.at[j] + run.at(row, slab), mix, left);
       }
       EACH(i, VECTOR) before[i] = normed[i];
@@ -207,7 +207,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
       EACH(j, SIZE) {
         float g[VECTOR];
         load_optional(g, grads.at[j], run.at(run.count + 1, slab), left);
-        EACH(i, VECTOR) from_next[i] += g[i] * (1.f - p[TIME_MIX + j][i]);
+        EACH(i, VECTOR) from_next[i] += g[i] * (1.f - p[MU + j][i]);
       }
     }
 
@@ -244,8 +244,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
         float g[VECTOR];
         from_vector(g, grad_mixes[j]);
         EACH(i, VECTOR) {
-          grad_p[TIME_MIX + j][i] += g[i] * shift_delta[i];
-          own[i] += g[i] * p[TIME_MIX + j][i];
+          grad_p[MU + j][i] += g[i] * shift_delta[i];
+          own[i] += g[i] * p[MU + j][i];
           whole[i] += g[i];
         }
       }

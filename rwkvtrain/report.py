@@ -75,11 +75,13 @@ def _is_a_report(path: Path, kind: str) -> bool:
         data = file.read(_MAX_REPORT)
     if kind == "csv":
         return data.startswith(spreadsheet.START.encode("utf-8-sig"))
-    if kind == "pdf":  # a paper that includes one of our figures may have its mark too
-        return data.startswith(charts.PDF_START) and f"/Creator ({tables.MARK})".encode() in data
+    if kind == "pdf":  # a paper that includes one of our figures may have its signature too
+        return (
+            data.startswith(charts.PDF_START) and f"/Creator ({tables.SIGNATURE})".encode() in data
+        )
     if kind in ("md", "tex"):
         return tables.is_ours(data.decode(errors="replace"))
-    return tables.MARK.encode() in data[:1024]
+    return tables.SIGNATURE.encode() in data[:1024]
 
 
 def _print_report(argv: list[str]) -> None:

@@ -9,7 +9,7 @@ import transformers
 
 from rwkvtrain.data.readers.english import english_text
 
-MARKS = ["<unk>", "<s>", "</s>", "<|open|>", "<|close|>"]
+SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<|open|>", "<|close|>"]
 VOCAB_SIZE = 520
 
 _CALLS = (
@@ -53,7 +53,7 @@ def _llama_style():
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
     steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
     bpe.normalizer = tokenizers.normalizers.Sequence(steps)
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=250, special_tokens=MARKS)
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=250, special_tokens=SPECIAL_TOKENS)
     bpe.train_from_iterator(english_text()[:20_000].split(), trainer)
     bpe.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
     spaces = [tokenizers.decoders.Replace("▁", " "), tokenizers.decoders.ByteFallback()]

@@ -113,8 +113,8 @@ extern "C" void mix_forward(Shape shape, const float* shift, const float* params
             own.x_hat(x + c, n) * load(params + c, n) + load(params + channels + c, n);
         const Vec before = load(previous + c, n);
         for (int j = 0; j < count; ++j) {
-          const Vec time_mix = load(params + (2 + j) * channels + c, n);
-          store(mixes[j] + t * channels + c, n, before + (normed - before) * time_mix);
+          const Vec mu = load(params + (2 + j) * channels + c, n);
+          store(mixes[j] + t * channels + c, n, before + (normed - before) * mu);
         }
         store(previous + c, n, normed);
       });
@@ -140,14 +140,14 @@ extern "C" void mix_backward(Shape shape, const float* shift, const float* param
     float* const previous = held.data();
     float* const sums = grad_params + tokens.slot * (2 + count) * channels;
     std::fill_n(sums, (2 + count) * channels, 0.f);
-    const auto time_mix = [=](int j, int c, int n) {
+    const auto mu = [=](int j, int c, int n) {
       return load(params + (2 + j) * channels + c, n);
     };
     // What the mixes of token t pass to the norm of the token before.
     const auto passed_back = [=](int64_t t, int c, int n) {
       Vec sum = {};
       for (int j = 0; j < count; ++j)
-        sum += load_optional(grads[j], t * channels + c, n) * (1.f - time_mix(j, c, n));
+        sum += load_optional(grads[j], t * channels + c, n) * (1.f - mu(j, c, n));
       return sum;
     };
     const int64_t in_state = tokens.batch * channels;
@@ -168,7 +168,7 @@ extern "C" void mix_backward(Shape shape, const float* shift, const float* param
         Vec grad = is_last ? load_optional(grad_last, in_state + c, n) : passed_back(t + 1, c, n);
         for (int j = 0; j < count; ++j) {
           const Vec g = load_optional(grads[j], row + c, n);
-          grad += g * time_mix(j, c, n);
+          grad += g * mu(j, c, n);
           add(sums + (2 + j) * channels + c, n, g * shift_delta);
         }
         add(sums + c, n, grad * x_hat);

@@ -6,7 +6,7 @@
 #pragma once
 
 // RWKV-6's ddlerp. p: maa_w to maa_g. x: the token, the one before, and what is added to each maa.
-struct Mix6 {
+struct Ddlerp {
   static constexpr int PARAMETERS = 5, INPUTS = 7, OUTPUTS = 5, FIRST_IN_FP32 = false;
 
   DEVICE static void forward(const V* p, const V* x, V* y) {
@@ -26,7 +26,7 @@ struct Mix6 {
 };
 
 // p: a0, k_k, k_a. x: k, and a before its bias and sigmoid. y: the new k, kk, and kk * a.
-struct Keys7 {
+struct KUpdate {
   static constexpr int PARAMETERS = 3, INPUTS = 2, OUTPUTS = 3, FIRST_IN_FP32 = false;
   static constexpr float FLOOR = 1e-24f;
 
@@ -52,7 +52,7 @@ struct Keys7 {
 };
 
 // p: v0. x: v, v_first, and the gate before its bias and sigmoid.
-struct Values7 {
+struct ValueResidual {
   static constexpr int PARAMETERS = 1, INPUTS = 3, OUTPUTS = 1, FIRST_IN_FP32 = false;
 
   DEVICE static void forward(const V* p, const V* x, V* y) {
@@ -71,13 +71,13 @@ struct Values7 {
 // p: the norm's weight and bias, and the bonus. x: the recurrence's output, r, k, v and the gate.
 // RWKV-6 adds the bonus before the norm and gates through SiLU; RWKV-7 adds it after.
 template <int VERSION>
-struct HeadNorm {
+struct GatedGroupNorm {
   static constexpr int PARAMETERS = 3, INPUTS = 5, OUTPUTS = 1, FIRST_IN_FP32 = true;
   static constexpr float EPS = 64e-5f, PER_CHANNEL = 1.f / SIZE;
   float bonus, rstd;
   V x_hat, ungated;
 
-  DEVICE HeadNorm(const V* p, const V* x) : bonus(sum(x[1] * x[2] * p[2])) {
+  DEVICE GatedGroupNorm(const V* p, const V* x) : bonus(sum(x[1] * x[2] * p[2])) {
     const V input = VERSION == 6 ? x[0] + x[3] * bonus : x[0];
     const V centred = input - sum(input) * PER_CHANNEL;
     rstd = rsqrt_of(sum(centred * centred) * PER_CHANNEL + EPS);
@@ -87,11 +87,11 @@ struct HeadNorm {
   }
 
   DEVICE static void forward(const V* p, const V* x, V* y) {
-    y[0] = HeadNorm(p, x).ungated * (VERSION == 6 ? x[4] * sigmoid(x[4]) : x[4]);
+    y[0] = GatedGroupNorm(p, x).ungated * (VERSION == 6 ? x[4] * sigmoid(x[4]) : x[4]);
   }
 
   DEVICE static void backward(const V* p, const V* x, const V* gy, V* gp, V* gx) {
-    const HeadNorm own(p, x);
+    const GatedGroupNorm own(p, x);
     V grad = gy[0] * x[4];
     gx[4] = gy[0] * own.ungated;
     if (VERSION == 6) {
@@ -113,9 +113,9 @@ struct HeadNorm {
   }
 };
 
-#define EACH_PER_TOKEN_OP(DO) \
-  DO(mix6, Mix6)              \
-  DO(keys7, Keys7)            \
-  DO(values7, Values7)        \
-  DO(norm6, HeadNorm<6>)      \
-  DO(norm7, HeadNorm<7>)
+#define EACH_PER_TOKEN_OP(DO)              \
+  DO(ddlerp, Ddlerp)                       \
+  DO(k_update, KUpdate)                    \
+  DO(value_residual, ValueResidual)        \
+  DO(gated_group_norm6, GatedGroupNorm<6>) \
+  DO(gated_group_norm7, GatedGroupNorm<7>)

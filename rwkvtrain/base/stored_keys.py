@@ -3,12 +3,20 @@
 import dataclasses
 from typing import Any
 
-_KEYS = {"data_version": "reading", "read_warnings": "findings"}
+_KEYS = {
+    "consumed_rows": "windows",
+    "data_version": "reading",
+    "low_rank_dims": "ranks",
+    "read_warnings": "findings",
+}
 _NAMES = {key: name for name, key in _KEYS.items()}
 
 
 def to_stored(record: Any) -> dict[str, Any]:
-    return {_KEYS.get(name, name): value for name, value in dataclasses.asdict(record).items()}
+    """Also of the records within it."""
+    return dataclasses.asdict(
+        record, dict_factory=lambda fields: {_KEYS.get(name, name): x for name, x in fields}
+    )
 
 
 def from_stored(stored: dict[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,9 @@ WSD_DECAY_FRACTION = 0.2
 
 
 class CurvePoint(NamedTuple):
-    """How far along its curve the learning rate was, after so many windows."""
+    """How far along its curve the learning rate was, after so many rows."""
 
-    windows: int = 0
+    consumed_rows: int = 0
     warmed: float = 0.0  # the fraction of the warm-up that is done
     decayed: float = 0.0  # and of the decay
 
@@ -22,7 +22,7 @@ class Start(NamedTuple):
     """Where a resumed run stands."""
 
     step: int = 0
-    windows: int = 0  # the position in the data order
+    consumed_rows: int = 0  # the position in the data order
     # Where the global batch last changed. The rest of the curve is laid out from there.
     anchor: CurvePoint = CurvePoint()
     is_finished: bool = False  # under its earlier global batch, or by --patience
@@ -33,14 +33,14 @@ NEW_RUN = Start()
 
 @dataclass(frozen=True)
 class Schedule:
-    """Steps count from 1. Lengths are kept in windows over all processes.
+    """Steps count from 1. Lengths are kept in rows over all processes.
 
     A resumed run may have another global batch, so it counts on from where it stood.
     """
 
     settings: Settings
-    windows_per_pass: int
-    tokens_per_window: float
+    rows_per_pass: int
+    tokens_per_row: float
     global_batch: int
     start: Start = NEW_RUN
 
@@ -49,19 +49,19 @@ class Schedule:
         cls,
         settings: Settings,
         processes: int,
-        windows_per_pass: int,
-        tokens_per_window: float,
+        rows_per_pass: int,
+        tokens_per_row: float,
         start: Start = NEW_RUN,
     ) -> "Schedule":
-        global_batch = settings.windows_per_step(processes)
-        return cls(settings, windows_per_pass, tokens_per_window, global_batch, start)
+        global_batch = settings.rows_per_step(processes)
+        return cls(settings, rows_per_pass, tokens_per_row, global_batch, start)
 
-    def windows_after(self, step: int) -> int:
-        return self.start.windows + (step - self.start.step) * self.global_batch
+    def consumed_rows_at(self, step: int) -> int:
+        return self.start.consumed_rows + (step - self.start.step) * self.global_batch
 
     @property
-    def epoch_windows(self) -> int:
-        wanted = self.settings.epoch_length_fixed or self.windows_per_pass
+    def rows_per_epoch(self) -> int:
+        wanted = self.settings.epoch_length_fixed or self.rows_per_pass
         return _steps_for(wanted, self.global_batch) * self.global_batch
 
     @property
@@ -72,45 +72,47 @@ class Schedule:
         if settings.max_steps:
             return max(settings.max_steps, self.start.step)
         if settings.max_tokens:
-            windows = math.ceil(settings.max_tokens / self.tokens_per_window)
+            rows = math.ceil(settings.max_tokens / self.tokens_per_row)
         elif settings.passes:
-            windows = math.ceil(Fraction(str(settings.passes)) * self.windows_per_pass)
+            rows = math.ceil(Fraction(str(settings.passes)) * self.rows_per_pass)
         else:
-            windows = (settings.n_epoch or 1) * self.epoch_windows
-        return self.start.step + max(0, _steps_for(windows - self.start.windows, self.global_batch))
+            rows = (settings.n_epoch or 1) * self.rows_per_epoch
+        return self.start.step + max(
+            0, _steps_for(rows - self.start.consumed_rows, self.global_batch)
+        )
 
     @property
     def tokens(self) -> int:
-        return round(self.windows_after(self.steps) * self.tokens_per_window)
+        return round(self.consumed_rows_at(self.steps) * self.tokens_per_row)
 
     @property
     def passes(self) -> float:
-        return self.windows_after(self.steps) / self.windows_per_pass
+        return self.consumed_rows_at(self.steps) / self.rows_per_pass
 
     @property
-    def warmup_windows(self) -> float:
+    def warmup_rows(self) -> float:
         if self.settings.warmup_steps:
-            return max(0, self.windows_after(self.settings.warmup_steps))
-        return (self.settings.warmup_tokens or 0) / self.tokens_per_window
+            return max(0, self.consumed_rows_at(self.settings.warmup_steps))
+        return (self.settings.warmup_tokens or 0) / self.tokens_per_row
 
     def epochs_done(self, step: int) -> int:
-        return self.windows_after(step) // self.epoch_windows
+        return self.consumed_rows_at(step) // self.rows_per_epoch
 
     def ends_epoch(self, step: int, every: int = 1) -> bool:
         return every > 0 and self.epochs_done(step) // every > self.epochs_done(step - 1) // every
 
     def curve_point(self, step: int) -> CurvePoint:
-        seen, anchor = self.windows_after(step), self.start.anchor
-        if seen == anchor.windows:
+        seen, anchor = self.consumed_rows_at(step), self.start.anchor
+        if seen == anchor.consumed_rows:
             return anchor
-        origin: float = anchor.windows  # of the part of the curve that `seen` is in
+        origin: float = anchor.consumed_rows  # of the part of the curve that `seen` is in
         if anchor.warmed < 1:
-            peak = max(self.warmup_windows, self.global_batch, origin)
+            peak = max(self.warmup_rows, self.global_batch, origin)
             if seen <= peak:
                 fraction = (seen - origin) / (peak - origin)
                 return CurvePoint(seen, anchor.warmed + (1 - anchor.warmed) * fraction)
             origin = peak
-        fraction = (seen - origin) / (self.windows_after(self.steps) - origin)
+        fraction = (seen - origin) / (self.consumed_rows_at(self.steps) - origin)
         return CurvePoint(seen, 1.0, anchor.decayed + (1 - anchor.decayed) * fraction)
 
     def lr(self, step: int) -> float:
@@ -132,9 +134,9 @@ class Schedule:
         return last + (first - last) * left
 
 
-def _steps_for(windows: int, global_batch: int) -> int:
-    """Rounded up, exactly: a float would lose windows of a very long run."""
-    return (windows + global_batch - 1) // global_batch
+def _steps_for(rows: int, global_batch: int) -> int:
+    """Rounded up, exactly: a float would lose rows of a very long run."""
+    return (rows + global_batch - 1) // global_batch
 
 
 def largest_divisor(number: int, limit: int) -> int:

@@ -357,7 +357,7 @@ class Settings:
             self, **defaults, given=self.given - names, inherited=self.inherited - names
         )
 
-    def windows_per_step(self, processes: int) -> int:
+    def rows_per_step(self, processes: int) -> int:
         """The global batch, once --batch_size and --grad_accum are final."""
         return self.batch_size * self.grad_accum * processes
 
@@ -375,7 +375,7 @@ class Settings:
         return 2 if self.reads_pairs else 1
 
     @property
-    def needs_reference(self) -> bool:
+    def needs_ref_logps(self) -> bool:
         return self.objective == "dpo"
 
     @property

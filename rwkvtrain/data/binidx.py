@@ -1,9 +1,9 @@
 """Megatron's .bin/.idx format.
 
 The .bin holds token ids back to back. The .idx, little-endian, holds: the magic, a version (u64),
-a type code (u8), the numbers of sequences and of document marks (u64 each), then each sequence's
+a type code (u8), the numbers of sequences and of document indices (u64 each), then each sequence's
 length (i32), each sequence's byte offset (i64), and the sequence at which each document starts,
-with one more mark for the end (i64).
+with one more for the end (i64).
 """
 
 import shutil
@@ -37,11 +37,11 @@ class IndexedDataset:
     tokens: np.ndarray
     lengths: np.ndarray
     offsets: np.ndarray
-    marks: np.ndarray
+    doc_idx: np.ndarray
 
     @property
     def documents(self) -> int:
-        return len(self.marks) - 1 if len(self.marks) > 1 else len(self.lengths)
+        return len(self.doc_idx) - 1 if len(self.doc_idx) > 1 else len(self.lengths)
 
     def start(self, sequence: int) -> int:
         """The position in `tokens` at which a sequence starts; the end for the one after all."""
@@ -51,13 +51,15 @@ class IndexedDataset:
 
     def document_starts(self) -> np.ndarray:
         """Positions in `tokens`."""
-        marks = self.marks[:-1]
-        offsets = self.offsets[marks[marks < len(self.offsets)]] if len(marks) else self.offsets
+        doc_idx = self.doc_idx[:-1]
+        offsets = (
+            self.offsets[doc_idx[doc_idx < len(self.offsets)]] if len(doc_idx) else self.offsets
+        )
         return offsets // self.tokens.itemsize
 
     def document_ends(self) -> Iterator[int]:
         for document in range(1, self.documents):
-            yield self.start(int(self.marks[document]) if len(self.marks) > 1 else document)
+            yield self.start(int(self.doc_idx[document]) if len(self.doc_idx) > 1 else document)
         yield len(self.tokens)
 
 
@@ -67,10 +69,10 @@ def open_pair(data_file: Path, index_file: Path) -> IndexedDataset:
         head = file.read(_HEADER.size)
     if len(head) < _HEADER.size or not head.startswith(MAGIC):
         raise _broken(index_file, "does not start like a Megatron index of the mmap kind")
-    _, version, code, sequences, marks = _HEADER.unpack(head)
+    _, version, code, sequences, doc_idx = _HEADER.unpack(head)
     if version != 1 or code not in _TYPES:
         raise _broken(index_file, f"has the unknown version {version} or type code {code}")
-    needed, size = _HEADER.size + 12 * sequences + 8 * marks, index_file.stat().st_size
+    needed, size = _HEADER.size + 12 * sequences + 8 * doc_idx, index_file.stat().st_size
     if size not in (needed, needed + sequences):  # multimodal files add a byte per sequence
         raise _broken(index_file, f"has {size:,} bytes where its header needs {needed:,}")
     if sequences == 0:
@@ -95,10 +97,10 @@ def check_index(pair: IndexedDataset, index_file: Path) -> None:
         if wrong.any():
             raise _broken(index_file, f"is inconsistent at sequence {first + wrong.argmax():,}")
         position = int(ends[-1])
-    for first in range(0, len(pair.marks), CHUNK):
-        marks = pair.marks[first : first + CHUNK + 1]
-        if (marks[1:] < marks[:-1]).any() or marks[0] < 0 or marks[-1] > len(pair.lengths):
-            raise _broken(index_file, "has document marks that are out of order or out of range")
+    for first in range(0, len(pair.doc_idx), CHUNK):
+        doc_idx = pair.doc_idx[first : first + CHUNK + 1]
+        if (doc_idx[1:] < doc_idx[:-1]).any() or doc_idx[0] < 0 or doc_idx[-1] > len(pair.lengths):
+            raise _broken(index_file, "has document indices that are out of order or out of range")
 
 
 def _token_type(code: int, lengths: np.ndarray, offsets: np.ndarray) -> np.dtype:
@@ -141,13 +143,13 @@ class IndexedDatasetBuilder(ExitStack):
     def end_document(self) -> None:
         if self._indexed == self.tokens:
             return
-        lengths, offsets, marks = self._columns
+        lengths, offsets, doc_idx = self._columns
         while length := min(self.tokens - self._indexed, MAX_SEQUENCE):
             lengths.write(struct.pack("<i", length))
             offsets.write(struct.pack("<q", self._indexed * self.dtype.itemsize))
             self._indexed += length
             self._sequences += 1
-        marks.write(struct.pack("<q", self._sequences))
+        doc_idx.write(struct.pack("<q", self._sequences))
         self.documents += 1
 
     def finish(self) -> None:

@@ -171,7 +171,7 @@ class _Builder:
         talks = [render(talk, tokenizer) for item in batch for talk in _conversations_in(item)]
         plain = iter(tokenizer.encode_batch(texts))
         shortened = [_shortened(talk.segments) for talk in talks]
-        marked = zip(tokenizer.encode_marked(shortened), talks, strict=True)
+        marked = zip(tokenizer.encode_with_loss_mask(shortened), talks, strict=True)
         results: list[_Encoded | None] = []
         for item in batch:
             if isinstance(item, Chunk):
@@ -188,7 +188,7 @@ class _Builder:
         return results
 
     def _framed(self, tokens: np.ndarray, mask: np.ndarray) -> Ids:
-        """A conversation between the marks of a document. A template writes its own."""
+        """A conversation between a document's BOS and EOS. A template writes its own."""
         if self._tokenizer.chat_template:
             return Ids(tokens, True, mask)
         started = self._started(tokens)

@@ -16,8 +16,8 @@ import numpy as np
 from rwkvtrain.data.order import Shuffled, pool_size
 from rwkvtrain.data.rows import Row, RowCounts, Rows, pair_sets_in, sequences_of
 
-MAX_BUCKETS = 12  # each costs a capture at the start, and the driver's memory for its graphs
-_ENOUGH_PADDING = 0.03  # of the positions; no further bucket is added below this
+MAX_SHAPES = 12  # each costs a capture at the start, and the driver's memory for its graphs
+_ENOUGH_PADDING = 0.03  # of the positions; no further shape is added below this
 _WORTH_SKIPPING = (
     0.95  # if the head needs less than this fraction of the tokens, it takes only those
 )
@@ -26,8 +26,8 @@ _ALIGNMENT, _MAX_CANDIDATES = 8, 256  # tensor cores need sizes that divide by 8
 _SAMPLED_ROWS, _SAMPLED_PASSES = 4096, 8
 
 
-class Bucket(NamedTuple):
-    """The shape of a packed batch."""
+class PackedShape(NamedTuple):
+    """The sizes of a packed batch's tensors. A CUDA graph serves only one such shape."""
 
     tokens: int
     scored_tokens: int  # that the head takes
@@ -35,7 +35,7 @@ class Bucket(NamedTuple):
     max_seqlen: int
 
     @classmethod
-    def exactly(cls, rows: Sequence[Row]) -> "Bucket":
+    def exactly(cls, rows: Sequence[Row]) -> "PackedShape":
         counts, sequences = RowCounts.of(rows), sequences_of(rows)
         tokens, longest = max(1, counts.tokens), max((len(x[0]) for x in sequences), default=1)
         scored = _at_head(max(1, counts.scored_tokens), tokens)
@@ -45,7 +45,7 @@ class Bucket(NamedTuple):
     def skips_tokens(self) -> bool:
         return self.scored_tokens < self.tokens
 
-    def holds(self, needed: "Bucket") -> bool:
+    def holds(self, needed: "PackedShape") -> bool:
         spare_sequences = math.ceil((self.tokens - needed.tokens) / self.max_seqlen)
         sizes = needed._replace(sequences=needed.sequences + spare_sequences)
         return all(size <= own for size, own in zip(sizes, self, strict=True))
@@ -101,7 +101,7 @@ def _row_limit(batch_size: int, step_rows: int) -> int:
 class Packer:
     max_tokens: int  # in a micro-batch, unless one row has more
     max_rows: int
-    buckets: tuple[Bucket, ...] = ()  # smallest first; without any, each batch has its own shape
+    shapes: tuple[PackedShape, ...] = ()  # smallest first; without any, each batch has its own
     padding_fraction: float = 0.0  # of the positions computed, as expected
 
     def batches_of(self, rows: Sequence[Row], rank: int, processes: int) -> list[list[Row]]:
@@ -134,11 +134,11 @@ class Packer:
         batches.sort(key=lambda batch: -sum(lengths[index] for index in batch))
         return [sorted(batch) for batch in batches]
 
-    def bucket_for(self, rows: Sequence[Row]) -> Bucket:
-        """Training's rows always fit one of the buckets. Longer ones may be validated on."""
-        exact = Bucket.exactly(rows)
+    def shape_for(self, rows: Sequence[Row]) -> PackedShape:
+        """Training's rows always fit one of the shapes. Longer ones may be validated on."""
+        exact = PackedShape.exactly(rows)
         needed = exact._replace(scored_tokens=RowCounts.of(rows).scored_tokens)
-        return next((bucket for bucket in self.buckets if bucket.holds(needed)), exact)
+        return next((shape for shape in self.shapes if shape.holds(needed)), exact)
 
 
 @functools.lru_cache(maxsize=64)
@@ -148,7 +148,7 @@ def plan_packing(
     step_rows: int,
     processes: int,
     grouped: bool,
-    in_buckets: bool,
+    fixed_shapes: bool,
 ) -> Packer:
     """A function of the data and the settings alone, so a resume finds the same shapes."""
     packer = Packer(sample.max_tokens(batch_size, grouped), _row_limit(batch_size, step_rows))
@@ -158,37 +158,35 @@ def plan_packing(
         for own in packer.assign_microbatches(sample.tokens[step].tolist(), processes)
     ]
     packer = replace(packer, max_rows=max(batch_size, *map(len, batches)))
-    if not in_buckets:
+    if not fixed_shapes:
         return packer
     tokens = np.array([sample.tokens[batch].sum() for batch in batches])
     scored = np.array([sample.scored_tokens[batch].sum() for batch in batches])
-    sizes = _bucket_sizes(tokens, packer.max_tokens)
+    sizes = _token_counts(tokens, packer.max_tokens)
 
-    def bucket(size: int, scored_tokens: int) -> Bucket:
+    def shape(size: int, scored_tokens: int) -> PackedShape:
         max_seqlen = min(size, sample.max_length)
         sequences = sample.sequences_per_row * packer.max_rows + math.ceil(size / max_seqlen)
-        return Bucket(size, scored_tokens, sequences, max_seqlen)
+        return PackedShape(size, scored_tokens, sequences, max_seqlen)
 
-    buckets = []
+    shapes = []
     for smaller, size in itertools.pairwise([0, *sizes]):
         own = scored[(smaller < tokens) & (tokens <= size)]
         most = _rounded_up(_SCORED_MARGIN * own.max(), _ALIGNMENT) if len(own) else size
-        buckets.append(bucket(size, _at_head(max(_ALIGNMENT, most), size)))
-    if buckets[-1].skips_tokens:  # the last has to hold any batch
-        buckets.append(bucket(sizes[-1], sizes[-1]))
-    return replace(
-        packer, buckets=tuple(buckets), padding_fraction=_padding_fraction(tokens, sizes)
-    )
+        shapes.append(shape(size, _at_head(max(_ALIGNMENT, most), size)))
+    if shapes[-1].skips_tokens:  # the last has to hold any batch
+        shapes.append(shape(sizes[-1], sizes[-1]))
+    return replace(packer, shapes=tuple(shapes), padding_fraction=_padding_fraction(tokens, sizes))
 
 
-def _bucket_sizes(tokens: np.ndarray, max_tokens: int) -> list[int]:
+def _token_counts(tokens: np.ndarray, max_tokens: int) -> list[int]:
     """From the largest alone, add whichever size saves the most."""
     step = _rounded_up(max_tokens / _MAX_CANDIDATES, _ALIGNMENT)
     sizes = [_rounded_up(max_tokens, _ALIGNMENT)]
     candidates = {min(_rounded_up(count, step), sizes[0]) for count in tokens.tolist()} - {*sizes}
     while (
         candidates
-        and len(sizes) < MAX_BUCKETS
+        and len(sizes) < MAX_SHAPES
         and _padding_fraction(tokens, sizes) > _ENOUGH_PADDING
     ):
         best = min(sorted(candidates), key=lambda size: _padding_fraction(tokens, [*sizes, size]))

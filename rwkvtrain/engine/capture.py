@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.packing import Bucket
+from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.engine import graphs
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.graph_pool import GraphPool
@@ -56,7 +56,7 @@ def why_graphs_unsupported(
 def start_graphs(
     engine: Engine,
     settings: Settings,
-    buckets: Sequence[Bucket] = (),
+    packed_shapes: Sequence[PackedShape] = (),
     is_padded: bool = False,
     outside_bytes: int = 0,
 ) -> str:
@@ -69,7 +69,7 @@ def start_graphs(
     reason = why_graphs_unsupported(settings, spec, on_gpu, engine.zero_stage, is_padded)
     if not reason:
         reserve_bytes = outside_bytes - torch.cuda.memory_allocated()
-        reason = _try_capture(engine, settings, buckets, reserve_bytes)
+        reason = _try_capture(engine, settings, packed_shapes, reserve_bytes)
         if engine.all_reduce_sum(reason is not None)[0]:
             reason, module.captured = reason or "another process could not use them", {}
         module.release_autograd_graph()
@@ -86,15 +86,15 @@ def refuse_if_required(settings: Settings, why_not: str | None) -> None:
 
 
 def _try_capture(
-    engine: Engine, settings: Settings, buckets: Sequence[Bucket], reserve_bytes: int
+    engine: Engine, settings: Settings, packed_shapes: Sequence[PackedShape], reserve_bytes: int
 ) -> str | None:
     """Why it failed, if it did. `reserve_bytes` have to stay free beside the graphs."""
     module, device = engine.train_module, engine.device
     engine.set_training(True)
-    largest_first: list[Bucket | None] = [*reversed(buckets)] or [None]
-    examples = [_static_batch(module, settings, device, 1, bucket) for bucket in largest_first]
+    largest_first: list[PackedShape | None] = [*reversed(packed_shapes)] or [None]
+    examples = [_static_batch(module, settings, device, 1, shape) for shape in largest_first]
     checked = dict.fromkeys([largest_first[0], largest_first[-1]])
-    others = [_static_batch(module, settings, device, 2, bucket) for bucket in checked]
+    others = [_static_batch(module, settings, device, 2, shape) for shape in checked]
     try:
         with _without_zero_weights(module), hardware.allocator_capped(device, left_free=0):
             expected = [_eager_samples(module, other) for other in others]
@@ -102,7 +102,7 @@ def _try_capture(
             # torch.compile would build for each new shape, which a capture does not allow.
             each = graphs.capture(module, examples, GraphPool(device), warm_up_all=settings.compile)
             captured = dict(zip(largest_first, each, strict=True))
-            found = [_replayed_samples(captured[other.bucket], other) for other in others]
+            found = [_replayed_samples(captured[other.packed_shape], other) for other in others]
             if not all(map(_agree, expected, found)):
                 return "a replay gave other gradients than an eager step. Please report it"
         graphs.release_memory()
@@ -137,11 +137,11 @@ def _static_batch(
     settings: Settings,
     device: torch.device,
     seed: int,
-    bucket: Bucket | None = None,
+    shape: PackedShape | None = None,
 ) -> Batch:
     """Two seeds differ in every field, so a value that the capture froze fails the check."""
-    if bucket:
-        batch = module.objective.packed_example(bucket, seed)
+    if shape:
+        batch = module.objective.packed_example(shape, seed)
     else:
         batch = module.objective.example(settings.batch_size, settings.ctx_len, seed)
     grad_output = torch.tensor(64 * seed / batch.input_ids.numel())  # in fp16's range

@@ -9,7 +9,7 @@ from torch import Tensor
 from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.packing import Bucket
+from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.data.rows import Row
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.interface import Model
@@ -18,10 +18,10 @@ from rwkvtrain.models.interface import Model
 Infer = Callable[[Callable[[], Tensor]], Tensor]
 
 
-def why_packing_unsupported(settings: Settings, of_the_model: str | None) -> str | None:
+def why_packing_unsupported(settings: Settings, model_reason: str | None) -> str | None:
     if settings.packing == "off":
         return "--packing is off"
-    return "--segment_len cuts across the examples" if settings.segment_len else of_the_model
+    return "--segment_len cuts across the examples" if settings.segment_len else model_reason
 
 
 def refuse_if_required(settings: Settings, why_not: str | None) -> None:
@@ -42,7 +42,7 @@ def why_check_fails(
         return None
 
     def outputs(rows: Sequence[Row], packed: bool) -> Tensor:
-        batch = Batch.pack(rows, Bucket.exactly(rows)) if packed else Batch.collate(rows)
+        batch = Batch.pack(rows, PackedShape.exactly(rows)) if packed else Batch.collate(rows)
         tokens, packing = (batch := batch.to(device)).input_ids, batch.packing
         if model.has_linear_head:
             return infer(lambda: model.hidden(tokens, packing=packing)[0])[0].cpu().float()

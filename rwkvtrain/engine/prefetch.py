@@ -37,7 +37,7 @@ class Prefetcher(ThreadPoolExecutor):
     def _collate(self, position: int) -> StepData:
         packer, counts = self.sampler.packer, self.sampler.count(position)
         batches = [
-            self._objective.collate(rows, packer.bucket_for(rows) if packer else None, counts)
+            self._objective.collate(rows, packer.shape_for(rows) if packer else None, counts)
             for rows in self.sampler.batches(position)
         ]
         if self._pins:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rwkvtrain.data.packing import Bucket
+from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.engine.flat import FlatParameter
 from rwkvtrain.engine.graphs import CapturedBatch
 from rwkvtrain.models.batch import Batch
@@ -24,12 +24,12 @@ class TrainModule(nn.Module):
         self.objective, self.flats = objective, nn.ModuleList(flats)
         self._flats, self._autocast_dtype = flats, autocast_dtype
         self.views = {name: view for flat in flats for name, view in flat.views.items()}
-        self.captured: dict[Bucket | None, CapturedBatch] = {}  # under None, padded batches
+        self.captured: dict[PackedShape | None, CapturedBatch] = {}  # under None, padded batches
 
     def forward(self, batch: Batch | Callable[[], Any]) -> Any:
         """A batch's `Loss`; or the result of a function that runs the model by itself."""
         if isinstance(batch, Batch) and self.captured and self.training:
-            return self.captured[batch.bucket].replay(self.with_dropout_seeds(batch))
+            return self.captured[batch.packed_shape].replay(self.with_dropout_seeds(batch))
         for flat in self._flats:
             flat.bind_views()
         device_type, dtype = next(self.parameters()).device.type, self._autocast_dtype

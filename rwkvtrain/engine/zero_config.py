@@ -137,7 +137,7 @@ class EngineConfig:
         config |= {
             "train_micro_batch_size_per_gpu": settings.batch_size,
             "gradient_accumulation_steps": settings.grad_accum,
-            "train_batch_size": settings.windows_per_step(processes),
+            "train_batch_size": settings.rows_per_step(processes),
             "gradient_clipping": settings.grad_clip,
         }
         # torch's fused AdamW needs no build, unlike DeepSpeed's CPU optimizer.
@@ -211,7 +211,7 @@ class EngineConfig:
         if "grad_accum" not in settings.given:
             grad_accum = max(1, global_batch // (processes * settings.batch_size))
             settings = settings.with_choices(grad_accum=grad_accum)
-        if (made := settings.windows_per_step(processes)) == global_batch:
+        if (made := settings.rows_per_step(processes)) == global_batch:
             return settings
         ours = f"--batch_size {settings.batch_size} x --grad_accum {settings.grad_accum}"
         ours += f" x {console.count(processes, 'process', 'processes')} makes {made}"

@@ -20,9 +20,9 @@ def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
     """`flag` names the text's sources, if there is a text."""
     with Rendezvous(World.from_environment(), settings.timeout) as rendezvous:
         settings, device, stored = model_loading.for_inference(settings)
-        settings, reference = preference_scores.as_trained(settings, stored), None
-        if flag and settings.needs_reference:
-            reference = preference_scores.read_reference(settings, stored)
+        settings, ref_model = preference_scores.as_trained(settings, stored), None
+        if flag and settings.needs_ref_logps:
+            ref_model = preference_scores.read_ref_model(settings, stored)
         text = perplexity.read_text(settings, flag, stored) if flag else None
         if text and flag and settings.answers:
             answering.check_output(settings, getattr(settings, flag))
@@ -32,16 +32,16 @@ def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
         tasks = _load_tasks(settings) if settings.tasks else None
         backend = model_loading.start_kernels(settings, device, stored.spec)
         with out_of_memory.memory_explained(settings, training=False), cpu_runtime.tuned(backend):
-            if text and reference:
+            if text and ref_model:
                 preference_scores.score_reference(
-                    reference, stored, text, settings, device, rendezvous
+                    ref_model, stored, text, settings, device, rendezvous
                 )
                 graphs.release_memory()  # so that two models are never held at once
             model = model_loading.open_stored(
                 stored,
                 settings,
                 device,
-                lambda: text.windows if text else opening.english_rows(tokenizer),
+                lambda: text.rows if text else opening.english_rows(tokenizer),
             )
             model.tokenizer = tokenizer
             protocol: dict[str, Any] = {
@@ -67,7 +67,7 @@ def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
                 result |= answering.exact_match(model, text.subsets, settings, rendezvous)
             if text and settings.reads_pairs:
                 result = preference_scores.measure(model, text, settings, size, rendezvous) | result
-                protocol |= preference_scores.protocol(settings, reference)
+                protocol |= preference_scores.protocol(settings, ref_model)
             elif text:
                 result = perplexity.measure(model, text, settings, size, rendezvous) | result
                 protocol |= {"bytes": result.pop("bytes"), "words": result.pop("words")}

@@ -99,7 +99,7 @@ def builtin_probe(stored: StoredModel, settings: Settings) -> Callable[[], Rows 
     return english
 
 
-def check_window(spec: ModelSpec, settings: Settings) -> None:
+def check_ctx_len(spec: ModelSpec, settings: Settings) -> None:
     if 0 < spec.positions < settings.ctx_len:
         raise UserError(
             f"--ctx_len {settings.ctx_len} is beyond this model's {spec.positions:,} positions. "
@@ -129,7 +129,7 @@ def for_inference(settings: Settings) -> tuple[Settings, torch.device, StoredMod
     precision = hardware.choose_precision(wanted, hardware.capability(device))
     stored = opening.read_stored(settings.model)
     settings = settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len)
-    check_window(stored.spec, settings)
+    check_ctx_len(stored.spec, settings)
     settings = _as_trained(stored, settings)
     return settings.with_choices(precision=precision), device, stored
 

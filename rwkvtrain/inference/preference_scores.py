@@ -41,7 +41,7 @@ def as_trained(settings: Settings, stored: StoredModel) -> Settings:
     return with_objective_defaults(settings)
 
 
-def read_reference(settings: Settings, stored: StoredModel) -> StoredModel:
+def read_ref_model(settings: Settings, stored: StoredModel) -> StoredModel:
     if settings.reference_model:
         return weights.read_model(settings.reference_model)
     run = stored.provenance
@@ -58,7 +58,7 @@ def read_reference(settings: Settings, stored: StoredModel) -> StoredModel:
 
 @torch.no_grad()
 def score_reference(
-    reference: StoredModel,
+    ref_model: StoredModel,
     stored: StoredModel,
     text: EvalText,
     settings: Settings,
@@ -66,17 +66,17 @@ def score_reference(
     rendezvous: Rendezvous,
 ) -> None:
     """Leave its log-probabilities with the pairs."""
-    console.say(f"Reference: {reference.name}")
-    model = _opened_as_for_training(reference, stored, settings, device, text)
+    console.say(f"Reference: {ref_model.name}")
+    model = _opened_as_for_training(ref_model, stored, settings, device, text)
     for subset in text.subsets:
         loading.check_ids(subset.corpus, text.tokenizer, model.spec.vocab_size, "The data")
     size = batching.agreed_for_scoring(model, settings, device, rendezvous, "reference batch")
     model.cast(device, hardware.DTYPES[settings.precision]).eval()
-    objective, sets = Dpo(model, settings.objective_config), pair_sets_in(text.windows)
-    packer, topics = perplexity.packer_for(model, text.windows, settings, size), itertools.count()
+    objective, sets = Dpo(model, settings.objective_config), pair_sets_in(text.rows)
+    packer, topics = perplexity.packer_for(model, text.rows, settings, size), itertools.count()
 
     def logps_of(rows: list[Row]) -> Tensor:
-        batch = objective.collate(rows, packer.bucket_for(rows) if packer else None)
+        batch = objective.collate(rows, packer.shape_for(rows) if packer else None)
         return objective.sequence_logps(batch.to(device))[0]
 
     def all_reduce_sum(*numbers: float) -> list[float]:
@@ -88,23 +88,23 @@ def score_reference(
 
 
 def _opened_as_for_training(
-    reference: StoredModel,
+    ref_model: StoredModel,
     stored: StoredModel,
     settings: Settings,
     device: torch.device,
     text: EvalText,
 ) -> Model:
     """A run merges its base's adapters, adds its new tokens, and only then quantises."""
-    run, tokenizer = stored.provenance or Provenance(), reference.tokenizer
+    run, tokenizer = stored.provenance or Provenance(), ref_model.tokenizer
     dense = settings.with_choices(quant=DENSE)
     model = model_loading.open_stored(
-        reference, dense, device, lambda: text.windows, keep_adapter=run.from_adapter
+        ref_model, dense, device, lambda: text.rows, keep_adapter=run.from_adapter
     )
     if tokenizer and tokenizer.fingerprint != text.tokenizer.fingerprint:
         if name := run.settings.get("add_tokens"):
             new_rows.add(model, added_tokens.extend(tokenizer, name).pieces)
         else:
-            console.warn(f"The reference, {reference.name}, was trained with another tokenizer.")
+            console.warn(f"The reference, {ref_model.name}, was trained with another tokenizer.")
     if (settings.quant or (stored.adapter and stored.adapter.quant)) == NF4:
         quantization.quantize(model, device)
     return model
@@ -118,10 +118,10 @@ def measure(
         objective_for(model, settings.objective_config),
         next(model.parameters()).device,
     )
-    packer = perplexity.packer_for(model, text.windows, settings, size)
-    with console.progress("Scoring", len(text.windows)) as advance:
+    packer = perplexity.packer_for(model, text.rows, settings, size)
+    with console.progress("Scoring", len(text.rows)) as advance:
         local = scoring.score_shard(
-            text.windows,
+            text.rows,
             objective,
             lambda batch: objective(batch.to(device)).sums,
             size,
@@ -135,9 +135,9 @@ def measure(
     return scoring.figures(score, text.subsets, text.tokenizer)
 
 
-def protocol(settings: Settings, reference: StoredModel | None) -> dict[str, Any]:
+def protocol(settings: Settings, ref_model: StoredModel | None) -> dict[str, Any]:
     found = {name: getattr(settings, name) for name in ("objective", *_OWN_SETTINGS)}
-    return found | {"reference_model": reference.name if reference else None}
+    return found | {"reference_model": ref_model.name if ref_model else None}
 
 
 def _summed(rendezvous: Rendezvous, topic: str, numbers: list[float]) -> Iterator[float]:

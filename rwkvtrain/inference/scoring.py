@@ -88,7 +88,7 @@ def score_shard(
     sums, denominator = np.zeros(len(objective.sum_names)), 0
     for indices in each_chunk():
         for own in own_batches(rows, indices, batch_size, world, packer):
-            batch = objective.collate(own, packer.bucket_for(own) if packer else None, whole)
+            batch = objective.collate(own, packer.shape_for(own) if packer else None, whole)
             sums += eval_step(batch).tolist()
             denominator += objective.denominator(RowCounts.of(own))
         advance(len(indices))

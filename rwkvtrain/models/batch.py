@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rwkvtrain.data.packing import Bucket
+from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.data.rows import IGNORE, Row
 from rwkvtrain.ops.backend import Packing
 from rwkvtrain.ops.reference import GradOutput
@@ -47,30 +47,30 @@ class Batch(NamedTuple):
         return cls(torch.from_numpy(input_ids), torch.from_numpy(labels))
 
     @classmethod
-    def pack(cls, rows: Sequence[Row], bucket: Bucket) -> "Batch":
-        """Lay rows end to end. The bucket's spare tokens are sequences that score nothing.
+    def pack(cls, rows: Sequence[Row], shape: PackedShape) -> "Batch":
+        """Lay rows end to end. The shape's spare tokens are sequences that score nothing.
 
         So every token gets finite values, which the weights' gradients need.
         """
         lengths = [len(inputs) for inputs, _ in rows]
         used = sum(lengths)
-        spare_starts = range(used, bucket.tokens, bucket.max_seqlen)
+        spare_starts = range(used, shape.tokens, shape.max_seqlen)
         starts = [*np.cumsum([0, *lengths])[:-1], *spare_starts]
-        cu_seqlens = np.full(bucket.sequences + 1, bucket.tokens, np.int32)
+        cu_seqlens = np.full(shape.sequences + 1, shape.tokens, np.int32)
         cu_seqlens[: len(starts)] = starts
-        position_ids = np.arange(bucket.tokens) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
-        input_ids, labels = np.zeros(bucket.tokens, np.int64), np.full(bucket.tokens, IGNORE)
+        position_ids = np.arange(shape.tokens) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
+        input_ids, labels = np.zeros(shape.tokens, np.int64), np.full(shape.tokens, IGNORE)
         for start, (row_inputs, row_labels) in zip(starts, rows, strict=False):
             input_ids[start : start + len(row_inputs)] = row_inputs
             labels[start : start + len(row_labels)] = row_labels
-        scored_first = np.argsort(labels == IGNORE, kind="stable")[: bucket.scored_tokens]
+        scored_first = np.argsort(labels == IGNORE, kind="stable")[: shape.scored_tokens]
         return cls(
             input_ids=torch.from_numpy(input_ids[None]),
             labels=torch.from_numpy(labels[None]),
             cu_seqlens=torch.from_numpy(cu_seqlens),
             position_ids=torch.from_numpy(position_ids[None]),
-            max_seqlen=bucket.max_seqlen,
-            scored_indices=torch.from_numpy(scored_first) if bucket.skips_tokens else None,
+            max_seqlen=shape.max_seqlen,
+            scored_indices=torch.from_numpy(scored_first) if shape.skips_tokens else None,
         )
 
     @classmethod
@@ -91,11 +91,11 @@ class Batch(NamedTuple):
         return Packing(self.cu_seqlens, self.position_ids, self.max_seqlen)
 
     @property
-    def bucket(self) -> Bucket | None:
+    def packed_shape(self) -> PackedShape | None:
         if not self.packing:
             return None
         scored = self.length if self.scored_indices is None else len(self.scored_indices)
-        return Bucket(self.length, scored, self.packing.sequences, self.max_seqlen)
+        return PackedShape(self.length, scored, self.packing.sequences, self.max_seqlen)
 
     def sequence_ids(self) -> Tensor:
         """For each token, the number of its sequence."""

@@ -39,16 +39,17 @@ class Family:
     # The rest is for families that run on our own block stack.
     time_mix: Callable[[ModelSpec, int], Any] | None = None
     channel_mix: Callable[[ModelSpec], Any] | None = None
-    # For the self-check: the ops that those run, and each number of mixes that they ask for.
+    # For the self-check: the ops that those run, and how many token-shift lerps each asks for.
     ops: tuple[str, ...] = ()
-    mix_counts: tuple[int, ...] = ()
+    time_mix_lerps: int = 0
+    channel_mix_lerps: int = 0
     ffn_width: Callable[[int], int] = lambda width: 4 * width
-    ranks: Callable[[int], tuple[int, ...]] = lambda width: ()  # of a new model's low-rank pairs
+    low_rank_dims: Callable[[int], tuple[int, ...]] = lambda width: ()  # of a new model
 
     # How a file is recognised and measured. Keys are those within a block's `att`.
     marker_key: str | None = None
     head_size_key: str | None = None  # only families with heads have one
-    rank_keys: tuple[str, ...] = ()
+    low_rank_keys: tuple[str, ...] = ()
     other_version: Callable[[Collection[str]], str | None] = lambda keys: None  # why it is refused
     # Weights that upstream's files have and nothing reads.
     unused_weights: Callable[[ModelSpec], Shapes] = lambda spec: {}
@@ -67,6 +68,5 @@ class Family:
     def ops_in_use(self, spec: ModelSpec) -> OpsInUse:
         if not self.ops:
             return OpsInUse()
-        return OpsInUse(
-            self.ops, self.mix_counts, spec.n_embd, spec.n_att, spec.n_ffn, spec.head_size
-        )
+        num_lerps = self.time_mix_lerps, self.channel_mix_lerps
+        return OpsInUse(self.ops, num_lerps, spec.n_embd, spec.n_att, spec.n_ffn, spec.head_size)

@@ -365,7 +365,7 @@ def _sizes_in(config: Any) -> ModelSpec:
     )
 
 
-def default_window(spec: ModelSpec) -> int:
+def default_ctx_len(spec: ModelSpec) -> int:
     return min(1024, spec.positions or 1024)
 
 

@@ -42,7 +42,7 @@ class TokenShiftNorm(nn.Module):
 
     x = dropout(x + delta)
     x̃ₜ = layer_norm(xₜ)
-    mixₜ = μ ⊙ x̃ₜ + (1 − μ) ⊙ x̃ₜ₋₁     for each μ in `time_mix`
+    mixₜ = μ ⊙ x̃ₜ + (1 − μ) ⊙ x̃ₜ₋₁     for each μ in `mus`
     """
 
     def __init__(self, width: int) -> None:
@@ -52,7 +52,7 @@ class TokenShiftNorm(nn.Module):
     def forward(
         self,
         residual: Residual,
-        time_mix: Sequence[Tensor],
+        mus: Sequence[Tensor],
         projections: Sequence[Callable[[Tensor], Tensor]],
         state: LayerState,
         compute: Compute,
@@ -61,8 +61,8 @@ class TokenShiftNorm(nn.Module):
 
         The projections run in here, so that they need not save the mixes for backward.
         """
-        op, backend = catalogue.mix(len(time_mix), compute.dtype), compute.backend
-        params = stack_params(residual.x, self.weight, self.bias, *time_mix)
+        op, backend = catalogue.mix(len(mus), compute.dtype), compute.backend
+        params = stack_params(residual.x, self.weight, self.bias, *mus)
         shift = state.get("shift")
         (x, *mixes), new_shift = backend.mix(op, params, residual, shift)
         # They are recomputed from x, which backward saves anyway.

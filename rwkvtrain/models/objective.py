@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rwkvtrain.data.packing import Bucket
+from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.data.rows import IGNORE, Row, RowCounts
 from rwkvtrain.models import loss
 from rwkvtrain.models.batch import Batch
@@ -40,23 +40,23 @@ class Objective(nn.Module, ABC):
         """What turns the sums over these rows into means."""
 
     def collate(
-        self, rows: Sequence[Row], bucket: Bucket | None = None, step: RowCounts | None = None
+        self, rows: Sequence[Row], shape: PackedShape | None = None, step: RowCounts | None = None
     ) -> Batch:
-        """Packed into the bucket, or else padded. `step` counts all rows that share a mean."""
-        return Batch.pack(rows, bucket) if bucket else Batch.collate(rows)
+        """Packed into the shape, or else padded. `step` counts all rows that share a mean."""
+        return Batch.pack(rows, shape) if shape else Batch.collate(rows)
 
     def example(self, batch_size: int, length: int, seed: int = 0) -> Batch:
         """Random tokens, with every field that `collate` gives."""
         return Batch.random(batch_size, length, self.model.spec.vocab_size, seed)
 
-    def packed_example(self, bucket: Bucket, seed: int = 0) -> Batch:
+    def packed_example(self, shape: PackedShape, seed: int = 0) -> Batch:
         """Likewise. Where the sequences start, and what is scored, is random too."""
         random = np.random.default_rng(seed)
-        input_ids, labels = random.integers(self.model.spec.vocab_size, size=(2, bucket.tokens))
-        labels[random.permutation(bucket.tokens)[bucket.scored_tokens :]] = IGNORE
-        borders = range(random.integers(bucket.max_seqlen) + 1, bucket.tokens, bucket.max_seqlen)
+        input_ids, labels = random.integers(self.model.spec.vocab_size, size=(2, shape.tokens))
+        labels[random.permutation(shape.tokens)[shape.scored_tokens :]] = IGNORE
+        borders = range(random.integers(shape.max_seqlen) + 1, shape.tokens, shape.max_seqlen)
         rows = zip(np.split(input_ids, borders), np.split(labels, borders), strict=True)
-        return Batch.pack(list(rows), bucket)
+        return Batch.pack(list(rows), shape)
 
     def over_segments(
         self, from_state: Callable[[Batch, Any], tuple[Result, Any]], batch: Batch

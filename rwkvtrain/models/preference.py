@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rwkvtrain.config.sections import ObjectiveConfig
-from rwkvtrain.data.packing import Bucket
+from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.data.rows import IGNORE, PairRow, Row, RowCounts, sequences_of
 from rwkvtrain.models import loss
 from rwkvtrain.models.batch import Batch
@@ -48,7 +48,7 @@ class PreferenceObjective(Objective):
     def forward(self, batch: Batch) -> Loss:
         assert batch.reference_logps is not None and batch.pairs_per_chosen_token is not None
         logps, counts = self.sequence_logps(batch)
-        is_pair = (counts > 0).all(1)  # a bucket's spare sequences score nothing
+        is_pair = (counts > 0).all(1)  # a shape's spare sequences score nothing
         losses, rewards = self.losses_and_rewards(logps, counts.clamp(min=1), batch.reference_logps)
         # The engine divides by the step's pairs. This makes that a division by its chosen tokens.
         losses = losses - self.nll_weight * batch.pairs_per_chosen_token * logps[:, 0]
@@ -82,9 +82,9 @@ class PreferenceObjective(Objective):
         return torch.stack([logps, is_own.sum(1).double()]), state
 
     def collate(
-        self, rows: Sequence[Row], bucket: Bucket | None = None, step: RowCounts | None = None
+        self, rows: Sequence[Row], shape: PackedShape | None = None, step: RowCounts | None = None
     ) -> Batch:
-        batch, step = super().collate(sequences_of(rows), bucket), step or RowCounts.of(rows)
+        batch, step = super().collate(sequences_of(rows), shape), step or RowCounts.of(rows)
         batch = _with_pair_fields(batch, step.rows / max(1, step.chosen_tokens))
         assert batch.reference_logps is not None
         for index, row in enumerate(rows):
@@ -95,8 +95,8 @@ class PreferenceObjective(Objective):
     def example(self, batch_size: int, length: int, seed: int = 0) -> Batch:
         return _as_example(super().example(2 * batch_size, length, seed), seed)
 
-    def packed_example(self, bucket: Bucket, seed: int = 0) -> Batch:
-        return _as_example(super().packed_example(bucket, seed), seed)
+    def packed_example(self, shape: PackedShape, seed: int = 0) -> Batch:
+        return _as_example(super().packed_example(shape, seed), seed)
 
 
 class Dpo(PreferenceObjective):

@@ -47,9 +47,9 @@ class TimeMix(nn.Module):
     ) -> tuple[Residual, LayerState]:
         run = compute.backend.run
         # k, v, r = W · (μ ⊙ xₜ + (1 − μ) ⊙ xₜ₋₁)
-        time_mix = self.time_mix_k, self.time_mix_v, self.time_mix_r
+        mus = self.time_mix_k, self.time_mix_v, self.time_mix_r
         projections = self.key, self.value, self.receptance
-        x, (k, v, r), shift = norm(residual, time_mix, projections, state, compute)
+        x, (k, v, r), shift = norm(residual, mus, projections, state, compute)
         # wkvₜ = (Σ_{i<t} exp((t−1−i)w + kᵢ) vᵢ + exp(u + kₜ) vₜ) / (the same sums without v)
         # rwkv = σ(r) ⊙ wkv
         w, u = -self.time_decay.to(x.dtype).exp(), self.time_first.to(x.dtype)
@@ -92,7 +92,7 @@ class ChannelMix(nn.Module):
         self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
     ) -> tuple[Residual, LayerState]:
         run, projections = compute.backend.run, (self.key, self.receptance)
-        x, (k, r), shift = norm(residual, self._time_mix(), projections, state, compute)
+        x, (k, r), shift = norm(residual, self._mus(), projections, state, compute)
         # x = x + σ(r) ⊙ (W_v · relu(k)²)
         kv = self.value(run(SQUARED_RELU, k)[0])
         if not self.spiking:
@@ -101,7 +101,7 @@ class ChannelMix(nn.Module):
         x, membrane = run(GATED_LIF, x, kv, r, state=state.get("membrane"))
         return Residual(x), {"shift": shift, "membrane": membrane}
 
-    def _time_mix(self) -> list[Tensor]:
+    def _mus(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.TIME_MIX_NAMES]
 
     def init_weights(self, layer: int, spec: ModelSpec) -> None:
@@ -117,7 +117,8 @@ RWKV4_FAMILY = Family(
     channel_mix=ChannelMix,
     # With SpikeGPT's, since a file may turn out to be either.
     ops=("wkv4", "squared_relu", "gated_add", "lif", "gated_lif", "dropout"),
-    mix_counts=(3, 2),
+    time_mix_lerps=3,
+    channel_mix_lerps=2,
     lr_scales_from_scratch={"time_decay": 2.0, "time_first": 3.0},
     cost=BlockCost(fp32_vectors=2.2, compute_vectors=6, launches=40),
 )

@@ -39,7 +39,7 @@ class _GatedTimeMix(MultiHeadTimeMix):
 
     def _output(self, x: Tensor, y: Tensor, rkvg: list[Tensor], compute: Compute) -> Residual:
         """The WKV kernel gives y = r · S. This op adds the current token's term, with u."""
-        gated = self._fused("norm6", compute, self.ln_x(x, self.time_faaaa), y, *rkvg)
+        gated = self._fused("gated_group_norm6", compute, self.ln_x(x, self.time_faaaa), y, *rkvg)
         return Residual(x, self.output(gated))
 
     def _init_common(self, layer: int, spec: ModelSpec) -> tuple[Tensor, list[Tensor]]:
@@ -67,18 +67,18 @@ class TimeMix5(_GatedTimeMix):
         self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
     ) -> tuple[Residual, LayerState]:
         # r, k, v, g = W · (μ ⊙ xₜ + (1 − μ) ⊙ xₜ₋₁)
-        time_mix = self.time_mix_r, self.time_mix_k, self.time_mix_v, self.time_mix_g
+        mus = self.time_mix_r, self.time_mix_k, self.time_mix_v, self.time_mix_g
         projections = self.receptance, self.key, self.value, self.gate
-        x, (r, k, v, g), shift = norm(residual, time_mix, projections, state, compute)
+        x, (r, k, v, g), shift = norm(residual, mus, projections, state, compute)
         # w is learned, and the same at every token.
         w = stack_params(x, self.time_decay)
         y, wkv_state = self._wkv("wkv5", w, [r, k, v], state, compute)
         return self._output(x, y, [r, k, v, g], compute), {"shift": shift, "wkv": wkv_state}
 
     def init_weights(self, layer: int, spec: ModelSpec) -> None:
-        decay, time_mix = self._init_common(layer, spec)
+        decay, mus = self._init_common(layer, spec)
         self.time_decay.view(-1).copy_(decay)
-        for letter, values in zip("kvrg", time_mix, strict=True):
+        for letter, values in zip("kvrg", mus, strict=True):
             getattr(self, f"time_mix_{letter}").copy_(values)
 
 
@@ -87,7 +87,7 @@ class TimeMix6(_GatedTimeMix):
 
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__(spec)
-        mix_rank, decay_rank = spec.ranks
+        mix_rank, decay_rank = spec.low_rank_dims
         for letter in "xwkvrg":
             self.register_parameter(f"time_maa_{letter}", mix_parameter(spec))
         self.time_maa_w1 = empty_parameter(spec.n_embd, 5 * mix_rank)
@@ -104,15 +104,13 @@ class TimeMix6(_GatedTimeMix):
         #   x□ = lerp(xₜ, xₜ₋₁, maa_□ + m□)
         # With μ = 1 and μ = 0, the norm hands over xₜ and xₜ₋₁ themselves.
         maa_x, *maa = (getattr(self, f"time_maa_{letter}") for letter in "xwkvrg")
-        time_mix = torch.ones_like(maa_x), torch.zeros_like(maa_x), 1 - maa_x
+        mus = torch.ones_like(maa_x), torch.zeros_like(maa_x), 1 - maa_x
         projections = _identity, _identity, lambda mix: mix @ self.time_maa_w1
-        x, (current, previous, low_rank), shift = norm(
-            residual, time_mix, projections, state, compute
-        )
+        x, (current, previous, low_rank), shift = norm(residual, mus, projections, state, compute)
         pairs = zip(low_rank.tanh().chunk(5, dim=-1), self.time_maa_w2, strict=True)
         m = [part @ weight for part, weight in pairs]
         xw, xk, xv, xr, xg = self._fused(
-            "mix6", compute, stack_params(x, *maa), current, previous, *m
+            "ddlerp", compute, stack_params(x, *maa), current, previous, *m
         )
         r, k, v = self.receptance(xr), self.key(xk), self.value(xv)
         # wₜ = time_decay + tanh(x_w A) B, of which the kernel does the sum.
@@ -123,9 +121,9 @@ class TimeMix6(_GatedTimeMix):
         return self._output(x, y, [r, k, v, g], compute), {"shift": shift, "wkv": wkv_state}
 
     def init_weights(self, layer: int, spec: ModelSpec) -> None:
-        decay, time_mix = self._init_common(layer, spec)
+        decay, mus = self._init_common(layer, spec)
         self.time_decay.copy_(decay)
-        for letter, values in zip("xwkvrg", [time_mix[0], time_mix[0], *time_mix], strict=True):
+        for letter, values in zip("xwkvrg", [mus[0], mus[0], *mus], strict=True):
             getattr(self, f"time_maa_{letter}").copy_(1 - values)
         self.time_maa_w2.uniform_(-0.01, 0.01)
         self.time_decay_w2.uniform_(-0.01, 0.01)
@@ -134,12 +132,12 @@ class TimeMix6(_GatedTimeMix):
 class ChannelMix6(rwkv4.ChannelMix):
     TIME_MIX_NAMES = ("time_maa_k", "time_maa_r")
 
-    def _time_mix(self) -> list[Tensor]:
-        return [1 - values for values in super()._time_mix()]
+    def _mus(self) -> list[Tensor]:
+        return [1 - values for values in super()._mus()]
 
     def init_weights(self, layer: int, spec: ModelSpec) -> None:
         super().init_weights(layer, spec)
-        for values in super()._time_mix():
+        for values in super()._mus():
             values.copy_(1 - channel_ramp(spec, (1 - layer / spec.n_layer) ** 3))
 
 
@@ -161,8 +159,9 @@ RWKV5_FAMILY = Family(
     RWKV5,
     time_mix=TimeMix5,
     channel_mix=rwkv4.ChannelMix,
-    ops=("wkv5", "norm6", "squared_relu", "gated_add", "dropout"),
-    mix_counts=(4, 2),
+    ops=("wkv5", "gated_group_norm6", "squared_relu", "gated_add", "dropout"),
+    time_mix_lerps=4,
+    channel_mix_lerps=2,
     ffn_width=_ffn_width,
     marker_key="ln_x.weight",
     head_size_key="time_faaaa",
@@ -175,14 +174,15 @@ RWKV6_FAMILY = Family(
     RWKV6,
     time_mix=TimeMix6,
     channel_mix=ChannelMix6,
-    ops=("mix6", "wkv6", "norm6", "squared_relu", "gated_add", "dropout"),
-    mix_counts=(3, 2),
+    ops=("ddlerp", "wkv6", "gated_group_norm6", "squared_relu", "gated_add", "dropout"),
+    time_mix_lerps=3,
+    channel_mix_lerps=2,
     ffn_width=_ffn_width,
-    ranks=lambda width: (32, 64),
+    low_rank_dims=lambda width: (32, 64),
     gguf_architecture="rwkv6",
     marker_key="time_maa_x",
     head_size_key="time_faaaa",
-    rank_keys=("time_maa_w2", "time_decay_w2"),
+    low_rank_keys=("time_maa_w2", "time_decay_w2"),
     lr_scales_from_scratch={"time_decay": 2.0},
     not_in_transformers="is plain RWKV-4",
     cost=BlockCost(fp32_vectors=3.5, compute_vectors=21, launches=94, recurrence_flops=20),

@@ -47,7 +47,7 @@ class TimeMix(MultiHeadTimeMix):
         super().__init__(spec)
         self.x_r, self.x_w, self.x_k = (mix_parameter(spec) for _ in range(3))
         self.x_v, self.x_a, self.x_g = (mix_parameter(spec) for _ in range(3))
-        w_rank, a_rank, v_rank, g_rank = spec.ranks
+        w_rank, a_rank, v_rank, g_rank = spec.low_rank_dims
         self.w0, self.w1, self.w2 = _bias(spec), *_low_rank_pair(spec, w_rank)
         self.a0, self.a1, self.a2 = _bias(spec), *_low_rank_pair(spec, a_rank)
         if layer:
@@ -64,11 +64,11 @@ class TimeMix(MultiHeadTimeMix):
                 return self.value(xv)
             # v = lerp(v, v_first, σ(v0 + xv v1 v2))
             v_gate, v0 = xv @ self.v1 @ self.v2, stack_params(residual.x, self.v0)
-            return self._fused("values7", compute, v0, self.value(xv), v_first, v_gate)
+            return self._fused("value_residual", compute, v0, self.value(xv), v_first, v_gate)
 
         # x□ = lerp(xₜ, xₜ₋₁, x_□): these weigh the previous token, so μ = 1 − x_□.
         mixes = self.x_r, self.x_k, self.x_v, self.x_w, self.x_a, self.x_g
-        time_mix = (1 - stack_params(residual.x, *mixes)).unbind()
+        mus = (1 - stack_params(residual.x, *mixes)).unbind()
         projections = (
             self.receptance,
             self.key,
@@ -77,15 +77,15 @@ class TimeMix(MultiHeadTimeMix):
             lambda xa: xa @ self.a1 @ self.a2,
             lambda xg: (xg @ self.g1).sigmoid() @ self.g2,
         )
-        x, (r, k, v, w, a, g), shift = norm(residual, time_mix, projections, state, compute)
+        x, (r, k, v, w, a, g), shift = norm(residual, mus, projections, state, compute)
         # a = σ(a0 + a);  kk = normalize(k ⊙ k_k) in each head;  k = k ⊙ (1 + (a − 1) ⊙ k_a)
         key_params = stack_params(x, self.a0, self.k_k, self.k_a)
-        k, kk, kk_a = self._fused("keys7", compute, key_params, k, a)
+        k, kk, kk_a = self._fused("k_update", compute, key_params, k, a)
         # decay = exp(−e^−0.5 σ(w0 + w)), and the recurrence above
         w0 = stack_params(x, self.w0)
         y, wkv_state = self._wkv("wkv7", w0, [r, k, v, w, kk, kk_a], state, compute)
         # gated = g ⊙ (GroupNorm(y) + (Σ r ⊙ k ⊙ r_k) v)
-        gated = self._fused("norm7", compute, self.ln_x(x, self.r_k), y, r, k, v, g)
+        gated = self._fused("gated_group_norm7", compute, self.ln_x(x, self.r_k), y, r, k, v, g)
         v_first = {} if V_FIRST in state else {V_FIRST: v}
         return Residual(x, self.output(gated)), {"shift": shift, "wkv": wkv_state} | v_first
 
@@ -140,13 +140,13 @@ class ChannelMix(nn.Module):
         init_orthogonal(self.key.weight)
 
 
-def _ranks(width: int) -> tuple[int, ...]:
+def _low_rank_dims(width: int) -> tuple[int, ...]:
     """Of w, a, v and g: multiples of 32 that grow with the root of the width, as upstream's."""
     return tuple(32 * max(1, round(factor * width**0.5 / 32)) for factor in (2.5, 2.5, 1.7, 5))
 
 
 def _first_layer_v_lora(spec: ModelSpec) -> Shapes:
-    rank = spec.ranks[2]
+    rank = spec.low_rank_dims[2]
     return {
         "blocks.0.att.v0": (1, 1, spec.n_att),
         "blocks.0.att.v1": (spec.n_embd, rank),
@@ -176,13 +176,14 @@ RWKV7_FAMILY = Family(
     RWKV7,
     time_mix=TimeMix,
     channel_mix=ChannelMix,
-    ops=("keys7", "values7", "wkv7", "norm7", "squared_relu", "dropout"),
-    mix_counts=(6, 1),
-    ranks=_ranks,
+    ops=("k_update", "value_residual", "wkv7", "gated_group_norm7", "squared_relu", "dropout"),
+    time_mix_lerps=6,
+    channel_mix_lerps=1,
+    low_rank_dims=_low_rank_dims,
     gguf_architecture="rwkv7",
     marker_key="k_k",
     head_size_key="r_k",
-    rank_keys=("w2", "a2", "v2", "g2"),
+    low_rank_keys=("w2", "a2", "v2", "g2"),
     other_version=_deep_embed,
     unused_weights=_first_layer_v_lora,
     defaults={"adam_eps": 1e-18},

@@ -26,14 +26,14 @@ class ModelSpec:
     ffn_pre: bool = False
     binary_embedding: bool = False
     head_size: int = 0  # of RWKV-5 and later
-    ranks: tuple[int, ...] = ()  # RWKV-6: of mix and decay. RWKV-7: of w, a, v and g.
+    low_rank_dims: tuple[int, ...] = ()  # RWKV-6: of mix and decay. RWKV-7: of w, a, v and g.
     tuned_state: bool = False
-    positions: int = 0  # the longest window that a GPT-style model takes; 0 is any
+    positions: int = 0  # the longest sequence that a GPT-style model takes; 0 is any
     # Of an RWKV-7 that came in the RWKV organisation's layout: its `config` and its `origin`.
     official: dict[str, Any] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "ranks", tuple(self.ranks))  # JSON gives a list
+        object.__setattr__(self, "low_rank_dims", tuple(self.low_rank_dims))  # JSON gives a list
 
     @property
     def spiking(self) -> bool:

@@ -71,7 +71,7 @@ class OpsInUse:
     """What a model runs besides the loss, with its sizes that the kernels' builds depend on."""
 
     names: tuple[str, ...] = ()
-    mix_counts: tuple[int, ...] = ()  # each count that it asks of `mix`
+    num_lerps: tuple[int, ...] = ()  # in each of a block's calls of `mix`
     n_embd: int = 0
     n_att: int = 0
     n_ffn: int = 0
@@ -161,27 +161,27 @@ _RECURRENCES = (
 )
 _PER_TOKEN = (
     Op(
-        "mix6",
+        "ddlerp",
         inputs=(_PARAMS, *_sequences("x", "x_prev"), *_DDLERP_OFFSETS),
-        formula=head_reference.mix6,
+        formula=head_reference.ddlerp,
         outputs=5,
         num_params=5,
     ),
     Op(
-        "keys7",
+        "k_update",
         (_PARAMS, *_sequences("k", "a")),
-        head_reference.keys7,
+        head_reference.k_update,
         outputs=3,
         num_params=3,
     ),
     Op(
-        "values7",
+        "value_residual",
         (_PARAMS, *_sequences("v", "v_first", "v_gate")),
-        head_reference.values7,
+        head_reference.value_residual,
         num_params=1,
     ),
-    Op("norm6", _NORM_INPUTS, head_reference.norm6, num_params=3),
-    Op("norm7", _NORM_INPUTS, head_reference.norm7, num_params=3),
+    Op("gated_group_norm6", _NORM_INPUTS, head_reference.gated_group_norm6, num_params=3),
+    Op("gated_group_norm7", _NORM_INPUTS, head_reference.gated_group_norm7, num_params=3),
 )
 _HEAD_OPS = {op.name: op for op in (*_RECURRENCES, *_PER_TOKEN)}
 

@@ -79,7 +79,7 @@ def every_op_in_use(width: int, head_size: int) -> OpsInUse:
 def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tuple[Op, Shape]]:
     for op in (*catalogue.every_op(dtype), DROPOUT):
         if op.name == "mix":  # which is built for the very width
-            for count in in_use.mix_counts:
+            for count in in_use.num_lerps:
                 yield catalogue.mix(count, dtype), (2, 37, in_use.n_embd)
         elif op.name in in_use.names:
             widths = {

@@ -29,11 +29,11 @@ KERNELS = {
     "wkv5": Kernel(_HEADS, head_glue.WKV6),
     "wkv6": Kernel(_HEADS, head_glue.WKV6),
     "wkv7": Kernel(_HEADS, head_glue.WKV7),
-    "mix6": Kernel(_HEADS, head_glue.per_token),
-    "keys7": Kernel(_HEADS, head_glue.per_token),
-    "values7": Kernel(_HEADS, head_glue.per_token),
-    "norm6": Kernel(_HEADS, head_glue.per_token),
-    "norm7": Kernel(_HEADS, head_glue.per_token),
+    "ddlerp": Kernel(_HEADS, head_glue.per_token),
+    "k_update": Kernel(_HEADS, head_glue.per_token),
+    "value_residual": Kernel(_HEADS, head_glue.per_token),
+    "gated_group_norm6": Kernel(_HEADS, head_glue.per_token),
+    "gated_group_norm7": Kernel(_HEADS, head_glue.per_token),
 }
 
 

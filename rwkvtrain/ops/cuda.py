@@ -174,11 +174,11 @@ KERNELS = {
     "wkv6": CudaKernel("heads", wkv_glue.Tiled(head_glue.WKV6), _by_heads),
     "wkv7": CudaKernel("heads", wkv_glue.Tiled(head_glue.WKV7), _by_heads),
     **{passes.op.name: _in_tiles(passes) for passes in wkv_tiles.PASSES.values()},
-    "mix6": _PER_TOKEN,
-    "keys7": _PER_TOKEN,
-    "values7": _PER_TOKEN,
-    "norm6": _PER_TOKEN,
-    "norm7": _PER_TOKEN,
+    "ddlerp": _PER_TOKEN,
+    "k_update": _PER_TOKEN,
+    "value_residual": _PER_TOKEN,
+    "gated_group_norm6": _PER_TOKEN,
+    "gated_group_norm7": _PER_TOKEN,
     "classic": CudaKernel("classic", None, _by_channels),  # only `bench` launches it
 }
 

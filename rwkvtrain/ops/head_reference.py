@@ -22,7 +22,7 @@ def wkv5(size: int, params: Tensor, r: Tensor, k: Tensor, v: Tensor, state: Tens
 def wkv6(
     size: int, params: Tensor, r: Tensor, k: Tensor, v: Tensor, w: Tensor | float, state: Tensor
 ) -> list[Tensor]:
-    """y = r S, and then S = diag(exp(−exp(w0 + w))) S + kᵀ v. `norm6` adds the bonus term."""
+    """y = r S, and then S = diag(exp(−exp(w0 + w))) S + kᵀ v. The group norm adds the bonus."""
     (w0,) = params
     r, k, v = (x.to(params.dtype) for x in (r, k, v))
     decay = torch.exp(-torch.exp(w0 + w)).expand_as(r)
@@ -60,14 +60,14 @@ def wkv7(
     return [torch.stack(y, dim=1).flatten(2), state.flatten(2)]
 
 
-def mix6(size: int, params: Tensor, x: Tensor, x_prev: Tensor, *m: Tensor) -> list[Tensor]:
+def ddlerp(size: int, params: Tensor, x: Tensor, x_prev: Tensor, *m: Tensor) -> list[Tensor]:
     """RWKV-6's ddlerp: x + (x_prev − x) ⊙ (maa + m), for each of w, k, v, r and g."""
     x_float = x.to(params.dtype)
     xx = x_prev - x_float
     return [(x_float + xx * (maa + own)).to(x.dtype) for maa, own in zip(params, m, strict=True)]
 
 
-def keys7(size: int, params: Tensor, k: Tensor, a: Tensor) -> list[Tensor]:
+def k_update(size: int, params: Tensor, k: Tensor, a: Tensor) -> list[Tensor]:
     """(the replacement key, the removal key kk, kk ⊙ a). a is the in-context learning rate."""
     a0, k_k, k_a = params
     k_float, a = k.to(params.dtype), torch.sigmoid(a0 + a)
@@ -75,20 +75,20 @@ def keys7(size: int, params: Tensor, k: Tensor, a: Tensor) -> list[Tensor]:
     return [y.to(k.dtype) for y in (k_float * (1 + (a - 1) * k_a), kk, kk * a)]
 
 
-def values7(size: int, params: Tensor, v: Tensor, v_first: Tensor, v_gate: Tensor) -> Tensor:
+def value_residual(size: int, params: Tensor, v: Tensor, v_first: Tensor, v_gate: Tensor) -> Tensor:
     """RWKV-7's value residual: lerp(v, v_first, σ(v0 + v_gate))."""
     v_float = v.to(params.dtype)
     return (v_float + (v_first - v_float) * torch.sigmoid(params[0] + v_gate)).to(v.dtype)
 
 
-def norm6(size: int, params: Tensor, y: Tensor, *rkvg: Tensor) -> Tensor:
+def gated_group_norm6(size: int, params: Tensor, y: Tensor, *rkvg: Tensor) -> Tensor:
     """GroupNorm(y + bonus) ⊙ SiLU(g). `params` are the norm's weight and bias, and u."""
     r, k, v, g = (x.to(params.dtype) for x in rkvg)
     normed = _group_norm(size, params, y + _bonus(size, params, r, k, v))
     return (normed * F.silu(g)).to(rkvg[0].dtype)
 
 
-def norm7(size: int, params: Tensor, y: Tensor, *rkvg: Tensor) -> Tensor:
+def gated_group_norm7(size: int, params: Tensor, y: Tensor, *rkvg: Tensor) -> Tensor:
     """(GroupNorm(y) + bonus) ⊙ g. `params` are the norm's weight and bias, and r_k."""
     r, k, v, g = (x.to(params.dtype) for x in rkvg)
     normed = _group_norm(size, params, y)

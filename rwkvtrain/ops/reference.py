@@ -123,11 +123,11 @@ def mix(
     The rows of `params` are the norm's weight, its bias, and each μ.
     The state is the last token's norm.
     """
-    weight, bias, *time_mix = params
+    weight, bias, *mus = params
     normed = F.layer_norm(residual, weight.shape, weight, bias, NORM_EPS)
     before = torch.cat([state, normed[:, :-1]], dim=1)
     shift_delta = normed - before
-    mixes = [(before + shift_delta * mu).to(dtype) for mu in time_mix]
+    mixes = [(before + shift_delta * mu).to(dtype) for mu in mus]
     return [residual, *mixes], normed[:, -1:].clone()  # a view would keep the sequence alive
 
 

@@ -16,7 +16,7 @@ from rwkvtrain.planning.forecast import Forecast
 
 MANY_PASSES, SOUND_PASSES = 10, 3
 MUCH_PADDING = 0.3
-MAX_WINDOWS = 256  # in a batch that is chosen for the user
+MAX_AUTO_BATCH = 256  # in a batch that is chosen for the user
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _padding(forecast: Forecast) -> Iterator[Advice]:
     settings = forecast.settings
     if settings.group_by_length or settings.cuda_graphs == "on" or forecast.start.step:
         return
-    if not forecast.costs.why_padded:
+    if not forecast.costs.layout.why_padded:
         return
     if (padding := forecast.padding) > MUCH_PADDING:
         yield Advice(f"{padding:.0%} of the work goes to padding.", {"group_by_length": True})
@@ -97,7 +97,7 @@ def _lr(forecast: Forecast) -> Iterator[Advice]:
 
 
 def _precision(forecast: Forecast) -> Iterator[Advice]:
-    card = forecast.costs.setup.card
+    card = forecast.costs.cluster.card
     if forecast.settings.precision == "fp32" and card.tensor_flops:
         problem = "fp32 leaves the tensor cores idle, which multiply"
         yield Advice(
@@ -115,14 +115,14 @@ def _memory(forecast: Forecast) -> Iterator[Advice]:
             problem = f"--batch_size {settings.batch_size} may leave no room for CUDA graphs."
             yield Advice(f"{problem} Without them the run is slower; a smaller batch keeps them.")
         return
-    need, have = sum(costs.memory().values()), costs.setup.card.memory
+    need, have = sum(costs.memory().values()), costs.cluster.card.memory
     problem = (
         f"--batch_size {settings.batch_size} will likely not fit: it needs about "
         f"{console.size(need)} of {console.size(have)}, and some has to stay free."
     )
-    per_rank_batch = settings.windows_per_step(processes=1)
+    per_rank_batch = settings.rows_per_step(processes=1)
     for more in ({}, {"grad_cp": True}):
-        if size := costs.changed(**more).largest_batch(min(settings.batch_size, MAX_WINDOWS)):
+        if size := costs.changed(**more).largest_batch(min(settings.batch_size, MAX_AUTO_BATCH)):
             size = largest_divisor(per_rank_batch, size)
             split = {"batch_size": size, "grad_accum": per_rank_batch // size}
             yield Advice(problem, (split if size < settings.batch_size else {}) | more)
@@ -133,19 +133,19 @@ def _memory(forecast: Forecast) -> Iterator[Advice]:
 
 def _leaner_setups(costs: Costs) -> Iterator[str]:
     """Only those that the run could take, and that would save a twentieth of its memory."""
-    settings, setup = costs.settings, costs.setup
+    settings, cluster = costs.settings, costs.cluster
     if settings.load_model and not costs.work.is_adapted:
         yield "--lora_rank 16"
-    if settings.load_model and settings.quant != NF4 and setup.zero_stage < 3:
+    if settings.load_model and settings.quant != NF4 and cluster.zero_stage < 3:
         yield "--quant nf4" if costs.work.is_adapted else "--lora_rank 16 --quant nf4"
     others = {}
     if settings.quant != NF4 and settings.optimizer != "muon":
-        more = max(8, 2 * setup.processes)
-        others["--deepspeed zero3 on more cards"] = replace(setup, zero_stage=3, processes=more)
-    others["--deepspeed zero2-offload"] = replace(setup, zero_stage=2, offload=True)
+        more = max(8, 2 * cluster.processes)
+        others["--deepspeed zero3 on more cards"] = replace(cluster, zero_stage=3, processes=more)
+    others["--deepspeed zero2-offload"] = replace(cluster, zero_stage=2, offload=True)
     need = sum(costs.memory().values())
     for flags, other in others.items():
-        if sum(replace(costs, setup=other).memory().values()) < 0.95 * need:
+        if sum(replace(costs, cluster=other).memory().values()) < 0.95 * need:
             yield flags
     half = costs.changed(ctx_len=max(1, settings.ctx_len // 2))
     yield "a shorter --ctx_len" if sum(half.memory().values()) < 0.95 * need else "a smaller model"
@@ -153,19 +153,19 @@ def _leaner_setups(costs: Costs) -> Iterator[str]:
 
 def _waiting(forecast: Forecast) -> Iterator[Advice]:
     costs, settings = forecast.costs, forecast.settings
-    if not costs.setup.card.capability:
+    if not costs.cluster.card.capability:
         return
 
     def idle(size: int) -> float:
         changed = forecast.changed(batch_size=size)
         times = [
-            changed.costs.step_time(c, changed.padded_window) for c in (OPTIMISTIC, PESSIMISTIC)
+            changed.costs.step_time(c, changed.padded_length) for c in (OPTIMISTIC, PESSIMISTIC)
         ]
         return sum(time.waiting for time in times) / sum(time.total for time in times)
 
     if (now := idle(settings.batch_size)) < 0.4:
         return
-    limit = min(MAX_WINDOWS, forecast.data.windows // (10 * costs.setup.processes))
+    limit = min(MAX_AUTO_BATCH, forecast.data.num_rows // (10 * costs.cluster.processes))
     sizes = range(settings.batch_size + 1, costs.largest_batch(limit) + 1)
     problem = f"At --batch_size {settings.batch_size} a card waits about {now:.0%} of the time."
     if sizes and idle(sizes[-1]) < 0.8 * now:
@@ -174,9 +174,9 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
         if settings.grad_accum > 1:
             cure["grad_accum"] = max(1, round(settings.batch_size * settings.grad_accum / size))
         if "global_batch" in settings.given:  # which would otherwise contradict the new batch
-            cure["global_batch"] = size * cure.get("grad_accum", 1) * costs.setup.processes
+            cure["global_batch"] = size * cure.get("grad_accum", 1) * costs.cluster.processes
         yield Advice(problem, cure)
-    elif costs.setup.zero_stage == 3:
+    elif costs.cluster.zero_stage == 3:
         yield Advice(f"{problem} If the weights fit each card, --deepspeed zero2 sends far less.")
 
 
@@ -186,11 +186,11 @@ def _schedule(forecast: Forecast) -> Iterator[Advice]:
     if (chosen_last or 0) > settings.lr_init and settings.lr_schedule != "constant":
         problem = f"The rate will rise, from {settings.lr_init:g} to {settings.lr_final:g}."
         yield Advice(problem, {"lr_final": default_lr_final(settings.lr_init)})
-    if schedule.global_batch > schedule.windows_per_pass:
+    if schedule.global_batch > schedule.rows_per_pass:
         yield Advice(
             "One step takes more windows than the data has. Lower --batch_size or --ctx_len."
         )
-    if schedule.warmup_windows > schedule.windows_after(schedule.steps) / 2:
+    if schedule.warmup_rows > schedule.consumed_rows_at(schedule.steps) / 2:
         cure = f"--warmup_steps {schedule.steps // 10}"
         if not settings.warmup_steps:
             cure = f"--warmup_tokens {schedule.tokens // 10}"

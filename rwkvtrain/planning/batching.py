@@ -17,28 +17,29 @@ from rwkvtrain.models.interface import Model
 from rwkvtrain.models.nf4 import Nf4Linear
 from rwkvtrain.models.objective import Objective
 from rwkvtrain.planning import cards
-from rwkvtrain.planning.advice import MAX_WINDOWS
-from rwkvtrain.planning.costs import Costs, Setup
+from rwkvtrain.planning.advice import MAX_AUTO_BATCH
+from rwkvtrain.planning.cluster import Cluster
+from rwkvtrain.planning.costs import Costs
 from rwkvtrain.planning.workload import Workload
 
 _NCCL_BYTES = 256 << 20
 _FRAGMENTATION = 0.05  # the fraction of a card that the allocator holds but cannot hand out
 
 
-def max_useful_batch(settings: Settings, processes: int, windows: int) -> int:
+def max_useful_batch(settings: Settings, processes: int, num_rows: int) -> int:
     """A larger batch would exceed the global one, or leave a pass with hardly any steps."""
     if not settings.global_batch:
-        return max(1, min(MAX_WINDOWS, windows // (10 * processes * settings.grad_accum)))
+        return max(1, min(MAX_AUTO_BATCH, num_rows // (10 * processes * settings.grad_accum)))
     if settings.global_batch % processes:
         raise UserError(
             f"A global batch of {settings.global_batch} cannot be shared by {processes} processes. "
             f"Pass a --global_batch that divides by {processes}."
         )
-    return min(MAX_WINDOWS, settings.global_batch // processes)
+    return min(MAX_AUTO_BATCH, settings.global_batch // processes)
 
 
 def with_batch(settings: Settings, largest: int, processes: int) -> Settings:
-    """If nothing seems to fit, one window is still worth a try."""
+    """If nothing seems to fit, one row is still worth a try."""
     size, grad_accum = max(1, largest), settings.grad_accum
     if settings.global_batch:
         size = largest_divisor(per_rank_batch := settings.global_batch // processes, size)
@@ -49,7 +50,7 @@ def with_batch(settings: Settings, largest: int, processes: int) -> Settings:
 
 def largest_here(objective: Objective, costs: Costs, device: torch.device, limit: int) -> int:
     # A CPU process that takes too much is killed, and ZeRO-3's weights may not fit a card whole.
-    if device.type == "cpu" or costs.setup.zero_stage == 3:
+    if device.type == "cpu" or costs.cluster.zero_stage == 3:
         return costs.largest_batch(limit)
     return largest_by_trial(objective, costs, device, limit)
 
@@ -65,8 +66,8 @@ def agreed_for_scoring(
 def largest_for_scoring(model: Model, settings: Settings, device: torch.device) -> int:
     """Scoring holds less than training a frozen model with --grad_cp would."""
     frozen = dataclasses.replace(Workload.of(model), trained=0)
-    costs = Costs(settings, frozen, Setup(cards.at_hand(device), 1, 0, False))
-    return max(1, costs.changed(grad_cp=True, cuda_graphs="off").largest_batch(MAX_WINDOWS))
+    costs = Costs(settings, frozen, Cluster(cards.at_hand(device), 1, 0, False))
+    return max(1, costs.changed(grad_cp=True, cuda_graphs="off").largest_batch(MAX_AUTO_BATCH))
 
 
 def largest_by_trial(objective: Objective, costs: Costs, device: torch.device, limit: int) -> int:
@@ -74,7 +75,7 @@ def largest_by_trial(objective: Objective, costs: Costs, device: torch.device, l
         graphs.release_memory()  # an earlier trial's flat parameters and layers refer to each other
         return not _succeeds(lambda: try_batch(objective, costs.changed(batch_size=size), device))
 
-    per_process = (costs.settings.global_batch or 0) // costs.setup.processes
+    per_process = (costs.settings.global_batch or 0) // costs.cluster.processes
     sizes = [size for size in range(1, limit + 1) if per_process % size == 0]
     with (
         hardware.allocator_capped(device, left_free=_headroom(costs)),
@@ -82,14 +83,14 @@ def largest_by_trial(objective: Objective, costs: Costs, device: torch.device, l
     ):
         fitting = bisect.bisect_left(sizes, True, key=fails)
     graphs.release_memory()
-    if not fitting and costs.uses_graphs and costs.settings.cuda_graphs == "auto":
+    if not fitting and costs.layout.uses_graphs and costs.settings.cuda_graphs == "auto":
         return largest_by_trial(objective, costs.changed(cuda_graphs="off"), device, limit)
     return sizes[fitting - 1] if fitting else 0
 
 
 def _headroom(costs: Costs) -> int:
     """For what a run takes beyond its trial: NCCL's buffers, and blocks that fit no tensor."""
-    return _NCCL_BYTES + round(_FRAGMENTATION * costs.setup.card.memory)
+    return _NCCL_BYTES + round(_FRAGMENTATION * costs.cluster.card.memory)
 
 
 def try_batch(objective: Objective, costs: Costs, device: torch.device) -> None:
@@ -101,13 +102,13 @@ def try_batch(objective: Objective, costs: Costs, device: torch.device) -> None:
     settings, parts = costs.settings, costs.memory()
     to_come = parts["gradients"] + parts["optimizer"] + parts.get("graphs", 0)
     ballast = torch.empty(to_come, dtype=torch.uint8, device=device)
-    placed = placement.for_zero if costs.setup.zero_stage else placement.for_autocast
+    placed = placement.for_zero if costs.cluster.zero_stage else placement.for_autocast
     train_module, _ = placed(_shallow_copy(objective), settings, device)
     train_module.cast_weights()
-    if packer := costs.packer:
-        batch = objective.packed_example(packer.buckets[-1]).to(device)
+    if packer := costs.layout.packer:
+        batch = objective.packed_example(packer.shapes[-1]).to(device)
     else:
-        batch = objective.example(settings.batch_size, costs.max_length).to(device)
+        batch = objective.example(settings.batch_size, costs.layout.max_length).to(device)
     with (
         graphs.without_hooks(train_module),  # which drops the gradients: the ballast has them
         # After a failure, autograd's own thread would free its tensors at a time of its choosing.

@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.packing import Packer, RowSample, plan_packing
+from rwkvtrain.data.packing import RowSample
 from rwkvtrain.engine import muon
-from rwkvtrain.engine.capture import why_graphs_unsupported
-from rwkvtrain.engine.packing import why_packing_unsupported
-from rwkvtrain.engine.zero_config import EngineConfig, automatic_bucket, default_grad_accum_dtype
+from rwkvtrain.engine.zero_config import automatic_bucket, default_grad_accum_dtype
 from rwkvtrain.engine.zero_json import ACCUMULATION_BYTES
-from rwkvtrain.models import nf4, packed_attention
+from rwkvtrain.models import nf4
 from rwkvtrain.models.loss import chunk_size
-from rwkvtrain.planning.cards import Card
+from rwkvtrain.planning.batch_layout import BatchLayout
+from rwkvtrain.planning.cluster import Cluster
 from rwkvtrain.planning.workload import Workload
 
 
@@ -54,35 +53,6 @@ _REPLAYED_LAUNCH_SECONDS = 2e-6
 
 
 @dataclass(frozen=True)
-class Setup:
-    card: Card
-    processes: int
-    zero_stage: int
-    offload: bool
-    grad_accum_dtype: str | None = None  # if the DeepSpeed JSON names one
-
-    @classmethod
-    def of(cls, card: Card, processes: int, config: EngineConfig) -> "Setup":
-        return cls(
-            card,
-            processes,
-            zero_stage=config.zero_stage,
-            offload=config.offload,
-            grad_accum_dtype=config.grad_accum_dtype,
-        )
-
-    @property
-    def usable_memory(self) -> float:
-        """With a margin for the estimate's error, and on a CPU for other programs."""
-        return self.card.memory * (0.92 if self.card.capability else 0.8)
-
-    @property
-    def reachable_memory(self) -> float:
-        """A driver keeps a little of each card for itself."""
-        return self.card.memory * 0.98 if self.card.capability else self.usable_memory
-
-
-@dataclass(frozen=True)
 class StepTime:
     busy: float
     waiting: float  # for launches and for other processes
@@ -96,7 +66,7 @@ class StepTime:
 class Costs:
     settings: Settings
     work: Workload
-    setup: Setup
+    cluster: Cluster
     sample: RowSample | None = None  # if the rows differ in length
 
     def changed(self, **choices: object) -> "Costs":
@@ -107,70 +77,32 @@ class Costs:
         return 4 if self.settings.precision == "fp32" else 2
 
     @property
-    def why_padded(self) -> str | None:
-        """None if the rows are packed, or all of one length."""
-        of_the_model = self.work.why_packing_unsupported
-        if self.settings.dropout and self.work.attention_heads and self.setup.card.capability:
-            of_the_model = of_the_model or packed_attention.WHY_NO_DROPOUT
-        return why_packing_unsupported(self.settings, of_the_model) if self.sample else None
-
-    @property
-    def packer(self) -> Packer | None:
-        if not self.sample or self.why_padded:
-            return None
-        settings = self.settings
-        return plan_packing(
-            self.sample,
-            settings.batch_size,
-            self._step_rows,
-            self.setup.processes,
-            grouped=settings.group_by_length,
-            # Also without graphs: the allocator would cache memory for ever new shapes.
-            in_buckets=self.setup.card.capability is not None,
-        )
-
-    @property
-    def _step_rows(self) -> int:
-        """While the batch is searched for, --grad_accum does not give the global batch yet."""
-        return self.settings.global_batch or self.settings.windows_per_step(self.setup.processes)
-
-    @property
-    def max_length(self) -> int:
-        """Of a row, as it is computed."""
-        pads_to_ctx_len = self.why_padded and self.uses_graphs
-        return (
-            self.sample.max_length if self.sample and not pads_to_ctx_len else self.settings.ctx_len
-        )
+    def layout(self) -> BatchLayout:
+        return BatchLayout(self.settings, self.work, self.cluster, self.sample)
 
     @property
     def fits(self) -> bool:
-        return sum(self.memory().values()) <= self.setup.usable_memory
+        return sum(self.memory().values()) <= self.cluster.usable_memory
 
     @property
     def exceeds_memory(self) -> bool:
         """Between `fits` and this, a batch is not chosen for the user, nor warned of."""
-        return sum(self.memory().values()) > self.setup.reachable_memory
+        return sum(self.memory().values()) > self.cluster.reachable_memory
 
     def largest_batch(self, limit: int) -> int:
-        """0 if even one window does not fit."""
+        """0 if even one row does not fit."""
         largest = next((n for n in range(limit, 0, -1) if self.changed(batch_size=n).fits), 0)
-        if not largest and self.uses_graphs and self.settings.cuda_graphs == "auto":
+        if not largest and self.layout.uses_graphs and self.settings.cuda_graphs == "auto":
             return self.changed(cuda_graphs="off").largest_batch(limit)
         return largest
 
     def memory(self) -> dict[str, int]:
         """Bytes on each device, by part."""
         parts = self._model_memory() | {"activations": self._activations(), "loss": self._loss()}
-        if self.uses_graphs:
+        if self.layout.uses_graphs:
             parts["graphs"] = self._gradient_buffers + self._scratch_outside_graphs()
-        parts["runtime"] = self.setup.card.overhead
+        parts["runtime"] = self.cluster.card.overhead
         return {name: round(size) for name, size in parts.items()}
-
-    @property
-    def uses_graphs(self) -> bool:
-        on_gpu = self.setup.card.capability is not None
-        stage, spec = self.setup.zero_stage, self.work.spec
-        return not why_graphs_unsupported(self.settings, spec, on_gpu, stage, bool(self.why_padded))
 
     def bytes_outside_graphs(self) -> int:
         """Those of `memory`'s bytes that lie outside the graphs' own pool."""
@@ -178,23 +110,23 @@ class Costs:
 
     @property
     def _gradient_buffers(self) -> int:
-        return self.work.trained * (self._itemsize if self.setup.zero_stage else 4)
+        return self.work.trained * (self._itemsize if self.cluster.zero_stage else 4)
 
     def _scratch_outside_graphs(self) -> float:
         """Without graphs, updates and validations work in what backward has freed."""
         scoring = max(self._most_tokens * self.activation_bytes_per_token_and_block(), self._loss())
-        if not self.setup.zero_stage or self._optimizer_on_host:
+        if not self.cluster.zero_stage or self._optimizer_on_host:
             return scoring
         # ZeRO concatenates its shard of the gradient and casts it to fp32. One such copy may be
         # counted already.
         copies = 2 if self._has_fp32_gradients else 1
-        return max(scoring, 4 * copies * self.work.trained / self.setup.processes)
+        return max(scoring, 4 * copies * self.work.trained / self.cluster.processes)
 
     def _model_memory(self) -> dict[str, float]:
-        work, setup, itemsize = self.work, self.setup, self._itemsize
+        work, cluster, itemsize = self.work, self.cluster, self._itemsize
         # One layer at a time is unpacked for its product.
         quantized = nf4.BYTES_PER_WEIGHT * work.quantized + itemsize * work.largest_quantized
-        if not setup.zero_stage:  # autocast keeps a 16-bit copy beside each fp32 weight
+        if not cluster.zero_stage:  # autocast keeps a 16-bit copy beside each fp32 weight
             masters = 4 * work.trained if itemsize < 4 else 0
             return {
                 "weights": (work.parameters - work.quantized) * itemsize + quantized + masters,
@@ -203,16 +135,16 @@ class Costs:
             }
         held: float = work.parameters - work.quantized
         bucket = automatic_bucket(work.parameters, work.largest_tensor)
-        if setup.zero_stage == 3:
+        if cluster.zero_stage == 3:
             # Gathered weights exist as they arrive and in their own shapes, and the allocator
             # keeps both for each of two streams.
-            held = held / setup.processes + 4 * min(held, bucket + work.largest_tensor)
-        shard = work.trained / setup.processes
+            held = held / cluster.processes + 4 * min(held, bucket + work.largest_tensor)
+        shard = work.trained / cluster.processes
         gradients = self._zero_gradients(shard, buckets=2 * min(work.trained, bucket))
         # Masters, moments, and the gradient's fp32 copy during the update.
         optimizer = (
             4 if self._has_fp32_gradients else 8
-        ) * shard + self.moment_bytes / setup.processes
+        ) * shard + self.moment_bytes / cluster.processes
         return {
             "weights": held * itemsize + quantized,
             "gradients": gradients,
@@ -222,7 +154,7 @@ class Costs:
     @property
     def _has_fp32_gradients(self) -> bool:
         """ZeRO-1 and 2 need no copy for the update if they accumulate in fp32."""
-        return self.setup.zero_stage < 3 and self._grad_accum_itemsize > self._itemsize
+        return self.cluster.zero_stage < 3 and self._grad_accum_itemsize > self._itemsize
 
     @property
     def _muon_matrices(self) -> tuple[torch.Size, ...]:
@@ -237,13 +169,13 @@ class Costs:
         """Beyond what backward has just freed: a stack of matrices, about six times over."""
         counts = Counter(self._muon_matrices)
         stacks = (muon.stack_size(shape, count) * shape.numel() for shape, count in counts.items())
-        freed = 0 if self.uses_graphs else self._activations()
+        freed = 0 if self.layout.uses_graphs else self._activations()
         return max(0, 6 * 4 * max(stacks, default=0) - freed)
 
     def _zero_gradients(self, shard: float, buckets: int) -> float:
         """Bytes for this process's `shard` of the gradient, and `buckets` numbers in transit."""
         zero_stage, itemsize, accumulated = (
-            self.setup.zero_stage,
+            self.cluster.zero_stage,
             self._itemsize,
             self._grad_accum_itemsize,
         )
@@ -256,13 +188,13 @@ class Costs:
 
     @property
     def _optimizer_on_host(self) -> bool:
-        return self.setup.offload and self.setup.card.capability is not None
+        return self.cluster.offload and self.cluster.has_gpus
 
     @property
     def _grad_accum_itemsize(self) -> int:
-        setup = self.setup
-        dtype = setup.grad_accum_dtype or default_grad_accum_dtype(
-            self.settings, setup.processes, setup.zero_stage, setup.offload
+        cluster = self.cluster
+        dtype = cluster.grad_accum_dtype or default_grad_accum_dtype(
+            self.settings, cluster.processes, cluster.zero_stage, cluster.offload
         )
         return ACCUMULATION_BYTES[dtype]
 
@@ -272,19 +204,25 @@ class Costs:
         if work.fusable_activations and settings.fuses_layers:
             saved -= self._itemsize * work.fusable_activations
             saved -= (4 - self._residual_itemsize) * work.fp32_activations
-        if settings.lora_dropout and self.setup.zero_stage == 3:  # peft's code keeps what it drops
+        if (
+            settings.lora_dropout and self.cluster.zero_stage == 3
+        ):  # peft's code keeps what it drops
             saved += self._itemsize * work.lora_inputs
-        if not work.fused_attention or (settings.dropout and not self.setup.card.capability):
-            saved += 4 * (3 if settings.dropout else 1) * work.attention_heads * self.max_length
+        if not work.fused_attention or (settings.dropout and not self.cluster.has_gpus):
+            saved += (
+                4 * (3 if settings.dropout else 1) * work.attention_heads * self.layout.max_length
+            )
         return saved
 
     @property
     def _tokens_at_once(self) -> int:
         settings = self.settings
-        if self.sample and not self.why_padded:
+        if self.sample and not self.layout.why_padded:
             return self.sample.max_tokens(settings.batch_size, settings.group_by_length)
         sequences = settings.batch_size * settings.sequences_per_row
-        return sequences * min(self.max_length, settings.segment_len or self.max_length)
+        return sequences * min(
+            self.layout.max_length, settings.segment_len or self.layout.max_length
+        )
 
     @property
     def _most_tokens(self) -> int:
@@ -299,22 +237,24 @@ class Costs:
             return 4 * spec.n_embd * 2 * spec.n_layer / _STEPS_BETWEEN_SAVED_STATES
         if self.work.attention_heads:  # the workspace of attention's backward
             return 4 * spec.n_embd
-        is_tiled = spec.head_size == 64 and (self.setup.card.capability or (0, 0)) >= (7, 0)
+        is_tiled = spec.head_size == 64 and (self.cluster.card.capability or (0, 0)) >= (7, 0)
         return 0 if is_tiled else 4 * spec.n_embd * spec.head_size / _STEPS_BETWEEN_SAVED_STATES
 
     def _spare_sequence_slots(self) -> int:
-        if not self.sample or self.why_padded or not self.setup.card.capability:
+        if not self.sample or self.layout.why_padded or not self.cluster.has_gpus:
             return 0
         settings = self.settings
         rows = self.sample.usual_rows(
-            settings.batch_size, self._step_rows, settings.group_by_length
+            settings.batch_size, self.layout.rows_per_step, settings.group_by_length
         )
-        return max(0, rows * settings.sequences_per_row * self.max_length - self._tokens_at_once)
+        return max(
+            0, rows * settings.sequences_per_row * self.layout.max_length - self._tokens_at_once
+        )
 
     @property
     def _residual_itemsize(self) -> int:
         """Our own models keep the residual stream in fp32. A transformer's is as its embedding."""
-        in_16_bits = self.work.attention_heads and (self.setup.zero_stage or self.work.is_adapted)
+        in_16_bits = self.work.attention_heads and (self.cluster.zero_stage or self.work.is_adapted)
         return self._itemsize if in_16_bits else 4
 
     def _activations(self) -> float:
@@ -326,7 +266,7 @@ class Costs:
         saved = block * spec.n_layer
         if settings.grad_cp:  # each block's input, and all of the one that is being recomputed
             saved = self._residual_itemsize * spec.n_embd * spec.n_layer + block
-        segments = max(1, self.max_length / (settings.segment_len or self.max_length))
+        segments = max(1, self.layout.max_length / (settings.segment_len or self.layout.max_length))
         states = 4 * spec.n_layer * spec.n_embd * (5 + spec.head_size) * settings.batch_size
         # Backward needs about another block's worth to work in.
         by_sequence = self._spare_sequence_slots() * self._bytes_per_sequence_slot()
@@ -344,10 +284,10 @@ class Costs:
         copies = self._itemsize * self.work.extended_embedding_numel
         return spec.vocab_size * (self._itemsize * rows + head_gradient) + copies
 
-    def step_time(self, efficiency: Efficiency, window: float) -> StepTime:
-        """For sequences of `window` tokens, padding included."""
-        settings, card = self.settings, self.setup.card
-        device, host = self._batch_time(efficiency, window)
+    def step_time(self, efficiency: Efficiency, length: float) -> StepTime:
+        """For sequences of `length` tokens, padding included."""
+        settings, card = self.settings, self.cluster.card
+        device, host = self._batch_time(efficiency, length)
         if not card.capability:  # a CPU launches its own work
             device, host = device + host, 0.0
         update = 32 * self.work.trained / (card.bandwidth * efficiency.bandwidth_utilization)
@@ -355,53 +295,57 @@ class Costs:
             update = self.work.trained * (2 * self._itemsize / _HOST_LINK + 1 / _HOST_UPDATES)
         peak = (card.tensor_flops if self._itemsize == 2 else 0) or card.flops
         update += sum(map(muon.flops, self._muon_matrices)) / (peak * efficiency.flops_utilization)
-        update /= self.setup.processes if self.setup.zero_stage else 1
+        update /= self.cluster.processes if self.cluster.zero_stage else 1
         waiting = settings.grad_accum * max(0.0, host - device)
-        if self.setup.zero_stage and card.capability:
+        if self.cluster.zero_stage and card.capability:
             waiting += _LAUNCHES_OF_ZERO * efficiency.launch_seconds
         waiting += self._exchange_time(efficiency, max(device, host))
         return StepTime(settings.grad_accum * device + update, waiting)
 
-    def _batch_time(self, efficiency: Efficiency, window: float) -> tuple[float, float]:
+    def _batch_time(self, efficiency: Efficiency, length: float) -> tuple[float, float]:
         """Seconds on the device, and on the host that feeds it."""
-        settings, work, card, spec = self.settings, self.work, self.setup.card, self.work.spec
-        segments = math.ceil(window / (settings.segment_len or window))
+        settings, work, card, spec = self.settings, self.work, self.cluster.card, self.work.spec
+        segments = math.ceil(length / (settings.segment_len or length))
         recomputes = [settings.grad_cp, segments > 1].count(True)  # each runs forward once more
         recompute_factor = 1 + recomputes / 3
         flops = (4 + 2 * recomputes) * work.matmul_params + 2 * work.trained_matmul_params
         if settings.reads_pairs:  # backward computes the logits again
             flops += 2 * spec.vocab_size * spec.n_embd
         if work.attention_heads:
-            flops += round(recompute_factor * 7 * spec.n_layer * spec.n_embd * window)
+            flops += round(recompute_factor * 7 * spec.n_layer * spec.n_embd * length)
         peak = (card.tensor_flops if self._itemsize == 2 else 0) or card.flops
         per_token = flops / peak + recompute_factor * work.recurrence_flops / card.flops
         per_token /= efficiency.flops_utilization
         touched = recompute_factor * spec.n_layer * self.activation_bytes_per_token_and_block()
         traffic = _TRAFFIC_PER_SAVED_BYTE * (touched + self._itemsize * spec.vocab_size)
         per_token += traffic / (card.bandwidth * efficiency.bandwidth_utilization)
-        device = settings.batch_size * settings.sequences_per_row * window * per_token
+        device = settings.batch_size * settings.sequences_per_row * length * per_token
         # Each product unpacks its layer, and reads it back.
         unpacked = (2 + recomputes) * segments * work.quantized * (1 + 2 * self._itemsize)
         device += unpacked / (card.bandwidth * efficiency.bandwidth_utilization)
         if spec.head_size and card.capability:
             step = _TILED_STEP_SECONDS if spec.head_size == 64 else _RECURRENCE_STEP_SECONDS
-            device += recompute_factor * spec.n_layer * window * step
+            device += recompute_factor * spec.n_layer * length * step
         launches = recompute_factor * segments * work.launches
-        if self.uses_graphs:
+        if self.layout.uses_graphs:
             return device + launches * _REPLAYED_LAUNCH_SECONDS, 0.0
         return device, launches * efficiency.launch_seconds
 
     def _exchange_time(self, efficiency: Efficiency, batch_seconds: float) -> float:
         """What backward does not hide. In a ring, each process sends nearly all of the bytes."""
-        setup, work, grad_accum = self.setup, self.work, self.settings.grad_accum
-        link = min(setup.card.link, efficiency.slowest_link)
-        per_number = (self._itemsize if setup.zero_stage else 4) * (1 - 1 / setup.processes) / link
+        cluster, work, grad_accum = self.cluster, self.work, self.settings.grad_accum
+        link = min(cluster.card.link, efficiency.slowest_link)
+        per_number = (
+            (self._itemsize if cluster.zero_stage else 4) * (1 - 1 / cluster.processes) / link
+        )
         gradients = 2 * work.trained * per_number
-        if setup.zero_stage == 2 and setup.processes > 1:  # a reduce: each link has each byte once
+        if (
+            cluster.zero_stage == 2 and cluster.processes > 1
+        ):  # a reduce: each link has each byte once
             gradients = work.trained * self._itemsize / link
         gradients -= efficiency.comm_overlap * min(gradients, batch_seconds)
-        if setup.zero_stage == 3:  # gathered for every forward and backward
+        if cluster.zero_stage == 3:  # gathered for every forward and backward
             weights = 2 * grad_accum * work.parameters
         else:  # under ZeRO, gathered once after the update
-            weights = work.trained if setup.zero_stage else 0
-        return gradients * (grad_accum if setup.zero_stage > 1 else 1) + weights * per_number
+            weights = work.trained if cluster.zero_stage else 0
+        return gradients * (grad_accum if cluster.zero_stage > 1 else 1) + weights * per_number

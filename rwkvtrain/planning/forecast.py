@@ -24,15 +24,15 @@ SNAPSHOT_FRACTION = 0.5  # the most that a snapshot may take of the host memory 
 class SourceSize:
     name: str
     probability: float
-    windows: int
+    num_rows: int
 
 
 @dataclass(frozen=True)
 class DataSize:
-    windows: int
-    tokens_per_window: float
-    valid_windows: int = 0
-    test_windows: int = 0
+    num_rows: int
+    tokens_per_row: float
+    valid_rows: int = 0
+    test_rows: int = 0
     sample: RowSample | None = None  # if the rows differ in length
     sources: tuple[SourceSize, ...] = ()  # of a mixture
     valid_fingerprint: str | None = None
@@ -47,10 +47,10 @@ class DataSize:
                 sources.append(SourceSize(name, float(probability), len(own)))
         held_out = max((own.max_length for own in (data.valid, data.test) if own), default=0)
         return cls(
-            windows=len(rows),
-            tokens_per_window=rows.tokens_per_row,
-            valid_windows=len(data.valid or ()),
-            test_windows=len(data.test or ()),
+            num_rows=len(rows),
+            tokens_per_row=rows.tokens_per_row,
+            valid_rows=len(data.valid or ()),
+            test_rows=len(data.test or ()),
             sample=RowSample.of(rows, seed, held_out) if differ_in_length(rows) else None,
             sources=tuple(sources),
             valid_fingerprint=data.fingerprints.get("valid_file"),
@@ -91,15 +91,13 @@ class Forecast:
     @property
     def schedule(self) -> Schedule:
         """The one that a run with these settings would follow."""
-        processes, data = self.costs.setup.processes, self.data
-        return Schedule.of(
-            self.settings, processes, data.windows, data.tokens_per_window, self.start
-        )
+        processes, data = self.costs.cluster.processes, self.data
+        return Schedule.of(self.settings, processes, data.num_rows, data.tokens_per_row, self.start)
 
     @property
-    def validated_windows(self) -> int:
+    def validated_rows(self) -> int:
         """How many each validation scores."""
-        return min(self.data.valid_windows, self.settings.eval_windows or self.data.valid_windows)
+        return min(self.data.valid_rows, self.settings.eval_windows or self.data.valid_rows)
 
     @property
     def padding(self) -> float:
@@ -107,45 +105,47 @@ class Forecast:
         sample, settings = self.data.sample, self.settings
         if not sample:
             return 0.0
-        if packer := self.costs.packer:
+        if packer := self.costs.layout.packer:
             return packer.padding_fraction
-        if self.costs.uses_graphs:
+        if self.costs.layout.uses_graphs:
             return 1 - self._tokens_per_sequence / settings.ctx_len
         steps = sample.steps(self.schedule.global_batch, settings.group_by_length)
         batches = sample.tokens[steps].reshape(-1, settings.batch_size)
         return float(1 - batches.mean() / batches.max(1).mean())
 
     @property
-    def padded_window(self) -> float:
+    def padded_length(self) -> float:
         return min(self.settings.ctx_len, self._tokens_per_sequence / (1 - self.padding))
 
     @property
     def _tokens_per_sequence(self) -> float:
-        return self.data.tokens_per_window / self.settings.sequences_per_row
+        return self.data.tokens_per_row / self.settings.sequences_per_row
 
     def passes_over(self, source: SourceSize) -> float:
         return (
-            source.probability * self.schedule.windows_after(self.schedule.steps) / source.windows
+            source.probability
+            * self.schedule.consumed_rows_at(self.schedule.steps)
+            / source.num_rows
         )
 
     def timings(self) -> tuple[Timing, Timing]:
         """On paper, under good and under poor conditions."""
         good, poor = (
-            self.costs.step_time(c, self.padded_window).total for c in (OPTIMISTIC, PESSIMISTIC)
+            self.costs.step_time(c, self.padded_length).total for c in (OPTIMISTIC, PESSIMISTIC)
         )
         forwards = 3 * self.settings.grad_accum
         return Timing(good, good / forwards), Timing(poor, poor / forwards)
 
     def seconds(self, timing: Timing) -> float:
         settings, data = self.settings, self.data
-        at_once = settings.batch_size * self.costs.setup.processes
+        at_once = settings.batch_size * self.costs.cluster.processes
         is_new_run = self.start.step == 0  # and so validates before its first step
         rounds = self._validations + 1 if is_new_run else self._validations
         tests = 2 if is_new_run and settings.load_model else 1
-        batches = rounds * math.ceil(self.validated_windows / at_once)
-        batches += tests * math.ceil(data.test_windows / at_once)
-        if is_new_run and settings.needs_reference:
-            batches += math.ceil((data.windows + data.valid_windows + data.test_windows) / at_once)
+        batches = rounds * math.ceil(self.validated_rows / at_once)
+        batches += tests * math.ceil(data.test_rows / at_once)
+        if is_new_run and settings.needs_ref_logps:
+            batches += math.ceil((data.num_rows + data.valid_rows + data.test_rows) / at_once)
         working = self._steps_left * timing.step + batches * timing.scored_batch
         return timing.start + working + self._seconds_held_by_saves(working)
 
@@ -160,7 +160,7 @@ class Forecast:
     @property
     def snapshot_fits(self) -> bool:
         """Whether the host has room for a copy of a checkpoint, to write in the background."""
-        card = self.costs.setup.card
+        card = self.costs.cluster.card
         if not card.capability:
             free_bytes = card.memory - sum(self.costs.memory().values())
         elif self.settings.gpus:
@@ -178,7 +178,7 @@ class Forecast:
     def disk_bytes(self) -> int:
         """At most: the kept checkpoints, the best, one being written, and `final`."""
         saves, keep = self._max_saves, self.settings.keep_last
-        best = 1 if self.data.valid_windows else 0
+        best = 1 if self.data.valid_rows else 0
         kept = min(saves, keep + best + 1) if keep else saves
         return kept * self.checkpoint_bytes + 4 * self.costs.work.trained
 
@@ -188,11 +188,11 @@ class Forecast:
 
     @property
     def _epochs_left(self) -> float:
-        return self._steps_left * self.schedule.global_batch / self.schedule.epoch_windows
+        return self._steps_left * self.schedule.global_batch / self.schedule.rows_per_epoch
 
     @property
     def _validations(self) -> int:
-        if not self.data.valid_windows:
+        if not self.data.valid_rows:
             return 0
         if (every := self.settings.eval_every) is None:
             return math.ceil(self._epochs_left)

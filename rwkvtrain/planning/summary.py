@@ -11,7 +11,7 @@ _CURVE_POINTS = 6
 
 
 def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
-    settings, schedule, setup = forecast.settings, forecast.schedule, forecast.costs.setup
+    settings, schedule, cluster = forecast.settings, forecast.schedule, forecast.costs.cluster
     memory, span = forecast.costs.memory(), forecast.seconds_range()
     step = math.sqrt(math.prod(timing.step for timing in forecast.timings()))
     if trial:
@@ -21,9 +21,7 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
     cures = {name: value for piece in pieces for name, value in piece.cure.items()}
     pieces += [] if settings.gpus else advice.disk_advice(forecast)
     steps = {max(1, round(schedule.steps * n / (_CURVE_POINTS - 1))) for n in range(_CURVE_POINTS)}
-    steps.add(
-        max(1, min(schedule.steps, math.ceil(schedule.warmup_windows / schedule.global_batch)))
-    )
+    steps.add(max(1, min(schedule.steps, math.ceil(schedule.warmup_rows / schedule.global_batch))))
     return {
         "steps": schedule.steps,
         "tokens": schedule.tokens,
@@ -36,7 +34,7 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
             }
             for source in forecast.data.sources
         ],
-        "packing": forecast.costs.packer is not None,
+        "packing": forecast.costs.layout.packer is not None,
         "padding": forecast.padding,
         "seconds": math.sqrt(span[0] * span[1]),
         "memory_bytes": sum(memory.values()),
@@ -44,15 +42,15 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
         "timed_steps": trial.steps if trial else 0,
         "steps_done": forecast.start.step,
         "seconds_range": list(span),
-        "tokens_per_s": schedule.global_batch * schedule.tokens_per_window / step,
+        "tokens_per_s": schedule.global_batch * schedule.tokens_per_row / step,
         "memory_parts": memory,
-        "memory_available_bytes": setup.card.memory,
+        "memory_available_bytes": cluster.card.memory,
         "checkpoint_bytes": forecast.checkpoint_bytes,
         "disk_bytes": forecast.disk_bytes,
         "lr_curve": [[at, schedule.lr(at)] for at in sorted(steps) if at > forecast.start.step],
-        "hardware": setup.card.name,
-        "processes": setup.processes,
-        "zero_stage": setup.zero_stage,
+        "hardware": cluster.card.name,
+        "processes": cluster.processes,
+        "zero_stage": cluster.zero_stage,
         **{
             key: getattr(settings, key)
             for key in ("precision", "batch_size", "grad_accum", "ctx_len")

@@ -42,7 +42,7 @@ class SpeedWatch:
         tally.clear()
 
     def _cause(self, tally: Counter[str]) -> str:
-        settings, on_gpu = self._forecast.settings, self._forecast.costs.setup.card.capability
+        settings, on_gpu = self._forecast.settings, self._forecast.costs.cluster.card.capability
         if tally["data"] > 0.3 * tally["seconds"]:
             return "the token cache is on a slow disk. Put --cache_dir on a local one"
         if tally["wait"] > 0.5 * tally["seconds"]:

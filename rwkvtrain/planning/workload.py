@@ -43,7 +43,9 @@ class Workload:
         spec, sizes = model.spec, [parameter.numel() for parameter in model.parameters()]
         matrices = matrices_of(model)
         block = family_of(spec).cost
-        in_compute_dtype: float = block.compute_vectors * spec.n_embd + spec.n_ffn + sum(spec.ranks)
+        in_compute_dtype: float = (
+            block.compute_vectors * spec.n_embd + spec.n_ffn + sum(spec.low_rank_dims)
+        )
         if not family_of(spec).is_native:
             in_compute_dtype = (
                 _linear_activations(model) / spec.n_layer - block.fp32_vectors * spec.n_embd

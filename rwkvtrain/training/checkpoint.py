@@ -40,7 +40,7 @@ SHARD_BYTES = 2 << 30
 @dataclass
 class Progress:
     step: int = 0
-    windows: int = 0  # the position in the data order
+    consumed_rows: int = 0  # the position in the data order
     tokens: int = 0
     skipped: int = 0
     last_update: int = 0  # the latest step that was not skipped
@@ -95,7 +95,7 @@ class Checkpoint:
         state = files.read_versioned_json(folder / STATE, FORMAT)
         scale = state["loss_scale"] and LossScale(**state["loss_scale"])
         progress, identity = (
-            Progress(**state["progress"]),
+            Progress(**from_stored(state["progress"])),
             RunIdentity(**from_stored(state["identity"])),
         )
         origin = provenance.of_model(folder)
@@ -117,7 +117,7 @@ class Checkpoint:
 
     @property
     def global_batch(self) -> int:
-        return self.settings.windows_per_step(self.identity.processes)
+        return self.settings.rows_per_step(self.identity.processes)
 
     def weights(self, names: Iterable[str]) -> Iterator[Tensor]:
         """The fp32 masters, one at a time."""
@@ -259,7 +259,7 @@ class CheckpointWriter:
     def _write_state(self, draft: Path, state: TrainerState, optimizer_files: list[str]) -> None:
         record: dict[str, Any] = {
             "format": FORMAT,
-            "progress": dataclasses.asdict(state.progress),
+            "progress": to_stored(state.progress),
             "identity": to_stored(self.identity),
             "loss_scale": state.loss_scale and dataclasses.asdict(state.loss_scale),
             "optimizer": optimizer_files,

@@ -9,9 +9,9 @@ from rwkvtrain.data.tokenization.added_tokens import Extended
 from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.stored import StoredModel
-from rwkvtrain.training import reference, resume
+from rwkvtrain.training import ref_logps_store, resume
 from rwkvtrain.training.checkpoint import Checkpoint
-from rwkvtrain.training.resolve import Outline
+from rwkvtrain.training.resolve import ModelMetadata
 
 
 def read_stored(settings: Settings, start: Checkpoint | None) -> StoredModel | None:
@@ -30,8 +30,10 @@ def read_stored(settings: Settings, start: Checkpoint | None) -> StoredModel | N
     return stored
 
 
-def outline_of(stored: StoredModel) -> Outline:
-    return Outline(stored.spec, stored.ctx_len, stored.adapter if stored.loose_adapter else None)
+def metadata_of(stored: StoredModel) -> ModelMetadata:
+    return ModelMetadata(
+        stored.spec, stored.ctx_len, stored.adapter if stored.loose_adapter else None
+    )
 
 
 def load_data(
@@ -49,6 +51,6 @@ def load_data(
         data = training_data.load(settings.data, vocabulary.tokenizer, rows_needed)
     if start:
         resume.check_data(data.fingerprints, start)
-    if start and settings.needs_reference:
-        reference.check_resumable(data, start)
+    if start and settings.needs_ref_logps:
+        ref_logps_store.check_resumable(data, start)
     return vocabulary, data

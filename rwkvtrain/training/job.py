@@ -26,7 +26,7 @@ from rwkvtrain.engine.prefetch import Prefetcher
 from rwkvtrain.engine.rendezvous import Rendezvous
 from rwkvtrain.engine.zero_config import EngineConfig
 from rwkvtrain.inference import model_loading
-from rwkvtrain.models import adapters, building, end_marks, lora, new_rows, nf4, quantization
+from rwkvtrain.models import adapters, building, lora, new_rows, nf4, quantization, untrained_tokens
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening
@@ -41,9 +41,9 @@ from rwkvtrain.planning.out_of_memory import memory_explained
 from rwkvtrain.planning.workload import Workload
 from rwkvtrain.training import inputs, limits, resolve, resume
 from rwkvtrain.training.checkpoint import Checkpoint, Progress, RunIdentity
-from rwkvtrain.training.resolve import Outline, Resolved, Sizes
+from rwkvtrain.training.resolve import ModelMetadata, Resolved, Sizes
 
-_MAX_ROWS_FOR_MARKS = 1024  # an adapter holds one stretch of rows, so also all between two marks
+_MAX_TRAINED_EMBEDDINGS = 1024  # an adapter holds one range of ids, so also those in between
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class Job:
         return self.objective.model
 
 
-class ThisMachine:
-    """The resolver's `Site` for a real run. It keeps what it loads for its answers."""
+class LocalEnvironment:
+    """This machine, for a real run. It keeps what it loads for its answers."""
 
     def __init__(self, rendezvous: Rendezvous, training: bool) -> None:
         self._rendezvous, self._training = rendezvous, training
@@ -81,9 +81,9 @@ class ThisMachine:
         self.device = hardware.choose_device(settings.device)
         return hardware.capability(self.device)
 
-    def outline(self, settings: Settings, start: Checkpoint | None) -> Outline | None:
+    def model_metadata(self, settings: Settings, start: Checkpoint | None) -> ModelMetadata | None:
         self.stored = inputs.read_stored(settings, start)
-        return inputs.outline_of(self.stored) if self.stored else None
+        return inputs.metadata_of(self.stored) if self.stored else None
 
     def load_data_and_model(
         self, settings: Settings, spec: ModelSpec, start: Checkpoint | None
@@ -96,7 +96,7 @@ class ThisMachine:
         self.backend = model_loading.start_kernels(settings, self.device, spec)
         known = opening.vocabulary_of(self.stored) if self.stored else None
         self.vocabulary, self.data = inputs.load_data(settings, known, start)
-        loose = inputs.outline_of(self.stored).loose_adapter if self.stored else None
+        loose = inputs.metadata_of(self.stored).loose_adapter if self.stored else None
         self.continues_adapter = bool(resolve.continued_adapter(settings, loose))
         with memory_explained(settings):
             self.model = self._load_model(settings, bool(start) or self.continues_adapter)
@@ -113,15 +113,15 @@ class ThisMachine:
         )
 
     def largest_batch(self, costs: Costs, limit: int) -> int:
-        here = batching.largest_here(self.objective(costs), costs, self.device, limit)
-        return min(self._rendezvous.all_gather("batch", here))
+        own_largest = batching.largest_here(self.objective(costs), costs, self.device, limit)
+        return min(self._rendezvous.all_gather("batch", own_largest))
 
     def objective(self, costs: Costs) -> Objective:
         """The run's one objective, from settings that have the model's defaults."""
         if not self._objective:
             settings = costs.settings
             self.model.configure(settings.runtime)
-            self._fuse(settings, costs.setup.zero_stage)
+            self._fuse(settings, costs.cluster.zero_stage)
             self._objective = objective_for(self.model, settings.objective_config)
         return self._objective
 
@@ -162,30 +162,30 @@ class ThisMachine:
             new_rows.add(model, new_tokens)
         if not has_its_adapter and settings.adapting.wanted:
             may_train = bool(settings.lora_rank) and not settings.lora_targets
-            trained_rows = [*new_tokens, *self._untrained_marks(model, may_train)]
+            trained_rows = [*new_tokens, *self._untrained_special_tokens(model, may_train)]
             adapter = adapters.new_adapter(settings.adapting, stored.lineage, trained_rows)
             adapters.attach(model, adapter, settings.seed)
         elif model.adapter and self.continues_adapter and not model.adapter.new_ids:
-            self._untrained_marks(model, may_train=False)
+            self._untrained_special_tokens(model, may_train=False)
         if settings.quant == NF4 and model.adapter:
             quantization.quantize(model, self.device)
             model.adapter = dataclasses.replace(model.adapter, quant=NF4)
         return model
 
-    def _untrained_marks(self, model: Model, may_train: bool) -> list[int]:
+    def _untrained_special_tokens(self, model: Model, may_train: bool) -> list[int]:
         """Those whose rows have to train beside a LoRA, or the model could not end its answers."""
         if not (example := self.data.first_chat):
             return []
-        marks = end_marks.untrained(model, self.tokenizer, example[0].tolist())
-        if not (marks := [token for token in marks if token not in self.vocabulary.pieces]):
+        untrained = untrained_tokens.find(model, self.tokenizer, example[0].tolist())
+        if not (untrained := [token for token in untrained if token not in self.vocabulary.pieces]):
             return []
-        names, all_rows = self.tokenizer.decode(marks), [*marks, *self.vocabulary.pieces]
-        if may_train and max(all_rows) - min(all_rows) - len(all_rows) < _MAX_ROWS_FOR_MARKS:
+        names, all_rows = self.tokenizer.decode(untrained), [*untrained, *self.vocabulary.pieces]
+        if may_train and max(all_rows) - min(all_rows) - len(all_rows) < _MAX_TRAINED_EMBEDDINGS:
             console.say(
                 f"The base never learned {names}, so their rows train beside the LoRA, which then "
                 "exports only merged. With --lora_targets, they do not."
             )
-            return marks
+            return untrained
         console.warn(
             f"The base never learned {names}, and this adapter cannot teach it to end its answers "
             "so. Start from a model that was tuned for chat, or train in full."
@@ -207,27 +207,29 @@ def prepare(
     arguments: Arguments, start: Checkpoint | None, rendezvous: Rendezvous, training: bool = True
 ) -> Job:
     """Every process calls this, and all end up with the same job."""
-    here, world = ThisMachine(rendezvous, training), rendezvous.world
-    resolved = resolve.resolve(arguments, start, here)
+    environment, world = LocalEnvironment(rendezvous, training), rendezvous.world
+    resolved = resolve.resolve(arguments, start, environment)
     rendezvous.agree(_settings_by_name(resolved), topic="resolved")
     # config.yaml leaves the device and the kernels open, for the next machine.
-    forecast = resolved.forecast.changed(device=here.device.type, kernel=here.backend.name)
+    forecast = resolved.forecast.changed(
+        device=environment.device.type, kernel=environment.backend.name
+    )
     settings, schedule = forecast.settings, forecast.schedule
-    objective = here.objective(forecast.costs)
-    here.model.kernel, here.model.tokenizer = settings.kernel, here.tokenizer
-    here.model.data_version = settings.data_version
+    objective = environment.objective(forecast.costs)
+    environment.model.kernel, environment.model.tokenizer = settings.kernel, environment.tokenizer
+    environment.model.data_version = settings.data_version
     if settings.compile:  # after the batch search, whose other shapes would each be compiled
-        here.model.compile_blocks()
+        environment.model.compile_blocks()
     identity = RunIdentity(
-        data=here.data.fingerprints,
-        first_weights=here.first_weights(start),
+        data=environment.data.fingerprints,
+        first_weights=environment.first_weights(start),
         processes=world.size,
         asked_batch_size=resolved.asked.batch_size,
         asked_grad_accum=resolved.asked.grad_accum,
         data_version=settings.data_version,
-        grouped_rows=_grouped_rows(schedule, here.data, start),
-        from_adapter=start.identity.from_adapter if start else here.continues_adapter,
-        added_tokens=start.identity.added_tokens if start else here.vocabulary.listed,
+        grouped_rows=_grouped_rows(schedule, environment.data, start),
+        from_adapter=start.identity.from_adapter if start else environment.continues_adapter,
+        added_tokens=start.identity.added_tokens if start else environment.vocabulary.listed,
     )
     provenance = Provenance(
         recipe_file.as_record(resolved.forecast.settings),
@@ -243,13 +245,13 @@ def prepare(
         schedule=schedule,
         forecast=forecast,
         config=resolved.engine_config,
-        device=here.device,
-        backend=here.backend,
+        device=environment.device,
+        backend=environment.backend,
         objective=objective,
-        tokenizer=here.tokenizer,
-        data=here.data,
+        tokenizer=environment.tokenizer,
+        data=environment.data,
         sampler=Sampler(
-            here.data.rows,
+            environment.data.rows,
             settings.seed,
             batch_size=settings.batch_size,
             grad_accum=settings.grad_accum,
@@ -267,21 +269,21 @@ def prepare(
 def start_batches(job: Job, engine: Engine) -> Prefetcher:
     """Settle the batches' shapes on the running engine: packed or padded, replayed or eager."""
     costs, packer = job.forecast.costs, _checked_packer(job, engine)
-    buckets, is_padded = packer.buckets if packer else (), bool(costs.sample and not packer)
+    packed_shapes, is_padded = packer.shapes if packer else (), bool(costs.sample and not packer)
     if job.device.type == "cuda":
         outside_bytes = costs.bytes_outside_graphs()
-        console.say(start_graphs(engine, job.settings, buckets, is_padded, outside_bytes))
+        console.say(start_graphs(engine, job.settings, packed_shapes, is_padded, outside_bytes))
     return Prefetcher(dataclasses.replace(job.sampler, packer=packer), job.objective, job.device)
 
 
 def _checked_packer(job: Job, engine: Engine) -> Packer | None:
     costs, settings = job.forecast.costs, job.settings
-    if not (packer := costs.packer):
-        if costs.why_padded:
-            console.say(f"Packing: off; {costs.why_padded}")
+    if not (packer := costs.layout.packer):
+        if costs.layout.why_padded:
+            console.say(f"Packing: off; {costs.layout.why_padded}")
         return None
     why_not = packing.why_check_fails(
-        job.model, settings, costs.max_length, job.device, engine.infer
+        job.model, settings, costs.layout.max_length, job.device, engine.infer
     )
     if engine.all_reduce_sum(why_not is not None)[0]:
         why_not = why_not or "another process could not pack"
@@ -292,8 +294,8 @@ def _checked_packer(job: Job, engine: Engine) -> Packer | None:
         )
         return None
     shapes = ""
-    if packer.buckets:
-        shapes = f", in {console.count(len(packer.buckets), 'shape')}"
+    if packer.shapes:
+        shapes = f", in {console.count(len(packer.shapes), 'shape')}"
         shapes += f"; about {packer.padding_fraction:.1%} of the positions are spare"
     console.say(f"Packing: on; up to {packer.max_tokens:,} tokens in a batch{shapes}")
     return packer

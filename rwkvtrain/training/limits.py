@@ -12,7 +12,7 @@ from rwkvtrain.ops import choice
 from rwkvtrain.planning.costs import Costs
 from rwkvtrain.planning.forecast import Forecast
 
-MAX_WINDOWS_IN_A_STEP = 1 << 16  # for one process
+MAX_ROWS_PER_STEP = 1 << 16  # for one process
 _FIRST_CARD_TO_COMPILE_FOR = (8, 0)  # Triton supports no older one
 _HOPELESS = 3  # times the memory at hand; the estimate is far better than that
 
@@ -32,15 +32,15 @@ def check_data_flags(settings: Settings) -> None:
 
 
 def check_step(settings: Settings, processes: int) -> None:
-    if (settings.global_batch or 0) > MAX_WINDOWS_IN_A_STEP * processes:
+    if (settings.global_batch or 0) > MAX_ROWS_PER_STEP * processes:
         flag = "global_batch"
-    elif max(1, settings.batch_size) * settings.grad_accum > MAX_WINDOWS_IN_A_STEP:
+    elif max(1, settings.batch_size) * settings.grad_accum > MAX_ROWS_PER_STEP:
         flag = "batch_size" if settings.batch_size > settings.grad_accum else "grad_accum"
     else:
         return
     raise UserError(
         f"--{flag} {getattr(settings, flag)} is too large: a process takes at most "
-        f"{MAX_WINDOWS_IN_A_STEP:,} windows in a step. It counts windows, not tokens. Lower it."
+        f"{MAX_ROWS_PER_STEP:,} windows in a step. It counts windows, not tokens. Lower it."
     )
 
 
@@ -102,8 +102,8 @@ def check_new_model(spec: ModelSpec, processes_on_host: int | None) -> None:
 
 def check_packing(costs: Costs) -> None:
     settings = costs.settings
-    packing.refuse_if_required(settings, costs.why_padded)
-    if costs.why_padded and settings.group_by_length and settings.cuda_graphs == "on":
+    packing.refuse_if_required(settings, costs.layout.why_padded)
+    if costs.layout.why_padded and settings.group_by_length and settings.cuda_graphs == "on":
         raise UserError(
             "--cuda_graphs on pads every row to --ctx_len, which undoes --group_by_length. "
             "Drop one."
@@ -113,7 +113,7 @@ def check_packing(costs: Costs) -> None:
 def check_batch(forecast: Forecast) -> None:
     """The system would kill a CPU process without a word."""
     costs, settings = forecast.costs, forecast.settings
-    parts, have = costs.memory(), costs.setup.card.memory
+    parts, have = costs.memory(), costs.cluster.card.memory
     need = parts["activations"]
     if need > _HOPELESS * have:
         cure = "Lower --ctx_len, or use --grad_cp"

@@ -1,8 +1,8 @@
 """Decide a run's settings. `resolve` is the whole of it, from the top, with every check.
 
-It has no side effects of its own. What it cannot know by itself, it asks of a `Site`: this machine
-for `finetune` and `plan`, which loads data and weights for its answer and fills the caches; or
-other hardware on paper for `plan --gpus`.
+It has no side effects of its own. What it cannot know by itself, it asks of an `Environment`.
+For `finetune` and `plan` that is this machine, which loads data and weights for its answers and
+fills the caches. For `plan --gpus` it is other hardware, known from its data sheet.
 """
 
 import dataclasses
@@ -29,7 +29,8 @@ from rwkvtrain.models.io.stored import address
 from rwkvtrain.models.spec import Adapter, ModelSpec
 from rwkvtrain.planning import batching
 from rwkvtrain.planning.cards import Card
-from rwkvtrain.planning.costs import Costs, Setup
+from rwkvtrain.planning.cluster import Cluster
+from rwkvtrain.planning.costs import Costs
 from rwkvtrain.planning.forecast import DataSize, Forecast
 from rwkvtrain.planning.workload import Workload
 from rwkvtrain.training import limits, resume, samples
@@ -38,7 +39,7 @@ from rwkvtrain.training.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelMetadata:
     """What is known of a stored model before it is built."""
 
     spec: ModelSpec
@@ -53,7 +54,7 @@ class Sizes:
     card: Card
 
 
-class Site(Protocol):
+class Environment(Protocol):
     """Where a run would take place. `resolve` asks each question once, in this order."""
 
     processes: int
@@ -61,7 +62,7 @@ class Site(Protocol):
     def capability(self, settings: Settings) -> hardware.Capability | None:
         """Of the GPU, or None for a CPU."""
 
-    def outline(self, settings: Settings, start: Checkpoint | None) -> Outline | None:
+    def model_metadata(self, settings: Settings, start: Checkpoint | None) -> ModelMetadata | None:
         """Of the checkpoint, or else of --load_model; None for a new model."""
 
     def load_data_and_model(
@@ -81,7 +82,7 @@ class Resolved:
     sample_prompts: list[Prompt]
 
 
-def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resolved:
+def resolve(arguments: Arguments, start: Checkpoint | None, environment: Environment) -> Resolved:
     """`start` is the checkpoint to resume. Only --device and --kernel may still be `auto`."""
     # The flags, laid over the saved run's settings.
     settings = resume.over_saved(arguments, start) if start else arguments.settings
@@ -91,7 +92,7 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
         sample_prompts = samples.read(settings)
 
     # The hardware, the DeepSpeed JSON and the launcher.
-    processes, capability = site.processes, site.capability(settings)
+    processes, capability = environment.processes, environment.capability(settings)
     engine_config = EngineConfig.read(settings, on_cpu=capability is None)
     limits.check_step(settings, processes)
     settings = asked = engine_config.apply(settings, processes)
@@ -100,35 +101,35 @@ def resolve(arguments: Arguments, start: Checkpoint | None, site: Site) -> Resol
     limits.check_lr(settings, only_warn=bool(start and start.from_first_release))
     settings = _with_precision(settings, engine_config, capability)
 
-    # The model's outline.
-    outline = site.outline(settings, start)
-    if start and outline:
-        settings = resume.inherit(settings, start, outline.spec)
+    # The model's metadata.
+    metadata = environment.model_metadata(settings, start)
+    if start and metadata:
+        settings = resume.inherit(settings, start, metadata.spec)
         settings = resume.keep_global_batch(settings, start, processes)
         # The JSON may fix another accumulation than the one that was just chosen.
         engine_config.apply(settings.with_choices(grad_accum=settings.grad_accum), processes)
-    elif outline:
-        settings = _with_stored_model(settings, outline)
-    spec = outline.spec if outline else new_spec(settings.model, tokenizer_size=1)
+    elif metadata:
+        settings = _with_stored_model(settings, metadata)
+    spec = metadata.spec if metadata else new_spec(settings.model, tokenizer_size=1)
     check_objective(settings)
     limits.check_combinations(settings, engine_config.zero_stage)
     limits.check_speed_flags(settings, spec, capability, engine_config.zero_stage)
-    model_loading.check_window(spec, settings)
+    model_loading.check_ctx_len(spec, settings)
 
     # The sizes of the data and the model. All that needs neither has been checked by now.
-    sizes = site.load_data_and_model(settings, spec, start)
+    sizes = environment.load_data_and_model(settings, spec, start)
     settings = _with_model_defaults(settings, sizes.work.spec)
     settings = _with_absolute_paths(settings, engine_config)
-    setup = Setup.of(sizes.card, processes, engine_config)
-    costs = Costs(settings, sizes.work, setup, sizes.data.sample)
+    cluster = Cluster.of(sizes.card, processes, engine_config)
+    costs = Costs(settings, sizes.work, cluster, sizes.data.sample)
     limits.check_packing(costs)
 
     # The split of the batch.
     if settings.batch_size == AUTO_BATCH:
-        limit = batching.max_useful_batch(settings, processes, sizes.data.windows)
+        limit = batching.max_useful_batch(settings, processes, sizes.data.num_rows)
         if start and start.identity.processes == processes:  # the same split gives the same bits
             limit = min(limit, start.settings.batch_size)
-        settings = batching.with_batch(settings, site.largest_batch(costs, limit), processes)
+        settings = batching.with_batch(settings, environment.largest_batch(costs, limit), processes)
     # --batch_size and --grad_accum now give the global batch. If it were recorded as well, a resume
     # on another number of processes would find the three in conflict.
     settings = dataclasses.replace(settings, global_batch=None)
@@ -164,11 +165,11 @@ def _with_precision(
     return settings.with_choices(precision=precision)
 
 
-def _with_stored_model(settings: Settings, outline: Outline) -> Settings:
-    """With its window, and with the shape of an adapter that the run goes on training."""
-    opening.check_flags(settings.model, outline.spec)
-    settings = settings.with_defaults(ctx_len=outline.ctx_len or settings.ctx_len)
-    if not (adapter := continued_adapter(settings, outline.loose_adapter)):
+def _with_stored_model(settings: Settings, metadata: ModelMetadata) -> Settings:
+    """With its --ctx_len, and with the shape of an adapter that the run goes on training."""
+    opening.check_flags(settings.model, metadata.spec)
+    settings = settings.with_defaults(ctx_len=metadata.ctx_len or settings.ctx_len)
+    if not (adapter := continued_adapter(settings, metadata.loose_adapter)):
         return settings
     console.say(f"Training goes on with the adapter {settings.load_model}, over {adapter.base}")
     own: dict[str, Any] = {"lora_rank": adapter.rank, "tune_state": adapter.state}

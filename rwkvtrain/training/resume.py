@@ -204,21 +204,21 @@ def start_of_schedule(
     progress, saved = start.progress, start.settings
     warm_ups = {(found.warmup_steps, found.warmup_tokens) for found in (settings, saved)}
     anchor = progress.lr_anchor if len(warm_ups) == 1 else CurvePoint()
-    resumed_at = Start(progress.step, progress.windows, anchor)
+    resumed_at = Start(progress.step, progress.consumed_rows, anchor)
     if _has_run_out_of_patience(settings, start, data):
         console.say(
             f"No new best in the last {console.count(progress.since_best, 'validation')}, so "
             "--patience ends the run here."
         )
         return resumed_at._replace(is_finished=True)
-    if settings.windows_per_step(processes) == start.global_batch:
+    if settings.rows_per_step(processes) == start.global_batch:
         return resumed_at
-    so_far = Schedule(
-        settings, data.windows, data.tokens_per_window, start.global_batch, resumed_at
-    )
+    so_far = Schedule(settings, data.num_rows, data.tokens_per_row, start.global_batch, resumed_at)
     # Mini-epochs are rounded up to whole steps, so a larger batch could add one to a finished run.
     is_finished = so_far.steps == progress.step
-    return Start(progress.step, progress.windows, so_far.curve_point(progress.step), is_finished)
+    return Start(
+        progress.step, progress.consumed_rows, so_far.curve_point(progress.step), is_finished
+    )
 
 
 def _has_run_out_of_patience(settings: Settings, start: Checkpoint, data: DataSize) -> bool:
@@ -295,7 +295,7 @@ def _announce_lr(schedule: Schedule, start: Checkpoint) -> None:
         schedule,
         settings=start.settings,
         global_batch=start.global_batch,
-        start=Start(step, progress.windows, progress.lr_anchor),
+        start=Start(step, progress.consumed_rows, progress.lr_anchor),
     )
     last, first = earlier.lr(step), schedule.lr(step + 1)
     course = (

@@ -20,7 +20,7 @@ from rwkvtrain.planning.watch import SpeedWatch
 from rwkvtrain.training import callbacks, job, signals, tensorboard_log, verdict
 from rwkvtrain.training.checkpoint import Checkpoint, CheckpointWriter
 from rwkvtrain.training.metrics import Reporter
-from rwkvtrain.training.reference import Reference
+from rwkvtrain.training.ref_logps_store import RefLogpsStore
 from rwkvtrain.training.run_folder import RunFolder, keep_for_adapter
 from rwkvtrain.training.samples import Samples
 from rwkvtrain.training.saver import Saver
@@ -42,58 +42,60 @@ def train(arguments: Arguments, started: float, user_callbacks: Sequence[object]
         lock = stack.enter_context(folder.claimed()) if world.rank == 0 else None
         with Rendezvous(world, settings.timeout) as rendezvous:
             start = folder.find_start(settings)
-            ready = job.prepare(arguments, start, rendezvous)
-        settings, schedule, progress = ready.settings, ready.schedule, ready.progress
-        _show_an_example(ready)
-        summary.announce(ready.forecast)
-        text_bytes = _text_bytes(ready)
+            prepared = job.prepare(arguments, start, rendezvous)
+        settings, schedule, progress = prepared.settings, prepared.schedule, prepared.progress
+        _show_an_example(prepared)
+        summary.announce(prepared.forecast)
+        text_bytes = _text_bytes(prepared)
 
         stack.enter_context(out_of_memory.memory_explained(settings))
         engine = stack.enter_context(
-            start_engine(ready.objective, settings, ready.config, world, ready.device)
+            start_engine(prepared.objective, settings, prepared.config, world, prepared.device)
         )
         if start:
             start.restore(engine)
         _announce(engine, schedule, start)
-        prefetcher = job.start_batches(ready, engine)
-        if world.rank == 0 and ready.model.adapter:
-            keep_for_adapter(Path(ready.model.adapter.base), folder.path)
-        reference, prompts = None, ready.sample_prompts
-        if settings.needs_reference:
-            reference = Reference(settings, ready.model.spec, ready.identity, ready.data, start)
+        prefetcher = job.start_batches(prepared, engine)
+        if world.rank == 0 and prepared.model.adapter:
+            keep_for_adapter(Path(prepared.model.adapter.base), folder.path)
+        ref_logps, prompts = None, prepared.sample_prompts
+        if settings.needs_ref_logps:
+            ref_logps = RefLogpsStore(
+                settings, prepared.model.spec, prepared.identity, prepared.data, start
+            )
         writer = CheckpointWriter(
             engine=engine,
             settings=settings,
-            model=ready.model,
-            tokenizer=ready.tokenizer,
-            identity=ready.identity,
-            provenance=ready.provenance,
+            model=prepared.model,
+            tokenizer=prepared.tokenizer,
+            identity=prepared.identity,
+            provenance=prepared.provenance,
             lock=lock,
-            write_more=reference.write if reference else None,
+            write_more=ref_logps.write if ref_logps else None,
         )
-        saver = stack.enter_context(Saver(writer, ready.forecast))
+        saver = stack.enter_context(Saver(writer, prepared.forecast))
         stop = stack.enter_context(signals.signals_deferred())
-        watch = SpeedWatch(ready.forecast, ready.backend.name)
+        watch = SpeedWatch(prepared.forecast, prepared.backend.name)
         with (
             Reporter(schedule, progress, watch.note) as reporter,
             prefetcher,
-            cpu_runtime.tuned(ready.backend),
+            cpu_runtime.tuned(prepared.backend),
         ):
             trainer = Trainer(
                 settings=settings,
                 schedule=schedule,
-                data=ready.data,
+                data=prepared.data,
                 prefetcher=prefetcher,
                 engine=engine,
                 progress=progress,
-                provenance=ready.provenance,
+                provenance=prepared.provenance,
                 start=start,
                 folder=folder,
                 saver=saver,
                 reporter=reporter,
                 started=started,
                 text_bytes=text_bytes,
-                reference=reference,
+                ref_logps=ref_logps,
                 samples=Samples(prompts, engine, settings) if prompts else None,
                 callbacks=callbacks.Callbacks(
                     user_callbacks, engine, reporter, settings.batch_size
@@ -103,30 +105,34 @@ def train(arguments: Arguments, started: float, user_callbacks: Sequence[object]
     if result.final:
         done = f"{console.count(result.steps, 'step')}, {result.tokens:,} tokens"
         console.say(f"Done: {done}{reporter.summary()}. The model is in {result.final}.")
-        if trainer.test_score and ready.data.test_subset:
-            figures = scoring.figures(trainer.test_score, [ready.data.test_subset], ready.tokenizer)
+        if trainer.test_score and prepared.data.test_subset:
+            figures = scoring.figures(
+                trainer.test_score, [prepared.data.test_subset], prepared.tokenizer
+            )
             shown = (f"{name} {value}" for name, value in scoring.labelled(figures).items())
             console.say(f"Test: {'; '.join(shown)}")
-        verdict.announce(result, progress, ready.forecast, folder)
+        verdict.announce(result, progress, prepared.forecast, folder)
     return result
 
 
-def _text_bytes(ready: job.Job) -> dict[str, int | None]:
+def _text_bytes(prepared: job.Job) -> dict[str, int | None]:
     """By split. Chat data has no size, nor has a validation that takes only some windows."""
-    data = ready.data
+    data = prepared.data
     scored = {"test": data.test_subset}
-    if data.valid and len(data.valid) <= (ready.settings.eval_windows or math.inf):
+    if data.valid and len(data.valid) <= (prepared.settings.eval_windows or math.inf):
         scored["valid"] = data.valid_subset
     return {
-        split: loading.scored_text_size(part, ready.tokenizer)[0]
+        split: loading.scored_text_size(part, prepared.tokenizer)[0]
         for split, part in scored.items()
         if part
     }
 
 
-def _show_an_example(ready: job.Job) -> None:
-    if ready.data.first_chat:
-        example = preview.marked_text(ready.data.first_chat, ready.tokenizer, _SHOWN_CHARACTERS)
+def _show_an_example(prepared: job.Job) -> None:
+    if prepared.data.first_chat:
+        example = preview.marked_text(
+            prepared.data.first_chat, prepared.tokenizer, _SHOWN_CHARACTERS
+        )
         console.say(
             f"The first example; {preview.LEGEND}:\n{textwrap.indent(example, '  | ', bool)}"
         )

@@ -26,7 +26,7 @@ from rwkvtrain.training import resume
 from rwkvtrain.training.callbacks import Callbacks
 from rwkvtrain.training.checkpoint import Checkpoint, Progress
 from rwkvtrain.training.metrics import Reporter
-from rwkvtrain.training.reference import Reference
+from rwkvtrain.training.ref_logps_store import RefLogpsStore
 from rwkvtrain.training.run_folder import RunFolder
 from rwkvtrain.training.samples import Samples
 from rwkvtrain.training.saver import Saver
@@ -69,7 +69,7 @@ class Trainer:
     reporter: Reporter
     started: float  # on the monotonic clock
     text_bytes: dict[str, int | None]  # by split: the size of the text that a score covers
-    reference: Reference | None  # for DPO
+    ref_logps: RefLogpsStore | None  # for DPO
     samples: Samples | None
     callbacks: Callbacks
 
@@ -115,9 +115,9 @@ class Trainer:
 
     def _before_the_first_step(self, stop: StopRequest) -> str | None:
         """A reason to stop, if one came."""
-        if self.reference:
+        if self.ref_logps:
             packer, reasons = self.prefetcher.sampler.packer, lambda: self._stop_reasons(stop)
-            if why := self.reference.complete(self.engine, packer, reasons):
+            if why := self.ref_logps.complete(self.engine, packer, reasons):
                 return why
         self._evaluate()
         self._raise_if_a_callback_failed()
@@ -188,7 +188,7 @@ class Trainer:
     def _step(self, stop: StopRequest) -> StepResult:
         settings, progress, engine = self.settings, self.progress, self.engine
         began, world, step = time.monotonic(), engine.world, progress.step + 1
-        data, lr = self.prefetcher.take(progress.windows), self.schedule.lr(step)
+        data, lr = self.prefetcher.take(progress.consumed_rows), self.schedule.lr(step)
         data_seconds = time.monotonic() - began
         while True:
             # Dropout is a function of the step too, so there is no generator state to save.
@@ -203,7 +203,7 @@ class Trainer:
                 break
         seconds = time.monotonic() - began
         self._begin_record()
-        progress.step, progress.windows = step, self.schedule.windows_after(step)
+        progress.step, progress.consumed_rows = step, self.schedule.consumed_rows_at(step)
         self.provenance.step, self.provenance.after = step, {}
         progress.tokens += data.tokens
         if result.skipped:

@@ -29,9 +29,9 @@ def announce(result: Result, progress: Progress, forecast: Forecast, folder: Run
 
 
 def _compare_preferences(lines: list[Line], forecast: Forecast) -> None:
-    settings, pairs = forecast.settings, forecast.validated_windows
+    settings, pairs = forecast.settings, forecast.validated_rows
     if pairs and (accuracies := _values(lines, "valid_reward_accuracy")):
-        before = "" if settings.needs_reference else f"{accuracies[0]:.1%} before, "
+        before = "" if settings.needs_ref_logps else f"{accuracies[0]:.1%} before, "
         console.say(
             f"Validation reward accuracy: {before}{accuracies[-1]:.1%} after, on "
             f"{console.count(pairs, 'pair')}; chance is 50%"
@@ -55,7 +55,7 @@ def _chosen_before_and_after(lines: list[Line], settings: Settings) -> tuple[flo
         if len(held_out) > 1:
             return held_out[0], held_out[-1]
     rewards = [x / (settings.preference_beta or 1) for x in _values(lines, "chosen_reward")]
-    if settings.needs_reference and rewards:  # which are L - L_ref
+    if settings.needs_ref_logps and rewards:  # which are L - L_ref
         after = statistics.fmean(_values(lines, "chosen_logp")[-_STEPS:])
         return after - statistics.fmean(rewards[-_STEPS:]), after
     if len(rewards) >= 2 * _STEPS:  # which are per token

@@ -1,4 +1,4 @@
-"""Dealing rows to micro-batches, and the buckets that they are packed into."""
+"""Dealing rows to micro-batches, and the shapes that they are packed into."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rwkvtrain.data.packing import MAX_BUCKETS, Bucket, Packer, RowSample, plan_packing
+from rwkvtrain.data.packing import MAX_SHAPES, PackedShape, Packer, RowSample, plan_packing
 from rwkvtrain.data.rows import IGNORE
 from rwkvtrain.data.sampler import Sampler
 from rwkvtrain.models.batch import Batch
@@ -44,7 +44,7 @@ def samplers(rows, batch_size, grad_accum, processes, grouped=False):
     grouped=st.booleans(),
     step=st.integers(0, 500),  # far beyond the sample
 )
-def test_a_step_keeps_its_rows_and_each_batch_fits_a_bucket(lengths, split, grouped, step):
+def test_a_step_keeps_its_rows_and_each_batch_fits_a_shape(lengths, split, grouped, step):
     rows = ListedRows(lengths)
     ranks = samplers(rows, *split, grouped)
     packer, position = ranks[0].packer, step * ranks[0].global_batch
@@ -54,12 +54,12 @@ def test_a_step_keeps_its_rows_and_each_batch_fits_a_bucket(lengths, split, grou
     dealt = [row[0][0] for batches in by_rank for batch in batches for row in batch]
     assert sorted(dealt) == sorted(drawn)
     for batch in itertools.chain(*by_rank):
-        bucket = packer.bucket_for(batch)
-        packed = Batch.pack(batch, bucket)
+        shape = packer.shape_for(batch)
+        packed = Batch.pack(batch, shape)
         assert batch
-        assert packed.bucket == bucket in packer.buckets
+        assert packed.packed_shape == shape in packer.shapes
         sequences = packed.input_ids[0].split(packed.cu_seqlens.diff().tolist())
-        assert max(map(len, sequences)) <= bucket.max_seqlen
+        assert max(map(len, sequences)) <= shape.max_seqlen
         assert [x.tolist() for x in sequences[: len(batch)]] == [x.tolist() for x, _ in batch]
         assert packed.position_ids[0].tolist() == [n for x in sequences for n in range(len(x))]
         scored = [label for _, labels in batch for label in labels if label != IGNORE]
@@ -76,9 +76,9 @@ def test_batches_differ_by_at_most_one_row_s_tokens(lengths, processes):
 
 
 def test_a_row_longer_than_any_in_training_gets_a_batch_and_a_shape_of_its_own():
-    packer, rows = Packer(10, 4, (Bucket(16, 16, 6, 10),)), ListedRows([3, 40, 3])
+    packer, rows = Packer(10, 4, (PackedShape(16, 16, 6, 10),)), ListedRows([3, 40, 3])
     batches = packer.batches_of([rows.row(index) for index in range(3)], 0, 1)
-    assert [packer.bucket_for(batch).tokens for batch in batches][:2] == [40, 16]
+    assert [packer.shape_for(batch).tokens for batch in batches][:2] == [40, 16]
 
 
 @pytest.mark.parametrize("grouped", [False, True])
@@ -88,10 +88,10 @@ def test_few_positions_are_spare_and_as_many_as_planned(batch_size, grad_accum, 
     ranks = samplers(ListedRows(lengths.tolist()), batch_size, grad_accum, processes, grouped)
     packer, size = ranks[0].packer, ranks[0].global_batch
     batches = [batch for step in range(256, 384) for batch in ranks[-1].batches(step * size)]
-    buckets = [packer.bucket_for(batch) for batch in batches]
-    computed = sum(bucket.tokens for bucket in buckets)
+    shapes = [packer.shape_for(batch) for batch in batches]
+    computed = sum(shape.tokens for shape in shapes)
     spare = 1 - sum(len(inputs) for batch in batches for inputs, _ in batch) / computed
     assert grouped or spare < 0.05  # grouped steps range over all sizes
     assert spare == pytest.approx(packer.padding_fraction, abs=0.02)
-    assert len(packer.buckets) <= MAX_BUCKETS + 1
-    assert sum(bucket.scored_tokens for bucket in buckets) < 0.8 * computed
+    assert len(packer.shapes) <= MAX_SHAPES + 1
+    assert sum(shape.scored_tokens for shape in shapes) < 0.8 * computed

@@ -1,4 +1,4 @@
-"""Packed chats on a card: replayed in buckets, as eager and as padded steps train."""
+"""Packed chats on a card: replayed in a few shapes, as eager and as padded steps train."""
 
 import re
 
@@ -17,7 +17,7 @@ MISTRAL = {"intermediate_size": 48, "num_key_value_heads": 2, "sliding_window": 
 
 @pytest.fixture
 def chats(tmp_path, monkeypatch):
-    monkeypatch.setattr("rwkvtrain.data.packing.MAX_BUCKETS", 3)  # each takes a second to capture
+    monkeypatch.setattr("rwkvtrain.data.packing.MAX_SHAPES", 3)  # each takes a second to capture
     return write_chats(tmp_path / "chats.jsonl", 30)
 
 
@@ -34,7 +34,7 @@ def flags_for(case, folder, chats):
 
 
 @pytest.mark.parametrize("case", ["RWKV-4", "RWKV-7 with a tuned state", "Mistral with LoRA"])
-def test_buckets_replay_as_eager_and_padded_steps_train(case, tmp_path, chats, capsys):
+def test_shapes_replay_as_eager_and_padded_steps_train(case, tmp_path, chats, capsys):
     flags = CHATS | flags_for(case, tmp_path, chats)
     run(tmp_path / "padded", chats, **flags, packing="off")
     run(tmp_path / "eager", chats, **flags, packing="on", cuda_graphs="off")
@@ -51,7 +51,7 @@ def test_buckets_replay_as_eager_and_padded_steps_train(case, tmp_path, chats, c
 
 @needs_two_cards
 @pytest.mark.parametrize("deepspeed", [None, "zero2"])
-def test_ranks_replay_different_buckets_side_by_side(deepspeed, tmp_path, chats):
+def test_ranks_replay_different_shapes_side_by_side(deepspeed, tmp_path, chats):
     flags = SMALL | CHATS | {"data_file": chats, "batch_size": 1, "grad_accum": 3, "n_layer": 1}
     flags |= {"model_type": "GPT", "deepspeed": deepspeed, "valid_fraction": None}
     runs = [flags | {"cuda_graphs": x, "proj_dir": tmp_path / x} for x in ("on", "off")]

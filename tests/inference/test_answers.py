@@ -141,7 +141,7 @@ def test_a_wrong_answer_is_shown_without_the_system_prompt(tuned, tmp_path, caps
     assert "Be brief." not in said
 
 
-def test_a_templates_end_mark_is_no_part_of_the_reference(tmp_path, capsys):
+def test_a_templates_end_token_is_no_part_of_the_reference(tmp_path, capsys):
     model_of("llama", tmp_path)
     data = jsonl(tmp_path, {"messages": [turn("user", "a"), turn("assistant", "b")] * 2})
     json_of(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import rwkvtrain
 from rwkvtrain.config.sections import RuntimeConfig
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.packing import Bucket
+from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.data.rows import IGNORE
 from rwkvtrain.engine import packing
 from rwkvtrain.models import adapters, packed_attention
@@ -40,8 +40,8 @@ def rows_of(lengths, seed=0):
 
 def assert_packed_is_padded(model, lengths, spare, device=CPU):
     rows, objective = rows_of(lengths), NextTokenObjective(model, logit_penalty=0.01)
-    exact = Bucket.exactly(rows)
-    roomy = Bucket(exact.tokens + spare, exact.scored_tokens + spare, len(rows) + 3, CTX_LEN)
+    exact = PackedShape.exactly(rows)
+    roomy = PackedShape(exact.tokens + spare, exact.scored_tokens + spare, len(rows) + 3, CTX_LEN)
     trained = list(model.trained().values())
 
     def results(batch):
@@ -60,7 +60,7 @@ def assert_packed_is_padded(model, lengths, spare, device=CPU):
 def assert_neighbours_are_unseen(model, lengths, device=CPU):
     rows, changed = rows_of(lengths), len(lengths) // 2
     others = [*rows[:changed], rows_of(lengths, seed=1)[changed], *rows[changed + 1 :]]
-    batches = (Batch.pack(x, Bucket.exactly(x)).to(device) for x in (rows, others))
+    batches = (Batch.pack(x, PackedShape.exactly(x)).to(device) for x in (rows, others))
     logits = (model.logits(x.input_ids, packing=x.packing)[0].split(lengths) for x in batches)
     for index, (before, after) in enumerate(zip(*logits, strict=True)):
         if index != changed:

@@ -14,7 +14,7 @@ import rwkvtrain
 from rwkvtrain.config.objectives import with_objective_defaults
 from rwkvtrain.config.sections import RuntimeConfig
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.packing import Bucket
+from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.data.rows import IGNORE, PairRow, Pairs, RowCounts
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.models import loss
@@ -95,10 +95,12 @@ def test_any_split_packed_or_padded_gives_the_formula(tmp_path, monkeypatch, fam
         )
         total = 0
         for part in (rows[:1], rows[1:]):
-            bucket = Bucket.exactly(part) if layout in ("packed", "spare") else None
+            shape = PackedShape.exactly(part) if layout in ("packed", "spare") else None
             if layout == "spare":
-                bucket = Bucket(bucket.tokens + 29, bucket.scored_tokens + 3, 2 * len(part) + 3, 20)
-            total = total + objective(objective.collate(part, bucket, RowCounts.of(rows))).total
+                shape = PackedShape(
+                    shape.tokens + 29, shape.scored_tokens + 3, 2 * len(part) + 3, 20
+                )
+            total = total + objective(objective.collate(part, shape, RowCounts.of(rows))).total
         assert_agree(model, total / len(rows), expected)
 
     check()
@@ -190,7 +192,7 @@ def test_the_loss_and_its_gradients_are_trls(tmp_path, name, nll_weight):
             theirs.copy_(ours.add_(0.03 * torch.randn_like(ours)))
 
     rows = [pairs.row(0), pairs.row(1)]
-    found = objective(objective.collate(rows, Bucket.exactly(rows))).total / 2
+    found = objective(objective.collate(rows, PackedShape.exactly(rows))).total / 2
     batch = trainer.data_collator(list(trainer.train_dataset))
     expected = trainer.compute_loss(trainer.model, batch)
     if name == "orpo":

@@ -103,7 +103,7 @@ def test_what_cannot_work_is_refused_at_once(
     assert not (tmp_path / "out").exists()
 
 
-def test_an_end_mark_that_the_base_never_learned_trains_beside_a_lora(tmp_path, chats, capsys):
+def test_an_end_token_that_the_base_never_learned_trains_beside_a_lora(tmp_path, chats, capsys):
     served.write_tokenizer(base := tmp_path / "base", "plain")
     model, marks = served.write_model(base), [0, 3, 4]
     model.model.embed_tokens.weight.data[marks] = 0

@@ -29,7 +29,7 @@ emulator = pytest.importorskip("tests.emulator")
 each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 emulated = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
 SOURCES = {(cuda.source_of(op), op.size): op for op in (*OPS, mix(2, None), CROSS_ENTROPY)}
-PER_TOKEN = head_op("norm7", 64)
+PER_TOKEN = head_op("gated_group_norm7", 64)
 NO_BARRIER = ("__syncthreads();  // pieces written", "")
 OVERRUN = ("return step < length ?", "return step <= length ?")
 

@@ -14,7 +14,7 @@ from tests.ops.cases import (
     results,
 )
 
-PER_TOKEN = ["mix6", "keys7", "values7", "norm6", "norm7"]
+PER_TOKEN = ["ddlerp", "k_update", "value_residual", "gated_group_norm6", "gated_group_norm7"]
 
 
 def off_by_one(tensor, device):
@@ -33,7 +33,7 @@ def test_wide_loads(op, dtype):
 
 @pytest.mark.slow
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", [*OPS, head_op("norm7", 12)], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [*OPS, head_op("gated_group_norm7", 12)], ids=lambda op: op.name)
 def test_each_input_may_start_anywhere(op):
     backend, inputs = cuda_backend(), random_inputs(op, (1, 9, 24), torch.float32)
     exact = mix(op.size, torch.float64) if op.name == "mix" else op

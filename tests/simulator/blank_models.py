@@ -14,12 +14,14 @@ NEOX, WORLD = 50277, 65536
 RWKV = {
     "spikegpt-216m": ModelSpec("SpikeGPT", 18, 768, NEOX, 768, 3072),
     "rwkv4-169m": ModelSpec("RWKV-4", 12, 768, NEOX, 768, 3072),
-    "rwkv6-7b": ModelSpec("RWKV-6", 32, 4096, WORLD, 4096, 14336, head_size=64, ranks=(64, 128)),
+    "rwkv6-7b": ModelSpec(
+        "RWKV-6", 32, 4096, WORLD, 4096, 14336, head_size=64, low_rank_dims=(64, 128)
+    ),
     "rwkv7-0.4b": ModelSpec(
-        "RWKV-7", 24, 1024, WORLD, 1024, 4096, head_size=64, ranks=(64, 64, 32, 128)
+        "RWKV-7", 24, 1024, WORLD, 1024, 4096, head_size=64, low_rank_dims=(64, 64, 32, 128)
     ),
     "rwkv7-2.9b": ModelSpec(
-        "RWKV-7", 32, 2560, WORLD, 2560, 10240, head_size=64, ranks=(96, 96, 64, 320)
+        "RWKV-7", 32, 2560, WORLD, 2560, 10240, head_size=64, low_rank_dims=(96, 96, 64, 320)
     ),
 }
 # Where their configs differ from the defaults of transformers.

@@ -26,7 +26,8 @@ from rwkvtrain.models.huggingface import HuggingFaceModel
 from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.planning import batching, cards, watch
-from rwkvtrain.planning.costs import OPTIMISTIC, PESSIMISTIC, Costs, Setup
+from rwkvtrain.planning.cluster import Cluster
+from rwkvtrain.planning.costs import OPTIMISTIC, PESSIMISTIC, Costs
 from rwkvtrain.planning.forecast import DataSize, Forecast, Timing
 from rwkvtrain.planning.workload import Workload
 from rwkvtrain.tools.bench import memory, steps
@@ -46,7 +47,7 @@ MISTRAL |= {"num_hidden_layers": 32, "num_key_value_heads": 8, "vocab_size": 320
 def costs_of(model, gpus="V100", **choices):
     processes, card = cards.parse(gpus)
     settings = Settings(precision="fp32").with_choices(**choices)
-    return Costs(settings, Workload.of(model), Setup(card, processes, 0, False))
+    return Costs(settings, Workload.of(model), Cluster(card, processes, 0, False))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_the_range_holds_steps_that_were_timed_on_an_h100(
         model = LanguageModel(new_spec(settings.model, vocab_size))
     work = Workload.of(model)
     work = dataclasses.replace(work, launches=launches or work.launches)
-    costs = Costs(settings, work, Setup(cards.parse("H100")[1], 1, stage, False))
+    costs = Costs(settings, work, Cluster(cards.parse("H100")[1], 1, stage, False))
     good, poor = (1000 * costs.step_time(case, ctx_len).total for case in (OPTIMISTIC, PESSIMISTIC))
     assert good <= measured_ms <= poor
     assert ("graphs" in costs.memory()) == bool(stage)
@@ -82,7 +83,7 @@ def test_the_largest_batch_leaves_room_for_graphs():
     settings = Settings(model_type="SpikeGPT", n_layer=18, n_embd=768, precision="fp16")
     with torch.device("meta"):
         work = Workload.of(LanguageModel(new_spec(settings.model, 50277)))
-    costs = Costs(settings, work, Setup(cards.parse("V100-16GB")[1], 4, 2, False))
+    costs = Costs(settings, work, Cluster(cards.parse("V100-16GB")[1], 4, 2, False))
     without = costs.changed(cuda_graphs="off").largest_batch(256)
     assert 12 <= costs.largest_batch(256) < without
     full_chats = RowSample(np.full(8, 1024), np.full(8, 1024), max_length=1024, rows_per_pass=8)
@@ -233,7 +234,7 @@ def test_activations_on_paper_are_those_that_the_allocator_counts(model_type):
 @given(st.integers(1, 64), st.integers(1, 4096), st.integers(0, 3), st.booleans())
 def test_costs_grow_with_the_batch_and_poor_conditions(size, ctx_len, stage, grad_cp):
     costs = costs_of(live_model(), "4xT4", batch_size=size, ctx_len=ctx_len, grad_cp=grad_cp)
-    costs = dataclasses.replace(costs, setup=dataclasses.replace(costs.setup, zero_stage=stage))
+    costs = dataclasses.replace(costs, cluster=dataclasses.replace(costs.cluster, zero_stage=stage))
     larger = costs.changed(batch_size=size + 1)
     assert sum(costs.memory().values()) < sum(larger.memory().values())
     assert (
@@ -261,7 +262,7 @@ def test_the_plan_here_counts_what_the_run_then_does(tmp_path, text_file, capsys
 
 def test_validations_are_part_of_the_time():
     costs = costs_of(live_model(), max_steps=100, eval_every=30, eval_windows=8, batch_size=4)
-    forecast = Forecast(costs, DataSize(1000, 16, valid_windows=50, test_windows=9))
+    forecast = Forecast(costs, DataSize(1000, 16, valid_rows=50, test_rows=9))
     assert forecast.seconds(Timing(1, 100, 7)) == pytest.approx(
         7 + 100 + (5 * 2 + 3) * 100, abs=0.1
     )
@@ -350,7 +351,9 @@ def test_bytes_per_weight_follow_the_type_of_zero_s_sum(
     costs = costs_of(live_model(), "4xV100", precision="fp16", batch_size=1, **choices)
     weights = 10**12  # so many that the buckets are a rounding error
     work = dataclasses.replace(costs.work, parameters=weights, trained=weights)
-    parts = Costs(costs.settings, work, Setup(costs.setup.card, 4, stage, offload, named)).memory()
+    parts = Costs(
+        costs.settings, work, Cluster(costs.cluster.card, 4, stage, offload, named)
+    ).memory()
     assert parts["gradients"] / weights == pytest.approx(gradient, abs=0.01)
     assert parts["optimizer"] / weights == optimizer
 

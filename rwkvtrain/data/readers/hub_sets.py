@@ -26,7 +26,7 @@ SPLIT_NAMES = {
 _WORD = re.compile(rf"{PREFIX}(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(?::([^:]*))?(?::(.+))?")
 _SLICE = re.compile(r"\[[^\]]*\]")
 _ROWS, _COMMIT = "rows.jsonl", "commit"
-_SAVED_MARKS = ("dataset_dict.json", "state.json")
+_SAVED_SET_FILES = ("dataset_dict.json", "state.json")
 _CARD_WITH_METADATA = re.compile(r"\ufeff?---\s*\n((?!---).*\n)*?(configs|dataset_info):")
 _LARGE_DOWNLOAD = 100 << 20
 
@@ -91,7 +91,7 @@ def read_local(folder: Path, split: str, cache: Path) -> Path:
 
 
 def _was_saved(folder: Path) -> bool:
-    whole, one_split = ((folder / name).is_file() for name in _SAVED_MARKS)
+    whole, one_split = ((folder / name).is_file() for name in _SAVED_SET_FILES)
     return whole or (one_split and (folder / "dataset_info.json").is_file())
 
 

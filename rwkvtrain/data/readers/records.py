@@ -82,8 +82,8 @@ class _JsonScanner:
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
-    def skip(self, mark: str) -> bool:
-        if found := self.peek() == mark:
+    def skip(self, character: str) -> bool:
+        if found := self.peek() == character:
             self._at += 1
         return found
 
@@ -162,10 +162,10 @@ def read_json(stream: Stream, parser: RecordParser | None = None) -> Iterator[Lo
     With an interpreter, a large object that only wraps the records is streamed too.
     """
     scanner = _JsonScanner(stream)
-    while mark := scanner.peek():
+    while character := scanner.peek():
         if scanner.skip("["):
             yield from scanner.items()
-        elif mark != "{" or not parser:
+        elif character != "{" or not parser:
             yield scanner.value()
         elif small := scanner.value_within(min(_WRAPPER_SIZE, MAX_RECORD)):
             yield small

@@ -69,9 +69,11 @@ def split_line(name: str, line: str) -> tuple[str, list[str]]:
     """(the delimiter that gives the most cells, those cells)."""
     csv.field_size_limit(max(records.MAX_RECORD, csv.field_size_limit()))
     delimiters = "\t" + DELIMITERS if ".tsv" in name.lower() else DELIMITERS
-    splits = [(mark, next(csv.reader([line], delimiter=mark))) for mark in delimiters]
-    mark, cells = max(splits, key=lambda split: len(split[1]))
-    return mark, [cell.strip().strip('"') for cell in cells]
+    splits = [
+        (delimiter, next(csv.reader([line], delimiter=delimiter))) for delimiter in delimiters
+    ]
+    delimiter, cells = max(splits, key=lambda split: len(split[1]))
+    return delimiter, [cell.strip().strip('"') for cell in cells]
 
 
 def has_content(line: str) -> bool:

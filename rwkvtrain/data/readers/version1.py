@@ -203,8 +203,8 @@ def _locate(
             "Pass a copy of tokenizer.json alone as --tokenizer, to use the User/Assistant form."
         )
     assert isinstance(tokenizer, TemplatedTokenizer)
-    end_mark = tokenizer.special_tokens.get("eos_token", "")
-    return len(before), len(whole) - len(after.removeprefix(end_mark))
+    eos_token = tokenizer.special_tokens.get("eos_token", "")
+    return len(before), len(whole) - len(after.removeprefix(eos_token))
 
 
 def _apply(tokenizer: Tokenizer, messages: list[Message], where: str, ask: bool = False) -> str:

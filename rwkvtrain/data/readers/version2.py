@@ -8,7 +8,7 @@ from rwkvtrain.data.tokenization import chat
 
 
 class SecondReader(Reader):
-    chat_form = chat.ChatForm(is_g1=False, ends_at_mark=False)
+    chat_form = chat.ChatForm(is_g1=False, ends_at_end_token=False)
     reads_local_sets = False
     what_changed = "read data sets through `datasets`, and write tools as RWKV-7 G1 does"
 

@@ -13,7 +13,7 @@ from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
 _MAX_FILE, _MAX_TOKEN = 4 << 20, 100  # bytes, characters
-_CHAT_MARK = re.compile(r"<\|.+\|>")
+_SPECIAL_TOKEN = re.compile(r"<\|.+\|>")
 _SHIELD = "\ufdd0\ufdd1"  # noncharacters, which Unicode keeps for a program's own use
 
 
@@ -44,7 +44,7 @@ def extend(tokenizer: Tokenizer, name: str) -> Extended:
     encoder.add_tokens(
         [
             tokenizers.AddedToken(
-                token, normalized=False, special=bool(_CHAT_MARK.fullmatch(token))
+                token, normalized=False, special=bool(_SPECIAL_TOKEN.fullmatch(token))
             )
             for token in pieces
         ]
@@ -118,8 +118,8 @@ def _new_among(tokens: list[str], old: HuggingFaceTokenizer, name: str) -> dict[
 
 
 def _check_spacing(old: Tokenizer, new: Tokenizer, tokens: list[str]) -> None:
-    """Some tokenizers start anew after an added token, with a space. A chat mark can bear that."""
-    if word := next((token for token in tokens if not _CHAT_MARK.fullmatch(token)), None):
+    """Some tokenizers start anew after an added token, with a space. Special tokens bear that."""
+    if word := next((token for token in tokens if not _SPECIAL_TOKEN.fullmatch(token)), None):
         text = f"a{word}."
         before, after = (
             tokenizer.decode(tokenizer.encode(text).tolist()) for tokenizer in (old, new)
@@ -127,7 +127,7 @@ def _check_spacing(old: Tokenizer, new: Tokenizer, tokens: list[str]) -> None:
         if after.count(" ") > before.count(" "):
             raise UserError(
                 f"This tokenizer puts a space after each added token, so {text!r} would be learned "
-                f"as {after!r}. Add only marks of the form <|name|>. Or copy its files to a "
+                f"as {after!r}. Add only tokens of the form <|name|>. Or copy its files to a "
                 'folder, set "legacy" or "add_prefix_space" to false in tokenizer_config.json, and '
                 "pass that as --tokenizer."
             )
@@ -140,7 +140,7 @@ def _warn_of_split_tokens(old: HuggingFaceTokenizer, tokens: list[str]) -> None:
     split = [
         text
         for text in (old.decode([index]) for index in range(old.vocab_size))
-        if old.leading_mark(text) is None
+        if old.leading_special_token(text) is None
         and any(text[i : i + n] in added for n in spans for i in range(len(text) - n + 1))
     ]
     if split:

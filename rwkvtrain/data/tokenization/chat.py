@@ -45,7 +45,9 @@ class ChatForm:
     """What data versions differ in. The defaults are today's."""
 
     is_g1: bool = True  # whether RWKV's form writes tools, calls and results as RWKV-7 G1 does
-    ends_at_mark: bool = True  # whether an answer always has an end mark, and nothing after it
+    ends_at_end_token: bool = (
+        True  # whether an answer always has an end token, and nothing after it
+    )
 
 
 TODAY = ChatForm()
@@ -57,7 +59,7 @@ def render(conversation: Conversation, tokenizer: Tokenizer, form: ChatForm = TO
         return rwkv_form(conversation, form)
     renderer = templates.Renderer(templated, conversation)
     left_out: list[tuple[WarningKind, str]] = [("template", name) for name in renderer.left_out()]
-    return Rendering(renderer.segments(MAX_CONVERSATION, form.ends_at_mark), left_out)
+    return Rendering(renderer.segments(MAX_CONVERSATION, form.ends_at_end_token), left_out)
 
 
 def ask(

@@ -89,8 +89,8 @@ class HuggingFaceTokenizer(TemplatedTokenizer):
         return self._encoder.decode(list(map(int, ids)), skip_special_tokens=False).encode()
 
     def text_bytes(self, ids: Sequence[int]) -> bytes:
-        marks = {*self.start_of_document, self.end_of_document}
-        return self.to_bytes([index for index in ids if index not in marks])
+        special = {*self.start_of_document, self.end_of_document}
+        return self.to_bytes([index for index in ids if index not in special])
 
     def save(self, folder: Path) -> None:
         (folder / DEFINITION).write_text(self.definition, encoding="utf-8")
@@ -112,7 +112,7 @@ class HuggingFaceTokenizer(TemplatedTokenizer):
         """With the same special tokens and chat templates."""
         new = HuggingFaceTokenizer(definition, config := self._config())
         if SENTENCEPIECE in self.originals:  # llama.cpp's converter cuts words by this file
-            added = {mark: new.id_of(mark) for mark in new.marks()}
+            added = {token: new.id_of(token) for token in new.special_token_texts()}
             texts = {
                 DEFINITION: definition,
                 CONFIG: json.dumps(config),
@@ -132,14 +132,16 @@ class HuggingFaceTokenizer(TemplatedTokenizer):
             config["eos_token"] = self._encoder.id_to_token(self.end_of_document)
         return config | self.chat_config()
 
-    def encode_marked(self, texts: list[Segments]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def encode_with_loss_mask(self, texts: list[Segments]) -> list[tuple[np.ndarray, np.ndarray]]:
         # Encoded whole, as at inference. A token counts by its last character.
         whole = ["".join(part for part, _ in text) for text in texts]
         results = []
         for text, encoding in zip(
             texts, self._encode(self._encoder.encode_batch, whole), strict=True
         ):
-            scored = np.repeat([mark for _, mark in text], [len(part) for part, _ in text])
+            scored = np.repeat(
+                [is_scored for _, is_scored in text], [len(part) for part, _ in text]
+            )
             ends = np.array([end for _, end in encoding.offsets], np.int64)
             results.append((np.array(encoding.ids, np.int32), scored[np.maximum(ends - 1, 0)]))
         return results
@@ -163,11 +165,11 @@ class HuggingFaceTokenizer(TemplatedTokenizer):
             for token in self._encoder.get_added_tokens_decoder().values()
         )
 
-    def marks(self) -> list[str]:
+    def special_token_texts(self) -> list[str]:
         return [token.content for token in self._encoder.get_added_tokens_decoder().values()]
 
-    def id_of(self, mark: str) -> int:
-        return self._encoder.token_to_id(mark)
+    def id_of(self, token: str) -> int:
+        return self._encoder.token_to_id(token)
 
     @staticmethod
     def _encode(method: Any, text: str | list[str]) -> Any:

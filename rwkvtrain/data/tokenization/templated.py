@@ -11,7 +11,7 @@ from typing import Any
 from rwkvtrain.data.readers.messages import Message
 from rwkvtrain.data.tokenization.tokenizers import UnicodeTokenizer
 
-_MAX_MARK = 100  # characters
+_MAX_SPECIAL_TOKEN_LENGTH = 100  # characters
 
 
 class TemplatedTokenizer(UnicodeTokenizer):
@@ -32,11 +32,11 @@ class TemplatedTokenizer(UnicodeTokenizer):
         self.chat_template = self._templates.get("default")
 
     @abstractmethod
-    def marks(self) -> Iterable[str]:
+    def special_token_texts(self) -> Iterable[str]:
         """The added tokens, such as <|im_end|>."""
 
     @abstractmethod
-    def id_of(self, mark: str) -> int: ...
+    def id_of(self, token: str) -> int: ...
 
     def chat_config(self) -> dict[str, Any]:
         """The templates and the tokens that they name, as a tokenizer_config.json has them."""
@@ -76,25 +76,29 @@ class TemplatedTokenizer(UnicodeTokenizer):
         blank = Tokenizer(models.BPE())
         return PreTrainedTokenizerFast(tokenizer_object=blank, chat_template=self._templates)
 
-    def leading_mark(self, text: str) -> str | None:
+    def leading_special_token(self, text: str) -> str | None:
         """The added token, such as <|im_end|>, that `text` starts with after any white space."""
-        found = self._mark_pattern.match(text.lstrip())
+        found = self._special_token_pattern.match(text.lstrip())
         return found[0] if found else None
 
-    def ends_with_mark(self, text: str) -> bool:
-        found = self._mark_pattern.finditer(text, max(0, len(text) - _MAX_MARK))
-        return any(mark.end() == len(text) for mark in found)
+    def ends_with_special_token(self, text: str) -> bool:
+        found = self._special_token_pattern.finditer(
+            text, max(0, len(text) - _MAX_SPECIAL_TOKEN_LENGTH)
+        )
+        return any(match.end() == len(text) for match in found)
 
     def common_start(self, first: str, second: str) -> str:
-        """What both texts start with, without the half of a mark that they go on to differ in."""
+        """What both texts start with, without half of a special token in which they differ."""
         shared = os.path.commonprefix([first, second])  # noqa: RUF071
         for text in (first, second):
-            for mark in self._mark_pattern.finditer(text, 0, len(shared) + _MAX_MARK):
-                if mark.start() < len(shared) < mark.end():
-                    return shared[: mark.start()]
+            for match in self._special_token_pattern.finditer(
+                text, 0, len(shared) + _MAX_SPECIAL_TOKEN_LENGTH
+            ):
+                if match.start() < len(shared) < match.end():
+                    return shared[: match.start()]
         return shared
 
     @functools.cached_property
-    def _mark_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(filter(str.strip, self.marks()), key=len, reverse=True)
+    def _special_token_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(filter(str.strip, self.special_token_texts()), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

@@ -15,7 +15,7 @@ from rwkvtrain.data.readers.messages import Conversation, Message, holds_text
 from rwkvtrain.data.tokenization.templated import TemplatedTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Segments
 
-_MARKER, _SECOND_MARKER = "zq7marker7qz", "zq8marker8qz"
+_PLACEHOLDER, _SECOND_PLACEHOLDER = "zq7marker7qz", "zq8marker8qz"
 _QUESTION = {"role": "user", "content": "?"}
 _LABELS = ("role", "content", "tool_call_id")  # an id is no text to learn
 
@@ -38,8 +38,8 @@ class Renderer:
             self.whole, self._conversation = whole, replace(conversation, messages=messages)
         self._messages = self._conversation.messages
 
-    def segments(self, longest: int, ends_at_mark: bool) -> Segments:
-        """The text, with the answers that start within `longest` characters marked."""
+    def segments(self, longest: int, ends_at_end_token: bool) -> Segments:
+        """The text, with the answers that start within `longest` characters scored."""
         segments: Segments = []
         done = 0
         for index in self._conversation.answers():
@@ -55,15 +55,16 @@ class Renderer:
                     "the User/Assistant form."
                 )
             start = max(start, done)
-            if ends_at_mark and self._tokenizer.ends_with_mark(self.whole[start:end].rstrip()):
-                end = start + len(self.whole[start:end].rstrip())
+            stripped = self.whole[start:end].rstrip()
+            if ends_at_end_token and self._tokenizer.ends_with_special_token(stripped):
+                end = start + len(stripped)
             segments += [(self.whole[done:start], False), (self.whole[start:end], True)]
             done = max(end, done)
         segments.append((self.whole[done:], False))
         is_last_learned = len(self._messages) - 1 in self._conversation.answers()
         ends_with_answer = is_last_learned and done == len(self.whole)
-        if ends_at_mark and ends_with_answer and (mark := _missing_end(self._tokenizer)):
-            segments.append((mark, True))
+        if ends_at_end_token and ends_with_answer and (token := _missing_end(self._tokenizer)):
+            segments.append((token, True))
         return segments
 
     def left_out(self) -> Iterator[str]:
@@ -94,7 +95,7 @@ class Renderer:
         if closed and answer.strip() in self.whole:
             if thought.replace("<think>", "").strip() not in self.whole:
                 yield "<think> blocks"
-        elif self._attempt(self._with(index, message | {"content": _MARKER})) == self.whole:
+        elif self._attempt(self._with(index, message | {"content": _PLACEHOLDER})) == self.whole:
             yield f"the content of {message['role']} turns"
 
     def _lost_field(self, key: str) -> Iterator[str]:
@@ -120,30 +121,30 @@ class Renderer:
         if asked and self.whole.startswith(asked) and _has_generation_prompt(self._tokenizer):
             return len(asked)
         # Otherwise it starts where a plain answer in its place would.
-        plain = {"role": "assistant", "content": _MARKER}
-        before, found, _ = (self._attempt(self._with(index, plain)) or "").partition(_MARKER)
+        plain = {"role": "assistant", "content": _PLACEHOLDER}
+        before, found, _ = (self._attempt(self._with(index, plain)) or "").partition(_PLACEHOLDER)
         if found and self.whole.startswith(before):
             return len(before)
         return self._start_after_previous(index, plain) if index else None
 
     def _start_after_previous(self, index: int, plain: Message) -> int | None:
-        previous = self._messages[index - 1] | {"content": _SECOND_MARKER}
-        rest = _after(self._attempt(self._with(index - 1, previous)), _SECOND_MARKER)
+        previous = self._messages[index - 1] | {"content": _SECOND_PLACEHOLDER}
+        rest = _after(self._attempt(self._with(index - 1, previous)), _SECOND_PLACEHOLDER)
         pair = self._attempt([*self._messages[: index - 1], previous, plain])
-        opening = _after(pair, _SECOND_MARKER)
+        opening = _after(pair, _SECOND_PLACEHOLDER)
         if rest is None or opening is None or not self.whole.endswith(rest):
             return None
-        shared = self._tokenizer.common_start(opening.partition(_MARKER)[0], rest)
+        shared = self._tokenizer.common_start(opening.partition(_PLACEHOLDER)[0], rest)
         return len(self.whole) - len(rest) + len(shared)
 
     def _end(self, index: int) -> int | None:
         unasked = _unasked_heading(self._tokenizer)
         answered = (self._attempt(self._messages[: index + 1]) or "").removesuffix(unasked)
         if answered and self.whole.startswith(answered):
-            return self._with_end_mark(answered)
-        marked = _marked(self._messages[index])
-        when_last = _after(self._attempt([*self._messages[:index], marked]), _MARKER)
-        rest = _after(self._attempt(self._with(index, marked)), _MARKER)
+            return self._with_end_token(answered)
+        probed = _with_placeholder(self._messages[index])
+        when_last = _after(self._attempt([*self._messages[:index], probed]), _PLACEHOLDER)
+        rest = _after(self._attempt(self._with(index, probed)), _PLACEHOLDER)
         if when_last is None or rest is None:
             return None
         following = rest.removeprefix(
@@ -151,12 +152,12 @@ class Renderer:
         )
         return len(self.whole) - len(following) if self.whole.endswith(following) else None
 
-    def _with_end_mark(self, answered: str) -> int:
+    def _with_end_token(self, answered: str) -> int:
         """Some templates write none, and the model ends its turn by opening the user's."""
         end, following = turn_end(self._tokenizer), self.whole[len(answered) :]
-        mark = self._tokenizer.leading_mark(following)
-        if mark and self._tokenizer.id_of(mark) == end:
-            return len(answered) + following.index(mark) + len(mark)
+        token = self._tokenizer.leading_special_token(following)
+        if token and self._tokenizer.id_of(token) == end:
+            return len(answered) + following.index(token) + len(token)
         return len(answered)
 
     def _with(self, index: int, message: Message) -> list[Message]:
@@ -178,16 +179,17 @@ class Renderer:
 @functools.lru_cache(1)
 def turn_end(tokenizer: TemplatedTokenizer) -> int | str | None:
     """What the template puts after an answer: a token of its own, or else plain text."""
-    answer = {"role": "assistant", "content": _MARKER}
-    following = {"role": "user", "content": _SECOND_MARKER}
+    answer = {"role": "assistant", "content": _PLACEHOLDER}
+    following = {"role": "user", "content": _SECOND_PLACEHOLDER}
     try:
-        when_last = _after(tokenizer.render_chat([_QUESTION, answer]), _MARKER) or ""
-        rest = _after(tokenizer.render_chat([_QUESTION, answer, following]), _MARKER) or ""
+        when_last = _after(tokenizer.render_chat([_QUESTION, answer]), _PLACEHOLDER) or ""
+        rest = _after(tokenizer.render_chat([_QUESTION, answer, following]), _PLACEHOLDER) or ""
     except Exception:
         return None
-    between = rest.partition(_SECOND_MARKER)[0]
-    if mark := tokenizer.leading_mark(when_last) or tokenizer.leading_mark(between):
-        return tokenizer.id_of(mark)
+    between = rest.partition(_SECOND_PLACEHOLDER)[0]
+    for text in (when_last, between):
+        if token := tokenizer.leading_special_token(text):
+            return tokenizer.id_of(token)
     shared = tokenizer.common_start(when_last, between)
     return (shared if shared.strip() else between).rstrip() or None
 
@@ -196,13 +198,14 @@ def turn_end(tokenizer: TemplatedTokenizer) -> int | str | None:
 def _missing_end(tokenizer: TemplatedTokenizer) -> str:
     """Where only the next turn ends an answer, the last one would never teach the model to stop."""
     try:
-        text = tokenizer.render_chat([_QUESTION, {"role": "assistant", "content": _MARKER}])
+        text = tokenizer.render_chat([_QUESTION, {"role": "assistant", "content": _PLACEHOLDER}])
     except Exception:
         return ""
-    closing, end = _after(text, _MARKER), turn_end(tokenizer)
+    closing, end = _after(text, _PLACEHOLDER), turn_end(tokenizer)
     if isinstance(end, int):
-        is_missing = closing is not None and not closing.strip()
-        return next(x for x in tokenizer.marks() if tokenizer.id_of(x) == end) if is_missing else ""
+        if closing is None or closing.strip():
+            return ""
+        return next(x for x in tokenizer.special_token_texts() if tokenizer.id_of(x) == end)
     return (end or tokenizer.special_tokens.get("eos_token", "")) if closing == "" else ""
 
 
@@ -221,11 +224,13 @@ def _unasked_heading(tokenizer: TemplatedTokenizer) -> str:
     """Some templates end every conversation with the heading of a next answer."""
     try:
         asked = tokenizer.render_chat([_QUESTION])
-        answered = tokenizer.render_chat([_QUESTION, {"role": "assistant", "content": _MARKER}])
+        answered = tokenizer.render_chat(
+            [_QUESTION, {"role": "assistant", "content": _PLACEHOLDER}]
+        )
     except Exception:
         return ""
-    before, _, after = answered.partition(_MARKER)
-    heading = after.lstrip().removeprefix(tokenizer.leading_mark(after) or "").lstrip()
+    before, _, after = answered.partition(_PLACEHOLDER)
+    heading = after.lstrip().removeprefix(tokenizer.leading_special_token(after) or "").lstrip()
     # Jinja drops a template's last line break, which the heading has everywhere else.
     opens_an_answer = asked.rstrip() == before.rstrip() and asked.endswith(heading)
     return heading if opens_an_answer else ""
@@ -234,19 +239,23 @@ def _unasked_heading(tokenizer: TemplatedTokenizer) -> str:
 def _closing(tokenizer: TemplatedTokenizer, when_last: str, rest: str) -> str:
     """The start of `rest` that ends the answer, whether or not another turn follows."""
     shared = tokenizer.common_start(when_last, rest)
-    if not shared.strip() and when_last.strip() and (mark := tokenizer.leading_mark(rest)):
-        return rest[: rest.index(mark) + len(mark)]  # the last turn has an end mark of its own
+    token = tokenizer.leading_special_token(rest)
+    if token and not shared.strip() and when_last.strip():
+        return rest[: rest.index(token) + len(token)]  # the last turn has an end token of its own
     return shared
 
 
-def _marked(message: Message) -> Message:
-    """With the marker as the last thing that it says."""
+def _with_placeholder(message: Message) -> Message:
+    """With the placeholder as the last thing that it says."""
     if not (calls := message.get("tool_calls")):
-        return message | {"content": _MARKER}
+        return message | {"content": _PLACEHOLDER}
     function = calls[-1]["function"]
-    arguments = _MARKER if isinstance(function["arguments"], str) else {"last": _MARKER}
+    arguments = _PLACEHOLDER if isinstance(function["arguments"], str) else {"last": _PLACEHOLDER}
     last = calls[-1] | {"function": function | {"arguments": arguments}}
-    return message | {"content": message["content"] and _MARKER, "tool_calls": [*calls[:-1], last]}
+    return message | {
+        "content": message["content"] and _PLACEHOLDER,
+        "tool_calls": [*calls[:-1], last],
+    }
 
 
 def _with_arguments_as_text(message: Message) -> Message:

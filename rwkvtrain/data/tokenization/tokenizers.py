@@ -56,7 +56,7 @@ class Tokenizer(ABC):
         return ids if tuple(ids[: len(start)]) == start else np.concatenate([start, ids])
 
     def text_bytes(self, ids: Sequence[int]) -> bytes:
-        """Without the marks that were put around each document."""
+        """Without the special tokens that were put around each document."""
         return self.to_bytes(ids)
 
     def save(self, folder: Path) -> None:  # noqa: B027
@@ -66,13 +66,13 @@ class Tokenizer(ABC):
         return self.encode_batch([text])[0]
 
     def encode_chat(self, text: str) -> np.ndarray:
-        """What a chat template has written, with any marks in it."""
+        """What a chat template has written, with any special tokens in it."""
         return self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.to_bytes(ids).decode(errors="replace")
 
-    def encode_marked(self, texts: list[Segments]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def encode_with_loss_mask(self, texts: list[Segments]) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each text, its tokens and which of them are scored."""
         encoded = iter(self.encode_batch([part for text in texts for part, _ in text]))
         results = []

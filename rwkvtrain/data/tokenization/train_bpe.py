@@ -24,7 +24,7 @@ def learn_bpe(texts: Iterable[str], vocab_size: int) -> HuggingFaceTokenizer:
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
     if vocab_size < 257:
-        raise UserError("A BPE holds all 256 bytes and an end mark. Use --vocab_size 257 or more.")
+        raise UserError("A BPE holds all 256 bytes and an end token. Use --vocab_size 257 or more.")
     tokenizer = Tokenizer(models.BPE())
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     words = pre_tokenizers.Split(Regex(_WORD), "isolated")

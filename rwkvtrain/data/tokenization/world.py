@@ -34,18 +34,18 @@ class WorldTokenizer(TemplatedTokenizer):
         super().__init__(config or {})
         self._vocabulary_file, self._encode = _encoder()
         first = (config or {}).get("added_tokens_decoder", {}).get("0", {})
-        self.end_mark: str = first.get("content", END_OF_TEXT)  # how a template spells id 0
+        self.eos_token: str = first.get("content", END_OF_TEXT)  # how a template spells id 0
 
     @classmethod
     def in_place_of(cls, other: HuggingFaceTokenizer) -> "WorldTokenizer | None":
         """If that has the World's vocabulary. The RWKV organisation's copy takes cubic time."""
-        marks = list(other.marks())
-        if not _USED_IDS <= other.vocab_size <= cls.vocab_size or len(marks) != 1:
+        special = list(other.special_token_texts())
+        if not _USED_IDS <= other.vocab_size <= cls.vocab_size or len(special) != 1:
             return None
-        world = cls(other.chat_config() | {"added_tokens_decoder": {"0": {"content": marks[0]}}})
+        world = cls(other.chat_config() | {"added_tokens_decoder": {"0": {"content": special[0]}}})
         ids = [[index] for index in range(1, _USED_IDS, 7)]
         is_same = (
-            other.id_of(marks[0]) == 0
+            other.id_of(special[0]) == 0
             and all(other.decode(token) == world.decode(token) for token in ids)
             and other.encode(_SAMPLE).tolist() == world.encode(_SAMPLE).tolist()
         )
@@ -56,13 +56,13 @@ class WorldTokenizer(TemplatedTokenizer):
         return self.chat_config() if self.chat_template else None
 
     def chat_config(self) -> dict[str, Any]:
-        marks = {"0": {"content": self.end_mark, "special": True}}
-        return super().chat_config() | {"added_tokens_decoder": marks}
+        special = {"0": {"content": self.eos_token, "special": True}}
+        return super().chat_config() | {"added_tokens_decoder": special}
 
-    def marks(self) -> list[str]:
-        return [self.end_mark]
+    def special_token_texts(self) -> list[str]:
+        return [self.eos_token]
 
-    def id_of(self, mark: str) -> int:
+    def id_of(self, token: str) -> int:
         return 0
 
     @functools.cached_property
@@ -83,18 +83,20 @@ class WorldTokenizer(TemplatedTokenizer):
         return [np.array(ids, np.int32) for ids in self._encode(self._valid(texts))]
 
     def encode_chat(self, text: str) -> np.ndarray:
-        pieces = re.split(re.escape(self.end_mark), text)
+        pieces = re.split(re.escape(self.eos_token), text)
         return np.concatenate([np.append(0, ids) for ids in self.encode_batch(pieces)])[1:]
 
-    def encode_marked(self, texts: list[Segments]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def encode_with_loss_mask(self, texts: list[Segments]) -> list[tuple[np.ndarray, np.ndarray]]:
         if not self.chat_template:
-            return super().encode_marked(texts)
+            return super().encode_with_loss_mask(texts)
         # Encoded whole, as at inference. A token counts by its last byte.
-        results, table = [], self._table | {0: self.end_mark.encode()}
+        results, table = [], self._table | {0: self.eos_token.encode()}
         for text in texts:
             parts = [replace_surrogates(part) for part, _ in text]
             ids = self.encode_chat("".join(parts))
-            scored = np.repeat([mark for _, mark in text], [len(part.encode()) for part in parts])
+            scored = np.repeat(
+                [is_scored for _, is_scored in text], [len(part.encode()) for part in parts]
+            )
             ends = np.cumsum([len(table[index]) for index in ids.tolist()], dtype=np.int64)
             results.append((ids, scored[ends - 1]))
         return results

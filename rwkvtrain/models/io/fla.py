@@ -22,7 +22,7 @@ for _letter in "wavg":
         _INNER[f"att.{_letter}{_digit}"] = f"attn.{_letter}_lora.lora.{_part}"
 _INNER["att."] = "attn."
 
-_RANKS = [f"{name}_low_rank_dim" for name in ("decay", "a", "v", "gate")]
+_LOW_RANK_DIMS = [f"{name}_low_rank_dim" for name in ("decay", "a", "v", "gate")]
 _TRANSPOSED = re.compile(r"\.att\.[wavg][12]$")
 _FLAT = re.compile(r"\.(att\.([wav]0|k_k|k_a)|ffn\.x_k)$")
 # Options of fla's that change the result, with the values that make it RWKV-7.
@@ -39,7 +39,7 @@ def config_of(spec: ModelSpec, dtype: torch.dtype, ctx_len: int, end: int) -> di
         "num_hidden_layers": spec.n_layer,
         "intermediate_size": spec.n_ffn,
         "head_dim": spec.head_size,
-        **dict(zip(_RANKS, spec.ranks, strict=True)),
+        **dict(zip(_LOW_RANK_DIMS, spec.low_rank_dims, strict=True)),
         **_PLAIN,
         "max_position_embeddings": ctx_len,
         "tie_word_embeddings": False,
@@ -61,7 +61,7 @@ def spec_of(name: str, config: dict[str, Any]) -> ModelSpec:
             n_att=width,
             n_ffn=int(config.get("intermediate_size") or width * (config.get("hidden_ratio") or 4)),
             head_size=int(config.get("head_dim") or width // config["num_heads"]),
-            ranks=tuple(int(config[key]) for key in _RANKS),
+            low_rank_dims=tuple(int(config[key]) for key in _LOW_RANK_DIMS),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(

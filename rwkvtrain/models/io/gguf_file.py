@@ -101,13 +101,13 @@ def _add_sizes(writer: Any, spec: ModelSpec) -> None:
     writer.add_head_count(0)
     writer.add_layer_norm_eps(1e-5)
     if spec.family == RWKV7:
-        decay, iclr, values, gate = spec.ranks
+        decay, iclr, values, gate = spec.low_rank_dims
         writer.add_decay_lora_rank(decay)
         writer.add_iclr_lora_rank(iclr)
         writer.add_value_residual_mix_lora_rank(values)
         writer.add_gate_lora_rank(gate)
     else:
-        mixing, decay = spec.ranks
+        mixing, decay = spec.low_rank_dims
         writer.add_time_mix_extra_dim(mixing)
         writer.add_time_decay_extra_dim(decay)
         writer.add_rescale_every_n_layers(0)

@@ -42,7 +42,7 @@ def add(writer: Any, tokenizer: Tokenizer, size: int, data_version: int) -> None
     for index in range(size):
         piece = tokenizer.to_bytes([index]) if index < tokenizer.vocab_size else b""
         if index == tokenizer.end_of_document:
-            token, kind = getattr(tokenizer, "end_mark", END_OF_TEXT), TokenType.CONTROL
+            token, kind = getattr(tokenizer, "eos_token", END_OF_TEXT), TokenType.CONTROL
         elif piece:
             token, kind = repr(piece)[2:-1], TokenType.NORMAL
         else:

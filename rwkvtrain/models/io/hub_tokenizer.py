@@ -45,8 +45,8 @@ def twin_of(tokenizer: Tokenizer, data_version: int = DATA_VERSION) -> HuggingFa
 
     assert tokenizer.end_of_document is not None
     world = tokenizer if isinstance(tokenizer, WorldTokenizer) else None
-    end_mark = world.end_mark if world else END_OF_TEXT
-    letters, ids = bytes_to_unicode(), {end_mark: tokenizer.end_of_document}
+    eos_token = world.eos_token if world else END_OF_TEXT
+    letters, ids = bytes_to_unicode(), {eos_token: tokenizer.end_of_document}
     trie: Trie = {}
     for index in range(tokenizer.vocab_size):
         if index != tokenizer.end_of_document and (piece := tokenizer.to_bytes([index])):
@@ -55,7 +55,7 @@ def twin_of(tokenizer: Tokenizer, data_version: int = DATA_VERSION) -> HuggingFa
             for letter in (*word, ""):
                 node = node.setdefault(letter, {})
     # Only byte 0 can be unknown, in the bytes tokenizer, where it is the end of a text.
-    twin = tokenizers.Tokenizer(models.WordLevel(ids, unk_token=end_mark))
+    twin = tokenizers.Tokenizer(models.WordLevel(ids, unk_token=eos_token))
     twin.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
@@ -63,10 +63,10 @@ def twin_of(tokenizer: Tokenizer, data_version: int = DATA_VERSION) -> HuggingFa
         ]
     )
     twin.decoder = decoders.ByteLevel()
-    twin.add_special_tokens([end_mark])
-    config = {"eos_token": end_mark, "chat_template": chat_template(tokenizer, data_version)}
+    twin.add_special_tokens([eos_token])
+    config = {"eos_token": eos_token, "chat_template": chat_template(tokenizer, data_version)}
     if world and world.chat_template:  # any other special token would become a new one
-        config |= {name: x for name, x in world.special_tokens.items() if x == end_mark}
+        config |= {name: x for name, x in world.special_tokens.items() if x == eos_token}
     return HuggingFaceTokenizer(twin.to_str(), config)
 
 

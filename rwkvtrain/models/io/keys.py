@@ -38,9 +38,11 @@ def from_transformers(key: str) -> str:
 
 
 def _family_of(name: str, weights: Weights) -> Family:
-    for mark in _RARE:
-        if any(mark in key for key in weights):
-            raise UserError(f"{name} is the rare {mark} variant of RWKV-4, which is not supported.")
+    for variant in _RARE:
+        if any(variant in key for key in weights):
+            raise UserError(
+                f"{name} is the rare {variant} variant of RWKV-4, which is not supported."
+            )
     marked = (f for f in FAMILIES.values() if f"blocks.0.att.{f.marker_key}" in weights)
     family = next(marked, FAMILIES[RWKV4])
     if refusal := family.other_version(weights):
@@ -67,9 +69,9 @@ def spec_of(name: str, weights: Weights) -> ModelSpec:
         if head_size not in HEAD_SIZES:
             raise UserError(f"{name} has heads of {head_size} channels; 8 to 128 are supported.")
     # A single RWKV-7 block blends in no earlier values, so it may lack that pair.
-    ranks = [
+    low_rank_dims = [
         32 if key == "v2" and n_layer == 1 else size(f"{last}.{key}", -2)
-        for key in family.rank_keys
+        for key in family.low_rank_keys
     ]
     has_attention = f"{last}.value.weight" in weights
     return ModelSpec(
@@ -81,7 +83,7 @@ def spec_of(name: str, weights: Weights) -> ModelSpec:
         n_ffn=size("blocks.0.ffn.key.weight", 0),
         ffn_pre="blocks.0.ffnPre.key.weight" in weights,
         head_size=head_size,
-        ranks=tuple(ranks),
+        low_rank_dims=tuple(low_rank_dims),
         tuned_state=f"{last}.time_state" in weights,
     )
 

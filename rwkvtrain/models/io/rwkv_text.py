@@ -52,8 +52,8 @@ _TEMPLATE = r"""
 def chat_template(tokenizer: Tokenizer, data_version: int) -> str:
     """The one that the model was trained with."""
     if isinstance(tokenizer, WorldTokenizer) and (own := tokenizer.chat_template):
-        # An export has only the end mark as a special token, so the template keeps any other.
-        texts = {k: x for k, x in tokenizer.special_tokens.items() if x != tokenizer.end_mark}
+        # An export has only the end token as a special token, so the template keeps any other.
+        texts = {k: x for k, x in tokenizer.special_tokens.items() if x != tokenizer.eos_token}
         kept = (
             f"{{%- set {k} = {json.dumps(x, ensure_ascii=False)} %}}"
             for k, x in texts.items()

@@ -11,6 +11,7 @@ import torch
 from rwkvtrain.base import checksums, console, files, hub, provenance
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.base.run_record import MODEL, RunRecord, resolve_best
+from rwkvtrain.base.stored_keys import from_stored, to_stored
 from rwkvtrain.config.sections import FIRST_DATA_VERSION
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
@@ -93,7 +94,7 @@ def write_record(
 ) -> None:
     """What makes a folder of weights a model that opens without flags."""
     record = {"format": FORMAT, "model_type": model.spec.model_type, "ctx_len": ctx_len}
-    record |= {"spec": dataclasses.asdict(model.spec), "weights": list(shards), "step": step}
+    record |= {"spec": to_stored(model.spec), "weights": list(shards), "step": step}
     record["reading"] = data_version
     if model.adapter:
         record["adapter"] = dataclasses.asdict(model.adapter)
@@ -194,7 +195,7 @@ def _only_weights(name: str, filenames: list[str]) -> str:
 def _read_ours(name: str, folder: Path, search: _BaseSearch, checked: bool) -> StoredModel:
     record = files.read_versioned_json(folder / MODEL, FORMAT)
     try:
-        spec, ctx_len = ModelSpec(**record["spec"]), int(record["ctx_len"])
+        spec, ctx_len = ModelSpec(**from_stored(record["spec"])), int(record["ctx_len"])
         paths = [folder / filename for filename in record["weights"]]
         adapter = Adapter(**record["adapter"]) if "adapter" in record else None
     except (KeyError, TypeError, ValueError):
@@ -353,7 +354,7 @@ def _read_hugging_face(name: str, folder: Path) -> StoredModel:
         }
     else:
         spec = huggingface.spec_of(name, folder)
-        ctx_len = huggingface.default_window(spec)
+        ctx_len = huggingface.default_ctx_len(spec)
         return StoredModel(
             name, paths, {}, spec, recorded=True, tokenizer=tokenizer, ctx_len=ctx_len
         )

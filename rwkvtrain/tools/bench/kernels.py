@@ -14,6 +14,14 @@ from rwkvtrain.tools.bench.timing import Work, race
 
 CLASSIC = Op("classic", WKV4.inputs[:4], reference.wkv4)
 LOSS_VOCABULARY = 50304
+# Programs read --json, so its rows keep the names under which these ops were released.
+_RELEASED_NAMES = {
+    "ddlerp": "mix6",
+    "k_update": "keys7",
+    "value_residual": "values7",
+    "gated_group_norm6": "norm6",
+    "gated_group_norm7": "norm7",
+}
 
 
 def measure(
@@ -41,7 +49,7 @@ def measure(
             assert isinstance(backend, CompiledBackend)
             rivals["classic"] = _classic(backend, inputs)
         times = race(rivals, device, seconds / len(ops))
-        row = {"op": op.name, "shape": list(size), "bytes": moved}
+        row = {"op": _RELEASED_NAMES.get(op.name, op.name), "shape": list(size), "bytes": moved}
         row |= {f"{name}_ms": 1000 * value for name, value in times.items()}
         if backend.name == "cuda" and device.type == "cuda":
             row["on_device_ms"] = _device_ms(backend, rivals["ours"])

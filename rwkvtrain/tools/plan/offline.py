@@ -25,7 +25,7 @@ from rwkvtrain.planning.forecast import DataSize, Forecast
 from rwkvtrain.planning.workload import Workload
 from rwkvtrain.training import inputs, resolve
 from rwkvtrain.training.checkpoint import Checkpoint
-from rwkvtrain.training.resolve import Outline, Sizes
+from rwkvtrain.training.resolve import ModelMetadata, Sizes
 
 # The .pth files that recipes name, by the start of their name: they have no config to ask.
 _PUBLISHED = {
@@ -56,11 +56,13 @@ _PUBLISHED = {
 
 
 def forecast(arguments: Arguments, start: Checkpoint | None) -> Forecast:
-    return resolve.resolve(arguments, start, OnPaper(arguments.settings.gpus or "")).forecast
+    return resolve.resolve(
+        arguments, start, HypotheticalEnvironment(arguments.settings.gpus or "")
+    ).forecast
 
 
-class OnPaper:
-    """The resolver's `Site` for --gpus: cards from their data sheets, and a model's skeleton."""
+class HypotheticalEnvironment:
+    """For --gpus: cards from their data sheets, and the model on the meta device."""
 
     def __init__(self, gpus: str) -> None:
         self.processes, self._card = cards.parse(gpus)
@@ -71,7 +73,7 @@ class OnPaper:
     def capability(self, settings: Settings) -> hardware.Capability | None:
         return self._card.capability
 
-    def outline(self, settings: Settings, start: Checkpoint | None) -> Outline | None:
+    def model_metadata(self, settings: Settings, start: Checkpoint | None) -> ModelMetadata | None:
         if not (start or settings.load_model):
             return None
         name = settings.load_model or ""
@@ -81,7 +83,7 @@ class OnPaper:
             return found
         if (is_ours or path.exists()) and (stored := inputs.read_stored(settings, start)):
             self._stored, self._config_folder = stored, stored.innermost.paths[0].parent
-            return inputs.outline_of(stored)
+            return inputs.metadata_of(stored)
         return self._not_at_hand(name, settings)
 
     def load_data_and_model(
@@ -107,12 +109,12 @@ class OnPaper:
     def largest_batch(self, costs: Costs, limit: int) -> int:
         return costs.largest_batch(limit)
 
-    def _not_at_hand(self, name: str, settings: Settings) -> Outline:
+    def _not_at_hand(self, name: str, settings: Settings) -> ModelMetadata:
         for start, sizes in _PUBLISHED.items():
             if name.startswith(start):
-                return Outline(new_spec(sizes.model, sizes.vocab_size or 0))
+                return ModelMetadata(new_spec(sizes.model, sizes.vocab_size or 0))
         if {"n_layer", "n_embd"} <= settings.given:
-            return Outline(new_spec(settings.model, _vocabulary_size(settings)))
+            return ModelMetadata(new_spec(settings.model, _vocabulary_size(settings)))
         repository, filename = hub.split_id(name) or ("", "")
         if repository and not filename:
             config = hub.download(repository, huggingface.CONFIG, "--load_model")
@@ -123,17 +125,17 @@ class OnPaper:
             "--model_type, --n_layer, --n_embd and --tokenizer."
         )
 
-    def _from_config(self, name: str, folder: Path) -> Outline | None:
+    def _from_config(self, name: str, folder: Path) -> ModelMetadata | None:
         if not (config := huggingface.read_config(folder / huggingface.CONFIG)):
             return None
         if config["model_type"] == fla.MODEL_TYPE:
-            return Outline(fla.spec_of(name, config))
+            return ModelMetadata(fla.spec_of(name, config))
         spec, self._tokenizer_place = huggingface.spec_of(name, folder), name
         if config["model_type"] != "rwkv":
             self._config_folder = folder
-            return Outline(spec, huggingface.default_window(spec))
+            return ModelMetadata(spec, huggingface.default_ctx_len(spec))
         sizes = Settings(model_type=RWKV4, n_layer=spec.n_layer, n_embd=spec.n_embd)
-        return Outline(new_spec(sizes.model, spec.vocab_size))
+        return ModelMetadata(new_spec(sizes.model, spec.vocab_size))
 
     def _vocabulary(self, settings: Settings, spec: ModelSpec) -> ModelVocabulary:
         if self._stored:
@@ -164,11 +166,11 @@ class OnPaper:
 
 def _assumed_data(settings: Settings) -> DataSize:
     per_row = settings.sequences_per_row * settings.ctx_len
-    windows = ((settings.data_tokens or 0) - 1) // per_row
-    held = round(windows * (settings.valid_fraction or 0))
-    if windows <= held:
+    num_rows = ((settings.data_tokens or 0) - 1) // per_row
+    held = round(num_rows * (settings.valid_fraction or 0))
+    if num_rows <= held:
         raise UserError("--data_tokens is less than one window. Raise it, or lower --ctx_len.")
-    return DataSize(windows - held, per_row, held)
+    return DataSize(num_rows - held, per_row, held)
 
 
 def _vocabulary_size(settings: Settings) -> int:

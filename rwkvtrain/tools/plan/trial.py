@@ -69,7 +69,7 @@ def _time_steps(ready: job.Job, engine: Engine, prefetcher: Prefetcher) -> Trial
             [rows.row(index % len(rows)) for index in indices],
             prefetcher.sampler.packer,
         )
-        batch = ready.objective.collate(chosen, packer.bucket_for(chosen) if packer else None)
+        batch = ready.objective.collate(chosen, packer.shape_for(chosen) if packer else None)
         for _ in range(3):
             began = time.perf_counter()
             engine.eval_step(batch).tolist()

@@ -25,7 +25,7 @@ from rwkvtrain.tools.report import groups as grouping
 from rwkvtrain.tools.report import results, tables
 from rwkvtrain.tools.report.groups import Group
 from rwkvtrain.tools.report.history import Run
-from rwkvtrain.tools.report.tables import MARK
+from rwkvtrain.tools.report.tables import SIGNATURE
 
 PDF_START = b"%PDF-1.4\n%\xac\xdc \xab\xba\n"  # matplotlib's own
 TITLES = {
@@ -51,9 +51,9 @@ _MAX_DRAWN = 1e100  # matplotlib's sums overflow near the largest float
 # The keys of the charts that are no curves. No measure can have such a name.
 _TEST, _SWEEP = "\0test", "\0sweep"
 _METADATA: dict[str, dict[str, str | None]] = {  # no dates, so the same runs give the same file
-    "png": {"Software": MARK},
-    "svg": {"Title": MARK, "Date": None},
-    "pdf": {"Creator": MARK, "CreationDate": None},
+    "png": {"Software": SIGNATURE},
+    "svg": {"Title": SIGNATURE, "Date": None},
+    "pdf": {"Creator": SIGNATURE, "CreationDate": None},
 }
 
 
@@ -271,7 +271,7 @@ def _style() -> Iterator[list[warnings.WarningMessage]]:
     with matplotlib.rc_context(), warnings.catch_warnings(record=True) as caught:
         matplotlib.rcdefaults()
         matplotlib.rc("text", parse_math=False)  # a $ in a run's name is a dollar sign
-        matplotlib.rc("svg", fonttype="none", hashsalt=MARK)
+        matplotlib.rc("svg", fonttype="none", hashsalt=SIGNATURE)
         matplotlib.rc("pdf", fonttype=42)  # publishers refuse the default, Type 3
         matplotlib.rc("axes.spines", top=False, right=False)
         warnings.filterwarnings("always", "Glyph")

@@ -8,7 +8,7 @@ from rwkvtrain.base.run_record import Line
 from rwkvtrain.tools.report import charts, history, results
 from rwkvtrain.tools.report.groups import Group
 from rwkvtrain.tools.report.history import Run
-from rwkvtrain.tools.report.tables import MARK, Table
+from rwkvtrain.tools.report.tables import SIGNATURE, Table
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c1e21; background: #fff;
@@ -55,7 +55,7 @@ def render(groups: list[Group], table: Table) -> str:
         by_seed = "<h2>Mean ± standard deviation over seeds</h2>"
         by_seed += _table([*map(escape, heads)], labelled) + "<h2>Each run</h2>"
     return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="generator" content="{MARK}">
+<html lang="en"><meta charset="utf-8"><meta name="generator" content="{SIGNATURE}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title}</title><link rel="icon" href="data:,"><style>{_STYLE}</style>
 <h1>{title}</h1>

@@ -11,7 +11,7 @@ from rwkvtrain.tools.report import results
 from rwkvtrain.tools.report.groups import Group, Spread
 from rwkvtrain.tools.report.history import Run
 
-MARK = "rwkvtrain report"  # in every page, figure and table that we write
+SIGNATURE = "rwkvtrain report"  # in every page, figure and table that we write
 FIGURES: dict[str, tuple[str, str]] = {  # by title, the last that all runs have is the result
     "Valid. loss": ("valid", "loss"),
     "Valid. bits/byte": ("valid", "bits_per_byte"),
@@ -91,7 +91,7 @@ def as_markdown(table: Table) -> str:
     head, *body = ([*map(escaped, row)] for row in table.rows())
     rule = ["---"] * len(table.labels) + ["--:"] * len(table.figures)
     lines = (f"| {' | '.join(row)} |\n" for row in (head, rule, *body))
-    return f"<!-- {MARK} -->\n\n{''.join(lines)}"
+    return f"<!-- {SIGNATURE} -->\n\n{''.join(lines)}"
 
 
 def as_latex(table: Table) -> str:
@@ -104,14 +104,21 @@ def as_latex(table: Table) -> str:
 
     head, *body = map(line, table.rows())
     columns = "l" * len(table.labels) + "r" * len(table.figures)
-    lines = [f"% {MARK}", rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body]
+    lines = [
+        f"% {SIGNATURE}",
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\hline",
+        head,
+        r"\hline",
+        *body,
+    ]
     return "\n".join([*lines, r"\hline", r"\end{tabular}", ""])
 
 
 def is_ours(text: str) -> bool:
     """Not if someone has gone on to write around the table."""
-    markdown = rf"<!-- {MARK} -->\n\n(\|.*\n)+"
-    latex = rf"% {MARK}\n\\begin.*\n(\\hline\n|.*\\\\\n)+\\end{{tabular}}\n"
+    markdown = rf"<!-- {SIGNATURE} -->\n\n(\|.*\n)+"
+    latex = rf"% {SIGNATURE}\n\\begin.*\n(\\hline\n|.*\\\\\n)+\\end{{tabular}}\n"
     return bool(re.fullmatch(f"{markdown}|{latex}", text))
 
 

@@ -47,7 +47,7 @@ def read(folder, record):
         ("instructions", [f"{CALLED}</s>", "At 06:10.</s>", "Bye</s>"]),
     ],
 )
-def test_calls_and_end_marks_are_scored_and_results_are_not(tmp_path, capsys, template, scored):
+def test_calls_and_end_tokens_are_scored_and_results_are_not(tmp_path, capsys, template, scored):
     theirs = served.write_tokenizer(tmp_path / "t", template)
     expected = theirs.apply_chat_template(TOOL_TALK, tools=TOOLS)["input_ids"]
     assert read(tmp_path / "t", {"messages": TOOL_TALK, "tools": TOOLS}) == (expected, scored)
@@ -64,7 +64,7 @@ def test_any_conversation_has_transformers_ids_and_only_its_answers_scored(tmp_p
     def check(pairs):
         talk = [t for q, a in pairs for t in (turn("user", q), turn("assistant", a))]
         segments = chat.render(chat.Conversation(talk, "x"), ours).segments
-        ((ids, _),) = ours.encode_marked([segments])
+        ((ids, _),) = ours.encode_with_loss_mask([segments])
         assert ids.tolist() == theirs.apply_chat_template(talk)["input_ids"]
         marks = r"^(<think></think>)?(.*?)(<\|close\|>|</s>)(</s>)?$"
         answers = [re.match(marks, text, re.DOTALL)[2] for text, scored in segments if scored]

@@ -1,4 +1,4 @@
-"""Find the chat marks that a base model never learned, and that no LoRA could teach it.
+"""Find the special tokens that a base model never learned, and that no LoRA could teach it.
 
 Their rows in the head are copies of other unused rows, or nearly, so no hidden state can make one
 likelier than the rest. A model that is tuned without them cannot end its answers.
@@ -19,13 +19,13 @@ _ROWS_AT_ONCE = 8192
 
 
 @torch.no_grad()
-def untrained(model: Model, tokenizer: Tokenizer, example: Iterable[int]) -> list[int]:
-    """The mark that ends an answer, if it is untrained, and any others like it in `example`."""
+def find(model: Model, tokenizer: Tokenizer, example: Iterable[int]) -> list[int]:
+    """The token that ends an answer, if it is untrained, and any others like it in `example`."""
     ends, head = chat.turn_stops(tokenizer).tokens, getattr(model.head, "weight", None)
     if not (ends and isinstance(tokenizer, TemplatedTokenizer) and isinstance(head, Tensor)):
         return []
-    marks = ends | ({*map(tokenizer.id_of, tokenizer.marks())} & {*example})
-    found = _with_a_twin(head, sorted(token for token in marks if token < len(head)))
+    candidates = ends | ({*map(tokenizer.id_of, tokenizer.special_token_texts())} & {*example})
+    found = _with_a_twin(head, sorted(token for token in candidates if token < len(head)))
     return found if ends & {*found} else []
 
 

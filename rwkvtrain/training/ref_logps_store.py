@@ -31,7 +31,7 @@ def check_resumable(data: TrainingData, start: Checkpoint) -> None:
         )
 
 
-class Reference:
+class RefLogpsStore:
     def __init__(
         self,
         settings: Settings,
@@ -62,7 +62,7 @@ class Reference:
         assert isinstance(objective, PreferenceObjective)
 
         def logps_of(rows: list[Row]) -> Tensor:
-            batch = objective.collate(rows, packer.bucket_for(rows) if packer else None)
+            batch = objective.collate(rows, packer.shape_for(rows) if packer else None)
             return engine.infer(lambda: objective.sequence_logps(batch.to(engine.device))[0])
 
         size, why_stopped = self._settings.batch_size, None

@@ -1,0 +1,66 @@
+"""How a run lays out its batches: packed or padded, and replayed as CUDA graphs or eager.
+
+The run and its plan both take the answer from here.
+"""
+
+from dataclasses import dataclass
+
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.packing import Packer, RowSample, plan_packing
+from rwkvtrain.engine.capture import why_graphs_unsupported
+from rwkvtrain.engine.packing import why_packing_unsupported
+from rwkvtrain.models import packed_attention
+from rwkvtrain.planning.cluster import Cluster
+from rwkvtrain.planning.workload import Workload
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    settings: Settings
+    work: Workload
+    cluster: Cluster
+    sample: RowSample | None  # if the rows differ in length
+
+    @property
+    def why_padded(self) -> str | None:
+        """None if the rows are packed, or all of one length."""
+        if not self.sample:
+            return None
+        model_reason = self.work.why_packing_unsupported
+        if self.settings.dropout and self.work.attention_heads and self.cluster.has_gpus:
+            model_reason = model_reason or packed_attention.WHY_NO_DROPOUT
+        return why_packing_unsupported(self.settings, model_reason)
+
+    @property
+    def packer(self) -> Packer | None:
+        if not self.sample or self.why_padded:
+            return None
+        return plan_packing(
+            self.sample,
+            self.settings.batch_size,
+            self.rows_per_step,
+            self.cluster.processes,
+            grouped=self.settings.group_by_length,
+            # Also without graphs: the allocator would cache memory for ever new shapes.
+            fixed_shapes=self.cluster.has_gpus,
+        )
+
+    @property
+    def uses_graphs(self) -> bool:
+        cluster, is_padded = self.cluster, bool(self.why_padded)
+        return not why_graphs_unsupported(
+            self.settings, self.work.spec, cluster.has_gpus, cluster.zero_stage, is_padded
+        )
+
+    @property
+    def rows_per_step(self) -> int:
+        """While the batch is searched for, --grad_accum does not give the global batch yet."""
+        return self.settings.global_batch or self.settings.rows_per_step(self.cluster.processes)
+
+    @property
+    def max_length(self) -> int:
+        """Of a row, as it is computed."""
+        pads_to_ctx_len = self.why_padded and self.uses_graphs
+        if self.sample and not pads_to_ctx_len:
+            return self.sample.max_length
+        return self.settings.ctx_len
