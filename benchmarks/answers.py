@@ -30,7 +30,9 @@ def main() -> None:
     texts = {}
     for _, size in itertools.product(range(options.rounds), seconds):
         began = time.perf_counter()
-        texts[size] = list(answering.answers(model, asked, settings.with_choices(batch_size=size)))
+        texts[size] = list(
+            answering.answers(model, asked, settings.with_overrides(batch_size=size))
+        )
         seconds[size].append(time.perf_counter() - began)
     together, alone = map(statistics.median, seconds.values())
     same = sum(first == second for first, second in zip(*texts.values(), strict=True))

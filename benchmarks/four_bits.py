@@ -70,7 +70,9 @@ def main() -> None:
                 layer.codes, layer.scales = layer.codes.clone(), layer.scales.clone()
         objective = ready.objective
         with (
-            start_engine(objective, ready.settings, ready.config, World(), ready.device) as engine,
+            start_engine(
+                objective, ready.settings, ready.ds_config, World(), ready.device
+            ) as engine,
             Prefetcher(ready.sampler, objective, ready.device) as prefetcher,
         ):
             found["loss"] = engine.train_step(prefetcher.take(0), 1e-4).loss

@@ -8,7 +8,7 @@ import numpy as np
 
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import training_data
-from rwkvtrain.data.rows import Rows
+from rwkvtrain.data.examples import Examples
 from rwkvtrain.data.sampler import Sampler
 from rwkvtrain.data.tokenization.tokenizers import ByteTokenizer
 from rwkvtrain.models.batch import Batch
@@ -17,16 +17,16 @@ CHATS, SHORTEST, LONGEST = 4000, 100, 1000
 _AROUND_AN_ANSWER = 22  # tokens
 
 
-def rows_of(lengths: np.ndarray, folder: str) -> Rows:
+def examples_of(lengths: np.ndarray, folder: str) -> Examples:
     records = ({"prompt": "Hi", "response": "x" * (n - _AROUND_AN_ANSWER)} for n in lengths)
     (path := Path(folder, "chats.jsonl")).write_text("\n".join(map(json.dumps, records)))
     settings = Settings(data_file=(str(path),), cache_dir=f"{folder}/cache")
-    return training_data.load(settings.data, ByteTokenizer()).rows
+    return training_data.load(settings.data, ByteTokenizer()).examples
 
 
-def padding(rows: Rows, batch_size: int, grouped: bool) -> float:
-    sampler = Sampler(rows, 0, batch_size, grouped_rows=batch_size if grouped else 0)
-    batches = [sampler.batches(position)[0] for position in range(0, len(rows), batch_size)]
+def padding(examples: Examples, batch_size: int, grouped: bool) -> float:
+    sampler = Sampler(examples, 0, batch_size, grouping_batch_size=batch_size if grouped else 0)
+    batches = [sampler.batches(position)[0] for position in range(0, len(examples), batch_size)]
     used = sum(len(inputs) for batch in batches for inputs, _ in batch)
     return 1 - used / sum(Batch.collate(batch).input_ids.numel() for batch in batches)
 
@@ -39,9 +39,9 @@ def main() -> None:
     }
     for name, lengths in spreads.items():
         with tempfile.TemporaryDirectory() as folder:
-            rows = rows_of(lengths, folder)
+            examples = examples_of(lengths, folder)
             for size in (4, 32):
-                plain, grouped = (padding(rows, size, grouped) for grouped in (False, True))
+                plain, grouped = (padding(examples, size, grouped) for grouped in (False, True))
                 print(f"{name}, batch {size}: {plain:.1%} plain, {grouped:.1%} grouped")
 
 

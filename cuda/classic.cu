@@ -25,10 +25,10 @@ struct Average {
 };
 
 extern "C" __global__ void __launch_bounds__(32)
-    classic_forward(Span span, const float* __restrict__ decay, const float* __restrict__ bonus,
-                    const float* __restrict__ key, const float* __restrict__ value,
-                    float* __restrict__ output) {
-  const TileIndex where(span);
+    classic_forward(LaunchRange launch, const float* __restrict__ decay,
+                    const float* __restrict__ bonus, const float* __restrict__ key,
+                    const float* __restrict__ value, float* __restrict__ output) {
+  const TileIndex where(launch);
   const float w = decay[where.channel], u = bonus[where.channel];
   Average sums;
   for (int t = 0; where.has(t); ++t) {
@@ -40,12 +40,12 @@ extern "C" __global__ void __launch_bounds__(32)
 }
 
 extern "C" __global__ void __launch_bounds__(32)
-    classic_backward(Span span, const float* __restrict__ decay, const float* __restrict__ bonus,
-                     const float* __restrict__ key, const float* __restrict__ value,
-                     const float* __restrict__ grad_output, float* __restrict__ grad_decay,
-                     float* __restrict__ grad_bonus, float* __restrict__ grad_key,
-                     float* __restrict__ grad_value) {
-  const TileIndex where(span);
+    classic_backward(LaunchRange launch, const float* __restrict__ decay,
+                     const float* __restrict__ bonus, const float* __restrict__ key,
+                     const float* __restrict__ value, const float* __restrict__ grad_output,
+                     float* __restrict__ grad_decay, float* __restrict__ grad_bonus,
+                     float* __restrict__ grad_key, float* __restrict__ grad_value) {
+  const TileIndex where(launch);
   if (!where.live) return;
   const float w = decay[where.channel], u = bonus[where.channel];
   float outputs[T_MAX], log_totals[T_MAX], grads[T_MAX];

@@ -1,12 +1,12 @@
 // What the CUDA kernels share: element types and thread geometry.
 //
 // rwkvtrain/ops/cuda.py defines:
-//   T_MAX    the longest span of time steps in one launch
+//   T_MAX    the most time steps in one launch
 //   LANES    channels per block (threadIdx.x)
 //   CHUNKS   pieces of time that a block works on side by side (threadIdx.y)
 //   STEPS    time steps per chunk; they live in registers
 //   THREADS  threads per block in the kernels that are no recurrences
-//   TOKENS_PER_TASK time steps whose parameter gradients one block adds up
+//   BACKWARD_SLICE time steps whose parameter gradients one block adds up
 //   ALIGNED  see vectors.cuh
 //   SIZE     the op's own constant, such as the number of mixes
 //   WKV6_SAVE_EVERY, WKV7_SAVE_EVERY  see shared/recurrence.h
@@ -41,7 +41,7 @@ __device__ inline Element to_element(float x) {
 __device__ inline float sigmoid(float x) { return reciprocal(1.f + fast_exp(-x)); }
 
 // The steps [start, start + length) of tensors shaped (batch, time, channels).
-struct Span {
+struct LaunchRange {
   int batch, time, channels, start, length;
   const int* cu_seqlens;  // see shared/sequence.h
 
@@ -53,20 +53,20 @@ struct Span {
 struct TileIndex {
   long long batch, corner;  // `corner` is the index of the block's first channel at its first step
   int channel, channels, lanes;
-  int length;  // of the span within this sequence; not positive if that has ended
+  int length;  // of the launch's range within this sequence; not positive if that has ended
   bool live, ends_sequence;
 
-  __device__ explicit TileIndex(Span span) : channels(span.channels) {
+  __device__ explicit TileIndex(LaunchRange launch) : channels(launch.channels) {
     const int groups = (channels + blockDim.x - 1) / blockDim.x;
     const int first = blockIdx.x % groups * blockDim.x;
     batch = blockIdx.x / groups;
     lanes = channels - first;
     live = int(threadIdx.x) < lanes;
     channel = live ? first + threadIdx.x : channels - 1;
-    const Sequence sequence = span.sequence(batch);
-    length = min(min(span.length, T_MAX), sequence.length - span.start);
-    ends_sequence = span.start + length == sequence.length;
-    corner = (sequence.first + span.start) * channels + first;
+    const Sequence sequence = launch.sequence(batch);
+    length = min(min(launch.length, T_MAX), sequence.length - launch.start);
+    ends_sequence = launch.start + length == sequence.length;
+    corner = (sequence.first + launch.start) * channels + first;
   }
 
   __device__ bool has(int step) const { return live && step < length; }

@@ -36,16 +36,16 @@ DEVICE void store(Element* to, V x) { to[threadIdx.x] = to_element(x); }
 
 #include "task.h"
 
-#define TASK Task(blockIdx.x, span.time, span.channels, span.time, span.cu_seqlens)
-#define DEFINE_KERNELS(name, Op)                                                                \
-  extern "C" __global__ void __launch_bounds__(SIZE, 1)                                         \
-      name##_forward(Span span, const float* params, Pointers in, Pointers out) {                \
-    Op::forward(TASK, params, in, out);                                                          \
-  }                                                                                             \
-  extern "C" __global__ void __launch_bounds__(SIZE, 1) name##_backward(                        \
-      Span span, const float* params, Pointers in, Pointers grad_out, float* grad_params,         \
-      Pointers grad_in) {                                                                       \
-    Op::backward(TASK, params, in, grad_out, grad_params, grad_in);                               \
+#define TASK Task(blockIdx.x, launch.time, launch.channels, launch.time, launch.cu_seqlens)
+#define DEFINE_KERNELS(name, Op)                                                               \
+  extern "C" __global__ void __launch_bounds__(SIZE, 1)                                        \
+      name##_forward(LaunchRange launch, const float* params, Pointers in, Pointers out) {     \
+    Op::forward(TASK, params, in, out);                                                        \
+  }                                                                                            \
+  extern "C" __global__ void __launch_bounds__(SIZE, 1)                                        \
+      name##_backward(LaunchRange launch, const float* params, Pointers in, Pointers grad_out, \
+                      float* grad_params, Pointers grad_in) {                                  \
+    Op::backward(TASK, params, in, grad_out, grad_params, grad_in);                            \
   }
 
 EACH_OP(DEFINE_KERNELS)

@@ -89,16 +89,16 @@ __device__ inline float run_neuron(Staged<float>& tile, float membrane, int step
 }
 
 template <bool GATED>
-__device__ inline void forward(Span span, const float* first_state, float* state,
+__device__ inline void forward(LaunchRange launch, const float* first_state, float* state,
                                float* __restrict__ saved, const float* __restrict__ residual,
                                const Element* __restrict__ value, const Element* __restrict__ gate,
                                float* __restrict__ output, Staged<float>& staged) {
   using Fp32Rows = Rows<float>;
-  const TileIndex where(span);
+  const TileIndex where(launch);
   if (where.length <= 0) return;
-  const int chunks = ceil_div(span.length, STEPS);  // that `saved` has room for
+  const int chunks = ceil_div(launch.length, STEPS);  // that `saved` has room for
   const bool runs_neuron = threadIdx.y == 0 && where.live;
-  const float* before = span.start == 0 ? first_state : state;
+  const float* before = launch.start == 0 ? first_state : state;
   float membrane = runs_neuron && before ? before[where.in_row(0, 1)] : 0.f;
   Currents<GATED> currents;
   currents.fetch(value, gate, where, threadIdx.y * STEPS);
@@ -113,7 +113,7 @@ __device__ inline void forward(Span span, const float* first_state, float* state
     if (runs_neuron) {
       float* saved_here = saved + where.in_row(start / STEPS, chunks);
       const int steps = min(TILE, where.length - start);
-      membrane = run_neuron(staged, membrane, steps, saved_here, span.channels);
+      membrane = run_neuron(staged, membrane, steps, saved_here, launch.channels);
     }
     __syncthreads();  // charges written
 
@@ -138,15 +138,15 @@ struct BackwardMemory {
 };
 
 template <bool GATED>
-__device__ inline void backward(Span span, const float* grad_last, float* grad_state,
+__device__ inline void backward(LaunchRange launch, const float* grad_last, float* grad_state,
                                 const float* __restrict__ saved, const Element* __restrict__ value,
                                 const Element* __restrict__ gate,
                                 const float* __restrict__ grad_output,
                                 Element* __restrict__ grad_value, Element* __restrict__ grad_gate,
                                 BackwardMemory& staged) {
-  const TileIndex where(span);
+  const TileIndex where(launch);
   if (where.length <= 0) return;
-  const int chunks = ceil_div(span.length, STEPS);  // that `saved` has room for
+  const int chunks = ceil_div(launch.length, STEPS);  // that `saved` has room for
   const float* later = where.ends_sequence ? grad_last : grad_state;
   Adjoint carried = {later ? later[where.in_row(0, 1)] : 0.f, 0.f};
 
@@ -208,33 +208,33 @@ __device__ inline void backward(Span span, const float* grad_last, float* grad_s
 }
 
 extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
-    lif_forward(Span span, const float* first_state, float* state, float* saved,
+    lif_forward(LaunchRange launch, const float* first_state, float* state, float* saved,
                 const float* residual, const Element* current, float* output) {
   __shared__ Staged<float> staged;
-  forward<false>(span, first_state, state, saved, residual, current, nullptr, output, staged);
+  forward<false>(launch, first_state, state, saved, residual, current, nullptr, output, staged);
 }
 
 extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
-    gated_lif_forward(Span span, const float* first_state, float* state, float* saved,
+    gated_lif_forward(LaunchRange launch, const float* first_state, float* state, float* saved,
                       const float* residual, const Element* value, const Element* gate,
                       float* output) {
   __shared__ Staged<float> staged;
-  forward<true>(span, first_state, state, saved, residual, value, gate, output, staged);
+  forward<true>(launch, first_state, state, saved, residual, value, gate, output, staged);
 }
 
 extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
-    lif_backward(Span span, const float* grad_last, float* grad_state, const float* saved,
+    lif_backward(LaunchRange launch, const float* grad_last, float* grad_state, const float* saved,
                  const Element* current, const float* grad_output, Element* grad_current) {
   __shared__ BackwardMemory staged;
-  backward<false>(span, grad_last, grad_state, saved, current, nullptr, grad_output, grad_current,
+  backward<false>(launch, grad_last, grad_state, saved, current, nullptr, grad_output, grad_current,
                   nullptr, staged);
 }
 
-extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
-    gated_lif_backward(Span span, const float* grad_last, float* grad_state, const float* saved,
-                       const Element* value, const Element* gate, const float* grad_output,
-                       Element* grad_value, Element* grad_gate) {
+extern "C" __global__ void __launch_bounds__(LANES* CHUNKS)
+    gated_lif_backward(LaunchRange launch, const float* grad_last, float* grad_state,
+                       const float* saved, const Element* value, const Element* gate,
+                       const float* grad_output, Element* grad_value, Element* grad_gate) {
   __shared__ BackwardMemory staged;
-  backward<true>(span, grad_last, grad_state, saved, value, gate, grad_output, grad_value,
+  backward<true>(launch, grad_last, grad_state, saved, value, gate, grad_output, grad_value,
                  grad_gate, staged);
 }

@@ -53,11 +53,11 @@ struct Columns {
 };
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
-    cross_entropy_forward(Span span, Element* logits, const long long* __restrict__ targets,
-                          float* __restrict__ results, int vocab_size, float penalty,
-                          const float* __restrict__ grad_output) {
+    cross_entropy_forward(LaunchRange launch, Element* logits,
+                          const long long* __restrict__ targets, float* __restrict__ results,
+                          int vocab_size, float penalty, const float* __restrict__ grad_output) {
   __shared__ OnlineSoftmax partials[MAX_THREADS / WARP];
-  const int width = span.channels, lane = threadIdx.x % WARP;
+  const int width = launch.channels, lane = threadIdx.x % WARP;
   Element* row = logits + (long long)blockIdx.x * width;
   const long long given = targets[blockIdx.x];
   const bool scored = given >= 0;

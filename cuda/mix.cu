@@ -1,7 +1,7 @@
 // The residual addition, dropout, layer norm, token shift and SIZE mixes in one pass. The formulas
 // are in rwkvtrain/ops/reference.py.
 //
-// A block takes a run of tokens. A thread takes four channels of each, and keeps their parameters
+// A block takes a slice of tokens. A thread takes four channels of each, and keeps their parameters
 // and parameter gradients in registers. A model that is too wide for that is cut into SLABS, which
 // the block takes in turn. With ALIGNED, the model is exactly WIDTH wide.
 #include "dropout.cuh"
@@ -23,19 +23,20 @@ struct Mixes {
 };
 
 // A block's tokens are its rows 1 to `count`. Row 0 is the token before.
-struct TokenRun {
+struct TokenSlice {
   long long batch, first;  // `first` is the index of row 0 among all tokens
-  long long slot;          // see shared/sequence.h
+  long long slice_index;          // see shared/sequence.h
   int count, channels;     // `count` is not positive past the sequence's end
   bool starts_sequence, ends_sequence;
 
-  __device__ TokenRun(Span span, int length) : channels(ALIGNED ? WIDTH : span.channels) {
-    const int per_sequence = ceil_div(span.time, length),
+  __device__ TokenSlice(LaunchRange launch, int length)
+      : channels(ALIGNED ? WIDTH : launch.channels) {
+    const int per_sequence = ceil_div(launch.time, length),
               start = blockIdx.x % per_sequence * length;
     batch = blockIdx.x / per_sequence;
-    const Sequence sequence = span.sequence(batch);
+    const Sequence sequence = launch.sequence(batch);
     first = sequence.first + start - 1;
-    slot = sequence.first_slot(length) + start / length;
+    slice_index = sequence.first_slice(length) + start / length;
     count = min(length, sequence.length - start);
     starts_sequence = start == 0;
     ends_sequence = start + count == sequence.length;
@@ -54,9 +55,9 @@ struct TokenRun {
 };
 
 __device__ inline void load_params(float (&rows)[NUM_PARAMS][VECTOR], const float* params,
-                                  const TokenRun& run, int slab) {
+                                  const TokenSlice& slice, int slab) {
   EACH(j, NUM_PARAMS)
-    load(rows[j], params + j * run.channels + run.channel(slab), run.channels_left(slab));
+    load(rows[j], params + j * slice.channels + slice.channel(slab), slice.channels_left(slab));
 }
 
 __device__ inline float sum_of_warps(const float (&parts)[WARPS]) {
@@ -77,36 +78,36 @@ __device__ inline void sum_over_block(float (&x)[N], float (&partials)[N][WARPS]
 
 // `shift`, `delta` and `seed` may be null. `new_residual` is null if the last two both are.
 extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
-    mix_forward(Span span, const float* __restrict__ shift, const float* __restrict__ params,
-                const float* __restrict__ residual, const Element* __restrict__ delta,
-                const unsigned* __restrict__ seed, unsigned drop_below, float keep_scale,
-                float* __restrict__ new_residual, Mixes mixes, float* __restrict__ last,
-                float* __restrict__ norm_stats) {
-  constexpr int ROWS = FORWARD_RUN + 1;
+    mix_forward(LaunchRange launch, const float* __restrict__ shift,
+                const float* __restrict__ params, const float* __restrict__ residual,
+                const Element* __restrict__ delta, const unsigned* __restrict__ seed,
+                unsigned drop_below, float keep_scale, float* __restrict__ new_residual,
+                Mixes mixes, float* __restrict__ last, float* __restrict__ norm_stats) {
+  constexpr int ROWS = FORWARD_SLICE + 1;
   __shared__ float partials[2][ROWS][WARPS];
-  const TokenRun run(span, FORWARD_RUN);
-  if (run.count <= 0) return;
-  const float per_channel = __fdividef(1.f, run.channels);
+  const TokenSlice slice(launch, FORWARD_SLICE);
+  if (slice.count <= 0) return;
+  const float per_channel = __fdividef(1.f, slice.channels);
 
   float x[ROWS][SLABS][VECTOR];
   EACH(row, ROWS) EACH(slab, SLABS)
-    load(x[row][slab], residual + run.at(run.nearest(row), slab), run.channels_left(slab));
+    load(x[row][slab], residual + slice.at(slice.nearest(row), slab), slice.channels_left(slab));
   if (delta) {
     EACH(row, ROWS) EACH(slab, SLABS) {
       float added[VECTOR];
-      load(added, delta + run.at(run.nearest(row), slab), run.channels_left(slab));
+      load(added, delta + slice.at(slice.nearest(row), slab), slice.channels_left(slab));
       EACH(i, VECTOR) x[row][slab][i] += added[i];
     }
   }
   if (seed) {
     const DropoutMask mask = {*seed, drop_below, keep_scale};
     EACH(row, ROWS) EACH(slab, SLABS) EACH(i, VECTOR)
-      x[row][slab][i] = mask.applied(x[row][slab][i], run.at(row, slab) + i);
+      x[row][slab][i] = mask.applied(x[row][slab][i], slice.at(row, slab) + i);
   }
   if (new_residual) {
     EACH(row, ROWS) EACH(slab, SLABS) {
-      if (row == 0 || row > run.count) continue;
-      store(new_residual + run.at(row, slab), x[row][slab], run.channels_left(slab));
+      if (row == 0 || row > slice.count) continue;
+      store(new_residual + slice.at(row, slab), x[row][slab], slice.channels_left(slab));
     }
   }
 
@@ -115,10 +116,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
   sum_over_block(sums, partials[0]);
   EACH(row, ROWS) {
     const float mean = sums[row] * per_channel;
-    if (threadIdx.x == 0 && row > 0 && row <= run.count) norm_stats[2 * (run.first + row)] = mean;
+    if (threadIdx.x == 0 && row > 0 && row <= slice.count)
+      norm_stats[2 * (slice.first + row)] = mean;
     EACH(slab, SLABS) EACH(i, VECTOR) {
       float& centred = x[row][slab][i];
-      centred = exists(i, run.channels_left(slab)) ? centred - mean : 0.f;
+      centred = exists(i, slice.channels_left(slab)) ? centred - mean : 0.f;
       squares[row] += centred * centred;
     }
   }
@@ -126,27 +128,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
   float rstds[ROWS];
   EACH(row, ROWS) {
     rstds[row] = rsqrtf(squares[row] * per_channel + EPS);
-    if (threadIdx.x == 0 && row > 0 && row <= run.count)
-      norm_stats[2 * (run.first + row) + 1] = rstds[row];
+    if (threadIdx.x == 0 && row > 0 && row <= slice.count)
+      norm_stats[2 * (slice.first + row) + 1] = rstds[row];
   }
 
   EACH(slab, SLABS) {
-    const int left = run.channels_left(slab);
+    const int left = slice.channels_left(slab);
     float p[NUM_PARAMS][VECTOR], before[VECTOR];
-    load_params(p, params, run, slab);
+    load_params(p, params, slice, slab);
     EACH(i, VECTOR) before[i] = x[0][slab][i] * rstds[0] * p[WEIGHT][i] + p[BIAS][i];
-    if (run.starts_sequence) load_optional(before, shift, run.in_state(slab), left);
+    if (slice.starts_sequence) load_optional(before, shift, slice.in_state(slab), left);
     EACH(row, ROWS) {
-      if (row == 0 || row > run.count) continue;
+      if (row == 0 || row > slice.count) continue;
       float normed[VECTOR], mix[VECTOR];
       EACH(i, VECTOR) normed[i] = x[row][slab][i] * rstds[row] * p[WEIGHT][i] + p[BIAS][i];
       EACH(j, SIZE) {
         EACH(i, VECTOR) mix[i] = before[i] + (normed[i] - before[i]) * p[MU + j][i];
-        store(mixes.at[j] + run.at(row, slab), mix, left);
+        store(mixes.at[j] + slice.at(row, slab), mix, left);
       }
       EACH(i, VECTOR) before[i] = normed[i];
     }
-    if (run.ends_sequence) store(last + run.in_state(slab), before, left);
+    if (slice.ends_sequence) store(last + slice.in_state(slab), before, left);
   }
 }
 
@@ -154,11 +156,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
 struct Token {
   float x[VECTOR], mean, rstd;
 
-  __device__ void fetch(const float* residual, const float* norm_stats, const TokenRun& run, int row,
-                        int slab) {
-    load(x, residual + run.at(row, slab), run.channels_left(slab));
-    mean = norm_stats[2 * (run.first + row)];
-    rstd = norm_stats[2 * (run.first + row) + 1];
+  __device__ void fetch(const float* residual, const float* norm_stats, const TokenSlice& slice,
+                        int row, int slab) {
+    load(x, residual + slice.at(row, slab), slice.channels_left(slab));
+    mean = norm_stats[2 * (slice.first + row)];
+    rstd = norm_stats[2 * (slice.first + row) + 1];
   }
 
   __device__ float x_hat(int i) const { return (x[i] - mean) * rstd; }
@@ -167,18 +169,18 @@ struct Token {
 // `residual` is what forward normalised. `grad_params` gets one copy per block, which the caller
 // adds up. `shift`, `seed`, `grad_shift`, `grad_delta` and every incoming gradient may be null.
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
-    mix_backward(Span span, const float* __restrict__ shift, const float* __restrict__ params,
-                 const float* __restrict__ residual, const float* __restrict__ norm_stats,
-                 const unsigned* __restrict__ seed, unsigned drop_below, float keep_scale,
-                 const float* __restrict__ grad_residual, Mixes grads,
-                 const float* __restrict__ grad_last, float* __restrict__ grad_shift,
+    mix_backward(LaunchRange launch, const float* __restrict__ shift,
+                 const float* __restrict__ params, const float* __restrict__ residual,
+                 const float* __restrict__ norm_stats, const unsigned* __restrict__ seed,
+                 unsigned drop_below, float keep_scale, const float* __restrict__ grad_residual,
+                 Mixes grads, const float* __restrict__ grad_last, float* __restrict__ grad_shift,
                  float* __restrict__ grad_params, float* __restrict__ grad_input,
                  Element* __restrict__ grad_delta) {
   // For each token and warp: the sum of x_hat's gradient, and of that times x_hat.
-  __shared__ float grad_sums[TOKENS_PER_TASK][WARPS], grad_dots[TOKENS_PER_TASK][WARPS];
-  const TokenRun run(span, TOKENS_PER_TASK);
-  if (run.count <= 0) return;
-  const float per_channel = __fdividef(1.f, run.channels);
+  __shared__ float grad_sums[BACKWARD_SLICE][WARPS], grad_dots[BACKWARD_SLICE][WARPS];
+  const TokenSlice slice(launch, BACKWARD_SLICE);
+  if (slice.count <= 0) return;
+  const float per_channel = __fdividef(1.f, slice.channels);
   const DropoutMask mask = {seed ? *seed : 0, drop_below, keep_scale};
 
   // Needs the token's sums over all warps and slabs.
@@ -186,27 +188,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
                           const float (&grad_x_hat)[VECTOR], float (&grad)[VECTOR]) {
     const float grad_sum = sum_of_warps(grad_sums[row - 1]),
                 grad_dot = sum_of_warps(grad_dots[row - 1]);
-    const long long at = run.at(row, slab);
+    const long long at = slice.at(row, slab);
     EACH(i, VECTOR)
       grad[i] += rstd * (grad_x_hat[i] - (grad_sum + x_hat[i] * grad_dot) * per_channel);
     if (seed) {
       EACH(i, VECTOR) grad[i] = mask.applied(grad[i], at + i);
     }
-    store(grad_input + at, grad, run.channels_left(slab));
-    if (grad_delta) store(grad_delta + at, grad, run.channels_left(slab));
+    store(grad_input + at, grad, slice.channels_left(slab));
+    if (grad_delta) store(grad_delta + at, grad, slice.channels_left(slab));
   };
 
 #pragma unroll 1
   for (int slab = 0; slab < SLABS; ++slab) {
-    const int left = run.channels_left(slab);
+    const int left = slice.channels_left(slab);
     float p[NUM_PARAMS][VECTOR], grad_p[NUM_PARAMS][VECTOR] = {}, from_next[VECTOR] = {};
-    load_params(p, params, run, slab);
-    if (run.ends_sequence) {
-      load_optional(from_next, grad_last, run.in_state(slab), left);
+    load_params(p, params, slice, slab);
+    if (slice.ends_sequence) {
+      load_optional(from_next, grad_last, slice.in_state(slab), left);
     } else {
       EACH(j, SIZE) {
         float g[VECTOR];
-        load_optional(g, grads.at[j], run.at(run.count + 1, slab), left);
+        load_optional(g, grads.at[j], slice.at(slice.count + 1, slab), left);
         EACH(i, VECTOR) from_next[i] += g[i] * (1.f - p[MU + j][i]);
       }
     }
@@ -216,26 +218,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
     const auto fetch = [&](int row) {
       EACH(j, SIZE)
         grad_mixes[j] =
-            read_vector<VECTOR>(grads.at[j] + run.at(row, slab), grads.at[j] ? left : 0);
-      before.fetch(residual, norm_stats, run, max(row - 1, int(run.starts_sequence)), slab);
+            read_vector<VECTOR>(grads.at[j] + slice.at(row, slab), grads.at[j] ? left : 0);
+      before.fetch(residual, norm_stats, slice, max(row - 1, int(slice.starts_sequence)), slab);
     };
     Token last;
-    last.fetch(residual, norm_stats, run, run.count, slab);
-    fetch(run.count);
+    last.fetch(residual, norm_stats, slice, slice.count, slab);
+    fetch(slice.count);
     float x_hat[VECTOR], rstd = last.rstd;
     EACH(i, VECTOR) x_hat[i] = last.x_hat(i);
 
 #pragma unroll 1
-    for (int row = run.count; row > 0; --row) {
+    for (int row = slice.count; row > 0; --row) {
       float passed[VECTOR], x_hat_before[VECTOR], shift_delta[VECTOR];
-      if (SLABS == 1) load_optional(passed, grad_residual, run.at(row, slab), left);
+      if (SLABS == 1) load_optional(passed, grad_residual, slice.at(row, slab), left);
       const float rstd_before = before.rstd;
       EACH(i, VECTOR) {
         x_hat_before[i] = before.x_hat(i);
         shift_delta[i] = (x_hat[i] - x_hat_before[i]) * p[WEIGHT][i];
       }
-      if (row == 1 && run.starts_sequence) {
-        load_optional(shift_delta, shift, run.in_state(slab), left);
+      if (row == 1 && slice.starts_sequence) {
+        load_optional(shift_delta, shift, slice.in_state(slab), left);
         EACH(i, VECTOR) shift_delta[i] = x_hat[i] * p[WEIGHT][i] + p[BIAS][i] - shift_delta[i];
       }
 
@@ -272,16 +274,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
         __syncthreads();  // token's sums written
         finish(row, slab, x_hat, rstd, grad_x_hat, passed);
       } else {
-        store(grad_input + run.at(row, slab), grad_x_hat, left);  // until the sums are known
+        store(grad_input + slice.at(row, slab), grad_x_hat, left);  // until the sums are known
       }
       EACH(i, VECTOR) x_hat[i] = x_hat_before[i];
       rstd = rstd_before;
     }
 
-    if (run.starts_sequence && grad_shift) store(grad_shift + run.in_state(slab), from_next, left);
-    float* own_grad_params = grad_params + run.slot * NUM_PARAMS * run.channels;
+    if (slice.starts_sequence && grad_shift)
+      store(grad_shift + slice.in_state(slab), from_next, left);
+    float* own_grad_params = grad_params + slice.slice_index * NUM_PARAMS * slice.channels;
     EACH(j, NUM_PARAMS)
-      store(own_grad_params + j * run.channels + run.channel(slab), grad_p[j], left);
+      store(own_grad_params + j * slice.channels + slice.channel(slab), grad_p[j], left);
   }
   if (SLABS == 1) return;
 
@@ -289,12 +292,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
 #pragma unroll 1
   for (int slab = 0; slab < SLABS; ++slab) {
 #pragma unroll 2
-    for (int row = run.count; row > 0; --row) {
+    for (int row = slice.count; row > 0; --row) {
       Token token;
       float x_hat[VECTOR], grad_x_hat[VECTOR], passed[VECTOR];
-      token.fetch(residual, norm_stats, run, row, slab);
-      load(grad_x_hat, grad_input + run.at(row, slab), run.channels_left(slab));
-      load_optional(passed, grad_residual, run.at(row, slab), run.channels_left(slab));
+      token.fetch(residual, norm_stats, slice, row, slab);
+      load(grad_x_hat, grad_input + slice.at(row, slab), slice.channels_left(slab));
+      load_optional(passed, grad_residual, slice.at(row, slab), slice.channels_left(slab));
       EACH(i, VECTOR) x_hat[i] = token.x_hat(i);
       finish(row, slab, x_hat, token.rstd, grad_x_hat, passed);
     }

@@ -1,7 +1,7 @@
 // The CUDA side of shared/pointwise.h, for heads of SIZE channels.
 //
-// A thread takes four channels through a run of tokens. A head's threads are neighbours in one
-// warp, so its sums are shuffles and need no barrier. A block takes a few heads of the same run.
+// A thread takes four channels through a slice of tokens. A head's threads are neighbours in one
+// warp, so its sums are shuffles and need no barrier. A block takes a few heads of the same slice.
 #include "vectors.cuh"
 
 #define DEVICE __device__ __forceinline__
@@ -61,30 +61,30 @@ struct Pointers {
 };
 
 // Threads past the last head stay for their warp's shuffles, with no channels left.
-struct TokenRun {
+struct TokenSlice {
   long long index, first;
   int channel, channels, left, count;
 
-  DEVICE TokenRun(Span span, int length) : channels(span.channels) {
+  DEVICE TokenSlice(LaunchRange launch, int length) : channels(launch.channels) {
     constexpr int HEADS_PER_BLOCK = THREADS / HEAD_LANES;
     const int blocks = ceil_div(channels / SIZE, HEADS_PER_BLOCK);
     const int head = blockIdx.x % blocks * HEADS_PER_BLOCK + threadIdx.x / HEAD_LANES;
     channel = head * SIZE + VECTOR * (threadIdx.x % HEAD_LANES);
     left = head * SIZE < channels ? left_in_head() : 0;
 
-    const int run = blockIdx.x / blocks, per_sequence = ceil_div(span.time, length);
-    const int start = run % per_sequence * length;
-    index = run;
-    count = min(length, span.time - start);
-    first = ((long long)(run / per_sequence) * span.time + start) * channels + channel;
+    const int slice = blockIdx.x / blocks, per_sequence = ceil_div(launch.time, length);
+    const int start = slice % per_sequence * length;
+    index = slice;
+    count = min(length, launch.time - start);
+    first = ((long long)(slice / per_sequence) * launch.time + start) * channels + channel;
   }
 
   DEVICE long long at(int step) const { return first + (long long)step * channels; }
 };
 
 template <typename Op>
-DEVICE void load_params(V* p, const float* params, const TokenRun& run) {
-  EACH(j, Op::PARAMETERS) load(p[j].at, params + j * run.channels + run.channel, run.left);
+DEVICE void load_params(V* p, const float* params, const TokenSlice& slice) {
+  EACH(j, Op::PARAMETERS) load(p[j].at, params + j * slice.channels + slice.channel, slice.left);
 }
 
 template <typename Op>
@@ -96,49 +96,51 @@ DEVICE void load_inputs(V* x, const Pointers& in, long long at, int left) {
 }
 
 template <typename Op>
-DEVICE void forward(Span span, const float* params, const Pointers& in, const Pointers& out) {
-  const TokenRun run(span, FORWARD_RUN);
+DEVICE void forward(LaunchRange launch, const float* params, const Pointers& in,
+                    const Pointers& out) {
+  const TokenSlice slice(launch, FORWARD_SLICE);
   V p[Op::PARAMETERS], x[Op::INPUTS], y[Op::OUTPUTS];
-  load_params<Op>(p, params, run);
+  load_params<Op>(p, params, slice);
 #pragma unroll 1
-  for (int step = 0; step < run.count; ++step) {
-    load_inputs<Op>(x, in, run.at(step), run.left);
+  for (int step = 0; step < slice.count; ++step) {
+    load_inputs<Op>(x, in, slice.at(step), slice.left);
     Op::forward(p, x, y);
-    EACH(j, Op::OUTPUTS) store(out.sequence(j) + run.at(step), y[j].at, run.left);
+    EACH(j, Op::OUTPUTS) store(out.sequence(j) + slice.at(step), y[j].at, slice.left);
   }
 }
 
-// `grad_params` gets one copy per run, which the caller adds up.
+// `grad_params` gets one copy per slice, which the caller adds up.
 template <typename Op>
-DEVICE void backward(Span span, const float* params, const Pointers& in, const Pointers& grad_out,
-                     float* grad_params, const Pointers& grad_in) {
-  const TokenRun run(span, TOKENS_PER_TASK);
+DEVICE void backward(LaunchRange launch, const float* params, const Pointers& in,
+                     const Pointers& grad_out, float* grad_params, const Pointers& grad_in) {
+  const TokenSlice slice(launch, BACKWARD_SLICE);
   V p[Op::PARAMETERS], gp[Op::PARAMETERS] = {}, x[Op::INPUTS], gx[Op::INPUTS], gy[Op::OUTPUTS];
-  load_params<Op>(p, params, run);
+  load_params<Op>(p, params, slice);
 #pragma unroll 1
-  for (int step = 0; step < run.count; ++step) {
-    const long long at = run.at(step);
-    load_inputs<Op>(x, in, at, run.left);
-    EACH(j, Op::OUTPUTS) load(gy[j].at, grad_out.sequence(j) + at, run.left);
+  for (int step = 0; step < slice.count; ++step) {
+    const long long at = slice.at(step);
+    load_inputs<Op>(x, in, at, slice.left);
+    EACH(j, Op::OUTPUTS) load(gy[j].at, grad_out.sequence(j) + at, slice.left);
     Op::backward(p, x, gy, gp, gx);
     EACH(j, Op::INPUTS) {
-      if (Op::FIRST_IN_FP32 && j == 0) store(grad_in.fp32(j) + at, gx[j].at, run.left);
-      else store(grad_in.sequence(j) + at, gx[j].at, run.left);
+      if (Op::FIRST_IN_FP32 && j == 0) store(grad_in.fp32(j) + at, gx[j].at, slice.left);
+      else store(grad_in.sequence(j) + at, gx[j].at, slice.left);
     }
   }
-  float* own_grad_params = grad_params + run.index * Op::PARAMETERS * run.channels + run.channel;
-  EACH(j, Op::PARAMETERS) store(own_grad_params + j * run.channels, gp[j].at, run.left);
+  float* own_grad_params =
+      grad_params + slice.index * Op::PARAMETERS * slice.channels + slice.channel;
+  EACH(j, Op::PARAMETERS) store(own_grad_params + j * slice.channels, gp[j].at, slice.left);
 }
 
-#define DEFINE_KERNELS(name, Op)                                                          \
-  extern "C" __global__ void __launch_bounds__(THREADS)                                   \
-      name##_forward(Span span, const float* params, Pointers in, Pointers out) {          \
-    forward<Op>(span, params, in, out);                                                    \
-  }                                                                                       \
-  extern "C" __global__ void __launch_bounds__(THREADS)                                   \
-      name##_backward(Span span, const float* params, Pointers in, Pointers grad_out,      \
-                      float* grad_params, Pointers grad_in) {                              \
-    backward<Op>(span, params, in, grad_out, grad_params, grad_in);                         \
+#define DEFINE_KERNELS(name, Op)                                                               \
+  extern "C" __global__ void __launch_bounds__(THREADS)                                        \
+      name##_forward(LaunchRange launch, const float* params, Pointers in, Pointers out) {     \
+    forward<Op>(launch, params, in, out);                                                      \
+  }                                                                                            \
+  extern "C" __global__ void __launch_bounds__(THREADS)                                        \
+      name##_backward(LaunchRange launch, const float* params, Pointers in, Pointers grad_out, \
+                      float* grad_params, Pointers grad_in) {                                  \
+    backward<Op>(launch, params, in, grad_out, grad_params, grad_in);                          \
   }
 
 EACH_PER_TOKEN_OP(DEFINE_KERNELS)

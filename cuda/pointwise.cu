@@ -1,15 +1,15 @@
 // The ops that look at one element at a time. The formulas are in rwkvtrain/ops/reference.py.
 //
-// A block takes STEPS runs of THREADS neighbouring elements, and issues all its loads first.
+// A block takes STEPS slices of THREADS neighbouring elements, and issues all its loads first.
 #include "dropout.cuh"
 #include "vectors.cuh"
 
-struct TokenRun {
+struct TokenSlice {
   long long first, end;
 
-  __device__ explicit TokenRun(Span span)
+  __device__ explicit TokenSlice(LaunchRange launch)
       : first((long long)blockIdx.x * THREADS * STEPS + threadIdx.x),
-        end((long long)span.batch * span.time * span.channels) {}
+        end((long long)launch.batch * launch.time * launch.channels) {}
 
   __device__ long long at(int i) const { return first + i * THREADS; }
   __device__ bool has(int i) const { return at(i) < end; }
@@ -21,8 +21,8 @@ struct Vectors {
   long long first;
   int in_block;
 
-  __device__ explicit Vectors(Span span) : first((long long)blockIdx.x * THREADS * STEPS) {
-    const long long total = (long long)span.batch * span.time * span.channels;
+  __device__ explicit Vectors(LaunchRange launch) : first((long long)blockIdx.x * THREADS * STEPS) {
+    const long long total = (long long)launch.batch * launch.time * launch.channels;
     in_block = min(total - first, (long long)THREADS * STEPS);
   }
 
@@ -32,9 +32,9 @@ struct Vectors {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    squared_relu_forward(Span span, const Element* __restrict__ input,
+    squared_relu_forward(LaunchRange launch, const Element* __restrict__ input,
                          Element* __restrict__ output) {
-  const Vectors vectors(span);
+  const Vectors vectors(launch);
   EACH(index, Vectors::COUNT) {
     float x[Vectors::VECTOR];
     load(x, input + vectors.at(index), vectors.left(index));
@@ -44,10 +44,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    squared_relu_backward(Span span, const Element* __restrict__ output,
+    squared_relu_backward(LaunchRange launch, const Element* __restrict__ output,
                           const Element* __restrict__ grad_output,
                           Element* __restrict__ grad_input) {
-  const Vectors vectors(span);
+  const Vectors vectors(launch);
   EACH(index, Vectors::COUNT) {
     float square[Vectors::VECTOR], grad[Vectors::VECTOR];
     load(square, output + vectors.at(index), vectors.left(index));
@@ -58,41 +58,41 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gated_add_forward(Span span, const float* __restrict__ residual,
+    gated_add_forward(LaunchRange launch, const float* __restrict__ residual,
                       const Element* __restrict__ value, const Element* __restrict__ gate,
                       float* __restrict__ output) {
-  const TokenRun run(span);
+  const TokenSlice slice(launch);
   float base[STEPS], v[STEPS], r[STEPS];
-  load_steps(base, residual, run, 0);
-  load_steps(v, value, run, 0);
-  load_steps(r, gate, run, 0);
+  load_steps(base, residual, slice, 0);
+  load_steps(v, value, slice, 0);
+  load_steps(r, gate, slice, 0);
 #pragma unroll
   for (int i = 0; i < STEPS; ++i)
-    if (run.has(i)) output[run.at(i)] = base[i] + sigmoid(r[i]) * v[i];
+    if (slice.has(i)) output[slice.at(i)] = base[i] + sigmoid(r[i]) * v[i];
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gated_add_backward(Span span, const Element* __restrict__ value,
+    gated_add_backward(LaunchRange launch, const Element* __restrict__ value,
                        const Element* __restrict__ gate, const float* __restrict__ grad_output,
                        Element* __restrict__ grad_value, Element* __restrict__ grad_gate) {
-  const TokenRun run(span);
+  const TokenSlice slice(launch);
   float g[STEPS], v[STEPS], r[STEPS];
-  load_steps(g, grad_output, run, 0);
-  load_steps(v, value, run, 0);
-  load_steps(r, gate, run, 0);
+  load_steps(g, grad_output, slice, 0);
+  load_steps(v, value, slice, 0);
+  load_steps(r, gate, slice, 0);
 #pragma unroll
   for (int i = 0; i < STEPS; ++i) {
-    if (!run.has(i)) continue;
+    if (!slice.has(i)) continue;
     const float sigmoid_gate = sigmoid(r[i]);
-    grad_value[run.at(i)] = to_element(g[i] * sigmoid_gate);
-    grad_gate[run.at(i)] = to_element(g[i] * sigmoid_gate * v[i] * (1.f - sigmoid_gate));
+    grad_value[slice.at(i)] = to_element(g[i] * sigmoid_gate);
+    grad_gate[slice.at(i)] = to_element(g[i] * sigmoid_gate * v[i] * (1.f - sigmoid_gate));
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    swiglu_forward(Span span, const Element* __restrict__ gate, const Element* __restrict__ up,
-                   Element* __restrict__ output) {
-  const Vectors vectors(span);
+    swiglu_forward(LaunchRange launch, const Element* __restrict__ gate,
+                   const Element* __restrict__ up, Element* __restrict__ output) {
+  const Vectors vectors(launch);
   EACH(index, Vectors::COUNT) {
     float g[Vectors::VECTOR], u[Vectors::VECTOR];
     load(g, gate + vectors.at(index), vectors.left(index));
@@ -103,10 +103,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    swiglu_backward(Span span, const Element* __restrict__ gate, const Element* __restrict__ up,
-                    const Element* __restrict__ grad_output, Element* __restrict__ grad_gate,
-                    Element* __restrict__ grad_up) {
-  const Vectors vectors(span);
+    swiglu_backward(LaunchRange launch, const Element* __restrict__ gate,
+                    const Element* __restrict__ up, const Element* __restrict__ grad_output,
+                    Element* __restrict__ grad_gate, Element* __restrict__ grad_up) {
+  const Vectors vectors(launch);
   EACH(index, Vectors::COUNT) {
     float g[Vectors::VECTOR], u[Vectors::VECTOR], grad[Vectors::VECTOR];
     load(g, gate + vectors.at(index), vectors.left(index));
@@ -124,10 +124,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    dropout_forward(Span span, const Element* __restrict__ input, Element* __restrict__ output,
-                    const unsigned* __restrict__ seed, unsigned drop_below, float scale) {
+    dropout_forward(LaunchRange launch, const Element* __restrict__ input,
+                    Element* __restrict__ output, const unsigned* __restrict__ seed,
+                    unsigned drop_below, float scale) {
   const DropoutMask mask = {*seed, drop_below, scale};
-  const Vectors vectors(span);
+  const Vectors vectors(launch);
   EACH(index, Vectors::COUNT) {
     float x[Vectors::VECTOR];
     load(x, input + vectors.at(index), vectors.left(index));

@@ -18,7 +18,7 @@ struct Rows {
   __device__ static int step(int index) { return index * VECTOR + threadIdx.x / PER_ROW; }
   __device__ static int lane() { return threadIdx.x % PER_ROW * VECTOR; }
 
-  // What lies past the span or the last channel is zero.
+  // What lies past the range or the last channel is zero.
   __device__ void fetch(const Stored* tensor, const TileIndex& where, int begin) {
     EACH(index, COUNT) {
       const int at = begin + step(index);

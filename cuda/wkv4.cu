@@ -1,6 +1,6 @@
 // Gated WKV-4, parallel over time. The formulas are in rwkvtrain/ops/reference.py.
 //
-// A block walks through its span tile by tile. Each thread reduces one chunk of the tile, the
+// A block walks through its range tile by tile. Each thread reduces one chunk of the tile, the
 // block scans the summaries, and each thread replays its chunk from the state that precedes it.
 // Inputs are read once, a tile ahead. Forward saves the state at the start of each tile, and
 // backward rebuilds the rest from it.
@@ -112,18 +112,19 @@ __device__ inline void store_sums(float* to, const TileIndex& where, int index, 
   at[2 * where.channels] = sums.max_exponent;
 }
 
-extern "C" __global__ void __launch_bounds__(LANES * CHUNKS, 2)
-    wkv4_forward(Span span, const float* first_state, float* state, float* __restrict__ saved,
-                 const float* __restrict__ decay, const float* __restrict__ bonus,
-                 const Element* __restrict__ key, const Element* __restrict__ value,
-                 const Element* __restrict__ gate, Element* __restrict__ output) {
+extern "C" __global__ void __launch_bounds__(LANES* CHUNKS, 2)
+    wkv4_forward(LaunchRange launch, const float* first_state, float* state,
+                 float* __restrict__ saved, const float* __restrict__ decay,
+                 const float* __restrict__ bonus, const Element* __restrict__ key,
+                 const Element* __restrict__ value, const Element* __restrict__ gate,
+                 Element* __restrict__ output) {
   __shared__ Tile keys, values, gates;  // the output leaves through `gates`
   __shared__ ScanBuffer<Sums> buffer;
-  const TileIndex where(span);
+  const TileIndex where(launch);
   if (where.length <= 0) return;
   const float w = decay[where.channel], u = bonus[where.channel];
-  const int tiles = ceil_div(where.length, TILE), saved_tiles = ceil_div(span.length, TILE);
-  const float* before = span.start == 0 ? first_state : state;
+  const int tiles = ceil_div(where.length, TILE), saved_tiles = ceil_div(launch.length, TILE);
+  const float* before = launch.start == 0 ? first_state : state;
   Sums carried = before ? load_sums(before, where, 0, 1) : Sums{0.f, 0.f, NO_EXPONENT, 0.f};
 
   Rows<Element> next_keys, next_values, next_gates;
@@ -166,7 +167,7 @@ constexpr int BACKWARD_BLOCKS = ALIGNED && sizeof(Element) == 2 ? 2 : 1;
 // Gradients are taken with respect to the scaled sums, so no factor exceeds one and they need
 // no exponent of their own.
 extern "C" __global__ void __launch_bounds__(LANES * CHUNKS, BACKWARD_BLOCKS)
-    wkv4_backward(Span span, const float* grad_last, float* grad_state,
+    wkv4_backward(LaunchRange launch, const float* grad_last, float* grad_state,
                   const float* __restrict__ saved, const float* __restrict__ decay,
                   const float* __restrict__ bonus, const Element* __restrict__ key,
                   const Element* __restrict__ value, const Element* __restrict__ gate,
@@ -176,10 +177,10 @@ extern "C" __global__ void __launch_bounds__(LANES * CHUNKS, BACKWARD_BLOCKS)
   __shared__ Tile keys, values, gates, grads;  // each gradient leaves through its input's tile
   __shared__ ScanBuffer<Sums> sums_buffer;
   __shared__ ScanBuffer<Adjoint> adjoint_buffer;
-  const TileIndex where(span);
+  const TileIndex where(launch);
   if (where.length <= 0) return;
   const float w = decay[where.channel], u = bonus[where.channel];
-  const int tiles = ceil_div(where.length, TILE), saved_tiles = ceil_div(span.length, TILE);
+  const int tiles = ceil_div(where.length, TILE), saved_tiles = ceil_div(launch.length, TILE);
   const float* later = where.ends_sequence ? grad_last : grad_state;
   const Sums incoming = later ? load_sums(later, where, 0, 1) : Sums{};
   Adjoint carried = {incoming.numerator, incoming.denominator, 0.f};

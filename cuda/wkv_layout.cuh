@@ -64,9 +64,9 @@ struct BlockRange {
   int head_channel;   // the head's first
   int first_owned;    // within the head
   long long batch, origin;
-  long long first_slot;  // of its sequence, in the tensors that have one for each span
+  long long first_slice;  // of its sequence, in the tensors that have one for each span
 
-  __device__ explicit BlockRange(Span all) : channels(all.channels) {
+  __device__ explicit BlockRange(LaunchRange all) : channels(all.channels) {
     const int parts = BY_KEY ? ceil_div(all.time, SPAN) : HEAD / WIDTH, heads = channels / HEAD;
     const int part = blockIdx.x % parts, head = blockIdx.x / parts;
     span = BY_KEY ? part : 0;
@@ -77,7 +77,7 @@ struct BlockRange {
     head_channel = head % heads * HEAD;
     first_owned = BY_KEY ? 0 : part * WIDTH;
     origin = (sequence.first + span * SPAN) * channels + head_channel;
-    first_slot = sequence.first_slot(SPAN);
+    first_slice = sequence.first_slice(SPAN);
   }
 
   __device__ int chunk_at(int iteration) const {
@@ -96,13 +96,13 @@ struct BlockRange {
     return (batch * HEAD + key) * channels + head_channel + value;
   }
 
-  // In a tensor shaped (slots, channels).
+  // In a tensor shaped (spans, channels).
   __device__ long long in_span(int key) const {
-    return (first_slot + span) * channels + head_channel + key;
+    return (first_slice + span) * channels + head_channel + key;
   }
 
   // The matrix with which a pass enters the span `number`, as [value][key].
   __device__ float* span_state(float* span_states, int number) const {
-    return span_states + ((first_slot + number) * channels + head_channel) * HEAD;
+    return span_states + ((first_slice + number) * channels + head_channel) * HEAD;
   }
 };

@@ -27,10 +27,10 @@
 #include "wkv_consumer.cuh"
 
 template <bool BACKWARDS>
-__device__ __forceinline__ void run_pass(Span span, const Tensors& tensors) {
+__device__ __forceinline__ void run_pass(LaunchRange launch, const Tensors& tensors) {
   __shared__ Staged staged[2];
   __shared__ Results results[2];
-  const BlockRange<BACKWARDS> range(span);
+  const BlockRange<BACKWARDS> range(launch);
   if (range.steps <= 0) return;
   if (threadIdx.x < CONSUMERS) Consumer<BACKWARDS>(range, tensors).run(staged, results);
   else Producer<BACKWARDS>(range, tensors).run(staged, results);
@@ -45,11 +45,11 @@ __device__ __forceinline__ void run_pass(Span span, const Tensors& tensors) {
       terms, span_ends, grad_params
 
 extern "C" __global__ void __launch_bounds__(CONSUMERS + HEAD, 2)
-    FORWARD_KERNEL(Span span, PARAMETERS) {
-  run_pass<false>(span, {ARGUMENTS});
+    FORWARD_KERNEL(LaunchRange launch, PARAMETERS) {
+  run_pass<false>(launch, {ARGUMENTS});
 }
 
 extern "C" __global__ void __launch_bounds__(CONSUMERS + HEAD, 2)
-    BACKWARD_KERNEL(Span span, PARAMETERS) {
-  run_pass<true>(span, {ARGUMENTS});
+    BACKWARD_KERNEL(LaunchRange launch, PARAMETERS) {
+  run_pass<true>(launch, {ARGUMENTS});
 }

@@ -30,7 +30,7 @@ def bench(settings: Settings) -> dict[str, Any]:
 
     device = hardware.choose_device(settings.device)
     precision = hardware.choose_precision(settings.precision, hardware.capability(device))
-    settings = settings.with_choices(precision=precision)
+    settings = settings.with_overrides(precision=precision)
     backend = model_loading.start_kernels(settings, device, None)
     report = doctor.survey(device, precision) | {"kernel": backend.name}
     parts = suite.Suite(settings, device, suite.Shapes())

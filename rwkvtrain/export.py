@@ -116,7 +116,10 @@ def _contents_of(stored: "StoredModel", settings: Settings) -> "Export":
         stored = stacking.flattened(stored)
         console.say(f"Its {len(stages)} stages leave as one adapter, over {stored.innermost.name}")
     named = model_loading.tokenizer_of(stored, settings) if settings.tokenizer else None
-    rows, dense = model_loading.builtin_probe(stored, settings), settings.with_choices(quant=DENSE)
+    rows, dense = (
+        model_loading.builtin_probe(stored, settings),
+        settings.with_overrides(quant=DENSE),
+    )
     model = model_loading.open_stored(stored, dense, torch.device("cpu"), rows, keep_adapter=apart)
     return Export(
         model=model,

@@ -29,11 +29,13 @@ def _plan(arguments: flags.Arguments) -> dict[str, Any]:
     from rwkvtrain.tools.plan import offline, trial
     from rwkvtrain.training.run_folder import RunFolder
 
-    start = RunFolder.named_by(settings).find_start(settings) if settings.resume else None
+    resume_from = (
+        RunFolder.named_by(settings).find_resume_checkpoint(settings) if settings.resume else None
+    )
     with caller.isolated():
         if settings.gpus:
-            return summary.record(offline.forecast(arguments, start), None)
-        return summary.record(*trial.forecast(arguments, start))
+            return summary.record(offline.forecast(arguments, resume_from), None)
+        return summary.record(*trial.forecast(arguments, resume_from))
 
 
 def _describe(result: dict[str, Any]) -> str:

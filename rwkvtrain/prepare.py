@@ -30,7 +30,7 @@ def prepare(settings: Settings) -> dict[str, Any]:
         settings = settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len)
     tokenizer = loading.choose_tokenizer(settings.data, model, given[0], loading.SPLITS[given[0]])
     extended = loading.with_added_tokens(settings.data, tokenizer, has_model=bool(model))
-    size = extended.rows_needed(model.size if model else None)
+    size = extended.embedding_size_needed(model.size if model else None)
     results = {}
     for flag in given:
         each = {
@@ -48,7 +48,8 @@ def _prepare(
     tokenizer: "Tokenizer",
     embedding_size: int | None,
 ) -> dict[str, Any]:
-    from rwkvtrain.data import cache, loading, preview, rows
+    from rwkvtrain.data import cache, loading, preview
+    from rwkvtrain.data.examples import chat_examples, scoring_examples
     from rwkvtrain.data.readers import versions
     from rwkvtrain.data.subsets import Subset
 
@@ -59,18 +60,18 @@ def _prepare(
     result = {
         "prefix": str(corpus.prefix.absolute()),
         "tokens": len(corpus.tokens),
-        "documents": corpus.pair.documents,
+        "documents": corpus.indexed.documents,
         "cached": corpus.cached,
         "vocab_size": tokenizer.vocab_size,
     }
     if corpus.metadata.chat:
-        examples = rows.examples_of(part, settings.ctx_len, f"--{flag}")
-        console.say(examples.summary())
-        result |= {"cut": examples.cut, "dropped": examples.left_out}
+        chats = chat_examples(part, settings.ctx_len, f"--{flag}")
+        console.say(chats.summary())
+        result |= {"cut": chats.cut, "dropped": chats.left_out}
     if settings.show:
-        scored = rows.scoring_rows(part, settings.ctx_len, settings.ctx_len, f"--{flag}")
-        shown = map(scored.row, range(min(settings.show, len(scored))))
-        result["examples"] = [preview.marked_text(row, tokenizer) for row in shown]
+        scored = scoring_examples(part, settings.ctx_len, settings.ctx_len, f"--{flag}")
+        shown = map(scored.example, range(min(settings.show, len(scored))))
+        result["examples"] = [preview.marked_text(example, tokenizer) for example in shown]
     return result
 
 

@@ -24,7 +24,7 @@ def run(argv: Sequence[object] = (), /, runs: object = (), **keywords: object) -
         argv = [argv]
     settings = flags.parse("report", cli.words_of(argv), keywords=keywords)
     named = runs if isinstance(runs, list | tuple) else [runs]
-    return _report(settings.with_choices(names=(*settings.names, *map(str, named))))
+    return _report(settings.with_overrides(names=(*settings.names, *map(str, named))))
 
 
 def _report(settings: Settings) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 // What the CPU kernels share: vectors of the machine's width, and the split of work over threads.
 //
 // rwkvtrain/ops/cpu.py defines SAVE_EVERY: forward saves the state once in that many steps, and
-// backward rebuilds the steps between. TOKENS_PER_TASK is the number of time steps in a task of
+// backward rebuilds the steps between. BACKWARD_SLICE is the number of time steps in a task of
 // mix.cpp.
 #pragma once
 #include <algorithm>

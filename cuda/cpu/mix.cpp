@@ -1,7 +1,7 @@
 // The residual addition, dropout, layer norm, token shift and mixing for CPUs. The formulas are in
 // rwkvtrain/ops/reference.py.
 //
-// A task takes TOKENS_PER_TASK tokens, one after the other, so each is read from memory once.
+// A task takes BACKWARD_SLICE tokens, one after the other, so each is read from memory once.
 #include <type_traits>
 #include <vector>
 
@@ -29,22 +29,22 @@ Moments moments_of(const float* x, int channels) {
 }
 
 struct Tokens {
-  int64_t slot, batch, first, end;  // `first` and `end` count through the whole batch
+  int64_t slice_index, batch, first, end;  // `first` and `end` count through the whole batch
   bool starts_sequence, ends_sequence;
 };
 
 // Calls `work(mixes, tokens)`, with the number of mixes as a compile-time constant.
 template <int MIXES = 6, typename Work>
-void for_each_run(Shape shape, Work work) {
+void for_each_slice(Shape shape, Work work) {
   if constexpr (MIXES > 1)
-    if (shape.size < MIXES) return for_each_run<MIXES - 1>(shape, work);
-  const int per_row = ceil_div(shape.time, TOKENS_PER_TASK);
+    if (shape.size < MIXES) return for_each_slice<MIXES - 1>(shape, work);
+  const int per_row = ceil_div(shape.time, BACKWARD_SLICE);
   for_each_task(int64_t(shape.batch) * per_row, shape, [=](int64_t task) {
     const Sequence sequence = shape.sequence(task / per_row);
-    const int start = task % per_row * TOKENS_PER_TASK;
-    const int stop = std::min(start + TOKENS_PER_TASK, sequence.length);
+    const int start = task % per_row * BACKWARD_SLICE;
+    const int stop = std::min(start + BACKWARD_SLICE, sequence.length);
     if (start >= stop) return;
-    const Tokens tokens = {sequence.first_slot(TOKENS_PER_TASK) + task % per_row,
+    const Tokens tokens = {sequence.first_slice(BACKWARD_SLICE) + task % per_row,
                            sequence.index,
                            sequence.first + start,
                            sequence.first + stop,
@@ -96,7 +96,7 @@ extern "C" void mix_forward(Shape shape, const float* shift, const float* params
     });
     return buffer;
   };
-  for_each_run(shape, [=](auto count, const Tokens tokens) {
+  for_each_slice(shape, [=](auto count, const Tokens tokens) {
     const auto buffer = [=](int64_t t) {
       return new_residual ? new_residual + t * channels : nullptr;
     };
@@ -133,12 +133,12 @@ extern "C" void mix_backward(Shape shape, const float* shift, const float* param
                              float* grad_params, float* grad_input, float* /* grad_delta */) {
   const int channels = shape.channels;
   const DropoutMask mask = {seed ? *seed : 0, drop_below, keep_scale};
-  for_each_run(shape, [=](auto count, const Tokens tokens) {
+  for_each_slice(shape, [=](auto count, const Tokens tokens) {
     const float* before =
         tokens.starts_sequence ? nullptr : residual + (tokens.first - 1) * channels;
     std::vector<float> held = norm_before(tokens, channels, shift, params, before);
     float* const previous = held.data();
-    float* const sums = grad_params + tokens.slot * (2 + count) * channels;
+    float* const sums = grad_params + tokens.slice_index * (2 + count) * channels;
     std::fill_n(sums, (2 + count) * channels, 0.f);
     const auto mu = [=](int j, int c, int n) {
       return load(params + (2 + j) * channels + c, n);

@@ -3,15 +3,15 @@
 
 namespace {
 
-constexpr int64_t RUN = 1 << 15;
+constexpr int64_t SLICE = 1 << 15;
 
 // Calls `work(index, count)` for each vector of a whole tensor.
 template <typename Work>
 void for_each_element(Shape shape, Work work) {
   const int64_t total = int64_t(shape.batch) * shape.time * shape.channels;
-  for_each_task((total + RUN - 1) / RUN, shape, [=](int64_t task) {
-    const int64_t first = task * RUN;
-    for_each_vector(std::min(RUN, total - first), [=](int at, int n) { work(first + at, n); });
+  for_each_task((total + SLICE - 1) / SLICE, shape, [=](int64_t task) {
+    const int64_t first = task * SLICE;
+    for_each_vector(std::min(SLICE, total - first), [=](int at, int n) { work(first + at, n); });
   });
 }
 

@@ -18,10 +18,10 @@ struct Sequence {
         time(time),
         is_packed(cu_seqlens) {}
 
-  // In a buffer with a slot for each `run_length` tokens of each sequence. A packed sequence may
-  // leave one slot unused. `CompiledBackend.slots` gives the buffer's size.
-  long long first_slot(int run_length) const {
-    if (is_packed) return first / run_length + index;
-    return index * ((time + run_length - 1) / run_length);
+  // In a buffer with an entry for each slice of each sequence. A packed sequence may leave one
+  // entry unused. `CompiledBackend.num_slices` gives the buffer's size.
+  long long first_slice(int slice_length) const {
+    if (is_packed) return first / slice_length + index;
+    return index * ((time + slice_length - 1) / slice_length);
   }
 };

@@ -1,7 +1,7 @@
 // The recurrences of RWKV-5, 6 and 7, written once for CUDA (heads.cu) and CPUs (cpu/heads). The
 // formulas are in rwkvtrain/ops/head_reference.py.
 //
-// A task is one head of SIZE channels over a run of tokens. The including file supplies:
+// A task is one head of SIZE channels over a slice of tokens. The including file supplies:
 //   V                 a value for each of the head's channels, with arithmetic. On CUDA it is one
 //                     float in each of SIZE threads.
 //   Row, put, get     a V in memory that all channels can read, once `sync()` has been passed
@@ -17,22 +17,22 @@ struct Pointers {
 };
 
 struct Task {
-  long long run, batch, first;
+  long long slice, batch, first;
   int channel, channels, count, max_count;
 
-  DEVICE Task(long long index, int time, int width, int run_length, const int* cu_seqlens)
-      : channels(width), max_count(run_length) {
-    const int heads = channels / SIZE, runs = (time + run_length - 1) / run_length;
-    run = index / heads, batch = run / runs, channel = index % heads * SIZE;
+  DEVICE Task(long long index, int time, int width, int slice_length, const int* cu_seqlens)
+      : channels(width), max_count(slice_length) {
+    const int heads = channels / SIZE, slices = (time + slice_length - 1) / slice_length;
+    slice = index / heads, batch = slice / slices, channel = index % heads * SIZE;
     const Sequence sequence(batch, time, cu_seqlens);
-    const int start = run % runs * run_length;
-    count = sequence.length - start < run_length ? sequence.length - start : run_length;
+    const int start = slice % slices * slice_length;
+    count = sequence.length - start < slice_length ? sequence.length - start : slice_length;
     first = (sequence.first + start) * channels + channel;
   }
   DEVICE long long at(int step) const { return first + (long long)step * channels; }
-  // Index into a tensor shaped (runs, rows, channels).
+  // Index into a tensor shaped (slices, rows, channels).
   DEVICE long long in_row(int row, int rows) const {
-    return (run * rows + row) * channels + channel;
+    return (slice * rows + row) * channels + channel;
   }
 };
 

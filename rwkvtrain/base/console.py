@@ -45,7 +45,7 @@ def say(message: str) -> None:
 
 
 def say_once(message: str) -> None:
-    """For what a command may find out several times, until `forget_said` is called."""
+    """For what a command may find out several times, until `reset_once_messages` is called."""
     if message not in _said:
         _said.add(message)
         say(message)
@@ -57,7 +57,7 @@ def warn_once(message: str) -> None:
         warn(message)
 
 
-def forget_said() -> None:
+def reset_once_messages() -> None:
     _said.clear()
 
 

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 _KEYS = {
-    "consumed_rows": "windows",
+    "consumed_examples": "windows",
     "data_version": "reading",
+    "grouping_batch_size": "grouped_rows",
     "low_rank_dims": "ranks",
     "read_warnings": "findings",
 }

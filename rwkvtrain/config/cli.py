@@ -16,7 +16,7 @@ from rwkvtrain.config.settings import Settings
 
 
 def execute(action: Callable[[list[str]], int | None], argv: Sequence[str] | None) -> int:
-    console.forget_said()
+    console.reset_once_messages()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # any name prints under LC_ALL=C
@@ -42,7 +42,7 @@ def words_of(argv: Sequence[object]) -> list[str]:
     """The first step of a command's `run`, which Python calls in place of `execute`."""
     if isinstance(argv, str):
         raise TypeError("argv is a list of words, such as ['--data_file', 'text.txt']")
-    console.forget_said()
+    console.reset_once_messages()
     return [str(word) for word in argv]
 
 

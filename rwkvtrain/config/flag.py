@@ -24,7 +24,7 @@ class Flag:
     many: bool = False
     bare: str | None = None  # the value when the flag stands alone
     on_resume: OnResume = OnResume.FREE
-    # It describes a machine or a launch, so a resume that names its data does not inherit it.
+    # It describes a machine or a launch. A resume with its own data flags does not inherit it.
     per_launch: bool = False
     # Nodes may differ in it. Where it names data or weights, their contents are compared instead.
     per_node: bool = False

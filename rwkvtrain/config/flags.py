@@ -12,7 +12,7 @@ from rwkvtrain.base.errors import UserError, did_you_mean
 from rwkvtrain.config import foreign_flags, keyword_values, recipe_file
 from rwkvtrain.config.commands import COMMANDS
 from rwkvtrain.config.learning_rates import default_lr_final
-from rwkvtrain.config.recipe_file import Typed
+from rwkvtrain.config.recipe_file import RawFlags, RawValue
 from rwkvtrain.config.settings import ALTERNATIVES, FLAGS, LATEST, Settings
 
 CONFIG_HELP = "A bundled recipe, or your own YAML file. Flags win over it."
@@ -32,30 +32,30 @@ class Arguments:
     """What a command was given, parsed: its recipe, its flags and its keywords, in that order."""
 
     command: str
-    layers: tuple[Typed, ...]  # a setting without words is switched off
+    layers: tuple[RawFlags, ...]  # a setting without words is switched off
     names: tuple[str, ...] = ()
 
     @functools.cached_property
     def settings(self) -> Settings:
         return self.over({})
 
-    def over(self, base: Typed) -> Settings:
+    def over(self, base: RawFlags) -> Settings:
         """Each layer wins over those before it, and all of them over `base`."""
-        merged: Typed = {}
+        merged: RawFlags = {}
         for layer in (base, *self.layers):
-            chosen = {name: typed for name, typed in layer.items() if typed[0]}
+            chosen = {name: value for name, value in layer.items() if value.words}
             _refuse_two_alternatives(chosen)
             displaced = {*layer, *self._displaced_by(chosen), *_outdated_by(chosen, merged)}
             merged = {name: merged[name] for name in merged if name not in displaced} | chosen
         accepted = COMMANDS[self.command].flags
         values = {name: convert(name, *merged[name]) for name in merged if name in accepted}
         # The word itself means the newest checkpoint, unless it can only be meant as a folder.
-        spelled_out = "resume" in values and merged["resume"][0] == [LATEST]
+        spelled_out = "resume" in values and merged["resume"].words == [LATEST]
         if spelled_out and "proj_dir" not in values and Path(LATEST).is_dir():
             values["resume"] = f"./{LATEST}"
-        return Settings().with_choices(**values, names=self.names)
+        return Settings().with_overrides(**values, names=self.names)
 
-    def _displaced_by(self, layer: Typed) -> set[str]:
+    def _displaced_by(self, layer: RawFlags) -> set[str]:
         displaced = {name for group in ALTERNATIVES if set(group) & set(layer) for name in group}
         # What a flag names for scoring displaces all the sources in a run's config.yaml.
         if self.command == "evaluate" and _SCORED_SOURCES & set(layer):
@@ -68,12 +68,12 @@ def read(
 ) -> Arguments:
     """Keywords win over flags, and flags over the recipe wherever they stand."""
     as_words, switched_off = keyword_values.as_flags(keywords or {})
-    typed, passed = (_read_flags(command, words) for words in (argv, as_words))
-    passed |= {name: ([], f"{name}=") for name in switched_off}
-    named = [layer.pop("config")[0][0] for layer in (typed, passed) if "config" in layer]
-    names = typed.pop("names", ([], ""))[0]
+    raw_flags, passed = (_read_flags(command, words) for words in (argv, as_words))
+    passed |= {name: RawValue([], f"{name}=") for name in switched_off}
+    named = [layer.pop("config").words[0] for layer in (raw_flags, passed) if "config" in layer]
+    names = raw_flags.pop("names").words if "names" in raw_flags else []
     recipe = recipe_file.read(recipe_file.find(named[-1])) if named else {}
-    arguments = Arguments(command, (recipe, typed, passed), tuple(names))
+    arguments = Arguments(command, (recipe, raw_flags, passed), tuple(names))
     _ = arguments.settings  # so that a wrong value is refused here
     return arguments
 
@@ -84,7 +84,7 @@ def parse(
     return read(command, argv, keywords).settings
 
 
-def _outdated_by(layer: Typed, earlier: Typed) -> set[str]:
+def _outdated_by(layer: RawFlags, earlier: RawFlags) -> set[str]:
     """A run's config.yaml also holds settings that only followed from others."""
     names = {"spike_embedding"} if "model_type" in layer else set()
     if "load_model" in layer:
@@ -92,7 +92,7 @@ def _outdated_by(layer: Typed, earlier: Typed) -> set[str]:
     if (
         "objective" in layer
         and "objective" in earlier
-        and layer["objective"][0] != earlier["objective"][0]
+        and layer["objective"].words != earlier["objective"].words
     ):
         names |= {"preference_beta", "simpo_margin", "nll_weight", "logit_penalty"}
         names |= {"lr_init", "lr_final", "dropout"}  # no objective's suit another
@@ -102,7 +102,7 @@ def _outdated_by(layer: Typed, earlier: Typed) -> set[str]:
     return names
 
 
-def _read_flags(command: str, argv: Sequence[str]) -> Typed:
+def _read_flags(command: str, argv: Sequence[str]) -> RawFlags:
     if not argv:  # building a parser takes milliseconds
         return {}
     parser = _parser(command)
@@ -112,11 +112,12 @@ def _read_flags(command: str, argv: Sequence[str]) -> Typed:
         unknown = [word for word in unknown if word.startswith("-")]
     if unknown:
         parser.error(_explain_unknown(command, unknown[0]))
-    typed: Typed = {}
+    raw_flags: RawFlags = {}
     for name, found in vars(namespace).items():
         words = found if isinstance(found, list) else [found]
-        typed[name] = ["--" if word == _TWO_DASHES else word for word in words], f"--{name}"
-    return typed
+        words = ["--" if word == _TWO_DASHES else word for word in words]
+        raw_flags[name] = RawValue(words, f"--{name}")
+    return raw_flags
 
 
 def convert(name: str, words: list[str], where: str) -> Any:
@@ -180,7 +181,7 @@ def _explain_unknown(command: str, word: str) -> str:
     return f"unknown flag {flag}" + (f" ({hint.strip()})" if hint else "")
 
 
-def _refuse_two_alternatives(layer: Typed) -> None:
+def _refuse_two_alternatives(layer: RawFlags) -> None:
     for group in ALTERNATIVES:
         places = [layer[name][1] for name in group if name in layer]
         if len(places) > 1:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -16,13 +16,20 @@ from rwkvtrain.config.settings import FLAGS, Settings
 FORMAT = 1
 HEADER = "# Written by rwkvtrain: every setting of a run. Use it with --config.\n"
 
-# A setting's words as they were typed, and where.
-Typed = dict[str, tuple[list[str], str]]
+
+class RawValue(NamedTuple):
+    """A setting's words, not yet parsed."""
+
+    words: list[str]
+    origin: str  # the flag, or the file and line
+
+
+RawFlags = dict[str, RawValue]
 
 SPELLINGS = {word: name for name, flag in FLAGS.items() for word in (name, *flag.aliases)}
 
 
-def read(path: Path) -> Typed:
+def read(path: Path) -> RawFlags:
     """The recipe's values as text, so that they are parsed exactly like flags."""
     try:
         root = yaml.compose(files.read_small_text(path), Loader=yaml.BaseLoader)
@@ -31,7 +38,7 @@ def read(path: Path) -> Typed:
         raise UserError(f"{path} is not valid YAML: {problem[:300]}") from None
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold lines of the form `ctx_len: 1024`.")
-    typed: Typed = {}
+    raw_flags: RawFlags = {}
     seen = set()
     for key, value in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"
@@ -56,8 +63,8 @@ def read(path: Path) -> Typed:
             raise UserError(f"{where}: {word} takes a plain value. Put it in quotes.")
         words = [item.value for item in items if item.style or item.value not in ("", "~", "null")]
         if words:
-            typed[SPELLINGS[word]] = words, f"{where}: {word}"
-    return typed
+            raw_flags[SPELLINGS[word]] = RawValue(words, f"{where}: {word}")
+    return raw_flags
 
 
 def find(name: str) -> Path:

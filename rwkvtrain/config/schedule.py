@@ -11,108 +11,111 @@ WSD_DECAY_FRACTION = 0.2
 
 
 class CurvePoint(NamedTuple):
-    """How far along its curve the learning rate was, after so many rows."""
+    """How far along its curve the learning rate was, after so many examples."""
 
-    consumed_rows: int = 0
+    consumed_examples: int = 0
     warmed: float = 0.0  # the fraction of the warm-up that is done
     decayed: float = 0.0  # and of the decay
 
 
-class Start(NamedTuple):
+class ResumePoint(NamedTuple):
     """Where a resumed run stands."""
 
     step: int = 0
-    consumed_rows: int = 0  # the position in the data order
+    consumed_examples: int = 0  # the position in the data order
     # Where the global batch last changed. The rest of the curve is laid out from there.
     anchor: CurvePoint = CurvePoint()
     is_finished: bool = False  # under its earlier global batch, or by --patience
 
 
-NEW_RUN = Start()
+NEW_RUN = ResumePoint()
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Steps count from 1. Lengths are kept in rows over all processes.
+    """Steps count from 1. Lengths are kept in examples over all processes.
 
     A resumed run may have another global batch, so it counts on from where it stood.
     """
 
     settings: Settings
-    rows_per_pass: int
-    tokens_per_row: float
+    examples_per_pass: int
+    tokens_per_example: float
     global_batch: int
-    start: Start = NEW_RUN
+    resume_point: ResumePoint = NEW_RUN
 
     @classmethod
     def of(
         cls,
         settings: Settings,
         processes: int,
-        rows_per_pass: int,
-        tokens_per_row: float,
-        start: Start = NEW_RUN,
+        examples_per_pass: int,
+        tokens_per_example: float,
+        resume_point: ResumePoint = NEW_RUN,
     ) -> "Schedule":
-        global_batch = settings.rows_per_step(processes)
-        return cls(settings, rows_per_pass, tokens_per_row, global_batch, start)
+        global_batch = settings.examples_per_step(processes)
+        return cls(settings, examples_per_pass, tokens_per_example, global_batch, resume_point)
 
-    def consumed_rows_at(self, step: int) -> int:
-        return self.start.consumed_rows + (step - self.start.step) * self.global_batch
+    def consumed_examples_at(self, step: int) -> int:
+        return (
+            self.resume_point.consumed_examples
+            + (step - self.resume_point.step) * self.global_batch
+        )
 
     @property
-    def rows_per_epoch(self) -> int:
-        wanted = self.settings.epoch_length_fixed or self.rows_per_pass
+    def examples_per_epoch(self) -> int:
+        wanted = self.settings.epoch_length_fixed or self.examples_per_pass
         return _steps_for(wanted, self.global_batch) * self.global_batch
 
     @property
     def steps(self) -> int:
         settings = self.settings
-        if self.start.is_finished:
-            return self.start.step
+        if self.resume_point.is_finished:
+            return self.resume_point.step
         if settings.max_steps:
-            return max(settings.max_steps, self.start.step)
+            return max(settings.max_steps, self.resume_point.step)
         if settings.max_tokens:
-            rows = math.ceil(settings.max_tokens / self.tokens_per_row)
+            examples = math.ceil(settings.max_tokens / self.tokens_per_example)
         elif settings.passes:
-            rows = math.ceil(Fraction(str(settings.passes)) * self.rows_per_pass)
+            examples = math.ceil(Fraction(str(settings.passes)) * self.examples_per_pass)
         else:
-            rows = (settings.n_epoch or 1) * self.rows_per_epoch
-        return self.start.step + max(
-            0, _steps_for(rows - self.start.consumed_rows, self.global_batch)
+            examples = (settings.n_epoch or 1) * self.examples_per_epoch
+        return self.resume_point.step + max(
+            0, _steps_for(examples - self.resume_point.consumed_examples, self.global_batch)
         )
 
     @property
     def tokens(self) -> int:
-        return round(self.consumed_rows_at(self.steps) * self.tokens_per_row)
+        return round(self.consumed_examples_at(self.steps) * self.tokens_per_example)
 
     @property
     def passes(self) -> float:
-        return self.consumed_rows_at(self.steps) / self.rows_per_pass
+        return self.consumed_examples_at(self.steps) / self.examples_per_pass
 
     @property
-    def warmup_rows(self) -> float:
+    def warmup_examples(self) -> float:
         if self.settings.warmup_steps:
-            return max(0, self.consumed_rows_at(self.settings.warmup_steps))
-        return (self.settings.warmup_tokens or 0) / self.tokens_per_row
+            return max(0, self.consumed_examples_at(self.settings.warmup_steps))
+        return (self.settings.warmup_tokens or 0) / self.tokens_per_example
 
     def epochs_done(self, step: int) -> int:
-        return self.consumed_rows_at(step) // self.rows_per_epoch
+        return self.consumed_examples_at(step) // self.examples_per_epoch
 
     def ends_epoch(self, step: int, every: int = 1) -> bool:
         return every > 0 and self.epochs_done(step) // every > self.epochs_done(step - 1) // every
 
     def curve_point(self, step: int) -> CurvePoint:
-        seen, anchor = self.consumed_rows_at(step), self.start.anchor
-        if seen == anchor.consumed_rows:
+        seen, anchor = self.consumed_examples_at(step), self.resume_point.anchor
+        if seen == anchor.consumed_examples:
             return anchor
-        origin: float = anchor.consumed_rows  # of the part of the curve that `seen` is in
+        origin: float = anchor.consumed_examples  # of the part of the curve that `seen` is in
         if anchor.warmed < 1:
-            peak = max(self.warmup_rows, self.global_batch, origin)
+            peak = max(self.warmup_examples, self.global_batch, origin)
             if seen <= peak:
                 fraction = (seen - origin) / (peak - origin)
                 return CurvePoint(seen, anchor.warmed + (1 - anchor.warmed) * fraction)
             origin = peak
-        fraction = (seen - origin) / (self.consumed_rows_at(self.steps) - origin)
+        fraction = (seen - origin) / (self.consumed_examples_at(self.steps) - origin)
         return CurvePoint(seen, 1.0, anchor.decayed + (1 - anchor.decayed) * fraction)
 
     def lr(self, step: int) -> float:
@@ -134,11 +137,11 @@ class Schedule:
         return last + (first - last) * left
 
 
-def _steps_for(rows: int, global_batch: int) -> int:
-    """Rounded up, exactly: a float would lose rows of a very long run."""
-    return (rows + global_batch - 1) // global_batch
+def _steps_for(examples: int, global_batch: int) -> int:
+    """Rounded up, exactly: a float would lose examples of a very long run."""
+    return (examples + global_batch - 1) // global_batch
 
 
 def largest_divisor(number: int, limit: int) -> int:
-    """The largest batch, up to `limit`, that a rank's rows of one step split into."""
+    """The largest batch, up to `limit`, that a rank's examples of one step split into."""
     return max(n for n in range(1, min(number, limit) + 1) if number % n == 0)

@@ -1,4 +1,4 @@
-"""The small configs that data, models and ops take. `Settings` fills each by its fields' names."""
+"""The small configs that `data` and `models` take. `Settings` fills each by its fields' names."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +45,7 @@ class ModelConfig:
     vocab_size: int | None
     ctx_len: int
     seed: int
-    given: frozenset[str]  # a loaded file overrules a default size, but not a chosen one
+    pinned: frozenset[str]  # a loaded file overrules a default size, but not a chosen one
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class Settings:
         per_node=True)
 
     data_weights: tuple[float, ...] = flag("mixture", (), number(most=1e12),
-        "One for each word of --data_file, in its order: that source's fraction of the rows.",
+        "One for each word of --data_file, in its order: that source's fraction of the examples.",
         metavar="W", many=True, on_resume=FIXED)
     add_tokens: str | None = name("corpus", None, "FILE",
         "New tokens for a loaded model's Hugging Face tokenizer, one on each line.", per_node=True)
@@ -96,7 +96,8 @@ class Settings:
     head_size: int | None = flag("model", None, integer(8, 128),
         "Channels per head in a new RWKV-5, 6 or 7 or GPT. Default: 64.", on_resume=FIXED)
     ctx_len: int = flag("model", 1024, integer(1, 2**24),
-        "Tokens in a window. A model trained here brings its own default.", on_resume=FIXED)
+        "Tokens in a window of text, and the most in a chat. A model trained here brings its own.",
+        on_resume=FIXED)
 
     lora_rank: int = flag("adapter", 0, integer(0, 4096), "Train LoRA weights of this rank only.",
         on_resume=FIXED)
@@ -127,7 +128,7 @@ class Settings:
         on_resume=FIXED)
 
     batch_size: int = flag("batch", 4, values.batch_size,
-        "Windows per process at a time; auto is the most that fit. Answers are generated 64 at a "
+        "Examples per process at a time; auto is the most that fit. Answers are generated 64 at a "
         "time unless this is set.", metavar="N|auto",
         aliases=("micro_bsz",), per_launch=True)
 
@@ -148,13 +149,13 @@ class Settings:
         "auto takes the best that works; a named backend fails rather than falls back.",
         per_launch=True, per_node=True)
     t_max: int = flag("device", 1024, integer(1, 2**24),
-        "Most time steps in one CUDA launch. Longer windows run as several.", aliases=("T_MAX",),
+        "Most time steps in one CUDA launch. Longer sequences run as several.", aliases=("T_MAX",),
         per_launch=True, per_node=True)
 
     n_epoch: int | None = flag("length", None, integer(), "Mini-epochs to train.",
         on_resume=REPORTED)
     epoch_length_fixed: int | None = flag("length", None, integer(),
-        "Windows in a mini-epoch over all processes, rounded up to whole steps. Default: a pass.",
+        "Examples in a mini-epoch over all processes, rounded up to whole steps. Default: a pass.",
         on_resume=REPORTED)
     passes: float | None = flag("length", None, number(positive=True),
         "Passes over the data. With no length given, a run is one pass, or one mini-epoch if "
@@ -183,7 +184,8 @@ class Settings:
     grad_accum: int = flag("optimizer", 1, integer(), "Batches per process in one step.",
         per_launch=True)
     global_batch: int | None = flag("optimizer", None, integer(),
-        "Windows in a step over all processes. --grad_accum is chosen to give it.", per_launch=True)
+        "Examples in a step over all processes. --grad_accum is chosen to give it.",
+        per_launch=True)
     group_by_length: bool = switch("optimizer",
         "Chats of like length share a step. It saves padding where they cannot be packed.",
         on_resume=FIXED)
@@ -209,7 +211,7 @@ class Settings:
     grad_cp: bool = switch("engine", "Recompute each block in backward: less memory, more time.",
         per_launch=True)
     segment_len: int | None = flag("engine", None, integer(),
-        "Take each window in segments of N tokens, with exact gradients, so that memory follows N.",
+        "Take each sequence in segments of N tokens, with exact gradients, so memory follows N.",
         per_launch=True)
     cuda_graphs: str = choice("engine", "auto", ("auto", "on", "off"),
         "Replay each batch's launches without Python. auto does so where a trial shows that it "
@@ -246,7 +248,7 @@ class Settings:
     eval_every: int | None = flag("run", None, integer(0),
         "Validate every N steps, and first and last. Default: after each mini-epoch.")
     eval_windows: int | None = flag("run", None, integer(),
-        "Validate on at most N evenly spaced windows. Default: all.")
+        "Validate on at most N evenly spaced examples. Default: all.")
     patience: int | None = flag("run", None, integer(),
         "Finish after N validations in a row without a new best. final is the best model then, "
         "also if the run reaches its length.", on_resume=REPORTED)
@@ -336,28 +338,28 @@ class Settings:
     # These two follow from the release that a run began under.
     data_version: int = DATA_VERSION
     fp32_grad_accum: bool = True  # whether ZeRO may add up micro-batches in fp32
-    # The settings that the user chose, as opposed to defaults.
-    given: frozenset[str] = frozenset()
+    # The settings that no default may replace: the user's choices, and all that is decided since.
+    pinned: frozenset[str] = frozenset()
     inherited: frozenset[str] = frozenset()  # of those, the ones that a resumed run brought along
     # fmt: on
 
     def with_defaults(self, **defaults: Any) -> "Settings":
-        """Take each value unless the user chose that setting."""
+        """Take each value unless that setting is pinned."""
         return dataclasses.replace(
-            self, **{key: value for key, value in defaults.items() if key not in self.given}
+            self, **{key: value for key, value in defaults.items() if key not in self.pinned}
         )
 
-    def with_choices(self, **choices: Any) -> "Settings":
-        return dataclasses.replace(self, **choices, given=self.given | set(choices))
+    def with_overrides(self, **choices: Any) -> "Settings":
+        return dataclasses.replace(self, **choices, pinned=self.pinned | set(choices))
 
     def without(self, names: Set[str]) -> "Settings":
         """As if nobody had chosen these."""
         defaults = {key: getattr(Settings(), key) for key in names}
         return dataclasses.replace(
-            self, **defaults, given=self.given - names, inherited=self.inherited - names
+            self, **defaults, pinned=self.pinned - names, inherited=self.inherited - names
         )
 
-    def rows_per_step(self, processes: int) -> int:
+    def examples_per_step(self, processes: int) -> int:
         """The global batch, once --batch_size and --grad_accum are final."""
         return self.batch_size * self.grad_accum * processes
 
@@ -371,7 +373,7 @@ class Settings:
         return self.objective != NEXT_TOKEN
 
     @property
-    def sequences_per_row(self) -> int:
+    def sequences_per_example(self) -> int:
         return 2 if self.reads_pairs else 1
 
     @property
@@ -391,7 +393,7 @@ class Settings:
         return self._section(ModelConfig)
 
     @property
-    def adapting(self) -> AdapterConfig:
+    def adapter_config(self) -> AdapterConfig:
         return self._section(AdapterConfig)
 
     @property

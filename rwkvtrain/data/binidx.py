@@ -88,18 +88,22 @@ def open_pair(data_file: Path, index_file: Path) -> IndexedDataset:
     return IndexedDataset(data_file, tokens, lengths, offsets, index[12 * sequences :].view("<i8"))
 
 
-def check_index(pair: IndexedDataset, index_file: Path) -> None:
+def check_index(indexed: IndexedDataset, index_file: Path) -> None:
     position = 0
-    for first in range(0, len(pair.lengths), CHUNK):
-        sizes = pair.lengths[first : first + CHUNK].astype(np.int64) * pair.tokens.itemsize
+    for first in range(0, len(indexed.lengths), CHUNK):
+        sizes = indexed.lengths[first : first + CHUNK].astype(np.int64) * indexed.tokens.itemsize
         ends = position + np.cumsum(sizes)
-        wrong = (sizes < 0) | (pair.offsets[first : first + CHUNK] != ends - sizes)
+        wrong = (sizes < 0) | (indexed.offsets[first : first + CHUNK] != ends - sizes)
         if wrong.any():
             raise _broken(index_file, f"is inconsistent at sequence {first + wrong.argmax():,}")
         position = int(ends[-1])
-    for first in range(0, len(pair.doc_idx), CHUNK):
-        doc_idx = pair.doc_idx[first : first + CHUNK + 1]
-        if (doc_idx[1:] < doc_idx[:-1]).any() or doc_idx[0] < 0 or doc_idx[-1] > len(pair.lengths):
+    for first in range(0, len(indexed.doc_idx), CHUNK):
+        doc_idx = indexed.doc_idx[first : first + CHUNK + 1]
+        if (
+            (doc_idx[1:] < doc_idx[:-1]).any()
+            or doc_idx[0] < 0
+            or doc_idx[-1] > len(indexed.lengths)
+        ):
             raise _broken(index_file, "has document indices that are out of order or out of range")
 
 

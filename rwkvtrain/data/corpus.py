@@ -81,7 +81,7 @@ class CorpusMetadata:
 
 @dataclass(frozen=True)
 class Corpus:
-    pair: binidx.IndexedDataset
+    indexed: binidx.IndexedDataset
     metadata: CorpusMetadata
     mask: np.ndarray | None = None
     answers: np.ndarray | None = None
@@ -92,11 +92,11 @@ class Corpus:
 
     @property
     def prefix(self) -> Path:
-        return self.pair.data_file.with_suffix("")
+        return self.indexed.data_file.with_suffix("")
 
     @property
     def tokens(self) -> np.ndarray:
-        return self.pair.tokens
+        return self.indexed.tokens
 
 
 def _is_ours(path: Path) -> bool:

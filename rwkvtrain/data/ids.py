@@ -43,7 +43,7 @@ def open_megatron(source: Source, tokenizer: Tokenizer) -> Corpus:
 
 def check_megatron(source: Source, corpus: Corpus, tokenizer: Tokenizer) -> None:
     assert source.index
-    binidx.check_index(corpus.pair, source.index)
+    binidx.check_index(corpus.indexed, source.index)
     with source.path.open("rb") as file:
         for start in range(0, len(corpus.tokens), binidx.CHUNK):
             chunk = np.fromfile(file, corpus.tokens.dtype, binidx.CHUNK)
@@ -60,8 +60,8 @@ def read_ids(source: Source, tokenizer: Tokenizer) -> Iterator[Ids]:
     else:
         corpus = open_megatron(source, tokenizer)
         assert source.index
-        binidx.check_index(corpus.pair, source.index)
-        tokens, mask, ends = corpus.tokens, corpus.mask, corpus.pair.document_ends()
+        binidx.check_index(corpus.indexed, source.index)
+        tokens, mask, ends = corpus.tokens, corpus.mask, corpus.indexed.document_ends()
         indices = iter(() if corpus.pair_index is None else corpus.pair_index)
     start = 0
     for end in ends:

@@ -10,8 +10,8 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import DataConfig
 from rwkvtrain.data import binidx, cache
 from rwkvtrain.data.corpus import Corpus, TextCounter
+from rwkvtrain.data.examples import Conversations, Documents, Examples
 from rwkvtrain.data.readers import sources, versions
-from rwkvtrain.data.rows import Documents, Examples, Rows
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization import added_tokens, train_bpe, vocabulary
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
@@ -66,10 +66,10 @@ def choose_tokenizer(
 
 def with_added_tokens(
     config: DataConfig, tokenizer: Tokenizer, has_model: bool
-) -> added_tokens.Extended:
+) -> added_tokens.ExtendedTokenizer:
     check_added_tokens(config, has_model)
     if not config.add_tokens:
-        return added_tokens.Extended(tokenizer)
+        return added_tokens.ExtendedTokenizer(tokenizer)
     return added_tokens.extend(tokenizer, config.add_tokens)
 
 
@@ -104,14 +104,14 @@ def check_id(token: int, tokenizer: Tokenizer, embedding_size: int, name: str) -
     if token >= embedding_size:
         raise UserError(
             f"{name} has the token {tokenizer.decode([token])!r} (id {token:,}), and the model's "
-            f"embedding has only {embedding_size:,} rows. Remove it from the text, or pass the "
+            f"embedding has only {embedding_size:,} examples. Remove it from the text, or pass the "
             "--tokenizer that the model was trained with."
         )
 
 
-def describe(subset: Subset, found: Rows) -> str:
+def describe(subset: Subset, found: Examples) -> str:
     size = console.count(len(found), "window")
-    if isinstance(found, Examples | Documents):
+    if isinstance(found, Conversations | Documents):
         size = found.summary()
     return f"{console.count(len(subset.tokens), 'token')} in {size}"
 

@@ -1,4 +1,4 @@
-"""Several sources as one set of rows, and the source that each position of a run draws from."""
+"""Several sources as one set of examples, and the source that each position of a run draws from."""
 
 import bisect
 import itertools
@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from rwkvtrain.data.rows import Row, Rows
+from rwkvtrain.data.examples import Example, Examples
 
 
-class JoinedRows:
-    """The rows of several sources, end to end."""
+class JoinedExamples:
+    """The examples of several sources, end to end."""
 
-    def __init__(self, sources: Sequence[Rows]) -> None:
+    def __init__(self, sources: Sequence[Examples]) -> None:
         self.sources = sources
         self.starts = [0, *itertools.accumulate(map(len, sources))]
 
@@ -20,22 +20,24 @@ class JoinedRows:
         return self.starts[-1]
 
     @property
-    def tokens_per_row(self) -> float:
-        return sum(len(rows) * rows.tokens_per_row for rows in self.sources) / len(self)
+    def tokens_per_example(self) -> float:
+        return sum(len(examples) * examples.tokens_per_example for examples in self.sources) / len(
+            self
+        )
 
     @property
     def max_length(self) -> int:
-        return max(rows.max_length for rows in self.sources)
+        return max(examples.max_length for examples in self.sources)
 
-    def row(self, index: int, pass_number: int = 0) -> Row:
+    def example(self, index: int, pass_number: int = 0) -> Example:
         source = bisect.bisect_right(self.starts, index) - 1
-        return self.sources[source].row(index - self.starts[source], pass_number)
+        return self.sources[source].example(index - self.starts[source], pass_number)
 
 
-class Mixture(JoinedRows):
+class Mixture(JoinedExamples):
     """Sources that take turns by their weights, each making its own passes."""
 
-    def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
+    def __init__(self, sources: Sequence[Examples], weights: Sequence[float]) -> None:
         super().__init__(sources)
         # As typed, so that 0.1 and 0.9 give the order of 1 and 9.
         exact = [Fraction(str(weight)) for weight in weights]
@@ -44,15 +46,17 @@ class Mixture(JoinedRows):
         self._cumulative = [0, *itertools.accumulate(int(s * whole) for s in self.probabilities)]
 
     @property
-    def tokens_per_row(self) -> float:
+    def tokens_per_example(self) -> float:
         pairs = zip(self.probabilities, self.sources, strict=True)
-        return sum(float(probability) * rows.tokens_per_row for probability, rows in pairs)
+        return sum(
+            float(probability) * examples.tokens_per_example for probability, examples in pairs
+        )
 
     def draw(self, position: int) -> tuple[int, int]:
-        """(the source, how many rows it has given before).
+        """(the source, how many examples it has given before).
 
         The sources are halved until one is left. At each level, the first half has had its fraction
-        of the positions so far, rounded; so a count is never off by more than a row for each.
+        of the positions so far, rounded; so a count is never off by more than an example for each.
         """
         first, stop, before = 0, len(self.sources), self._cumulative
         while stop - first > 1:

@@ -1,12 +1,12 @@
-"""The order of training rows: a pure function of the seed and of the position in the run."""
+"""The order of training examples: a pure function of the seed and of the position in the run."""
 
 import functools
 import hashlib
 import itertools
 from typing import NamedTuple
 
+from rwkvtrain.data.examples import Conversations, Examples
 from rwkvtrain.data.mixture import Mixture
-from rwkvtrain.data.rows import Examples, Rows
 
 _ROUNDS = 6
 # Padding is about the lengths' range over twice the steps in a pool.
@@ -14,7 +14,7 @@ _STEPS_IN_A_POOL, _MAX_POOL = 128, 1 << 16
 
 
 class Draw(NamedTuple):
-    row: int
+    example: int
     pass_number: int
 
 
@@ -33,44 +33,46 @@ def permute(index: int, size: int, key: str) -> int:
 
 
 class Shuffled:
-    """A source's draw number p is row `permute(p % n)` of pass `p // n`."""
+    """A source's draw number p is example `permute(p % n)` of pass `p // n`."""
 
-    def __init__(self, rows: Rows, seed: int, longest_first: bool = False) -> None:
-        self.rows, self._seed, self._longest_first = rows, seed, longest_first
+    def __init__(self, examples: Examples, seed: int, longest_first: bool = False) -> None:
+        self.examples, self._seed, self._longest_first = examples, seed, longest_first
 
     def locate(self, position: int) -> Draw:
-        if not isinstance(self.rows, Mixture):
-            return self._draw(self.rows, position, f"{self._seed}")
-        source, number = self.rows.draw(position)
-        index, pass_number = self._draw(self.rows.sources[source], number, f"{self._seed}+{source}")
-        return Draw(self.rows.starts[source] + index, pass_number)
+        if not isinstance(self.examples, Mixture):
+            return self._draw(self.examples, position, f"{self._seed}")
+        source, number = self.examples.draw(position)
+        index, pass_number = self._draw(
+            self.examples.sources[source], number, f"{self._seed}+{source}"
+        )
+        return Draw(self.examples.starts[source] + index, pass_number)
 
-    def _draw(self, rows: Rows, number: int, key: str) -> Draw:
-        pass_number, index_in_pass = divmod(number, len(rows))
-        shuffle = functools.partial(permute, size=len(rows), key=f"{key}/{pass_number}")
+    def _draw(self, examples: Examples, number: int, key: str) -> Draw:
+        pass_number, index_in_pass = divmod(number, len(examples))
+        shuffle = functools.partial(permute, size=len(examples), key=f"{key}/{pass_number}")
         index = shuffle(index_in_pass)
-        if self._longest_first and pass_number == 0 and isinstance(rows, Examples):
+        if self._longest_first and pass_number == 0 and isinstance(examples, Conversations):
             if index_in_pass == 0:
-                index = rows.longest
-            elif index == rows.longest:
+                index = examples.longest
+            elif index == examples.longest:
                 index = shuffle(0)
         return Draw(index, pass_number)
 
 
-def pool_size(step_rows: int) -> int:
-    return step_rows * max(1, min(_STEPS_IN_A_POOL, _MAX_POOL // step_rows))
+def pool_size(global_batch: int) -> int:
+    return global_batch * max(1, min(_STEPS_IN_A_POOL, _MAX_POOL // global_batch))
 
 
 class GroupedByLength:
-    """The shuffled order, rearranged within pools so that each step has rows of like length.
+    """The shuffled order, rearranged within pools so that each step has examples of like length.
 
     A pool is sorted and cut into steps, which are then shuffled. It never reaches across the end
     of a pass, and only the pool in use is kept.
     """
 
-    def __init__(self, rows: Rows, seed: int, step_rows: int) -> None:
-        self.rows, self._seed, self._step_rows = rows, seed, step_rows
-        self._shuffled = Shuffled(rows, seed, longest_first=True)
+    def __init__(self, examples: Examples, seed: int, global_batch: int) -> None:
+        self.examples, self._seed, self._global_batch = examples, seed, global_batch
+        self._shuffled = Shuffled(examples, seed, longest_first=True)
         self._arranged = functools.lru_cache(maxsize=2)(self._arrange)
 
     def locate(self, position: int) -> Draw:
@@ -79,19 +81,19 @@ class GroupedByLength:
 
     def _pool_of(self, position: int) -> range:
         """Within a pass, borders lie between steps. The last pool takes up what is left over."""
-        step, size = self._step_rows, pool_size(self._step_rows)
-        pass_start = position - position % len(self.rows)
-        pass_stop, origin = pass_start + len(self.rows), pass_start - pass_start % step
+        step, size = self._global_batch, pool_size(self._global_batch)
+        pass_start = position - position % len(self.examples)
+        pass_stop, origin = pass_start + len(self.examples), pass_start - pass_start % step
         last = max(0, (pass_stop - origin) // size - 1)
         number = min(last, (position - origin) // size)
         stop = pass_stop if number == last else origin + (number + 1) * size
         return range(max(pass_start, origin + number * size), stop)
 
     def _arrange(self, pool: range) -> list[Draw]:
-        step = self._step_rows
+        step = self._global_batch
         draws = [self._shuffled.locate(position) for position in pool]
-        draws.sort(key=lambda draw: len(self.rows.row(*draw)[0]), reverse=True)
-        # The step that two passes share gets the shortest rows of both.
+        draws.sort(key=lambda draw: len(self.examples.example(*draw)[0]), reverse=True)
+        # The step that two passes share gets the shortest examples of both.
         opening = min(len(pool), -pool.start % step)
         whole = (len(pool) - opening) // step
         steps = [draws[number * step : (number + 1) * step] for number in range(whole)]

@@ -1,22 +1,22 @@
-"""A row as the model sees it, with the scored parts marked."""
+"""An example as the model sees it, with the scored parts marked."""
 
 import itertools
 
 import numpy as np
 
 from rwkvtrain.base import console
-from rwkvtrain.data.rows import IGNORE, PairRow, Row
+from rwkvtrain.data.examples import IGNORE, Example, PairExample
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
 LEGEND = f"{OPEN}the marked parts{CLOSE} are scored"
 
 
-def marked_text(row: Row, tokenizer: Tokenizer, longest_part: int | None = None) -> str:
-    if isinstance(row, PairRow):
-        chosen, rejected = (marked_text(side, tokenizer, longest_part) for side in row.sides)
+def marked_text(example: Example, tokenizer: Tokenizer, longest_part: int | None = None) -> str:
+    if isinstance(example, PairExample):
+        chosen, rejected = (marked_text(side, tokenizer, longest_part) for side in example.sides)
         return f"Chosen:\n{chosen}\nRejected:\n{rejected}"
-    inputs, labels = row
+    inputs, labels = example
     # Examples that end on an unscored token lose it here, as they do in training.
     tokens = [*inputs.tolist(), *labels[-1:][labels[-1:] != IGNORE].tolist()]
     scored = np.append(False, labels != IGNORE)[: len(tokens)]

@@ -52,7 +52,7 @@ class Subset:
 
     @classmethod
     def whole(cls, corpus: Corpus) -> "Subset":
-        size = corpus.pair.documents if corpus.metadata.chat else len(corpus.tokens)
+        size = corpus.indexed.documents if corpus.metadata.chat else len(corpus.tokens)
         return cls(corpus, (range(size),))
 
     @property
@@ -91,17 +91,19 @@ class Subset:
 
     @functools.cached_property
     def tokens(self) -> Tokens:
-        spans, pair = self.spans, self.corpus.pair
+        spans, indexed = self.spans, self.corpus.indexed
         if self.corpus.metadata.chat:
-            spans = tuple(range(pair.start(span.start), pair.start(span.stop)) for span in spans)
+            spans = tuple(
+                range(indexed.start(span.start), indexed.start(span.stop)) for span in spans
+            )
         if len(spans) == 1:
-            return pair.tokens[spans[0].start : spans[0].stop]
-        return JoinedTokens(pair.tokens, spans)
+            return indexed.tokens[spans[0].start : spans[0].stop]
+        return JoinedTokens(indexed.tokens, spans)
 
     @functools.cached_property
     def documents(self) -> np.ndarray:
         """A row (start, stop) for each of a text's documents, or for its part in this subset."""
-        starts, found = self.corpus.pair.document_starts(), []
+        starts, found = self.corpus.indexed.document_starts(), []
         for span in self.spans:
             inside = starts[slice(*np.searchsorted(starts, [span.start, span.stop]))]
             borders = np.unique(np.concatenate([[span.start], inside, [span.stop]]))
@@ -154,10 +156,12 @@ def _cut(corpus: Corpus, source: range, held: int) -> int:
     cut = max(source.start, source.stop - held)
     if corpus.metadata.chat:
         return cut
-    pair = corpus.pair
+    indexed = corpus.indexed
     # numpy.searchsorted would first copy the whole index, which is not aligned in its file.
-    after = bisect.bisect_left(pair.offsets, cut * pair.tokens.itemsize)
-    nearest = min(pair.start(max(0, after - 1)), pair.start(after), key=lambda at: abs(at - cut))
+    after = bisect.bisect_left(indexed.offsets, cut * indexed.tokens.itemsize)
+    nearest = min(
+        indexed.start(max(0, after - 1)), indexed.start(after), key=lambda at: abs(at - cut)
+    )
     return nearest if abs(nearest - cut) <= min(held, cut - source.start) // 4 else cut
 
 

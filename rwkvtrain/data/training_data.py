@@ -8,12 +8,20 @@ from pathlib import Path
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import DataConfig
-from rwkvtrain.data import cache, held_out, loading, rows
+from rwkvtrain.data import cache, held_out, loading
 from rwkvtrain.data.corpus import Corpus
+from rwkvtrain.data.examples import (
+    Conversations,
+    Example,
+    Examples,
+    Pairs,
+    pair_sets_in,
+    scoring_examples,
+    training_examples,
+)
 from rwkvtrain.data.loading import SPLITS
-from rwkvtrain.data.mixture import JoinedRows, Mixture
+from rwkvtrain.data.mixture import JoinedExamples, Mixture
 from rwkvtrain.data.readers import sources, versions
-from rwkvtrain.data.rows import Examples, Pairs, Row, Rows, pair_sets_in
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
@@ -22,24 +30,26 @@ Words = tuple[str, ...]
 
 @dataclass(frozen=True)
 class TrainingData:
-    rows: Rows
-    valid: Rows | None
-    test: Rows | None
+    examples: Examples
+    valid: Examples | None
+    test: Examples | None
     valid_subset: Subset | None  # a mixture has none
     test_subset: Subset | None
     fingerprints: dict[str, str]  # by flag
     # Only with --data_weights:
-    source_names: list[str]  # of the mixture in `rows`
-    valid_by_source: dict[str, Rows]
+    source_names: list[str]  # of the mixture in `examples`
+    valid_by_source: dict[str, Examples]
 
     @property
-    def first_chat(self) -> Row | None:
-        each = self.rows.sources if isinstance(self.rows, Mixture) else [self.rows]
-        return next((found.row(0) for found in each if isinstance(found, Examples)), None)
+    def first_chat(self) -> Example | None:
+        each = self.examples.sources if isinstance(self.examples, Mixture) else [self.examples]
+        return next((found.example(0) for found in each if isinstance(found, Conversations)), None)
 
     @property
     def pair_sets(self) -> list[Pairs]:
-        return [own for split in (self.valid, self.test, self.rows) for own in pair_sets_in(split)]
+        return [
+            own for split in (self.valid, self.test, self.examples) for own in pair_sets_in(split)
+        ]
 
 
 def corpora_in(config: DataConfig, flag: str) -> dict[str, Words]:
@@ -65,21 +75,21 @@ def load(
     config: DataConfig, tokenizer: Tokenizer, embedding_size: int | None = None
 ) -> TrainingData:
     chosen = _subsets(config, tokenizer)
-    found: dict[str, dict[str, Rows]] = {flag: {} for flag in SPLITS}
+    found: dict[str, dict[str, Examples]] = {flag: {} for flag in SPLITS}
     for flag, named in chosen.items():
         for name, subset in named.items():
             label = name or " ".join(getattr(config, flag)[:3]) or "--valid_fraction"
             loading.check_ids(subset.corpus, tokenizer, embedding_size, label)
             if flag == "data_file":
-                made = rows.training_rows(subset, config.ctx_len, label)
+                made = training_examples(subset, config.ctx_len, label)
             else:
-                made = rows.scoring_rows(subset, config.ctx_len, config.ctx_len, label)
+                made = scoring_examples(subset, config.ctx_len, config.ctx_len, label)
             found[flag][name] = made
             what = ", ".join(filter(None, (SPLITS[flag], name)))
             origin = "from the cache" if subset.corpus.cached else "tokenised now"
             console.say(f"Data ({what}): {loading.describe(subset, made)}; {origin}")
     plain = TrainingData(
-        rows=next(iter(found["data_file"].values())),
+        examples=next(iter(found["data_file"].values())),
         valid=found["valid_file"].get(""),
         test=found["test_file"].get(""),
         valid_subset=chosen["valid_file"].get(""),
@@ -96,8 +106,8 @@ def load(
     drawn = [name for name, weight in weights.items() if weight]
     return dataclasses.replace(
         plain,
-        rows=Mixture([found["data_file"][name] for name in drawn], [weights[n] for n in drawn]),
-        valid=JoinedRows(list(found["valid_file"].values())) or None,
+        examples=Mixture([found["data_file"][name] for name in drawn], [weights[n] for n in drawn]),
+        valid=JoinedExamples(list(found["valid_file"].values())) or None,
         source_names=drawn,
         valid_by_source=found["valid_file"],
     )

@@ -30,7 +30,7 @@ class StepResult:
     grad_norm: float
     compute_seconds: float  # of this process, by its device's clock
     launch_seconds: float | None  # how long the host took to queue that work on a GPU
-    stop_votes: list[str]  # the reasons to save or stop that any process has
+    votes: list[str]  # the reasons to save or stop that any process has
 
     @property
     def loss(self) -> float:
@@ -72,7 +72,7 @@ class Engine(ABC):
         # By the weights' names. Each is its own parameter until it is flattened.
         self.views = {
             name: ParameterView(weight, 0, weight.shape)
-            for name, weight in objective.model.trained().items()
+            for name, weight in objective.model.trainable_parameters().items()
         }
         self.shapes = {name: tuple(view.shape) for name, view in self.views.items()}
 
@@ -87,13 +87,16 @@ class Engine(ABC):
         return list(dict.fromkeys(view.parameter for view in self.views.values()))
 
     def train_step(
-        self, data: StepData, lr: float, stop_votes: Callable[[], Mapping[str, bool]] = dict
+        self, data: StepData, lr: float, poll_votes: Callable[[], Mapping[str, bool]] = dict
     ) -> StepResult:
-        """It syncs with the device once, at the end: the sums and the votes share an all-reduce."""
+        """One optimizer step. `poll_votes` says whether this process wants to save or stop.
+
+        The sums and the votes share one all-reduce, and one read from the device at the end.
+        """
         self.optimizer.set_lr(lr)
         self.set_training(True)
         sums, norm = self.device_step(data)
-        own_votes = stop_votes()
+        own_votes = poll_votes()
         votes = torch.tensor([*own_votes.values()], dtype=torch.float64)
         totals = torch.cat([sums, votes.to(self.device, non_blocking=True)])
         if self.world.size > 1:
@@ -108,7 +111,7 @@ class Engine(ABC):
             grad_norm=grad_norm,
             compute_seconds=elapsed.device,
             launch_seconds=elapsed.host if self.device.type == "cuda" else None,
-            stop_votes=[reason for reason in own_votes if totals_by_name[reason]],
+            votes=[reason for reason in own_votes if totals_by_name[reason]],
         )
 
     def device_step(self, data: StepData) -> tuple[Tensor, Tensor]:
@@ -121,8 +124,9 @@ class Engine(ABC):
         loss_scale = self.loss_scale()
         grad_output = loss_weight * loss_scale.scale if loss_scale else loss_weight
         sums: list[Tensor] = []
-        for batch in data.batches:  # packed rows may make more or fewer than --grad_accum
+        for batch in data.batches:  # packed examples may make more or fewer than --grad_accum
             accelerator.sync_gradients = is_last = len(sums) + 1 == len(data.batches)
+            # ZeRO-2 and 3 keep no whole gradient, so they reduce each micro-batch regardless.
             with nullcontext() if is_last else accelerator.no_sync(self._wrapped):
                 self._timer.start()
                 loss = self._forward(batch._replace(grad_output=grad_output))

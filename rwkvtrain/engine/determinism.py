@@ -39,7 +39,7 @@ def _fill_new_tensors(fill: bool) -> None:
 
 def _nondeterministic_op(engine: Engine, length: int) -> str | None:
     """torch raises an error at an op without a deterministic kernel. One short batch finds it."""
-    batch = engine.objective.example(1, length).to(engine.device)
+    batch = engine.objective.dummy_batch(1, length).to(engine.device)
     try:
         with torch.compiler.set_stance("force_eager"):
             if engine.zero_stage == 3:  # its weights exist only inside DeepSpeed's hooks

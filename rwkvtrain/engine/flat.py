@@ -1,7 +1,8 @@
 """Flat parameters, as in FSDP: DeepSpeed and DDP spend several launches on each parameter.
 
-During a run the layers own no trained weights. Each forward binds views of the flat parameters to
-them as plain attributes, and backward concatenates the views' gradients.
+During a run the layers own only their frozen weights. For the trainable ones, an eager forward
+binds views to them as plain attributes, and backward concatenates the views' gradients. Under
+autocast, the views are of a 16-bit copy of the flat parameter.
 """
 
 import re
@@ -44,7 +45,7 @@ class FlatOptions:
     device: torch.device
     dtype: torch.dtype
     max_numel: int
-    first_bucket_numel: int = 0  # if set, the limit for the one with the first blocks
+    first_bucket_numel: int = 0  # if set, the cap of the first, whose gradient is ready last
 
 
 class FlatParameter(nn.Module):

@@ -27,9 +27,9 @@ class _BackwardGraph:
 
 
 def capture(
-    module: nn.Module, examples: Sequence[Batch], pool: GraphPool, warm_up_all: bool = False
+    module: nn.Module, static_batches: Sequence[Batch], pool: GraphPool, warm_up_all: bool = False
 ) -> list["CapturedBatch"]:
-    """One for each example, whose every field is a tensor on the device. The largest comes first.
+    """Capture each batch's graphs. Pass the largest first, and every field on the device.
 
     The others reuse its memory and its gradients' buffers, so only one may be under way at a time.
     """
@@ -37,23 +37,26 @@ def capture(
     # A capture must end on the thread that began it, so backward may not use autograd's own.
     with pool.side_stream(), torch.autograd.set_multithreading_enabled(False):
         # The warm-up: on first use, kernels are compiled and cuBLAS allocates its workspace.
-        for example in examples if warm_up_all else examples[:1]:
+        for static_batch in static_batches if warm_up_all else static_batches[:1]:
             with without_hooks(module), syncs_forbidden():
-                module(example).total.backward(torch.as_tensor(example.grad_output))
+                module(static_batch).total.backward(torch.as_tensor(static_batch.grad_output))
         release_memory()
-        return [CapturedBatch(module, example, pool, grad_buffers) for example in examples]
+        return [
+            CapturedBatch(module, static_batch, pool, grad_buffers)
+            for static_batch in static_batches
+        ]
 
 
 class CapturedBatch:
     def __init__(
         self,
         module: nn.Module,
-        example: Batch,
+        static_batch: Batch,
         pool: GraphPool,
         grad_buffers: dict[nn.Parameter, Tensor],
     ) -> None:
-        self._static_batch = example
-        self._static_grad_loss = torch.as_tensor(example.grad_output).clone()
+        self._static_batch = static_batch
+        self._static_grad_loss = torch.as_tensor(static_batch.grad_output).clone()
         self._backward_graphs: list[_BackwardGraph] = []
         self._grad_buffers = grad_buffers
         self._capture(module, pool)

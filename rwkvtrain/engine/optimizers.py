@@ -130,7 +130,7 @@ def parameter_groups(model: Model, settings: Settings) -> Groups:
         scales |= family.lr_scales_from_scratch
     for_muon = model.trained_block_matrices() if settings.optimizer == "muon" else {}
     groups: dict[tuple[float, float, bool], dict[str, nn.Parameter]] = {}
-    for name, parameter in model.trained().items():
+    for name, parameter in model.trainable_parameters().items():
         kind = name.rpartition(".")[2]
         is_large_matrix = kind == "weight" and parameter.ndim == 2
         decay = settings.weight_decay if is_large_matrix else 0.0

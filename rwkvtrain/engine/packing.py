@@ -1,4 +1,4 @@
-"""Decide whether a run packs its rows, and check first that the model keeps them apart."""
+"""Decide whether a run packs its examples, and check first that the model keeps them apart."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,8 +9,8 @@ from torch import Tensor
 from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.examples import Example
 from rwkvtrain.data.packing import PackedShape
-from rwkvtrain.data.rows import Row
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.interface import Model
 
@@ -37,12 +37,16 @@ def why_check_fails(
     device: torch.device,
     infer: Infer = lambda function: function(),
 ) -> str | None:
-    """Compare packed rows with each row alone, and with the same rows after another first one."""
+    """Compare packed examples with each one alone, and with the same after another first one."""
     if not model.needs_packing_check:
         return None
 
-    def outputs(rows: Sequence[Row], packed: bool) -> Tensor:
-        batch = Batch.pack(rows, PackedShape.exactly(rows)) if packed else Batch.collate(rows)
+    def outputs(examples: Sequence[Example], packed: bool) -> Tensor:
+        batch = (
+            Batch.pack(examples, PackedShape.exactly(examples))
+            if packed
+            else Batch.collate(examples)
+        )
         tokens, packing = (batch := batch.to(device)).input_ids, batch.packing
         if model.has_linear_head:
             return infer(lambda: model.hidden(tokens, packing=packing)[0])[0].cpu().float()
@@ -50,10 +54,13 @@ def why_check_fails(
 
     lengths, random = model.packing_check_lengths(max_length), np.random.default_rng(0)
     all_tokens = [random.integers(model.spec.vocab_size, size=n) for n in (lengths[0], *lengths)]
-    other_first, *rows = [(tokens, tokens) for tokens in all_tokens]
-    alone = torch.cat([outputs([row], packed=False) for row in rows])
+    other_first, *examples = [(tokens, tokens) for tokens in all_tokens]
+    alone = torch.cat([outputs([example], packed=False) for example in examples])
     try:
-        together, after_other = outputs(rows, packed=True), outputs([other_first, *rows[1:]], True)
+        together, after_other = (
+            outputs(examples, packed=True),
+            outputs([other_first, *examples[1:]], True),
+        )
     except Exception as error:  # a model may do anything with the arguments
         if hardware.is_out_of_memory(error):
             raise

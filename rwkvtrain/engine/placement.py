@@ -42,7 +42,8 @@ def for_zero(
     """For stages 1 and 2. A gradient that fits ZeRO's bucket is reduced while backward goes on."""
     model, dtype = objective.model, hardware.DTYPES[settings.precision]
     max_numel = int(min(bucket, _bucket_size(model)))
-    # Nothing is left to overlap the exchange of the first blocks' gradient, so that is kept small.
+    # The first blocks' gradient comes last, with no backward left to hide its reduction. So their
+    # flat parameter is kept small.
     options = FlatOptions(device, dtype, max_numel, first_bucket_numel=max_numel // 4)
     flats, groups = flatten(model, parameter_groups(model, settings), options, dtype)
     model.cast(device, dtype)
@@ -50,7 +51,7 @@ def for_zero(
 
 
 def _bucket_size(model: Model) -> int:
-    sizes = [weight.numel() for weight in model.trained().values()]
+    sizes = [weight.numel() for weight in model.trainable_parameters().values()]
     return max(_SMALL_FLAT, automatic_bucket(sum(sizes), max(sizes)))
 
 

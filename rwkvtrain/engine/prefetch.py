@@ -37,8 +37,10 @@ class Prefetcher(ThreadPoolExecutor):
     def _collate(self, position: int) -> StepData:
         packer, counts = self.sampler.packer, self.sampler.count(position)
         batches = [
-            self._objective.collate(rows, packer.shape_for(rows) if packer else None, counts)
-            for rows in self.sampler.batches(position)
+            self._objective.collate(
+                examples, packer.shape_for(examples) if packer else None, counts
+            )
+            for examples in self.sampler.batches(position)
         ]
         if self._pins:
             batches = [batch.map(Tensor.pin_memory) for batch in batches]

@@ -20,7 +20,7 @@ from rwkvtrain.engine.offload import host_threads
 from rwkvtrain.engine.plain import PlainEngine
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.stalls import stalls_reported
-from rwkvtrain.engine.zero_config import EngineConfig, ModelSize
+from rwkvtrain.engine.zero_config import DeepSpeedConfig, ModelSize
 from rwkvtrain.models.objective import Objective
 
 _SETUP_SECONDS = 300.0  # at least, since processes build their optimizers at different speeds
@@ -33,7 +33,7 @@ _LOST_PEER = re.compile(f"{_GLOO_LOST_PEER}|{_NCCL_LOST_PEER}", re.IGNORECASE)
 def start_engine(
     objective: Objective,
     settings: Settings,
-    config: EngineConfig,
+    config: DeepSpeedConfig,
     world: World,
     device: torch.device,
 ) -> Iterator[Engine]:
@@ -67,7 +67,7 @@ def start_engine(
 def _build(
     objective: Objective,
     settings: Settings,
-    config: EngineConfig,
+    config: DeepSpeedConfig,
     world: World,
     device: torch.device,
 ) -> Engine:
@@ -130,11 +130,7 @@ def _leave() -> None:
 
 @contextmanager
 def _own_environment(device: torch.device, world: World, zero: bool) -> Iterator[None]:
-    """Hide the launcher's options from Accelerate: EngineConfig has already applied them."""
-    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
-        raise UserError(
-            "The launcher asks for FSDP, which is not supported. Use --deepspeed zero3."
-        )
+    """Hide the launcher's options from Accelerate: DeepSpeedConfig has already applied them."""
     ours = {"ACCELERATE_TORCH_DEVICE": "cpu"} if device.type == "cpu" else {}
     hidden = [name for name in os.environ if name.startswith("ACCELERATE_")]
     if world.size == 1 and not zero:

@@ -39,10 +39,10 @@ class TrainModule(nn.Module):
             return self.objective(batch) if isinstance(batch, Batch) else batch()
 
     def with_dropout_seeds(self, batch: Batch) -> Batch:
-        """A graph would freeze the seeds that forward draws on the host, so it reads them here."""
+        """Draw the seeds into the batch. Drawn inside forward, they would be baked into a graph."""
         return batch._replace(dropout_seeds=self.objective.model.draw_dropout_seeds())
 
-    def compute_weights(self) -> list[Tensor]:
+    def forward_weights(self) -> list[Tensor]:
         """The trained weights, in the very memory that forward reads."""
         alone = [weight.detach() for weight in self.objective.parameters() if weight.requires_grad]
         return alone + [view for flat in self._flats for view in flat.compute_views]
@@ -54,7 +54,7 @@ class TrainModule(nn.Module):
 
     @torch.no_grad()
     def release_autograd_graph(self) -> None:
-        """The layers still hold the last forward's views, and through them its gradient hooks."""
+        """Bind the views anew, to drop the last forward's autograd graph and its hooks."""
         for flat in self._flats:
             flat.bind_views()
 

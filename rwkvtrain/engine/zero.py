@@ -103,15 +103,16 @@ class ZeroEngine(Engine):
         zero, reduce_to_owner = self._zero, self._zero.allreduce_and_copy
 
         def send_if_large(_: Tensor) -> None:
-            # DeepSpeed would wait until the next gradient does not fit, which is a whole stage.
+            # DeepSpeed reduces a bucket only when the next gradient overflows it. Here that would
+            # be a whole flat parameter later.
             for dtype, bucket in zero.ipg_buckets.items():
                 if bucket.elements >= zero.reduce_bucket_size / 2:
                     zero.reduce_ipg_grads(comm_dtype=dtype)
                     bucket.index = 1 - bucket.index
 
         def without_sync(*arguments: Any, **options: Any) -> None:
-            # It waits for the whole device, for the sake of gradients outside the buckets. There
-            # are none, and it is called on the exchange's own stream already.
+            # With `overlap_comm`, `allreduce_and_copy` syncs the device, for gradients outside the
+            # buckets. We have none, and are on the reduction's stream already.
             with replaced(zero, "overlap_comm", False):
                 reduce_to_owner(*arguments, **options)
 

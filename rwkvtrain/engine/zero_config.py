@@ -48,14 +48,18 @@ class ModelSize:
 
 
 @dataclass(frozen=True)
-class EngineConfig:
-    """What the user gave besides flags. Without a JSON, `json` is empty."""
+class DeepSpeedConfig:
+    """The DeepSpeed JSON, with the launcher's options in it. Without any, `json` is empty."""
 
     name: str = ""
     json: Json = field(default_factory=dict)
 
     @classmethod
-    def read(cls, settings: Settings, on_cpu: bool) -> "EngineConfig":
+    def read(cls, settings: Settings, on_cpu: bool) -> "DeepSpeedConfig":
+        if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+            raise UserError(
+                "The launcher asks for FSDP, which is not supported. Use --deepspeed zero3."
+            )
         launched = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         theirs = _from_launcher("ACCELERATE_DEEPSPEED_CONFIG_FILE") if launched else None
         names = [name for name in (settings.deepspeed, theirs) if name]
@@ -100,15 +104,15 @@ class EngineConfig:
             value = flags.convert(name, [text], where)
             rivals = next((group for group in ALTERNATIVES if name in group), (name,))
             settings = settings.without(settings.inherited.intersection(rivals))
-            for rival in settings.given.intersection(rivals):
+            for rival in settings.pinned.intersection(rivals):
                 found = "auto" if _is_auto(settings, rival) else getattr(settings, rival)
                 if found != "auto" and (rival, found) != (name, value):
                     raise _conflict(
                         f"{where} is {text}", f"{origins.get(rival, f'--{rival}')} is {found}"
                     )
-            if name not in settings.given or _is_auto(settings, name):
+            if name not in settings.pinned or _is_auto(settings, name):
                 console.say(f"Taking --{name} {value} from {where}")
-                settings, origins[name] = settings.with_choices(**{name: value}), where
+                settings, origins[name] = settings.with_overrides(**{name: value}), where
         for precision, key, enabled in self._precision_switches():
             if enabled is False and settings.precision == precision:
                 raise _conflict(f"{key} in {self.label} is false", f"--precision is {precision}")
@@ -137,7 +141,7 @@ class EngineConfig:
         config |= {
             "train_micro_batch_size_per_gpu": settings.batch_size,
             "gradient_accumulation_steps": settings.grad_accum,
-            "train_batch_size": settings.rows_per_step(processes),
+            "train_batch_size": settings.examples_per_step(processes),
             "gradient_clipping": settings.grad_clip,
         }
         # torch's fused AdamW needs no build, unlike DeepSpeed's CPU optimizer.
@@ -205,13 +209,13 @@ class EngineConfig:
     def _apply_global_batch(self, settings: Settings, processes: int) -> Settings:
         if not (global_batch := settings.global_batch) or settings.batch_size == AUTO_BATCH:
             return settings
-        if "batch_size" not in settings.given:
+        if "batch_size" not in settings.pinned:
             size = max(1, global_batch // (processes * settings.grad_accum))
-            settings = settings.with_choices(batch_size=size)
-        if "grad_accum" not in settings.given:
+            settings = settings.with_overrides(batch_size=size)
+        if "grad_accum" not in settings.pinned:
             grad_accum = max(1, global_batch // (processes * settings.batch_size))
-            settings = settings.with_choices(grad_accum=grad_accum)
-        if (made := settings.rows_per_step(processes)) == global_batch:
+            settings = settings.with_overrides(grad_accum=grad_accum)
+        if (made := settings.examples_per_step(processes)) == global_batch:
             return settings
         ours = f"--batch_size {settings.batch_size} x --grad_accum {settings.grad_accum}"
         ours += f" x {console.count(processes, 'process', 'processes')} makes {made}"

@@ -127,7 +127,7 @@ def _last_turn(model: Model, subset: Subset, index: int, settings: Settings) -> 
     """From the very tokens that training sees, uncut. Of a pair, the chosen answer."""
     corpus, position = subset.corpus, subset.position(index)
     assert corpus.mask is not None
-    start, stop = corpus.pair.start(position), corpus.pair.start(position + 1)
+    start, stop = corpus.indexed.start(position), corpus.indexed.start(position + 1)
     if corpus.pair_index is not None:
         stop = start + int(corpus.pair_index[position, 0])
     tokens, scored = corpus.tokens[start:stop].tolist(), np.array(corpus.mask[start:stop])
@@ -135,6 +135,6 @@ def _last_turn(model: Model, subset: Subset, index: int, settings: Settings) -> 
     end = int(np.flatnonzero(scored)[-1]) + 1
     begin = int(np.flatnonzero(~scored[:end])[-1]) + 1
     request = answer_request(model, tokens[:begin], settings)
-    if "max_new_tokens" not in settings.given:  # room for any spelling of the answer and its end
+    if "max_new_tokens" not in settings.pinned:  # room for any spelling of the answer and its end
         request = replace(request, max_new_tokens=2 * (end - begin) + 16)
     return request, "".join(request.text(tokens[begin:end]))

@@ -9,7 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from rwkvtrain.data.rows import IGNORE
+from rwkvtrain.data.examples import IGNORE
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.stack import Block

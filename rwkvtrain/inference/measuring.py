@@ -41,7 +41,7 @@ def evaluate(settings: Settings, flag: str | None) -> dict[str, Any]:
                 stored,
                 settings,
                 device,
-                lambda: text.rows if text else opening.english_rows(tokenizer),
+                lambda: text.examples if text else opening.english_examples(tokenizer),
             )
             model.tokenizer = tokenizer
             protocol: dict[str, Any] = {

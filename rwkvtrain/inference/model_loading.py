@@ -13,8 +13,8 @@ from rwkvtrain.config import flags
 from rwkvtrain.config.sections import DATA_VERSION
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading
+from rwkvtrain.data.examples import Examples, scoring_examples
 from rwkvtrain.data.readers import versions
-from rwkvtrain.data.rows import Rows, scoring_rows
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.inference.text_generator import TextGenerator, with_generation
@@ -76,11 +76,11 @@ def load_for_sampling(settings: Settings) -> Model:
     settings, device, stored = for_inference(settings)
     tokenizer = tokenizer_of(stored, settings)
 
-    def probe_text() -> Rows:
+    def probe_text() -> Examples:
         if not settings.data_file:
-            return opening.english_rows(tokenizer)
+            return opening.english_examples(tokenizer)
         subset = Subset.whole(loading.load(settings.data, "data_file", tokenizer))
-        return scoring_rows(subset, probe.LENGTH, probe.LENGTH, "--data_file")
+        return scoring_examples(subset, probe.LENGTH, probe.LENGTH, "--data_file")
 
     start_kernels(settings, device, stored.spec)
     model = open_stored(stored, settings, device, probe_text)
@@ -88,13 +88,13 @@ def load_for_sampling(settings: Settings) -> Model:
     return model.cast(device, hardware.DTYPES[settings.precision]).eval()
 
 
-def builtin_probe(stored: StoredModel, settings: Settings) -> Callable[[], Rows | None]:
-    def english() -> Rows | None:
+def builtin_probe(stored: StoredModel, settings: Settings) -> Callable[[], Examples | None]:
+    def english() -> Examples | None:
         allowed = [spec for spec in stored.spec.variants() if spec.agrees_with(settings.model)]
         known = settings.tokenizer or stored.tokenizer or stored.spec.vocab_size == 256
         if len(allowed) == 1 and not known:
             return None  # not worth a download, or an error, just to second-guess the caller
-        return opening.english_rows(tokenizer_of(stored, settings))
+        return opening.english_examples(tokenizer_of(stored, settings))
 
     return english
 
@@ -131,7 +131,7 @@ def for_inference(settings: Settings) -> tuple[Settings, torch.device, StoredMod
     settings = settings.with_defaults(ctx_len=stored.ctx_len or settings.ctx_len)
     check_ctx_len(stored.spec, settings)
     settings = _as_trained(stored, settings)
-    return settings.with_choices(precision=precision), device, stored
+    return settings.with_overrides(precision=precision), device, stored
 
 
 def _as_trained(stored: StoredModel, settings: Settings) -> Settings:
@@ -156,12 +156,12 @@ def open_stored(
     stored: StoredModel,
     settings: Settings,
     device: torch.device,
-    rows: Callable[[], Rows | None],
+    examples: Callable[[], Examples | None],
     keep_adapter: bool = False,
 ) -> Model:
     """See `opening.open_stored`."""
     model = opening.open_stored(
-        stored, settings.model, settings.runtime, device, rows, keep_adapter
+        stored, settings.model, settings.runtime, device, examples, keep_adapter
     )
     # Bound to the vocabulary alone, so that the model does not keep its files mapped.
     vocabulary = opening.vocabulary_of(stored)

@@ -1,4 +1,4 @@
-"""Score a model on a text. Each process takes a shard of the rows, without a process group."""
+"""Score a model on a text. Each process takes a shard of the examples, without a process group."""
 
 import dataclasses
 import math
@@ -11,9 +11,9 @@ from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import RunError, UserError
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading, training_data
-from rwkvtrain.data.mixture import JoinedRows
+from rwkvtrain.data.examples import Examples, differ_in_length, scoring_examples
+from rwkvtrain.data.mixture import JoinedExamples
 from rwkvtrain.data.packing import Packer
-from rwkvtrain.data.rows import Rows, differ_in_length, scoring_rows
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine import packing
@@ -32,7 +32,7 @@ from rwkvtrain.models.objective import NextTokenObjective
 class EvalText:
     tokenizer: Tokenizer
     subsets: list[Subset]  # one for each source of a mixture
-    rows: Rows
+    examples: Examples
     protocol: dict[str, Any]
 
 
@@ -61,8 +61,10 @@ def read_text(settings: Settings, flag: str, stored: StoredModel) -> EvalText:
         "isolate_documents": settings.isolate_documents,
         "window_start": "text" if all(x.corpus.window_start is None for x in chosen) else "bos",
     }
-    each = [_rows_of(subset, settings, name) for subset in chosen]
-    return EvalText(tokenizer, chosen, each[0] if len(each) == 1 else JoinedRows(each), protocol)
+    each = [_examples_of(subset, settings, name) for subset in chosen]
+    return EvalText(
+        tokenizer, chosen, each[0] if len(each) == 1 else JoinedExamples(each), protocol
+    )
 
 
 def _as_scored(subset: Subset, settings: Settings) -> Subset:
@@ -93,7 +95,7 @@ def _compare_with_training(fingerprint: str, settings: Settings, stored: StoredM
 def measure(
     model: Model, text: EvalText, settings: Settings, batch_size: int, rendezvous: Rendezvous
 ) -> dict[str, Any]:
-    score, spikes = _score(model, text.rows, settings, batch_size, rendezvous)
+    score, spikes = _score(model, text.examples, settings, batch_size, rendezvous)
     if not math.isfinite(score.loss):
         raise RunError("The loss is not finite: the model overflows. Try --precision fp32.")
     result = scoring.figures(score, text.subsets, text.tokenizer)
@@ -102,7 +104,7 @@ def measure(
     return result
 
 
-def _rows_of(subset: Subset, settings: Settings, name: str) -> Rows:
+def _examples_of(subset: Subset, settings: Settings, name: str) -> Examples:
     stride = settings.stride or settings.ctx_len
     is_one_stream = not (settings.isolate_documents or subset.corpus.metadata.chat)
     if settings.carry_state and (stride != settings.ctx_len or not is_one_stream):
@@ -110,35 +112,35 @@ def _rows_of(subset: Subset, settings: Settings, name: str) -> Rows:
             "--carry_state reads plain text straight through, so it takes no --stride, "
             "--isolate_documents or chat data."
         )
-    rows = scoring_rows(subset, settings.ctx_len, stride, name)
-    console.say(f"Data: {name}, {loading.describe(subset, rows)}")
-    return rows
+    examples = scoring_examples(subset, settings.ctx_len, stride, name)
+    console.say(f"Data: {name}, {loading.describe(subset, examples)}")
+    return examples
 
 
-def packer_for(model: Model, rows: Rows, settings: Settings, size: int) -> Packer | None:
-    if not differ_in_length(rows):
+def packer_for(model: Model, examples: Examples, settings: Settings, size: int) -> Packer | None:
+    if not differ_in_length(examples):
         return None
     device = next(model.parameters()).device
     why_not = packing.why_packing_unsupported(settings, model.why_packing_unsupported())
-    why_not = why_not or packing.why_check_fails(model, settings, rows.max_length, device)
+    why_not = why_not or packing.why_check_fails(model, settings, examples.max_length, device)
     packing.refuse_if_required(settings, why_not)
     return (
         None
         if why_not
-        else Packer(size * settings.sequences_per_row * rows.max_length, max_rows=size)
+        else Packer(size * settings.sequences_per_example * examples.max_length, max_examples=size)
     )
 
 
 @torch.no_grad()
 def _score(
-    model: Model, rows: Rows, settings: Settings, size: int, rendezvous: Rendezvous
+    model: Model, examples: Examples, settings: Settings, size: int, rendezvous: Rendezvous
 ) -> tuple[Score, list[float]]:
     """Over all processes; with each layer of neurons' spikes."""
     world, device = rendezvous.world, next(model.parameters()).device
     if settings.carry_state:
         world, size = World(), 1  # each window needs the one before, so rank 0 takes them all
     objective = NextTokenObjective(model).eval()
-    packer = packer_for(model, rows, settings, size)
+    packer = packer_for(model, examples, settings, size)
     counter, state, local = SpikeCounter(model), None, Score(0.0, 0)
 
     def eval_step(batch: Batch) -> torch.Tensor:
@@ -149,9 +151,9 @@ def _score(
         return loss.sums
 
     if world.rank == rendezvous.world.rank:
-        with counter, console.progress("Scoring", len(rows)) as advance:
+        with counter, console.progress("Scoring", len(examples)) as advance:
             local = scoring.score_shard(
-                rows, objective, eval_step, size, world, packer, advance=advance
+                examples, objective, eval_step, size, world, packer, advance=advance
             )
     by_rank = rendezvous.all_gather("score", [*local.numbers, *counter.numbers()])
     nll_sum, tokens, *spikes = map(math.fsum, zip(*by_rank, strict=True))

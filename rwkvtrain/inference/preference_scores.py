@@ -15,12 +15,12 @@ from rwkvtrain.config.objectives import with_objective_defaults
 from rwkvtrain.config.sections import DENSE, NF4
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading
-from rwkvtrain.data.rows import Row, pair_sets_in
+from rwkvtrain.data.examples import Example, pair_sets_in
 from rwkvtrain.data.tokenization import added_tokens
 from rwkvtrain.engine.rendezvous import Rendezvous
 from rwkvtrain.inference import model_loading, perplexity, reference_logps, scoring
 from rwkvtrain.inference.perplexity import EvalText
-from rwkvtrain.models import new_rows, quantization
+from rwkvtrain.models import new_embeddings, quantization
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.weights import StoredModel
@@ -35,8 +35,8 @@ def as_trained(settings: Settings, stored: StoredModel) -> Settings:
     run = stored.provenance.settings if stored.provenance else {}
     if run.get("objective") == settings.objective:
         own = {name: run[name] for name in _OWN_SETTINGS if name in run}
-        settings = settings.with_choices(
-            **{k: x for k, x in own.items() if k not in settings.given}
+        settings = settings.with_overrides(
+            **{k: x for k, x in own.items() if k not in settings.pinned}
         )
     return with_objective_defaults(settings)
 
@@ -72,11 +72,11 @@ def score_reference(
         loading.check_ids(subset.corpus, text.tokenizer, model.spec.vocab_size, "The data")
     size = batching.agreed_for_scoring(model, settings, device, rendezvous, "reference batch")
     model.cast(device, hardware.DTYPES[settings.precision]).eval()
-    objective, sets = Dpo(model, settings.objective_config), pair_sets_in(text.rows)
-    packer, topics = perplexity.packer_for(model, text.rows, settings, size), itertools.count()
+    objective, sets = Dpo(model, settings.objective_config), pair_sets_in(text.examples)
+    packer, topics = perplexity.packer_for(model, text.examples, settings, size), itertools.count()
 
-    def logps_of(rows: list[Row]) -> Tensor:
-        batch = objective.collate(rows, packer.shape_for(rows) if packer else None)
+    def logps_of(examples: list[Example]) -> Tensor:
+        batch = objective.collate(examples, packer.shape_for(examples) if packer else None)
         return objective.sequence_logps(batch.to(device))[0]
 
     def all_reduce_sum(*numbers: float) -> list[float]:
@@ -96,13 +96,13 @@ def _opened_as_for_training(
 ) -> Model:
     """A run merges its base's adapters, adds its new tokens, and only then quantises."""
     run, tokenizer = stored.provenance or Provenance(), ref_model.tokenizer
-    dense = settings.with_choices(quant=DENSE)
+    dense = settings.with_overrides(quant=DENSE)
     model = model_loading.open_stored(
-        ref_model, dense, device, lambda: text.rows, keep_adapter=run.from_adapter
+        ref_model, dense, device, lambda: text.examples, keep_adapter=run.from_adapter
     )
     if tokenizer and tokenizer.fingerprint != text.tokenizer.fingerprint:
         if name := run.settings.get("add_tokens"):
-            new_rows.add(model, added_tokens.extend(tokenizer, name).pieces)
+            new_embeddings.add(model, added_tokens.extend(tokenizer, name).old_ids_by_new_id)
         else:
             console.warn(f"The reference, {ref_model.name}, was trained with another tokenizer.")
     if (settings.quant or (stored.adapter and stored.adapter.quant)) == NF4:
@@ -118,10 +118,10 @@ def measure(
         objective_for(model, settings.objective_config),
         next(model.parameters()).device,
     )
-    packer = perplexity.packer_for(model, text.rows, settings, size)
-    with console.progress("Scoring", len(text.rows)) as advance:
+    packer = perplexity.packer_for(model, text.examples, settings, size)
+    with console.progress("Scoring", len(text.examples)) as advance:
         local = scoring.score_shard(
-            text.rows,
+            text.examples,
             objective,
             lambda batch: objective(batch.to(device)).sums,
             size,

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import RunError
+from rwkvtrain.data.examples import Example, PairExample, Pairs
 from rwkvtrain.data.packing import Packer
-from rwkvtrain.data.rows import PairRow, Pairs, Row
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.inference import scoring
 
@@ -34,7 +34,7 @@ def attach(sets: Sequence[Pairs], known: Tables) -> Tables:
 
 def fill(
     sets: Sequence[Pairs],
-    logps_of: Callable[[list[Row]], Tensor],
+    logps_of: Callable[[list[Example]], Tensor],
     all_reduce_sum: Callable[..., list[float]],
     batch_size: int,
     world: World,
@@ -54,9 +54,13 @@ def fill(
                 if not all_reduce_sum(np.isnan(table).any())[0]:
                     continue
                 found = np.zeros_like(table)
-                for rows in scoring.own_batches(pairs, indices, batch_size, world, packer):
-                    places = [row.number - indices[0] for row in rows if isinstance(row, PairRow)]
-                    found[places] = logps_of(rows)[: len(rows)].cpu().numpy()
+                for examples in scoring.own_batches(pairs, indices, batch_size, world, packer):
+                    places = [
+                        example.number - indices[0]
+                        for example in examples
+                        if isinstance(example, PairExample)
+                    ]
+                    found[places] = logps_of(examples)[: len(examples)].cpu().numpy()
                 found = np.reshape(all_reduce_sum(*found.ravel().tolist()), found.shape)
                 if not np.isfinite(found).all():
                     raise RunError("The reference model overflows. Try --precision bf16 or fp32.")

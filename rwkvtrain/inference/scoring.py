@@ -1,4 +1,4 @@
-"""The loss over a set of rows, sharded over any number of processes."""
+"""The loss over a set of examples, sharded over any number of processes."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rwkvtrain.base import console
 from rwkvtrain.data import loading
+from rwkvtrain.data.examples import Example, ExampleCounts, Examples, pair_sets_in
 from rwkvtrain.data.packing import Packer
-from rwkvtrain.data.rows import Row, RowCounts, Rows, pair_sets_in
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.rendezvous import World
@@ -71,48 +71,50 @@ def total(scores: Sequence[Score]) -> Score:
 
 
 def score_shard(
-    rows: Rows,
+    examples: Examples,
     objective: Objective,
     eval_step: Callable[[Batch], Tensor],
     batch_size: int,
     world: World,
     packer: Packer | None = None,
-    max_rows: int | None = None,
+    max_examples: int | None = None,
     advance: Callable[[int], object] = console.ignore,
 ) -> Score:
-    """This rank's rows. Every rank makes the same number of calls, which ZeRO-3 needs."""
-    each_chunk = functools.partial(chunks, len(rows), batch_size, world, packer, max_rows)
+    """This rank's examples. Every rank makes the same number of calls, which ZeRO-3 needs."""
+    each_chunk = functools.partial(chunks, len(examples), batch_size, world, packer, max_examples)
     whole = None  # the chosen answers' loss is a mean over all of their tokens
-    if pair_sets_in(rows):
-        whole = RowCounts.of(rows.row(index) for indices in each_chunk() for index in indices)
+    if pair_sets_in(examples):
+        whole = ExampleCounts.of(
+            examples.example(index) for indices in each_chunk() for index in indices
+        )
     sums, denominator = np.zeros(len(objective.sum_names)), 0
     for indices in each_chunk():
-        for own in own_batches(rows, indices, batch_size, world, packer):
+        for own in own_batches(examples, indices, batch_size, world, packer):
             batch = objective.collate(own, packer.shape_for(own) if packer else None, whole)
             sums += eval_step(batch).tolist()
-            denominator += objective.denominator(RowCounts.of(own))
+            denominator += objective.denominator(ExampleCounts.of(own))
         advance(len(indices))
     named = dict(zip(objective.sum_names, sums.tolist(), strict=True))
     return Score(named.pop("loss"), denominator, named)
 
 
 def chunks(
-    size: int, batch_size: int, world: World, packer: Packer | None, max_rows: int | None = None
+    size: int, batch_size: int, world: World, packer: Packer | None, max_examples: int | None = None
 ) -> Iterator[list[int]]:
-    """The indices of `max_rows` evenly spaced rows, as many at a time as are dealt to the ranks."""
-    count = min(size, max_rows or size)
+    """Up to `max_examples` evenly spaced indices, as many at a time as the ranks share."""
+    count = min(size, max_examples or size)
     at_once = batch_size * world.size * (_BATCHES_DEALT_AT_ONCE if packer else 1)
     for start in range(0, count, at_once):
         yield [index * size // count for index in range(count)[start : start + at_once]]
 
 
 def own_batches(
-    rows: Rows, indices: list[int], batch_size: int, world: World, packer: Packer | None
-) -> list[list[Row]]:
+    examples: Examples, indices: list[int], batch_size: int, world: World, packer: Packer | None
+) -> list[list[Example]]:
     """This rank's part of a chunk. Its last batch may be empty."""
     if packer:
-        return packer.batches_of([rows.row(x) for x in indices], world.rank, world.size)
-    return [[rows.row(x) for x in indices[world.rank * batch_size :][:batch_size]]]
+        return packer.batches_of([examples.example(x) for x in indices], world.rank, world.size)
+    return [[examples.example(x) for x in indices[world.rank * batch_size :][:batch_size]]]
 
 
 def figures(score: Score, subsets: Sequence[Subset], tokenizer: Tokenizer) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import AdapterConfig
-from rwkvtrain.models import hub_kernels, new_rows
+from rwkvtrain.models import hub_kernels, new_embeddings
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import keys
@@ -60,14 +60,14 @@ def attach(model: Model, adapter: Adapter, seed: int = 0, stored: Collection[str
             if isinstance(mixer, MultiHeadTimeMix):
                 mixer.add_initial_state().requires_grad_()
     if adapter.new_ids:
-        new_rows.make_trainable(model, adapter.new_ids)
-    for parameter in model.trained().values():
+        new_embeddings.make_trainable(model, adapter.new_ids)
+    for parameter in model.trainable_parameters().values():
         parameter.data = parameter.data.float()
     model.adapter = adapter
 
 
 def load(name: str, model: Model, weights: dict[str, Tensor]) -> None:
-    trained: dict[str, Any] = model.trained()
+    trained: dict[str, Any] = model.trainable_parameters()
     for key, value in keys.matching(name, weights, trained).items():
         trained[key].data = value.to(torch.float32, copy=True)
 
@@ -82,7 +82,7 @@ def merge(model: Model) -> None:
                 lora.base_layer.weight.data = lora.base_layer.weight.to(torch.float32, copy=True)
                 lora.merge()
                 setattr(parent, name, lora.base_layer)
-    new_rows.merge(model)
+    new_embeddings.merge(model)
     vars(model.network).pop("peft_config", None)
     model.requires_grad_(True)
     model.adapter = None

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rwkvtrain.data.examples import IGNORE, Example
 from rwkvtrain.data.packing import PackedShape
-from rwkvtrain.data.rows import IGNORE, Row
 from rwkvtrain.ops.backend import Packing
 from rwkvtrain.ops.reference import GradOutput
 
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     labels: Tensor  # the token that follows each input, or IGNORE where none is scored
     grad_output: GradOutput = 1.0  # what backward will multiply the loss by; see `loss.py`
     dropout_seeds: Tensor | None = None  # without them, forward draws its own
-    # Only in a packed batch, which has one row. See `Packing` for the first three.
+    # Only in a packed batch, shaped (1, tokens). See `Packing` for the first three.
     cu_seqlens: Tensor | None = None
     position_ids: Tensor | None = None
     max_seqlen: int = 0
@@ -37,22 +37,22 @@ class Batch(NamedTuple):
     pairs_per_chosen_token: Tensor | None = None  # over the whole step
 
     @classmethod
-    def collate(cls, rows: Sequence[Row]) -> "Batch":
-        """Pad rows on the right to the longest. Without rows, make one that scores nothing."""
-        shape = max(1, len(rows)), max((len(inputs) for inputs, _ in rows), default=1)
+    def collate(cls, examples: Sequence[Example]) -> "Batch":
+        """Pad on the right to the longest. Without examples, make one that scores nothing."""
+        shape = max(1, len(examples)), max((len(inputs) for inputs, _ in examples), default=1)
         input_ids, labels = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
-        for index, (row_inputs, row_labels) in enumerate(rows):
-            input_ids[index, : len(row_inputs)] = row_inputs
-            labels[index, : len(row_labels)] = row_labels
+        for index, (own_inputs, own_labels) in enumerate(examples):
+            input_ids[index, : len(own_inputs)] = own_inputs
+            labels[index, : len(own_labels)] = own_labels
         return cls(torch.from_numpy(input_ids), torch.from_numpy(labels))
 
     @classmethod
-    def pack(cls, rows: Sequence[Row], shape: PackedShape) -> "Batch":
-        """Lay rows end to end. The shape's spare tokens are sequences that score nothing.
+    def pack(cls, examples: Sequence[Example], shape: PackedShape) -> "Batch":
+        """Lay examples end to end. The shape's spare tokens are sequences that score nothing.
 
         So every token gets finite values, which the weights' gradients need.
         """
-        lengths = [len(inputs) for inputs, _ in rows]
+        lengths = [len(inputs) for inputs, _ in examples]
         used = sum(lengths)
         spare_starts = range(used, shape.tokens, shape.max_seqlen)
         starts = [*np.cumsum([0, *lengths])[:-1], *spare_starts]
@@ -60,10 +60,10 @@ class Batch(NamedTuple):
         cu_seqlens[: len(starts)] = starts
         position_ids = np.arange(shape.tokens) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
         input_ids, labels = np.zeros(shape.tokens, np.int64), np.full(shape.tokens, IGNORE)
-        for start, (row_inputs, row_labels) in zip(starts, rows, strict=False):
-            input_ids[start : start + len(row_inputs)] = row_inputs
-            labels[start : start + len(row_labels)] = row_labels
-        scored_first = np.argsort(labels == IGNORE, kind="stable")[: shape.scored_tokens]
+        for start, (own_inputs, own_labels) in zip(starts, examples, strict=False):
+            input_ids[start : start + len(own_inputs)] = own_inputs
+            labels[start : start + len(own_labels)] = own_labels
+        scored_first = np.argsort(labels == IGNORE, kind="stable")[: shape.lm_head_tokens]
         return cls(
             input_ids=torch.from_numpy(input_ids[None]),
             labels=torch.from_numpy(labels[None]),
@@ -75,7 +75,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def random(cls, batch_size: int, length: int, vocab_size: int, seed: int = 0) -> "Batch":
-        """An example of the largest shape, for trials and for a graph's static inputs."""
+        """Random tokens in the largest shape, for trials and for a graph's static inputs."""
         generator = torch.Generator().manual_seed(seed)
         shape = 2, batch_size, length
         return cls(*torch.randint(vocab_size, shape, generator=generator, device="cpu"))
@@ -101,11 +101,11 @@ class Batch(NamedTuple):
         """For each token, the number of its sequence."""
         if self.position_ids is not None:
             return (self.position_ids == 0).cumsum(1) - 1
-        rows = torch.arange(len(self.input_ids), device=self.input_ids.device)
-        return rows[:, None].expand_as(self.input_ids)
+        indices = torch.arange(len(self.input_ids), device=self.input_ids.device)
+        return indices[:, None].expand_as(self.input_ids)
 
     def select_scored(self, per_token: Tensor) -> Tensor:
-        """Of a tensor shaped (batch, time, ...), the tokens that the head takes, in a row."""
+        """Of a tensor shaped (batch, time, ...), the tokens that the LM head takes, flattened."""
         tokens = per_token.flatten(0, 1)
         if self.scored_indices is None:
             return tokens

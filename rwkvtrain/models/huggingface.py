@@ -286,7 +286,7 @@ class HuggingFaceModel(Model):
         self, module: Any, tokens: Tensor, dropout_seeds: Tensor | None, packing: Packing | None
     ) -> Any:
         if self._lora_dropouts:
-            backend = self.compute(self.embedding.weight).backend
+            backend = self.forward_context(self.embedding.weight).backend
             self._start_dropout(dropout_seeds, backend, tokens.device)
         with self.library_patches(), packed_attention.arguments_for(packing) as arguments:
             return module(input_ids=tokens, use_cache=False, **arguments)

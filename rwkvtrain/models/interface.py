@@ -14,7 +14,7 @@ from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import DATA_VERSION, RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
-from rwkvtrain.models.layers import Compute
+from rwkvtrain.models.layers import ForwardContext
 from rwkvtrain.models.linear import is_linear, is_low_rank
 from rwkvtrain.models.lora import SeededDropout
 from rwkvtrain.models.nf4 import Nf4Linear
@@ -112,7 +112,7 @@ class Model(nn.Module, ABC):
         return None
 
     def write_index(self, folder: Path, shards: dict[str, Any]) -> None:
-        """Likewise, if the weights are in several files."""
+        """Write the shards' index, if the weights are in several files."""
 
     @property
     def architecture(self) -> str:
@@ -189,7 +189,7 @@ class Model(nn.Module, ABC):
         """The module whose parameters have upstream's names."""
         return self
 
-    def trained(self) -> dict[str, nn.Parameter]:
+    def trainable_parameters(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.network.named_parameters() if p.requires_grad}
 
     def linear_layers(self) -> dict[str, Any]:
@@ -204,7 +204,7 @@ class Model(nn.Module, ABC):
         """The weights of the blocks' linear layers, and of their LoRA pairs."""
         return {
             name: weight
-            for name, weight in self.trained().items()
+            for name, weight in self.trainable_parameters().items()
             if any(map(str.isdecimal, name.split("."))) and self.is_matmul_weight(name)
         }
 
@@ -225,7 +225,7 @@ class Model(nn.Module, ABC):
         """The order in a flat parameter that lets `layers.stack_params` skip its copy."""
         return names
 
-    def compute(self, like: Tensor, packing: Packing | None = None) -> Compute:
+    def forward_context(self, like: Tensor, packing: Packing | None = None) -> ForwardContext:
         """For a forward on the device of `like`, and in its dtype unless autocast is on."""
         dtype = hardware.autocast_dtype(like)
         backend = self.backend or (
@@ -233,4 +233,4 @@ class Model(nn.Module, ABC):
         )
         recomputed_anyway = self.grad_cp or self.segment_len
         recompute_mixes = torch.is_grad_enabled() and not recomputed_anyway
-        return Compute(backend.packed(packing), dtype, recompute_mixes)
+        return ForwardContext(backend.packed(packing), dtype, recompute_mixes)

@@ -21,7 +21,7 @@ LARGE_MATRIX = 1 << 20  # elements; to make a smaller one orthogonal takes no ti
 
 
 @dataclass(frozen=True)
-class Compute:
+class ForwardContext:
     """How this forward runs."""
 
     backend: Backend
@@ -55,13 +55,13 @@ class TokenShiftNorm(nn.Module):
         mus: Sequence[Tensor],
         projections: Sequence[Callable[[Tensor], Tensor]],
         state: LayerState,
-        compute: Compute,
+        context: ForwardContext,
     ) -> tuple[Tensor, list[Tensor], Tensor]:
         """(x, each mix through its projection, the last token's x̃ as the next `shift`).
 
         The projections run in here, so that they need not save the mixes for backward.
         """
-        op, backend = catalogue.mix(len(mus), compute.dtype), compute.backend
+        op, backend = catalogue.mix(len(mus), context.dtype), context.backend
         params = stack_params(residual.x, self.weight, self.bias, *mus)
         shift = state.get("shift")
         (x, *mixes), new_shift = backend.mix(op, params, residual, shift)
@@ -69,7 +69,7 @@ class TokenShiftNorm(nn.Module):
         unsaved = recompute_in_backward(
             mixes, lambda: backend.run(op, params, x, state=shift)[0][1:]
         )
-        with unsaved if compute.recompute_mixes else nullcontext():
+        with unsaved if context.recompute_mixes else nullcontext():
             outputs = [project(mix) for project, mix in zip(projections, mixes, strict=True)]
         return x, outputs, new_shift
 
@@ -82,7 +82,7 @@ class HeadNorm(nn.Module):
         self.weight, self.bias = empty_parameter(width), nn.Parameter(torch.zeros(width))
 
     def forward(self, like: Tensor, bonus: Tensor) -> Tensor:
-        """That op's parameters. It is a module's call, so that ZeRO-3 gathers them."""
+        """Stack weight, bias and bonus for that op. As a `forward`, it has ZeRO-3 gather them."""
         return stack_params(like, self.weight, self.bias, bonus)
 
 
@@ -112,18 +112,23 @@ class MultiHeadTimeMix(nn.Module):
         return self.time_state
 
     def _wkv(
-        self, name: str, w0: Tensor, inputs: list[Tensor], state: LayerState, compute: Compute
+        self,
+        name: str,
+        w0: Tensor,
+        inputs: list[Tensor],
+        state: LayerState,
+        context: ForwardContext,
     ) -> tuple[Tensor, Tensor]:
         op, wkv_state = catalogue.head_op(name, self.head_size), state.get("wkv")
         if wkv_state is None and self.time_state is not None:
             # From upstream's layout to the kernels' (key, heads × value).
             initial = self.time_state.permute(2, 0, 1).flatten(1).to(w0.dtype, copy=True)
-            wkv_state = initial.expand(compute.backend.sequences_in(op, inputs[0])[0], -1, -1)
-        return compute.backend.run(op, w0, *inputs, state=wkv_state)
+            wkv_state = initial.expand(context.backend.sequences_in(op, inputs[0])[0], -1, -1)
+        return context.backend.run(op, w0, *inputs, state=wkv_state)
 
-    def _fused(self, name: str, compute: Compute, *inputs: Tensor) -> Any:
+    def _fused(self, name: str, context: ForwardContext, *inputs: Tensor) -> Any:
         """An op that works on each head of each token by itself."""
-        return compute.backend.run(catalogue.head_op(name, self.head_size), *inputs)[0]
+        return context.backend.run(catalogue.head_op(name, self.head_size), *inputs)[0]
 
     def init_weights(self, layer: int, spec: ModelSpec) -> None:
         for linear, gain in ((self.receptance, 1.0), (self.key, 0.1), (self.value, 1.0)):

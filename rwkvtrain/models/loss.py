@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from rwkvtrain.data.rows import IGNORE
+from rwkvtrain.data.examples import IGNORE
 from rwkvtrain.ops.backend import Backend
 from rwkvtrain.ops.reference import GradOutput, wants_gradient
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rwkvtrain.data.examples import IGNORE, Example, ExampleCounts
 from rwkvtrain.data.packing import PackedShape
-from rwkvtrain.data.rows import IGNORE, Row, RowCounts
 from rwkvtrain.models import loss
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.interface import Model
@@ -36,27 +36,30 @@ class Objective(nn.Module, ABC):
     def forward(self, batch: Batch) -> Loss: ...
 
     @abstractmethod
-    def denominator(self, counts: RowCounts) -> int:
-        """What turns the sums over these rows into means."""
+    def denominator(self, counts: ExampleCounts) -> int:
+        """What turns the sums over these examples into means."""
 
     def collate(
-        self, rows: Sequence[Row], shape: PackedShape | None = None, step: RowCounts | None = None
+        self,
+        examples: Sequence[Example],
+        shape: PackedShape | None = None,
+        step: ExampleCounts | None = None,
     ) -> Batch:
-        """Packed into the shape, or else padded. `step` counts all rows that share a mean."""
-        return Batch.pack(rows, shape) if shape else Batch.collate(rows)
+        """Packed into the shape, or else padded. `step` counts all examples that share a mean."""
+        return Batch.pack(examples, shape) if shape else Batch.collate(examples)
 
-    def example(self, batch_size: int, length: int, seed: int = 0) -> Batch:
+    def dummy_batch(self, batch_size: int, length: int, seed: int = 0) -> Batch:
         """Random tokens, with every field that `collate` gives."""
         return Batch.random(batch_size, length, self.model.spec.vocab_size, seed)
 
-    def packed_example(self, shape: PackedShape, seed: int = 0) -> Batch:
+    def dummy_packed_batch(self, shape: PackedShape, seed: int = 0) -> Batch:
         """Likewise. Where the sequences start, and what is scored, is random too."""
         random = np.random.default_rng(seed)
         input_ids, labels = random.integers(self.model.spec.vocab_size, size=(2, shape.tokens))
-        labels[random.permutation(shape.tokens)[shape.scored_tokens :]] = IGNORE
+        labels[random.permutation(shape.tokens)[shape.lm_head_tokens :]] = IGNORE
         borders = range(random.integers(shape.max_seqlen) + 1, shape.tokens, shape.max_seqlen)
-        rows = zip(np.split(input_ids, borders), np.split(labels, borders), strict=True)
-        return Batch.pack(list(rows), shape)
+        examples = zip(np.split(input_ids, borders), np.split(labels, borders), strict=True)
+        return Batch.pack(list(examples), shape)
 
     def over_segments(
         self, from_state: Callable[[Batch, Any], tuple[Result, Any]], batch: Batch
@@ -84,7 +87,7 @@ class NextTokenObjective(Objective):
         super().__init__(model)
         self.logit_penalty = logit_penalty
 
-    def denominator(self, counts: RowCounts) -> int:
+    def denominator(self, counts: ExampleCounts) -> int:
         return counts.scored_tokens
 
     def forward(self, batch: Batch) -> Loss:
@@ -101,7 +104,7 @@ class NextTokenObjective(Objective):
             total, nll_sum = loss.cross_entropy(logits, batch.labels, penalty)
             return Loss(total, nll_sum[None]), None
         hidden, state = model.hidden(batch.input_ids, state, batch.dropout_seeds, batch.packing)
-        backend = model.compute(hidden).backend
+        backend = model.forward_context(hidden).backend
         hidden, weight = loss.fold_bias(batch.select_scored(hidden), model.head)
         total, nll_sum = loss.linear_cross_entropy(
             backend, hidden, weight, batch.select_scored(batch.labels), penalty, batch.grad_output

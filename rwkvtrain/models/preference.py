@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rwkvtrain.config.sections import ObjectiveConfig
+from rwkvtrain.data.examples import IGNORE, Example, ExampleCounts, PairExample, sequences_of
 from rwkvtrain.data.packing import PackedShape
-from rwkvtrain.data.rows import IGNORE, PairRow, Row, RowCounts, sequences_of
 from rwkvtrain.models import loss
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.interface import Model
@@ -42,8 +42,8 @@ class PreferenceObjective(Objective):
     ) -> tuple[Tensor, Tensor]:
         """A loss for each pair, and a reward for each answer."""
 
-    def denominator(self, counts: RowCounts) -> int:
-        return counts.rows
+    def denominator(self, counts: ExampleCounts) -> int:
+        return counts.examples
 
     def forward(self, batch: Batch) -> Loss:
         assert batch.reference_logps is not None and batch.pairs_per_chosen_token is not None
@@ -67,7 +67,7 @@ class PreferenceObjective(Objective):
         model, labels = self.model, batch.select_scored(batch.labels)
         if model.has_linear_head:
             hidden, state = model.hidden(batch.input_ids, state, batch.dropout_seeds, batch.packing)
-            backend = model.compute(hidden).backend
+            backend = model.forward_context(hidden).backend
             hidden, weight = loss.fold_bias(batch.select_scored(hidden), model.head)
             nlls = loss.linear_token_nlls(backend, hidden, weight, labels)
         else:
@@ -82,21 +82,27 @@ class PreferenceObjective(Objective):
         return torch.stack([logps, is_own.sum(1).double()]), state
 
     def collate(
-        self, rows: Sequence[Row], shape: PackedShape | None = None, step: RowCounts | None = None
+        self,
+        examples: Sequence[Example],
+        shape: PackedShape | None = None,
+        step: ExampleCounts | None = None,
     ) -> Batch:
-        batch, step = super().collate(sequences_of(rows), shape), step or RowCounts.of(rows)
-        batch = _with_pair_fields(batch, step.rows / max(1, step.chosen_tokens))
+        batch, step = (
+            super().collate(sequences_of(examples), shape),
+            step or ExampleCounts.of(examples),
+        )
+        batch = _with_pair_fields(batch, step.examples / max(1, step.chosen_tokens))
         assert batch.reference_logps is not None
-        for index, row in enumerate(rows):
-            assert isinstance(row, PairRow)
-            batch.reference_logps[index] = torch.tensor(row.reference_logps)
+        for index, example in enumerate(examples):
+            assert isinstance(example, PairExample)
+            batch.reference_logps[index] = torch.tensor(example.reference_logps)
         return batch
 
-    def example(self, batch_size: int, length: int, seed: int = 0) -> Batch:
-        return _as_example(super().example(2 * batch_size, length, seed), seed)
+    def dummy_batch(self, batch_size: int, length: int, seed: int = 0) -> Batch:
+        return _with_dummy_fields(super().dummy_batch(2 * batch_size, length, seed), seed)
 
-    def packed_example(self, shape: PackedShape, seed: int = 0) -> Batch:
-        return _as_example(super().packed_example(shape, seed), seed)
+    def dummy_packed_batch(self, shape: PackedShape, seed: int = 0) -> Batch:
+        return _with_dummy_fields(super().dummy_packed_batch(shape, seed), seed)
 
 
 class Dpo(PreferenceObjective):
@@ -151,7 +157,7 @@ def _with_pair_fields(batch: Batch, pairs_per_chosen_token: float) -> Batch:
     )
 
 
-def _as_example(batch: Batch, seed: int) -> Batch:
+def _with_dummy_fields(batch: Batch, seed: int) -> Batch:
     """The reference finds the rejected answers so unlikely that DPO's gradient cannot vanish."""
     batch = _with_pair_fields(batch, 1 / (1 + seed))
     assert batch.reference_logps is not None

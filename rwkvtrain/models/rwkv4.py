@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rwkvtrain.models.family import BlockCost, Family
 from rwkvtrain.models.layers import (
-    Compute,
+    ForwardContext,
     LayerState,
     TokenShiftNorm,
     channel_ramp,
@@ -43,13 +43,13 @@ class TimeMix(nn.Module):
         self.output = nn.Linear(spec.n_att, spec.n_embd, bias=False)
 
     def forward(
-        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, context: ForwardContext
     ) -> tuple[Residual, LayerState]:
-        run = compute.backend.run
+        run = context.backend.run
         # k, v, r = W · (μ ⊙ xₜ + (1 − μ) ⊙ xₜ₋₁)
         mus = self.time_mix_k, self.time_mix_v, self.time_mix_r
         projections = self.key, self.value, self.receptance
-        x, (k, v, r), shift = norm(residual, mus, projections, state, compute)
+        x, (k, v, r), shift = norm(residual, mus, projections, state, context)
         # wkvₜ = (Σ_{i<t} exp((t−1−i)w + kᵢ) vᵢ + exp(u + kₜ) vₜ) / (the same sums without v)
         # rwkv = σ(r) ⊙ wkv
         w, u = -self.time_decay.to(x.dtype).exp(), self.time_first.to(x.dtype)
@@ -89,10 +89,10 @@ class ChannelMix(nn.Module):
         self.value = nn.Linear(spec.n_ffn, spec.n_embd, bias=False)
 
     def forward(
-        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, context: ForwardContext
     ) -> tuple[Residual, LayerState]:
-        run, projections = compute.backend.run, (self.key, self.receptance)
-        x, (k, r), shift = norm(residual, self._mus(), projections, state, compute)
+        run, projections = context.backend.run, (self.key, self.receptance)
+        x, (k, r), shift = norm(residual, self._mus(), projections, state, context)
         # x = x + σ(r) ⊙ (W_v · relu(k)²)
         kv = self.value(run(SQUARED_RELU, k)[0])
         if not self.spiking:

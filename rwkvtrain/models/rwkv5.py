@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from rwkvtrain.models import rwkv4
 from rwkvtrain.models.family import BlockCost, Family
 from rwkvtrain.models.layers import (
-    Compute,
+    ForwardContext,
     LayerState,
     MultiHeadTimeMix,
     TokenShiftNorm,
@@ -37,9 +37,11 @@ class _GatedTimeMix(MultiHeadTimeMix):
         self.time_faaaa = empty_parameter(spec.n_att // spec.head_size, spec.head_size)
         self.gate = nn.Linear(spec.n_embd, spec.n_att, bias=False)
 
-    def _output(self, x: Tensor, y: Tensor, rkvg: list[Tensor], compute: Compute) -> Residual:
+    def _output(
+        self, x: Tensor, y: Tensor, rkvg: list[Tensor], context: ForwardContext
+    ) -> Residual:
         """The WKV kernel gives y = r · S. This op adds the current token's term, with u."""
-        gated = self._fused("gated_group_norm6", compute, self.ln_x(x, self.time_faaaa), y, *rkvg)
+        gated = self._fused("gated_group_norm6", context, self.ln_x(x, self.time_faaaa), y, *rkvg)
         return Residual(x, self.output(gated))
 
     def _init_common(self, layer: int, spec: ModelSpec) -> tuple[Tensor, list[Tensor]]:
@@ -64,16 +66,16 @@ class TimeMix5(_GatedTimeMix):
         self.time_mix_r, self.time_mix_g = mix_parameter(spec), mix_parameter(spec)
 
     def forward(
-        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, context: ForwardContext
     ) -> tuple[Residual, LayerState]:
         # r, k, v, g = W · (μ ⊙ xₜ + (1 − μ) ⊙ xₜ₋₁)
         mus = self.time_mix_r, self.time_mix_k, self.time_mix_v, self.time_mix_g
         projections = self.receptance, self.key, self.value, self.gate
-        x, (r, k, v, g), shift = norm(residual, mus, projections, state, compute)
+        x, (r, k, v, g), shift = norm(residual, mus, projections, state, context)
         # w is learned, and the same at every token.
         w = stack_params(x, self.time_decay)
-        y, wkv_state = self._wkv("wkv5", w, [r, k, v], state, compute)
-        return self._output(x, y, [r, k, v, g], compute), {"shift": shift, "wkv": wkv_state}
+        y, wkv_state = self._wkv("wkv5", w, [r, k, v], state, context)
+        return self._output(x, y, [r, k, v, g], context), {"shift": shift, "wkv": wkv_state}
 
     def init_weights(self, layer: int, spec: ModelSpec) -> None:
         decay, mus = self._init_common(layer, spec)
@@ -97,7 +99,7 @@ class TimeMix6(_GatedTimeMix):
         self.time_decay_w2 = empty_parameter(decay_rank, spec.n_att)
 
     def forward(
-        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, context: ForwardContext
     ) -> tuple[Residual, LayerState]:
         # The token shift depends on the data (ddlerp). For □ in w, k, v, r and g:
         #   m□ = tanh(lerp(xₜ, xₜ₋₁, maa_x) A□) B□
@@ -106,19 +108,19 @@ class TimeMix6(_GatedTimeMix):
         maa_x, *maa = (getattr(self, f"time_maa_{letter}") for letter in "xwkvrg")
         mus = torch.ones_like(maa_x), torch.zeros_like(maa_x), 1 - maa_x
         projections = _identity, _identity, lambda mix: mix @ self.time_maa_w1
-        x, (current, previous, low_rank), shift = norm(residual, mus, projections, state, compute)
+        x, (current, previous, low_rank), shift = norm(residual, mus, projections, state, context)
         pairs = zip(low_rank.tanh().chunk(5, dim=-1), self.time_maa_w2, strict=True)
         m = [part @ weight for part, weight in pairs]
         xw, xk, xv, xr, xg = self._fused(
-            "ddlerp", compute, stack_params(x, *maa), current, previous, *m
+            "ddlerp", context, stack_params(x, *maa), current, previous, *m
         )
         r, k, v = self.receptance(xr), self.key(xk), self.value(xv)
         # wₜ = time_decay + tanh(x_w A) B, of which the kernel does the sum.
         w = (xw @ self.time_decay_w1).tanh() @ self.time_decay_w2
         w0 = stack_params(x, self.time_decay)
-        y, wkv_state = self._wkv("wkv6", w0, [r, k, v, w], state, compute)
+        y, wkv_state = self._wkv("wkv6", w0, [r, k, v, w], state, context)
         g = self.gate(xg)
-        return self._output(x, y, [r, k, v, g], compute), {"shift": shift, "wkv": wkv_state}
+        return self._output(x, y, [r, k, v, g], context), {"shift": shift, "wkv": wkv_state}
 
     def init_weights(self, layer: int, spec: ModelSpec) -> None:
         decay, mus = self._init_common(layer, spec)

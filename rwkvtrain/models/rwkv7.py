@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from rwkvtrain.models.family import BlockCost, Family, Shapes
 from rwkvtrain.models.layers import (
-    Compute,
+    ForwardContext,
     LayerState,
     MultiHeadTimeMix,
     TokenShiftNorm,
@@ -57,14 +57,14 @@ class TimeMix(MultiHeadTimeMix):
         self.r_k = empty_parameter(spec.n_att // spec.head_size, spec.head_size)
 
     def forward(
-        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, context: ForwardContext
     ) -> tuple[Residual, LayerState]:
         def value(xv: Tensor) -> Tensor:
             if (v_first := state.get(V_FIRST)) is None:
                 return self.value(xv)
             # v = lerp(v, v_first, σ(v0 + xv v1 v2))
             v_gate, v0 = xv @ self.v1 @ self.v2, stack_params(residual.x, self.v0)
-            return self._fused("value_residual", compute, v0, self.value(xv), v_first, v_gate)
+            return self._fused("value_residual", context, v0, self.value(xv), v_first, v_gate)
 
         # x□ = lerp(xₜ, xₜ₋₁, x_□): these weigh the previous token, so μ = 1 − x_□.
         mixes = self.x_r, self.x_k, self.x_v, self.x_w, self.x_a, self.x_g
@@ -77,15 +77,15 @@ class TimeMix(MultiHeadTimeMix):
             lambda xa: xa @ self.a1 @ self.a2,
             lambda xg: (xg @ self.g1).sigmoid() @ self.g2,
         )
-        x, (r, k, v, w, a, g), shift = norm(residual, mus, projections, state, compute)
+        x, (r, k, v, w, a, g), shift = norm(residual, mus, projections, state, context)
         # a = σ(a0 + a);  kk = normalize(k ⊙ k_k) in each head;  k = k ⊙ (1 + (a − 1) ⊙ k_a)
         key_params = stack_params(x, self.a0, self.k_k, self.k_a)
-        k, kk, kk_a = self._fused("k_update", compute, key_params, k, a)
+        k, kk, kk_a = self._fused("k_update", context, key_params, k, a)
         # decay = exp(−e^−0.5 σ(w0 + w)), and the recurrence above
         w0 = stack_params(x, self.w0)
-        y, wkv_state = self._wkv("wkv7", w0, [r, k, v, w, kk, kk_a], state, compute)
+        y, wkv_state = self._wkv("wkv7", w0, [r, k, v, w, kk, kk_a], state, context)
         # gated = g ⊙ (GroupNorm(y) + (Σ r ⊙ k ⊙ r_k) v)
-        gated = self._fused("gated_group_norm7", compute, self.ln_x(x, self.r_k), y, r, k, v, g)
+        gated = self._fused("gated_group_norm7", context, self.ln_x(x, self.r_k), y, r, k, v, g)
         v_first = {} if V_FIRST in state else {V_FIRST: v}
         return Residual(x, self.output(gated)), {"shift": shift, "wkv": wkv_state} | v_first
 
@@ -128,11 +128,11 @@ class ChannelMix(nn.Module):
         self.value = nn.Linear(spec.n_ffn, spec.n_embd, bias=False)
 
     def forward(
-        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, compute: Compute
+        self, residual: Residual, norm: TokenShiftNorm, state: LayerState, context: ForwardContext
     ) -> tuple[Residual, LayerState]:
         # x = x + W_v · relu(W_k · lerp(xₜ, xₜ₋₁, x_k))²
-        x, (k,), shift = norm(residual, [1 - self.x_k], [self.key], state, compute)
-        kv = self.value(compute.backend.run(SQUARED_RELU, k)[0])
+        x, (k,), shift = norm(residual, [1 - self.x_k], [self.key], state, context)
+        kv = self.value(context.backend.run(SQUARED_RELU, k)[0])
         return Residual(x, kv), {"shift": shift}
 
     def init_weights(self, layer: int, spec: ModelSpec) -> None:

@@ -18,7 +18,13 @@ from torch.utils.checkpoint import checkpoint
 
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.layers import Compute, LayerState, Norm, TokenShiftNorm, init_orthogonal
+from rwkvtrain.models.layers import (
+    ForwardContext,
+    LayerState,
+    Norm,
+    TokenShiftNorm,
+    init_orthogonal,
+)
 from rwkvtrain.models.rwkv7 import V_FIRST
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import reference
@@ -48,7 +54,7 @@ class Block(nn.Module):
         self,
         x: Tensor,
         states: list[LayerState],
-        compute: Compute,
+        context: ForwardContext,
         delta: Tensor | None = None,
         dropout: float = 0.0,
         seed: Tensor | None = None,
@@ -59,10 +65,10 @@ class Block(nn.Module):
         """
         residual = Residual(x, delta, dropout, seed)
         if self.ln0:
-            residual = Residual(self.ln0(compute.backend.add_residual(residual)))
+            residual = Residual(self.ln0(context.backend.add_residual(residual)))
         new_states = []
         for norm, mixer, state in zip((self.ln1, self.ln2), self.mixers, states, strict=True):
-            residual, new_state = mixer(residual, norm, state, compute)
+            residual, new_state = mixer(residual, norm, state, context)
             new_states.append(new_state)
         return residual.x, new_states, residual.delta
 
@@ -129,11 +135,11 @@ class LanguageModel(Model):
         packing: Packing | None = None,
     ) -> tuple[Tensor, ModelState]:
         x = self.emb(tokens)
-        compute = self.compute(x, packing)
+        context = self.forward_context(x, packing)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.spec.binary_embedding:
             x = reference.heaviside(x)
-        dropout_seeds = self._start_dropout(dropout_seeds, compute.backend, x.device)
+        dropout_seeds = self._start_dropout(dropout_seeds, context.backend, x.device)
         new_state: ModelState = []
         v_first: LayerState = {}  # RWKV-7's later layers get the first one's values
         delta, seed = None, None  # what the block before has left to be added and dropped out
@@ -142,18 +148,18 @@ class LanguageModel(Model):
             states = [att | v_first, ffn]
             if self.grad_cp and torch.is_grad_enabled():
                 # Added here, or the checkpoint would keep both x and delta.
-                x = compute.backend.add_residual(Residual(x, delta))
-                arguments = x, states, compute, None, self.dropout, seed
+                x = context.backend.add_residual(Residual(x, delta))
+                arguments = x, states, context, None, self.dropout, seed
                 # Dropout has its seeds, and takes nothing from torch's generator.
                 x, states, delta = checkpoint(
                     block, *arguments, use_reentrant=False, preserve_rng_state=False
                 )
             else:
-                x, states, delta = block(x, states, compute, delta, self.dropout, seed)
+                x, states, delta = block(x, states, context, delta, self.dropout, seed)
             if V_FIRST in states[0]:
                 v_first = {V_FIRST: states[0].pop(V_FIRST)}
             seed = dropout_seeds[layer] if dropout_seeds is not None and self.dropout else None
             if not packing:  # nothing follows a packed batch, and states may be large
                 new_state.append(states)
-        x = compute.backend.add_residual(Residual(x, delta, self.dropout, seed))
-        return self.ln_out(x).to(compute.dtype), new_state
+        x = context.backend.add_residual(Residual(x, delta, self.dropout, seed))
+        return self.ln_out(x).to(context.dtype), new_state

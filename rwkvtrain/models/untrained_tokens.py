@@ -19,12 +19,12 @@ _ROWS_AT_ONCE = 8192
 
 
 @torch.no_grad()
-def find(model: Model, tokenizer: Tokenizer, example: Iterable[int]) -> list[int]:
-    """The token that ends an answer, if it is untrained, and any others like it in `example`."""
+def find(model: Model, tokenizer: Tokenizer, chat_ids: Iterable[int]) -> list[int]:
+    """The token that ends an answer, if it is untrained, and any others like it in `chat_ids`."""
     ends, head = chat.turn_stops(tokenizer).tokens, getattr(model.head, "weight", None)
     if not (ends and isinstance(tokenizer, TemplatedTokenizer) and isinstance(head, Tensor)):
         return []
-    candidates = ends | ({*map(tokenizer.id_of, tokenizer.special_token_texts())} & {*example})
+    candidates = ends | ({*map(tokenizer.id_of, tokenizer.special_token_texts())} & {*chat_ids})
     found = _with_a_twin(head, sorted(token for token in candidates if token < len(head)))
     return found if ends & {*found} else []
 

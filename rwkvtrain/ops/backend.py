@@ -27,9 +27,9 @@ class Residual(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """Sequences that lie end to end in the one row of a batch. Some may be empty."""
+    """Sequences that lie end to end in a batch shaped (1, tokens). Some may be empty."""
 
-    cu_seqlens: Tensor  # where each starts, and then the row's length; in int32
+    cu_seqlens: Tensor  # where each starts, and then the total; in int32
     position_ids: Tensor  # shaped like the tokens, and from 0 in each sequence
     max_seqlen: int  # no sequence is longer
 
@@ -49,7 +49,7 @@ class Backend:
     def packed(self, packing: Packing | None) -> Self:
         """The same backend, whose ops with a state keep these sequences apart.
 
-        A state then has a row for each sequence. An empty one's new state is undefined.
+        There is then a state for each sequence. An empty one's new state is undefined.
         """
         if packing is None:
             return self
@@ -61,8 +61,8 @@ class Backend:
         return self  # a copy of a model uses the same kernels
 
     def sequences_in(self, op: Op, tensor: Tensor) -> tuple[int, int]:
-        """(their number, the most tokens in one). To an op without a state, any row is one."""
-        if self.packing and op.state_rows:
+        """(number of sequences, max length). An op without a state ignores any packing."""
+        if self.packing and op.state_dim:
             return self.packing.sequences, self.packing.max_seqlen
         return tensor.shape[0], tensor.shape[1]
 
@@ -71,7 +71,7 @@ class Backend:
 
     def run(self, op: Op, *inputs: Tensor, state: Tensor | None = None) -> tuple[Any, Any]:
         """(output, new state). An op without a state gives None for it."""
-        if not op.state_rows:
+        if not op.state_dim:
             return op.formula(*inputs), None
         state = self.empty_state(op, inputs[-1]) if state is None else state
         if self.packing:

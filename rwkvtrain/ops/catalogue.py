@@ -19,14 +19,14 @@ from rwkvtrain.ops import head_reference, reference
 class InputKind(Enum):
     PARAM_VECTOR = "(channels), in fp32"
     PARAM_STACK = "(num_params, channels), in fp32"
-    SEQUENCE = "(batch, time, channels), in the type of the matrix products"
-    RESIDUAL = "(batch, time, channels), in fp32"
+    ACTIVATION = "(batch, time, channels), in the type of the matrix products"
+    FP32_ACTIVATION = "(batch, time, channels), in fp32: the residual stream, or WKV's output"
 
 
 @dataclass(frozen=True)
 class Input:
     name: str
-    kind: InputKind = InputKind.SEQUENCE
+    kind: InputKind = InputKind.ACTIVATION
     typical: tuple[float, float] = (-2.0, 4.0)  # the range that checks and benchmarks draw from
 
 
@@ -38,7 +38,7 @@ class Op:
     outputs: int = 1
     output_type: torch.dtype | None = None  # where no input has it
     num_params: int = 0
-    state_rows: int = 0  # a state is shaped (batch, rows, channels)
+    state_dim: int = 0  # a state is shaped (batch, state_dim, channels)
     initial_state: tuple[float, ...] = ()  # each row's value at a sequence's start, if not zero
     by_head: bool = False  # it works on heads of `size` channels
     size: int = 0  # a compile-time constant: the head size, or the number of mixes
@@ -59,7 +59,7 @@ class Op:
     def empty_state(self, like: Tensor, sequences: int = 0) -> Tensor:
         batch, channels = sequences or len(like), like.shape[2]
         dtype = torch.promote_types(like.dtype, torch.float32)
-        state = like.new_zeros((batch, self.state_rows, channels), dtype=dtype)
+        state = like.new_zeros((batch, self.state_dim, channels), dtype=dtype)
         for row, value in enumerate(self.initial_state):
             if value:
                 state[:, row] = value
@@ -89,7 +89,7 @@ def _normalized_kk(op: Op, inputs: dict[str, Tensor]) -> None:
     inputs["kk_a"] = inputs["kk"] * inputs["kk_a"].sigmoid()
 
 
-_RESIDUAL = Input("residual", InputKind.RESIDUAL)
+_RESIDUAL = Input("residual", InputKind.FP32_ACTIVATION)
 WKV4 = Op(
     "wkv4",
     inputs=(
@@ -100,13 +100,13 @@ WKV4 = Op(
         Input("gate", typical=(-4, 4)),
     ),
     formula=reference.wkv4,
-    state_rows=3,
+    state_dim=3,
     initial_state=(0.0, 0.0, reference.NO_EXPONENT),
     constrain=_negative_decay,
 )
-LIF = Op("lif", (_RESIDUAL, Input("current")), reference.lif, state_rows=1)
+LIF = Op("lif", (_RESIDUAL, Input("current")), reference.lif, state_dim=1)
 GATED_LIF = Op(
-    "gated_lif", (_RESIDUAL, Input("value"), Input("gate")), reference.gated_lif, state_rows=1
+    "gated_lif", (_RESIDUAL, Input("value"), Input("gate")), reference.gated_lif, state_dim=1
 )
 GATED_ADD = Op("gated_add", (_RESIDUAL, Input("value"), Input("gate")), reference.gated_add)
 SQUARED_RELU = Op("squared_relu", (Input("x"),), reference.squared_relu)
@@ -130,12 +130,12 @@ def mix(count: int, dtype: torch.dtype) -> Op:
         formula=functools.partial(reference.mix, dtype=dtype),
         output_type=dtype,
         num_params=2 + count,
-        state_rows=1,
+        state_dim=1,
         size=count,
     )
 
 
-def _sequences(*names: str) -> tuple[Input, ...]:
+def _activations(*names: str) -> tuple[Input, ...]:
     return tuple(Input(name, typical=(-1.5, 1.5)) for name in names)
 
 
@@ -143,17 +143,17 @@ _W0 = Input("w0", InputKind.PARAM_STACK, typical=(-7, 2))
 _PARAMS = Input("params", InputKind.PARAM_STACK, typical=(-1, 1))
 _NORM_INPUTS = (
     _PARAMS,
-    Input("y", InputKind.RESIDUAL, (-1.5, 1.5)),
-    *_sequences("r", "k", "v", "gate"),
+    Input("y", InputKind.FP32_ACTIVATION, (-1.5, 1.5)),
+    *_activations("r", "k", "v", "gate"),
 )
-_DDLERP_OFFSETS = _sequences("m_w", "m_k", "m_v", "m_r", "m_g")
+_DDLERP_OFFSETS = _activations("m_w", "m_k", "m_v", "m_r", "m_g")
 # The ops of RWKV-5, 6 and 7, still without a head size. Recurrences give their output in fp32.
 _RECURRENCES = (
-    Op("wkv5", (_W0, *_sequences("r", "k", "v")), head_reference.wkv5, num_params=1),
-    Op("wkv6", (_W0, *_sequences("r", "k", "v", "w")), head_reference.wkv6, num_params=1),
+    Op("wkv5", (_W0, *_activations("r", "k", "v")), head_reference.wkv5, num_params=1),
+    Op("wkv6", (_W0, *_activations("r", "k", "v", "w")), head_reference.wkv6, num_params=1),
     Op(
         "wkv7",
-        inputs=(_W0, *_sequences("r", "k", "v", "w", "kk", "kk_a")),
+        inputs=(_W0, *_activations("r", "k", "v", "w", "kk", "kk_a")),
         formula=head_reference.wkv7,
         num_params=1,
         constrain=_normalized_kk,
@@ -162,21 +162,21 @@ _RECURRENCES = (
 _PER_TOKEN = (
     Op(
         "ddlerp",
-        inputs=(_PARAMS, *_sequences("x", "x_prev"), *_DDLERP_OFFSETS),
+        inputs=(_PARAMS, *_activations("x", "x_prev"), *_DDLERP_OFFSETS),
         formula=head_reference.ddlerp,
         outputs=5,
         num_params=5,
     ),
     Op(
         "k_update",
-        (_PARAMS, *_sequences("k", "a")),
+        (_PARAMS, *_activations("k", "a")),
         head_reference.k_update,
         outputs=3,
         num_params=3,
     ),
     Op(
         "value_residual",
-        (_PARAMS, *_sequences("v", "v_first", "v_gate")),
+        (_PARAMS, *_activations("v", "v_first", "v_gate")),
         head_reference.value_residual,
         num_params=1,
     ),
@@ -193,7 +193,7 @@ def head_op(name: str, size: int) -> Op:
     return replace(
         op,
         formula=functools.partial(op.formula, size),
-        state_rows=size if op in _RECURRENCES else 0,
+        state_dim=size if op in _RECURRENCES else 0,
         by_head=True,
         size=size,
     )
@@ -221,7 +221,7 @@ def random_inputs(
     for item, size in zip(op.inputs, op.shapes(*shape), strict=True):
         low, high = (-key_range, key_range) if key_range and item.name == "key" else item.typical
         values = low + (high - low) * torch.rand(size, generator=generator, device="cpu")
-        inputs[item.name] = values.to(dtype if item.kind is InputKind.SEQUENCE else torch.float32)
+        inputs[item.name] = values.to(dtype if item.kind is InputKind.ACTIVATION else torch.float32)
     if op.constrain:
         op.constrain(op, inputs)
     return list(inputs.values())

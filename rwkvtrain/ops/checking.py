@@ -15,7 +15,7 @@ Shape = tuple[int, int, int]  # batch, time and channels
 
 # Past the first tile of WKV-4 and the first span of the tiled WKVs, and no multiple of either.
 _TIME = wkv_tiles.SPAN + 11
-_MAX_CROSSED_SPAN = 2048  # beyond it, the float64 reference would hold the start up
+_MAX_CROSSED_T_MAX = 2048  # beyond it, the float64 reference would hold the start up
 # A width that allows vector loads and one that does not, since each has its own build.
 _WIDTHS = _VECTOR_LOADS, _SCALAR_LOADS = 24, 19
 # For one warp, for several, and for more columns than a whole block reads at once.
@@ -58,7 +58,7 @@ def _both_layouts(all_cases: Iterable[tuple[Op, Shape]]) -> Iterator[tuple[Op, S
     packed = set()
     for op, shape in all_cases:
         yield op, shape, False
-        if op.state_rows and op.name not in packed:
+        if op.state_dim and op.name not in packed:
             packed.add(op.name)
             yield op, (1, min(shape[1], _TIME), shape[2]), True
 
@@ -88,11 +88,11 @@ def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tu
                 SWIGLU: in_use.n_ffn,
             }
             width = _SCALAR_LOADS if widths.get(op, in_use.n_embd) % 8 else _VECTOR_LOADS
-            yield op, (2, _time_of_scans(backend) if op.state_rows else _TIME, width)
+            yield op, (2, _time_of_scans(backend) if op.state_dim else _TIME, width)
     for op in catalogue.head_ops(in_use.head_size) if in_use.head_size else ():
         if op.name in in_use.names:
-            yield op, (1, _TIME if op.state_rows else 19, 2 * op.size)
-            if op.state_rows and op.size == wkv_tiles.HEAD_SIZE and backend.sm_count:
+            yield op, (1, _TIME if op.state_dim else 19, 2 * op.size)
+            if op.state_dim and op.size == wkv_tiles.HEAD_SIZE and backend.sm_count:
                 heads = wkv_tiles.min_heads_to_fill_sms(backend.sm_count)
                 yield op, (math.ceil(heads / 2), _TIME, 2 * op.size)
     if in_use.rope_size:
@@ -103,7 +103,7 @@ def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tu
 
 def _time_of_scans(backend: Backend) -> int:
     """Into a second launch, where the backend needs one for a long window."""
-    crosses = 0 < backend.t_max <= _MAX_CROSSED_SPAN
+    crosses = 0 < backend.t_max <= _MAX_CROSSED_T_MAX
     return max(_TIME, backend.t_max + 11) if crosses else _TIME
 
 
@@ -137,7 +137,7 @@ def _results(backend: Backend, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         seed = torch.tensor(7, dtype=torch.int32, device=base.device)
         output, _ = backend.mix(op, params, Residual(base, delta, 0.3, seed), shift)
         leaves += [delta, shift]
-    elif op.by_head and op.state_rows:
+    elif op.by_head and op.state_dim:
         state = backend.empty_state(op, inputs[-1].detach())
         state = (state + _whole_numbers(state) / 8).requires_grad_()
         output, _ = backend.run(op, *inputs, state=state)

@@ -42,19 +42,19 @@ def kernel_of(op: Op, kernels: Mapping[str, AnyKernel]) -> AnyKernel:
 class CompiledBackend(Backend, ABC):
     device: torch.device
     kernels: Mapping[str, Kernel]  # by the op's name
-    tokens_per_task: int  # time steps whose parameter gradients one task adds up
+    backward_slice_length: int  # time steps that share one partial sum of parameter gradients
 
     @abstractmethod
     def element_type(self, dtype: torch.dtype) -> torch.dtype:
-        """The type in which the kernels take sequences that arrive as `dtype`."""
+        """The type in which the kernels take activations that arrive as `dtype`."""
 
     @abstractmethod
     def saved_shape(self, op: Op, state: Tensor, time: int) -> tuple[int, ...]:
         """The buffer of states that forward leaves for backward."""
 
     @abstractmethod
-    def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
-        """Run a kernel over all of time. `sequence` gives the shape and the element type."""
+    def launch(self, op: Op, direction: str, like: Tensor, arguments: list[Any]) -> None:
+        """Run a kernel over all of time. `like` gives the shape and the element type."""
 
     def run(self, op: Op, *inputs: Tensor, state: Tensor | None = None) -> tuple[Any, Any]:
         self._check(op, inputs, state)
@@ -88,20 +88,20 @@ class CompiledBackend(Backend, ABC):
         )
         return self._glue(op)(self, op, x, cos, sin)[0]
 
-    def slots(self, op: Op, sequence: Tensor, run_length: int) -> int:
-        """The rows of a buffer with one per `run_length` tokens. See cuda/shared/sequence.h."""
-        batch, time = self.sequences_in(op, sequence)
-        if self.packing and op.state_rows:
-            return sequence.shape[1] // run_length + batch
-        return batch * math.ceil(time / run_length)
+    def num_slices(self, op: Op, like: Tensor, slice_length: int) -> int:
+        """How many slices of that length all sequences make. See cuda/shared/sequence.h."""
+        batch, time = self.sequences_in(op, like)
+        if self.packing and op.state_dim:
+            return like.shape[1] // slice_length + batch
+        return batch * math.ceil(time / slice_length)
 
-    def new_grad_buffer(self, *shape: int, is_read: bool = True) -> Tensor:
-        """For kernels to write by sequence or by slot. In a packed batch they skip some."""
-        new = torch.zeros if self.packing and is_read else torch.empty
+    def new_grad_buffer(self, *shape: int, needs_zeroing: bool = True) -> Tensor:
+        """In fp32. Kernels skip parts of it in a packed batch, so there it starts as zeros."""
+        new = torch.zeros if self.packing and needs_zeroing else torch.empty
         return new(shape, dtype=torch.float32, device=self.device)
 
     def cu_seqlens_address(self, op: Op) -> int:
-        return self.packing.cu_seqlens.data_ptr() if self.packing and op.state_rows else 0
+        return self.packing.cu_seqlens.data_ptr() if self.packing and op.state_dim else 0
 
     def _glue(self, op: Op) -> Glue:
         glue = kernel_of(op, self.kernels).glue
@@ -112,10 +112,12 @@ class CompiledBackend(Backend, ABC):
         self, kinds: Sequence[InputKind], inputs: Sequence[Tensor]
     ) -> list[Tensor]:
         """Contiguous, and in the types that the kernels take."""
-        sequences = (x for kind, x in zip(kinds, inputs, strict=True) if kind is InputKind.SEQUENCE)
-        element = self.element_type(next(sequences).dtype)
+        activations = (
+            x for kind, x in zip(kinds, inputs, strict=True) if kind is InputKind.ACTIVATION
+        )
+        element = self.element_type(next(activations).dtype)
         return [
-            contiguous_as(tensor, element if kind is InputKind.SEQUENCE else torch.float32)
+            contiguous_as(tensor, element if kind is InputKind.ACTIVATION else torch.float32)
             for kind, tensor in zip(kinds, inputs, strict=True)
         ]
 
@@ -151,14 +153,14 @@ class CompiledBackend(Backend, ABC):
         batch, time, channels = inputs[-1].shape
         shapes, tensors = op.shapes(batch, time, channels), list(inputs)
         if state is not None:
-            shapes.append((self.sequences_in(op, inputs[-1])[0], op.state_rows, channels))
+            shapes.append((self.sequences_in(op, inputs[-1])[0], op.state_dim, channels))
             tensors.append(state)
         found = [tuple(tensor.shape) for tensor in tensors]
         if found != shapes or not batch * time * channels:
             raise ValueError(f"{op.name} needs non-empty tensors shaped {shapes}, got {found}")
         if op.by_head and channels % op.size:
             raise ValueError(f"{op.name} needs whole heads of {op.size}, not {channels} channels")
-        if self.packing and op.state_rows:
+        if self.packing and op.state_dim:
             tensors.append(cu_seqlens := self.packing.cu_seqlens)
             if self.packing.position_ids.shape != (batch, time) or cu_seqlens.dtype != torch.int32:
                 raise ValueError(f"{op.name} got the packing of another batch, or not in int32")

@@ -48,12 +48,12 @@ class CpuBackend(CompiledBackend):
     name = "cpu"
     device = torch.device("cpu")
     kernels = KERNELS
-    tokens_per_task = 64
+    backward_slice_length = 64
 
     def __init__(self) -> None:
         command = compiler.find()
         flags = ["-O3", "-std=c++17", "-fPIC", "-fno-math-errno"]
-        flags += [f"-DSAVE_EVERY={SAVE_EVERY}", f"-DTOKENS_PER_TASK={self.tokens_per_task}"]
+        flags += [f"-DSAVE_EVERY={SAVE_EVERY}", f"-DBACKWARD_SLICE={self.backward_slice_length}"]
         flags += compiler.first_accepted(command, "-march=native", "-mcpu=native")
         # With GCC this binds to the OpenMP runtime that torch has loaded, so they share threads.
         flags += compiler.first_accepted(command, "-fopenmp")
@@ -78,10 +78,10 @@ class CpuBackend(CompiledBackend):
     def saved_shape(self, op: Op, state: Tensor, time: int) -> tuple[int, ...]:
         return (math.ceil(time / SAVE_EVERY) * state.numel(),)
 
-    def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
+    def launch(self, op: Op, direction: str, like: Tensor, arguments: list[Any]) -> None:
         library = self._library(kernel_of(op, KERNELS).source, op.size if op.by_head else 0)
         kernel = getattr(library, f"{op.name}_{direction}")
-        sizes = *self.sequences_in(op, sequence), sequence.shape[2], op.size
+        sizes = *self.sequences_in(op, like), like.shape[2], op.size
         shape = _Shape(*sizes, torch.get_num_threads(), self.cu_seqlens_address(op))
         kernel(shape, *map(as_c, arguments))
 

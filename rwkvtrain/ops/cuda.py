@@ -21,14 +21,14 @@ LANES = 16
 STEPS = 8
 CHUNKS = 16
 THREADS = 256  # in a block of the kernels that are no recurrences
-TOKENS_PER_TASK = 16  # tokens whose parameter gradients a thread keeps in registers
+BACKWARD_SLICE = 16  # tokens whose parameter gradients a thread keeps in registers
 WARP = 32
 VECTOR = 4  # channels per thread in mix.cu and per_token.cu
 MAX_VECTOR = 8  # 16 bytes of fp16
 PER_TOKEN_THREADS = 64
-PER_TOKEN_FORWARD_RUN = 2
+PER_TOKEN_FORWARD_SLICE = 2
 MAX_LAUNCHES = 4096  # that stay prepared; scoring and generating may bring ever new shapes
-_SAVED = 2  # a scan's argument of which each span has its own part
+_SAVED = 2  # a scan's argument of which each launch has its own part
 
 
 class Layout(NamedTuple):
@@ -80,14 +80,14 @@ def _mix_constants(mixes: int, layout: Layout) -> dict[str, int]:
         "THREADS": threads,
         "SLABS": slabs,
         "WIDTH": layout.channels if layout.aligned else 0,
-        "FORWARD_RUN": max(1, 8 // slabs),
+        "FORWARD_SLICE": max(1, 8 // slabs),
     }
 
 
-def _by_runs_of_tokens(problem: Problem) -> Geometry:
+def _by_token_slices(problem: Problem) -> Geometry:
     constants = _mix_constants(problem.op_size, Layout(problem.channels, problem.aligned))
-    run = constants["FORWARD_RUN"] if problem.direction == "forward" else TOKENS_PER_TASK
-    return Geometry(problem.batch * math.ceil(problem.time / run), constants["THREADS"])
+    slice_length = constants["FORWARD_SLICE"] if problem.direction == "forward" else BACKWARD_SLICE
+    return Geometry(problem.batch * math.ceil(problem.time / slice_length), constants["THREADS"])
 
 
 def _by_lanes(problem: Problem) -> Geometry:
@@ -111,15 +111,15 @@ def _per_token_constants(head_size: int, _: Layout) -> dict[str, int]:
     return {
         "THREADS": PER_TOKEN_THREADS,
         "HEAD_LANES": _head_lanes(head_size),
-        "FORWARD_RUN": PER_TOKEN_FORWARD_RUN,
+        "FORWARD_SLICE": PER_TOKEN_FORWARD_SLICE,
     }
 
 
-def _by_heads_and_runs(problem: Problem) -> Geometry:
+def _by_heads_and_slices(problem: Problem) -> Geometry:
     lanes = problem.channels // problem.op_size * _head_lanes(problem.op_size)
-    run = PER_TOKEN_FORWARD_RUN if problem.direction == "forward" else TOKENS_PER_TASK
-    runs = problem.batch * math.ceil(problem.time / run)
-    return Geometry(runs * math.ceil(lanes / PER_TOKEN_THREADS), PER_TOKEN_THREADS)
+    slice_length = PER_TOKEN_FORWARD_SLICE if problem.direction == "forward" else BACKWARD_SLICE
+    slices = problem.batch * math.ceil(problem.time / slice_length)
+    return Geometry(slices * math.ceil(lanes / PER_TOKEN_THREADS), PER_TOKEN_THREADS)
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class CudaKernel(Kernel):
     """Its source is `cuda/SOURCE.cu`."""
 
     geometry: Callable[[Problem], Geometry]
-    # For a scan, which runs in spans of --t_max: the steps between the states that it saves.
+    # For a scan, which takes --t_max steps per launch: the steps between the states that it saves.
     save_every: int = 0
     # If it has vector loads: what the width, or the head size, must divide by to use them.
     vector: int = 0
@@ -155,12 +155,12 @@ def _pointwise(how: Glue) -> CudaKernel:
 _PER_TOKEN = CudaKernel(
     "per_token",
     head_glue.per_token,
-    _by_heads_and_runs,
+    _by_heads_and_slices,
     vector=VECTOR,
     constants=_per_token_constants,
 )
 KERNELS = {
-    "mix": CudaKernel("mix", glue.mix, _by_runs_of_tokens, vector=VECTOR, constants=_mix_constants),
+    "mix": CudaKernel("mix", glue.mix, _by_token_slices, vector=VECTOR, constants=_mix_constants),
     "wkv4": _scan("wkv4", save_every=STEPS * CHUNKS),
     "lif": _scan("lif", save_every=STEPS),
     "gated_lif": _scan("lif", save_every=STEPS),
@@ -197,7 +197,7 @@ def defines(op: Op, dtype: torch.dtype, t_max: int, layout: Layout | None = None
     sizes = {"T_MAX": t_max, "LANES": LANES, "CHUNKS": CHUNKS, "STEPS": STEPS}
     sizes |= {
         "THREADS": THREADS,
-        "TOKENS_PER_TASK": TOKENS_PER_TASK,
+        "BACKWARD_SLICE": BACKWARD_SLICE,
         "SIZE": op.size,
     } | head_glue.DEFINES
     sizes |= {"ALIGNED": int(layout.aligned)} | kernel_of(op, KERNELS).constants(op.size, layout)
@@ -219,14 +219,14 @@ class _Launch(NamedTuple):
 
     kernel: Any
     sizes: tuple[int, ...]  # of the grid, the block and the dynamic shared memory
-    spans: list[tuple[int, tuple[int, ...]]]  # with their numbers, in the order in which they run
+    ranges: list[tuple[int, tuple[int, ...]]]  # with their numbers, in the order in which they run
     arguments: ArgumentBlock
 
 
 class CudaBackend(CompiledBackend):
     name = "cuda"
     kernels = KERNELS
-    tokens_per_task = TOKENS_PER_TASK
+    backward_slice_length = BACKWARD_SLICE
 
     def __init__(self, device: torch.device, t_max: int) -> None:
         self.device, self.t_max = device, t_max
@@ -254,26 +254,26 @@ class CudaBackend(CompiledBackend):
     def saved_shape(self, op: Op, state: Tensor, time: int) -> tuple[int, ...]:
         save_every = kernel_of(op, KERNELS).save_every
         assert save_every
-        per_span = math.ceil(min(time, self.t_max) / save_every)
-        return math.ceil(time / self.t_max), per_span * state.numel()
+        per_launch = math.ceil(min(time, self.t_max) / save_every)
+        return math.ceil(time / self.t_max), per_launch * state.numel()
 
-    def launch(self, op: Op, direction: str, sequence: Tensor, arguments: list[Any]) -> None:
+    def launch(self, op: Op, direction: str, like: Tensor, arguments: list[Any]) -> None:
         values, aligned = flattened(arguments)
-        key = op.name, op.size, direction, sequence.dtype, self._shape_of(op, sequence), aligned
+        key = op.name, op.size, direction, like.dtype, self._shape_of(op, like), aligned
         # Autograd's thread may have no current context, or that of another card.
         _call(driver.cuCtxPushCurrent, self._context)
         try:
             if key not in self._launches:
                 if len(self._launches) >= MAX_LAUNCHES:
                     self._launches.clear()
-                self._launches[key] = self._prepare(op, direction, sequence, arguments, aligned)
-            kernel, sizes, spans, block = self._launches[key]
+                self._launches[key] = self._prepare(op, direction, like, arguments, aligned)
+            kernel, sizes, ranges, block = self._launches[key]
             stream, cu_seqlens = self.stream(), self.cu_seqlens_address(op)
             with block.lock:
-                for index, span in spans:
-                    if len(spans) > 1:
+                for index, launch_range in ranges:
+                    if len(ranges) > 1:
                         values[_SAVED] = arguments[_SAVED][index].data_ptr()
-                    block.fill((*span, cu_seqlens), values)
+                    block.fill((*launch_range, cu_seqlens), values)
                     _call(driver.cuLaunchKernel, kernel, *sizes, stream, block.address, 0)
         finally:
             driver.cuCtxPopCurrent()
@@ -285,25 +285,25 @@ class CudaBackend(CompiledBackend):
         options = defines(op, dtype, self.t_max, layout)
         return nvrtc.compile_cubin(f"{source_of(op)}.cu", sources(op), options, self.arch).image
 
-    def _shape_of(self, op: Op, sequence: Tensor) -> tuple[int, int, int]:
-        return *self.sequences_in(op, sequence), sequence.shape[2]
+    def _shape_of(self, op: Op, like: Tensor) -> tuple[int, int, int]:
+        return *self.sequences_in(op, like), like.shape[2]
 
     def _prepare(
-        self, op: Op, direction: str, sequence: Tensor, arguments: list[Any], aligned: bool
+        self, op: Op, direction: str, like: Tensor, arguments: list[Any], aligned: bool
     ) -> _Launch:
-        batch, time, channels = self._shape_of(op, sequence)
-        row, layout = kernel_of(op, KERNELS), layout_of(op, channels, aligned)
+        batch, time, channels = self._shape_of(op, like)
+        kernel, layout = kernel_of(op, KERNELS), layout_of(op, channels, aligned)
         problem = Problem(batch, time, channels, op.size, self.t_max, direction, layout.aligned)
-        blocks, x, y = row.geometry(problem)
-        longest = self.t_max if row.save_every else time
-        spans: list[tuple[int, tuple[int, ...]]] = [
+        blocks, x, y = kernel.geometry(problem)
+        longest = self.t_max if kernel.save_every else time
+        ranges: list[tuple[int, tuple[int, ...]]] = [
             (index, (batch, time, channels, start, min(longest, time - start)))
             for index, start in enumerate(range(0, time, longest))
         ]
         return _Launch(
-            self._kernel(op, direction, sequence.dtype, layout),
+            self._kernel(op, direction, like.dtype, layout),
             (blocks, 1, 1, x, y, 1, 0),
-            spans if direction == "forward" else spans[::-1],
+            ranges if direction == "forward" else ranges[::-1],
             ArgumentBlock(arguments),
         )
 

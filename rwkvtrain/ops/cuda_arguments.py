@@ -10,7 +10,7 @@ from torch import Tensor
 from rwkvtrain.ops.compiled import MAX_POINTERS, Argument
 
 ALIGNMENT = 16  # bytes in the widest load
-_SPAN = "5iP"  # batch, time, channels, start, length and cu_seqlens; see cuda/common.cuh
+_LAUNCH_RANGE = "5iP"  # batch, time, channels, start, length and cu_seqlens; see cuda/common.cuh
 
 
 def flattened(arguments: Sequence[Argument]) -> tuple[list[int | float], bool]:
@@ -35,13 +35,13 @@ def flattened(arguments: Sequence[Argument]) -> tuple[list[int | float], bool]:
 
 
 class ArgumentBlock:
-    """For a span, then arguments of the same kinds as `example`.
+    """For a `LaunchRange`, then arguments of the same kinds as `example`.
 
     Hold `lock` from `fill` until the launch returns, by when the driver has its own copy.
     """
 
     def __init__(self, example: Sequence[Argument]) -> None:
-        codes = [_SPAN, *map(_code_of, example)]
+        codes = [_LAUNCH_RANGE, *map(_code_of, example)]
         self._layout = struct.Struct("".join(codes))
         self._memory = (ctypes.c_uint64 * (self._layout.size // 8 + 1))()
         ends = (struct.calcsize("".join(codes[: index + 1])) for index in range(len(codes)))
@@ -51,8 +51,8 @@ class ArgumentBlock:
         self.address = ctypes.addressof(self._pointers)
         self.lock = threading.Lock()
 
-    def fill(self, span: Sequence[int], values: Sequence[int | float]) -> None:
-        self._layout.pack_into(self._memory, 0, *span, *values)
+    def fill(self, launch_range: Sequence[int], values: Sequence[int | float]) -> None:
+        self._layout.pack_into(self._memory, 0, *launch_range, *values)
 
 
 def _code_of(argument: Argument) -> str:

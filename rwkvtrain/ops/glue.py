@@ -6,10 +6,10 @@ A kernel takes the shape, then:
     backward   [gradients of the last state and the first, saved], inputs, gradient of the output,
                gradients
 
-Only ops with a state have the first three. The very first is null where there is none, and no
-buffer needs filling. The residual stream passes its gradient straight through, so backward leaves
-it out. Gradients of parameters come per batch row. `mix`, `rope` and `dropout` have arguments of
-their own.
+Only ops with a state have the three in brackets. The first state, and the last one's gradient, may
+be null. The residual stream passes its gradient straight through, so backward leaves it out.
+Gradients of parameters come per sequence, and are summed here. `mix`, `rope` and `dropout` have
+arguments of their own.
 """
 
 from collections.abc import Sequence
@@ -72,16 +72,16 @@ class _Channelwise(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         ctx.set_materialize_grads(False)
         ctx.backend, ctx.op, ctx.has_state = backend, op, state is not None
-        ctx.adds_to_residual = op.kinds[0] is InputKind.RESIDUAL
+        ctx.adds_to_residual = op.kinds[0] is InputKind.FP32_ACTIVATION
         arguments = backend.as_kernel_inputs(op.kinds, inputs)
-        sequence, states = arguments[-1], []
-        output = torch.empty_like(arguments[0] if ctx.adds_to_residual else sequence)
-        if op.state_rows:
-            (batch, time), channels = backend.sequences_in(op, sequence), sequence.shape[2]
+        like, states = arguments[-1], []
+        output = torch.empty_like(arguments[0] if ctx.adds_to_residual else like)
+        if op.state_dim:
+            (batch, time), channels = backend.sequences_in(op, like), like.shape[2]
             first = _optional(state, torch.float32)
-            state = sequence.new_empty((batch, op.state_rows, channels), dtype=torch.float32)
+            state = like.new_empty((batch, op.state_dim, channels), dtype=torch.float32)
             states = [first, state, state.new_empty(backend.saved_shape(op, state, time))]
-        backend.launch(op, "forward", sequence, [*states, *arguments, output])
+        backend.launch(op, "forward", like, [*states, *arguments, output])
         if ctx.adds_to_residual:
             saved = inputs[1:]
         else:
@@ -96,31 +96,38 @@ class _Channelwise(torch.autograd.Function):
         op, saved = ctx.op, ctx.saved_tensors
         kinds = op.kinds[1:] if ctx.adds_to_residual else op.kinds
         arguments = ctx.backend.as_kernel_inputs(kinds, saved[-len(kinds) :])
-        sequence, states = arguments[-1], []
-        batch, channels = ctx.backend.sequences_in(op, sequence)[0], sequence.shape[2]
-        grad_type = torch.float32 if ctx.adds_to_residual else sequence.dtype
+        like, states = arguments[-1], []
+        batch, channels = ctx.backend.sequences_in(op, like)[0], like.shape[2]
+        grad_type = torch.float32 if ctx.adds_to_residual else like.dtype
         # No model uses a state without the output, so the kernels are spared that case.
         grad = (
-            torch.zeros_like(sequence, dtype=grad_type)
+            torch.zeros_like(like, dtype=grad_type)
             if grad is None
             else contiguous_as(grad, grad_type)
         )
-        if op.state_rows:
+        if op.state_dim:
             grad_last = _optional(grad_state, torch.float32)
             grad_state = ctx.backend.new_grad_buffer(
-                batch, op.state_rows, channels, is_read=ctx.has_state
+                batch, op.state_dim, channels, needs_zeroing=ctx.has_state
             )
             states = [grad_last, grad_state, saved[0]]
         parameters = kinds.count(InputKind.PARAM_VECTOR)
         grad_params = ctx.backend.new_grad_buffer(parameters, batch, channels)
-        grad_sequences = [torch.empty_like(tensor) for tensor in arguments[parameters:]]
+        grad_activations = [torch.empty_like(tensor) for tensor in arguments[parameters:]]
         ctx.backend.launch(
-            op, "backward", sequence, [*states, *arguments, grad, *grad_params, *grad_sequences]
+            op, "backward", like, [*states, *arguments, grad, *grad_params, *grad_activations]
         )
         gradients = [grad] if ctx.adds_to_residual else []
         if parameters:
             gradients += grad_params.sum(1)
-        return None, None, None, grad_state if ctx.has_state else None, *gradients, *grad_sequences
+        return (
+            None,
+            None,
+            None,
+            grad_state if ctx.has_state else None,
+            *gradients,
+            *grad_activations,
+        )
 
 
 class _Mix(torch.autograd.Function):
@@ -163,25 +170,27 @@ class _Mix(torch.autograd.Function):
         mixed = [_optional(grad, element) for grad in grads[1:-1]]
         grad_outputs = _optional(grads[0], x.dtype), mixed, _optional(grads[-1], x.dtype)
         grad_shift = None if shift is None else backend.new_grad_buffer(*shift.shape)
-        tasks, params_want_grad = (
-            backend.slots(op, x, backend.tokens_per_task),
+        num_partials, params_want_grad = (
+            backend.num_slices(op, x, backend.backward_slice_length),
             ctx.needs_input_grad[5],
         )
-        per_task = backend.new_grad_buffer(tasks, *params.shape, is_read=params_want_grad)
+        partial_grads = backend.new_grad_buffer(
+            num_partials, *params.shape, needs_zeroing=params_want_grad
+        )
         grad_x = torch.empty_like(x)
         # The delta has the stream's gradient, which the kernel narrows where the types differ.
         needs_cast = ctx.has_delta and element != x.dtype
         grad_in_16_bits = torch.empty_like(x, dtype=element) if needs_cast else None
-        grad_inputs = grad_shift, per_task, grad_x, grad_in_16_bits
-        sequence = torch.empty_like(x, dtype=element) if mixed[0] is None else mixed[0]
+        grad_inputs = grad_shift, partial_grads, grad_x, grad_in_16_bits
+        like = torch.empty_like(x, dtype=element) if mixed[0] is None else mixed[0]
         backend.launch(
             op,
             "backward",
-            sequence,
+            like,
             [shift, params, x, norm_stats, *ctx.mask, *grad_outputs, *grad_inputs],
         )
         grad_delta = grad_x if ctx.has_delta and not needs_cast else grad_in_16_bits
-        grad_params = per_task.sum(0) if params_want_grad else None
+        grad_params = partial_grads.sum(0) if params_want_grad else None
         return None, None, None, None, grad_shift, grad_params, grad_x, grad_delta
 
 

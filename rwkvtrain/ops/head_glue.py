@@ -1,7 +1,7 @@
 """The autograd glue of the kernels in `cuda/shared`, which work head by head. They all take:
 
     forward    params, inputs, outputs
-    backward   params, inputs, gradients of the outputs, of params (per run), of the inputs
+    backward   params, inputs, gradients of the outputs, of params (partial sums), of the inputs
 
 A recurrence's inputs end with its state and RWKV-7's `sa`, its outputs with the new state,
 and the gradients of its outputs with scratch memory.
@@ -48,10 +48,10 @@ DEFINES = {"WKV6_SAVE_EVERY": WKV6.save_every, "WKV7_SAVE_EVERY": WKV7.save_ever
 class _PerToken(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: CompiledBackend, op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
-        params, *sequences = backend.as_kernel_inputs(op.kinds, inputs)
-        like = sequences[-1]
+        params, *activations = backend.as_kernel_inputs(op.kinds, inputs)
+        like = activations[-1]
         outputs = [torch.empty_like(like) for _ in range(op.outputs)]
-        backend.launch(op, "forward", like, [params, sequences, outputs])
+        backend.launch(op, "forward", like, [params, activations, outputs])
         ctx.backend, ctx.op = backend, op
         ctx.save_for_backward(*inputs)
         return tuple(output.to(inputs[-1].dtype) for output in outputs)
@@ -60,13 +60,17 @@ class _PerToken(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         backend, op = ctx.backend, ctx.op
-        params, *sequences = backend.as_kernel_inputs(op.kinds, ctx.saved_tensors)
-        like = sequences[-1]
+        params, *activations = backend.as_kernel_inputs(op.kinds, ctx.saved_tensors)
+        like = activations[-1]
         grad_outputs = [grad.to(like.dtype).contiguous() for grad in grads]
-        per_run = params.new_empty(backend.slots(op, like, backend.tokens_per_task), *params.shape)
-        gradients = [torch.empty_like(sequence) for sequence in sequences]
-        backend.launch(op, "backward", like, [params, sequences, grad_outputs, per_run, gradients])
-        return None, None, per_run.sum(0) if ctx.needs_input_grad[2] else None, *gradients
+        partial_grads = params.new_empty(
+            backend.num_slices(op, like, backend.backward_slice_length), *params.shape
+        )
+        gradients = [torch.empty_like(x) for x in activations]
+        backend.launch(
+            op, "backward", like, [params, activations, grad_outputs, partial_grads, gradients]
+        )
+        return None, None, partial_grads.sum(0) if ctx.needs_input_grad[2] else None, *gradients
 
 
 class _Recurrence(torch.autograd.Function):
@@ -79,11 +83,11 @@ class _Recurrence(torch.autograd.Function):
         state: Tensor,
         *inputs: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        params, *sequences = backend.as_kernel_inputs(op.kinds, inputs)
-        like, first = sequences[-1], state.float().contiguous()
+        params, *activations = backend.as_kernel_inputs(op.kinds, inputs)
+        like, first = activations[-1], state.float().contiguous()
         output, last = torch.empty_like(like, dtype=torch.float32), torch.empty_like(first)
         sa = [torch.empty_like(output)] if recurrence.saves_sa else []
-        backend.launch(op, "forward", like, [params, [*sequences, first, *sa], [output, last]])
+        backend.launch(op, "forward", like, [params, [*activations, first, *sa], [output, last]])
         ctx.backend, ctx.op, ctx.save_every = backend, op, recurrence.save_every
         ctx.save_for_backward(*inputs, state, *sa)
         return output, last
@@ -92,21 +96,21 @@ class _Recurrence(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         backend, op, saved = ctx.backend, ctx.op, ctx.saved_tensors
-        params, *sequences = backend.as_kernel_inputs(op.kinds, saved[: len(op.inputs)])
+        params, *activations = backend.as_kernel_inputs(op.kinds, saved[: len(op.inputs)])
         state, *sa = saved[len(op.inputs) :]
-        like, first = sequences[-1], state.float().contiguous()
+        like, first = activations[-1], state.float().contiguous()
         (batch, time), channels = backend.sequences_in(op, like), like.shape[2]
         grad_outputs = [grad.float().contiguous() for grad in grads]
         between_passes = [torch.empty_like(grad_outputs[0]) for _ in range(3)]
         span_states = params.new_empty(batch, math.ceil(time / ctx.save_every), op.size, channels)
-        per_row = params.new_empty(batch, *params.shape)
-        gradients, grad_first = [torch.empty_like(x) for x in sequences], torch.empty_like(first)
+        partial_grads = params.new_empty(batch, *params.shape)
+        gradients, grad_first = [torch.empty_like(x) for x in activations], torch.empty_like(first)
         arguments = [
             params,
-            [*sequences, first, *sa],
+            [*activations, first, *sa],
             [*grad_outputs, *between_passes, span_states],
-            per_row,
+            partial_grads,
             [*gradients, grad_first],
         ]
         backend.launch(op, "backward", like, arguments)
-        return None, None, None, grad_first, per_row.sum(0), *gradients
+        return None, None, None, grad_first, partial_grads.sum(0), *gradients

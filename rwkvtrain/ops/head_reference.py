@@ -109,12 +109,12 @@ def _heads(x: Tensor, size: int) -> Tensor:
     return x.unflatten(-1, (-1, size))
 
 
-def _by_key(size: int, *sequences: Tensor) -> list[tuple[Tensor, ...]]:
+def _by_key(size: int, *activations: Tensor) -> list[tuple[Tensor, ...]]:
     """For each step, each sequence as (batch, key, head, 1)."""
-    transposed = (_heads(x, size).transpose(2, 3)[..., None].unbind(1) for x in sequences)
+    transposed = (_heads(x, size).transpose(2, 3)[..., None].unbind(1) for x in activations)
     return list(zip(*transposed, strict=True))
 
 
-def _by_value(size: int, sequence: Tensor) -> tuple[Tensor, ...]:
+def _by_value(size: int, like: Tensor) -> tuple[Tensor, ...]:
     """For each step: (batch, 1, head, value)."""
-    return _heads(sequence, size)[:, :, None].unbind(1)
+    return _heads(like, size)[:, :, None].unbind(1)

@@ -37,12 +37,11 @@ class _Tensors(NamedTuple):
     grad_y: Tensor | None = None
     sa: Tensor | None = None  # RWKV-7: minus the state, read at the unit key
     grad_sa: Tensor | None = None
-    span_states: Tensor | None = None  # (slots, head, value, key); None without backward
+    span_states: Tensor | None = None  # (spans, head, value, key); None without backward
     grad_span_states: Tensor | None = None
-    decay_grad_terms: Tensor | None = (
-        None  # for the decay's gradient, from one pass by key to the other
-    )
-    decay_grad_at_span_ends: Tensor | None = None  # likewise; (slots, 1, channels)
+    # For the decay's gradient, from one pass by key to the other:
+    decay_grad_terms: Tensor | None = None
+    decay_grad_at_span_ends: Tensor | None = None  # (spans, 1, channels)
     grad_params: Tensor | None = None  # in the same shape
 
 
@@ -56,8 +55,8 @@ class _Tiled(torch.autograd.Function):
         state: Tensor | None,
         *inputs: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        params, *sequences = backend.as_kernel_inputs(op.kinds, inputs)
-        like = sequences[-1]
+        params, *activations = backend.as_kernel_inputs(op.kinds, inputs)
+        like = activations[-1]
         batch, channels = backend.sequences_in(op, like)[0], like.shape[2]
         heads = channels // HEAD_SIZE
         tiles = choose_tiles(batch * heads, backend.sm_count, backend.arch)
@@ -65,10 +64,16 @@ class _Tiled(torch.autograd.Function):
 
         y, last = params.new_empty(like.shape), params.new_empty(batch, HEAD_SIZE, channels)
         sa = torch.empty_like(y) if op.name == "wkv7" else None
-        span_states_shape = backend.slots(op, like, SPAN), heads, HEAD_SIZE, HEAD_SIZE
+        span_states_shape = backend.num_slices(op, like, SPAN), heads, HEAD_SIZE, HEAD_SIZE
         span_states = params.new_empty(span_states_shape) if with_backward else None
         tensors = _Tensors(
-            params, sequences, start=_in_fp32(state), end=last, y=y, sa=sa, span_states=span_states
+            params,
+            activations,
+            start=_in_fp32(state),
+            end=last,
+            y=y,
+            sa=sa,
+            span_states=span_states,
         )
         backend.launch(ctx.by_value, "forward", like, list(tensors))
 
@@ -84,20 +89,20 @@ class _Tiled(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         backend, (span_states, sa, *inputs) = ctx.backend, ctx.saved_tensors
         state_wants_grad, params_want_grad = ctx.needs_input_grad[3:5]
-        params, *sequences = backend.as_kernel_inputs(ctx.op.kinds, inputs)
-        like = sequences[-1]
+        params, *activations = backend.as_kernel_inputs(ctx.op.kinds, inputs)
+        like = activations[-1]
         batch, channels = backend.sequences_in(ctx.op, like)[0], like.shape[2]
 
-        grads = [torch.empty_like(sequence) for sequence in sequences]
+        grads = [torch.empty_like(x) for x in activations]
         grad_first = (
             backend.new_grad_buffer(batch, HEAD_SIZE, channels) if state_wants_grad else None
         )
-        per_span = backend.new_grad_buffer(
-            len(span_states), *params.shape, is_read=params_want_grad
+        partial_grads = backend.new_grad_buffer(
+            len(span_states), *params.shape, needs_zeroing=params_want_grad
         )
         tensors = _Tensors(
             params,
-            sequences,
+            activations,
             grads,
             start=_in_fp32(grad_last),
             end=grad_first,
@@ -107,13 +112,21 @@ class _Tiled(torch.autograd.Function):
             span_states=span_states,
             grad_span_states=torch.empty_like(span_states),
             decay_grad_terms=params.new_empty(like.shape),
-            decay_grad_at_span_ends=torch.empty_like(per_span),
-            grad_params=per_span,
+            decay_grad_at_span_ends=torch.empty_like(partial_grads),
+            grad_params=partial_grads,
         )
+        # All three compute gradients. Their direction is the one in which they walk through time.
         backend.launch(ctx.by_value, "backward", like, list(tensors))
         backend.launch(ctx.by_key, "forward", like, list(tensors))
         backend.launch(ctx.by_key, "backward", like, list(tensors))
-        return None, None, None, grad_first, per_span.sum(0) if params_want_grad else None, *grads
+        return (
+            None,
+            None,
+            None,
+            grad_first,
+            partial_grads.sum(0) if params_want_grad else None,
+            *grads,
+        )
 
 
 def _in_fp32(tensor: Tensor | None) -> Tensor | None:

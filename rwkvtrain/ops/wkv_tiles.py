@@ -50,7 +50,7 @@ def choose_tiles(heads: int, sm_count: int, arch: int) -> tuple[Tile, Tile]:
 
 
 def min_heads_to_fill_sms(sm_count: int) -> int:
-    """Four blocks for a head each stage all its keys, which pays only if most SMs would be idle."""
+    """A head split over four blocks loads its keys four times. That pays only on idle SMs."""
     return sm_count // 3 + 1
 
 

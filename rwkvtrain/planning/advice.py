@@ -44,14 +44,14 @@ def review(forecast: Forecast) -> tuple[list[Advice], Forecast]:
     for check in (_passes, _sources, _padding, _lr, _precision, _memory, _waiting, _schedule):
         for advice in check(forecast):
             found.append(advice)
-            forecast = forecast.changed(**advice.cure)
+            forecast = forecast.with_settings(**advice.cure)
     return found, forecast
 
 
 def disk_advice(forecast: Forecast) -> Iterator[Advice]:
     folder = Path(forecast.settings.proj_dir).expanduser().absolute()
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-    if forecast.disk_bytes > free and not forecast.start.step:
+    if forecast.disk_bytes > free and not forecast.resume_point.step:
         yield Advice(
             f"Checkpoints may take {console.size(forecast.disk_bytes)}, and {console.size(free)} "
             "are free. Lower --keep_last, or choose another --proj_dir."
@@ -76,7 +76,7 @@ def _sources(forecast: Forecast) -> Iterator[Advice]:
 
 def _padding(forecast: Forecast) -> Iterator[Advice]:
     settings = forecast.settings
-    if settings.group_by_length or settings.cuda_graphs == "on" or forecast.start.step:
+    if settings.group_by_length or settings.cuda_graphs == "on" or forecast.resume_point.step:
         return
     if not forecast.costs.layout.why_padded:
         return
@@ -90,7 +90,7 @@ def _lr(forecast: Forecast) -> Iterator[Advice]:
     usual, highest = usual_lr.default, usual_lr.highest_sound
     if settings.load_model and settings.lr_init > highest:
         cure = {"lr_init": usual}
-        if "lr_final" in settings.given and (settings.lr_final or 0) > usual:
+        if "lr_final" in settings.pinned and (settings.lr_final or 0) > usual:
             cure["lr_final"] = default_lr_final(usual)
         problem = f"A rate of {settings.lr_init:g} is high for fine-tuning"
         yield Advice(f"{problem}, and may erase what the model knows.", cure)
@@ -110,8 +110,8 @@ def _memory(forecast: Forecast) -> Iterator[Advice]:
     costs, settings = forecast.costs, forecast.settings
     if not costs.exceeds_memory:
         return
-    if settings.cuda_graphs == "auto" and not costs.changed(cuda_graphs="off").exceeds_memory:
-        if costs.changed(batch_size=1).fits:
+    if settings.cuda_graphs == "auto" and not costs.with_settings(cuda_graphs="off").exceeds_memory:
+        if costs.with_settings(batch_size=1).fits:
             problem = f"--batch_size {settings.batch_size} may leave no room for CUDA graphs."
             yield Advice(f"{problem} Without them the run is slower; a smaller batch keeps them.")
         return
@@ -120,15 +120,17 @@ def _memory(forecast: Forecast) -> Iterator[Advice]:
         f"--batch_size {settings.batch_size} will likely not fit: it needs about "
         f"{console.size(need)} of {console.size(have)}, and some has to stay free."
     )
-    per_rank_batch = settings.rows_per_step(processes=1)
+    per_rank_batch = settings.examples_per_step(processes=1)
     for more in ({}, {"grad_cp": True}):
-        if size := costs.changed(**more).largest_batch(min(settings.batch_size, MAX_AUTO_BATCH)):
+        if size := costs.with_settings(**more).largest_batch(
+            min(settings.batch_size, MAX_AUTO_BATCH)
+        ):
             size = largest_divisor(per_rank_batch, size)
             split = {"batch_size": size, "grad_accum": per_rank_batch // size}
             yield Advice(problem, (split if size < settings.batch_size else {}) | more)
             return
-    cures = ", or ".join(_leaner_setups(costs.changed(batch_size=1, grad_cp=True)))
-    yield Advice(f"{problem} Nor will one window with --grad_cp. Try {cures}.")
+    cures = ", or ".join(_leaner_setups(costs.with_settings(batch_size=1, grad_cp=True)))
+    yield Advice(f"{problem} Nor will one example with --grad_cp. Try {cures}.")
 
 
 def _leaner_setups(costs: Costs) -> Iterator[str]:
@@ -147,7 +149,7 @@ def _leaner_setups(costs: Costs) -> Iterator[str]:
     for flags, other in others.items():
         if sum(replace(costs, cluster=other).memory().values()) < 0.95 * need:
             yield flags
-    half = costs.changed(ctx_len=max(1, settings.ctx_len // 2))
+    half = costs.with_settings(ctx_len=max(1, settings.ctx_len // 2))
     yield "a shorter --ctx_len" if sum(half.memory().values()) < 0.95 * need else "a smaller model"
 
 
@@ -157,7 +159,7 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
         return
 
     def idle(size: int) -> float:
-        changed = forecast.changed(batch_size=size)
+        changed = forecast.with_settings(batch_size=size)
         times = [
             changed.costs.step_time(c, changed.padded_length) for c in (OPTIMISTIC, PESSIMISTIC)
         ]
@@ -165,7 +167,7 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
 
     if (now := idle(settings.batch_size)) < 0.4:
         return
-    limit = min(MAX_AUTO_BATCH, forecast.data.num_rows // (10 * costs.cluster.processes))
+    limit = min(MAX_AUTO_BATCH, forecast.data.num_examples // (10 * costs.cluster.processes))
     sizes = range(settings.batch_size + 1, costs.largest_batch(limit) + 1)
     problem = f"At --batch_size {settings.batch_size} a card waits about {now:.0%} of the time."
     if sizes and idle(sizes[-1]) < 0.8 * now:
@@ -173,7 +175,7 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
         cure = {"batch_size": size}
         if settings.grad_accum > 1:
             cure["grad_accum"] = max(1, round(settings.batch_size * settings.grad_accum / size))
-        if "global_batch" in settings.given:  # which would otherwise contradict the new batch
+        if "global_batch" in settings.pinned:  # which would otherwise contradict the new batch
             cure["global_batch"] = size * cure.get("grad_accum", 1) * costs.cluster.processes
         yield Advice(problem, cure)
     elif costs.cluster.zero_stage == 3:
@@ -182,15 +184,15 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
 
 def _schedule(forecast: Forecast) -> Iterator[Advice]:
     schedule, settings = forecast.schedule, forecast.settings
-    chosen_last = settings.lr_final if "lr_final" in settings.given else 0  # a default follows
+    chosen_last = settings.lr_final if "lr_final" in settings.pinned else 0  # a default follows
     if (chosen_last or 0) > settings.lr_init and settings.lr_schedule != "constant":
         problem = f"The rate will rise, from {settings.lr_init:g} to {settings.lr_final:g}."
         yield Advice(problem, {"lr_final": default_lr_final(settings.lr_init)})
-    if schedule.global_batch > schedule.rows_per_pass:
+    if schedule.global_batch > schedule.examples_per_pass:
         yield Advice(
-            "One step takes more windows than the data has. Lower --batch_size or --ctx_len."
+            "One step takes more examples than the data has. Lower --batch_size or --ctx_len."
         )
-    if schedule.warmup_rows > schedule.consumed_rows_at(schedule.steps) / 2:
+    if schedule.warmup_examples > schedule.consumed_examples_at(schedule.steps) / 2:
         cure = f"--warmup_steps {schedule.steps // 10}"
         if not settings.warmup_steps:
             cure = f"--warmup_tokens {schedule.tokens // 10}"

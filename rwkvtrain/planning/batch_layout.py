@@ -6,7 +6,7 @@ The run and its plan both take the answer from here.
 from dataclasses import dataclass
 
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.packing import Packer, RowSample, plan_packing
+from rwkvtrain.data.packing import LengthStats, Packer, plan_packing
 from rwkvtrain.engine.capture import why_graphs_unsupported
 from rwkvtrain.engine.packing import why_packing_unsupported
 from rwkvtrain.models import packed_attention
@@ -19,12 +19,16 @@ class BatchLayout:
     settings: Settings
     work: Workload
     cluster: Cluster
-    sample: RowSample | None  # if the rows differ in length
+    length_stats: LengthStats | None  # if the examples differ in length
+
+    @property
+    def is_variable_length(self) -> bool:
+        return self.length_stats is not None
 
     @property
     def why_padded(self) -> str | None:
-        """None if the rows are packed, or all of one length."""
-        if not self.sample:
+        """None if the examples are packed, or all of one length."""
+        if not self.is_variable_length:
             return None
         model_reason = self.work.why_packing_unsupported
         if self.settings.dropout and self.work.attention_heads and self.cluster.has_gpus:
@@ -33,12 +37,12 @@ class BatchLayout:
 
     @property
     def packer(self) -> Packer | None:
-        if not self.sample or self.why_padded:
+        if not self.length_stats or self.why_padded:
             return None
         return plan_packing(
-            self.sample,
+            self.length_stats,
             self.settings.batch_size,
-            self.rows_per_step,
+            self.examples_per_step,
             self.cluster.processes,
             grouped=self.settings.group_by_length,
             # Also without graphs: the allocator would cache memory for ever new shapes.
@@ -53,14 +57,14 @@ class BatchLayout:
         )
 
     @property
-    def rows_per_step(self) -> int:
+    def examples_per_step(self) -> int:
         """While the batch is searched for, --grad_accum does not give the global batch yet."""
-        return self.settings.global_batch or self.settings.rows_per_step(self.cluster.processes)
+        return self.settings.global_batch or self.settings.examples_per_step(self.cluster.processes)
 
     @property
     def max_length(self) -> int:
-        """Of a row, as it is computed."""
+        """Of an example, as it is computed."""
         pads_to_ctx_len = self.why_padded and self.uses_graphs
-        if self.sample and not pads_to_ctx_len:
-            return self.sample.max_length
+        if self.length_stats and not pads_to_ctx_len:
+            return self.length_stats.max_length
         return self.settings.ctx_len

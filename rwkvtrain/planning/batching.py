@@ -8,7 +8,6 @@ from collections.abc import Callable
 import torch
 
 from rwkvtrain.base import console, hardware
-from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.schedule import largest_divisor
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.engine import graphs, placement
@@ -26,29 +25,26 @@ _NCCL_BYTES = 256 << 20
 _FRAGMENTATION = 0.05  # the fraction of a card that the allocator holds but cannot hand out
 
 
-def max_useful_batch(settings: Settings, processes: int, num_rows: int) -> int:
+def max_useful_batch(settings: Settings, processes: int, num_examples: int) -> int:
     """A larger batch would exceed the global one, or leave a pass with hardly any steps."""
     if not settings.global_batch:
-        return max(1, min(MAX_AUTO_BATCH, num_rows // (10 * processes * settings.grad_accum)))
-    if settings.global_batch % processes:
-        raise UserError(
-            f"A global batch of {settings.global_batch} cannot be shared by {processes} processes. "
-            f"Pass a --global_batch that divides by {processes}."
-        )
+        return max(1, min(MAX_AUTO_BATCH, num_examples // (10 * processes * settings.grad_accum)))
     return min(MAX_AUTO_BATCH, settings.global_batch // processes)
 
 
 def with_batch(settings: Settings, largest: int, processes: int) -> Settings:
-    """If nothing seems to fit, one row is still worth a try."""
+    """If nothing seems to fit, one example is still worth a try."""
     size, grad_accum = max(1, largest), settings.grad_accum
     if settings.global_batch:
         size = largest_divisor(per_rank_batch := settings.global_batch // processes, size)
         grad_accum = per_rank_batch // size
     console.say(f"Batch: --batch_size {size} --grad_accum {grad_accum}, chosen to fit the memory")
-    return settings.with_choices(batch_size=size, grad_accum=grad_accum)
+    return settings.with_overrides(batch_size=size, grad_accum=grad_accum)
 
 
-def largest_here(objective: Objective, costs: Costs, device: torch.device, limit: int) -> int:
+def largest_local_batch(
+    objective: Objective, costs: Costs, device: torch.device, limit: int
+) -> int:
     # A CPU process that takes too much is killed, and ZeRO-3's weights may not fit a card whole.
     if device.type == "cpu" or costs.cluster.zero_stage == 3:
         return costs.largest_batch(limit)
@@ -65,15 +61,19 @@ def agreed_for_scoring(
 
 def largest_for_scoring(model: Model, settings: Settings, device: torch.device) -> int:
     """Scoring holds less than training a frozen model with --grad_cp would."""
-    frozen = dataclasses.replace(Workload.of(model), trained=0)
-    costs = Costs(settings, frozen, Cluster(cards.at_hand(device), 1, 0, False))
-    return max(1, costs.changed(grad_cp=True, cuda_graphs="off").largest_batch(MAX_AUTO_BATCH))
+    frozen = dataclasses.replace(Workload.of(model), trainable_numel=0)
+    costs = Costs(settings, frozen, Cluster(cards.detect(device), 1, 0, False))
+    return max(
+        1, costs.with_settings(grad_cp=True, cuda_graphs="off").largest_batch(MAX_AUTO_BATCH)
+    )
 
 
 def largest_by_trial(objective: Objective, costs: Costs, device: torch.device, limit: int) -> int:
     def fails(size: int) -> bool:
         graphs.release_memory()  # an earlier trial's flat parameters and layers refer to each other
-        return not _succeeds(lambda: try_batch(objective, costs.changed(batch_size=size), device))
+        return not _succeeds(
+            lambda: try_batch(objective, costs.with_settings(batch_size=size), device)
+        )
 
     per_process = (costs.settings.global_batch or 0) // costs.cluster.processes
     sizes = [size for size in range(1, limit + 1) if per_process % size == 0]
@@ -84,7 +84,7 @@ def largest_by_trial(objective: Objective, costs: Costs, device: torch.device, l
         fitting = bisect.bisect_left(sizes, True, key=fails)
     graphs.release_memory()
     if not fitting and costs.layout.uses_graphs and costs.settings.cuda_graphs == "auto":
-        return largest_by_trial(objective, costs.changed(cuda_graphs="off"), device, limit)
+        return largest_by_trial(objective, costs.with_settings(cuda_graphs="off"), device, limit)
     return sizes[fitting - 1] if fitting else 0
 
 
@@ -106,9 +106,9 @@ def try_batch(objective: Objective, costs: Costs, device: torch.device) -> None:
     train_module, _ = placed(_shallow_copy(objective), settings, device)
     train_module.cast_weights()
     if packer := costs.layout.packer:
-        batch = objective.packed_example(packer.shapes[-1]).to(device)
+        batch = objective.dummy_packed_batch(packer.shapes[-1]).to(device)
     else:
-        batch = objective.example(settings.batch_size, costs.layout.max_length).to(device)
+        batch = objective.dummy_batch(settings.batch_size, costs.layout.max_length).to(device)
     with (
         graphs.without_hooks(train_module),  # which drops the gradients: the ballast has them
         # After a failure, autograd's own thread would free its tensors at a time of its choosing.

@@ -100,7 +100,7 @@ def _from_sheet(name: str, gib: int) -> Card:
     )
 
 
-def at_hand(device: torch.device) -> Card:
+def detect(device: torch.device) -> Card:
     """A card that has a data sheet goes by that, so that it gets the plan that --gpus gives."""
     if device.type == "cpu":
         own = psutil.Process().memory_info().rss

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.engine.zero_config import DeepSpeedConfig
 from rwkvtrain.planning.cards import Card
 
 
@@ -15,7 +15,7 @@ class Cluster:
     grad_accum_dtype: str | None = None  # if the DeepSpeed JSON names one
 
     @classmethod
-    def of(cls, card: Card, processes: int, config: EngineConfig) -> "Cluster":
+    def of(cls, card: Card, processes: int, config: DeepSpeedConfig) -> "Cluster":
         return cls(
             card,
             processes,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.packing import RowSample
+from rwkvtrain.data.packing import LengthStats
 from rwkvtrain.engine import muon
 from rwkvtrain.engine.zero_config import automatic_bucket, default_grad_accum_dtype
 from rwkvtrain.engine.zero_json import ACCUMULATION_BYTES
@@ -67,10 +67,10 @@ class Costs:
     settings: Settings
     work: Workload
     cluster: Cluster
-    sample: RowSample | None = None  # if the rows differ in length
+    length_stats: LengthStats | None = None  # if the examples differ in length
 
-    def changed(self, **choices: object) -> "Costs":
-        return replace(self, settings=self.settings.with_choices(**choices))
+    def with_settings(self, **choices: object) -> "Costs":
+        return replace(self, settings=self.settings.with_overrides(**choices))
 
     @property
     def _itemsize(self) -> int:
@@ -78,7 +78,7 @@ class Costs:
 
     @property
     def layout(self) -> BatchLayout:
-        return BatchLayout(self.settings, self.work, self.cluster, self.sample)
+        return BatchLayout(self.settings, self.work, self.cluster, self.length_stats)
 
     @property
     def fits(self) -> bool:
@@ -90,10 +90,10 @@ class Costs:
         return sum(self.memory().values()) > self.cluster.reachable_memory
 
     def largest_batch(self, limit: int) -> int:
-        """0 if even one row does not fit."""
-        largest = next((n for n in range(limit, 0, -1) if self.changed(batch_size=n).fits), 0)
+        """0 if even one example does not fit."""
+        largest = next((n for n in range(limit, 0, -1) if self.with_settings(batch_size=n).fits), 0)
         if not largest and self.layout.uses_graphs and self.settings.cuda_graphs == "auto":
-            return self.changed(cuda_graphs="off").largest_batch(limit)
+            return self.with_settings(cuda_graphs="off").largest_batch(limit)
         return largest
 
     def memory(self) -> dict[str, int]:
@@ -110,7 +110,7 @@ class Costs:
 
     @property
     def _gradient_buffers(self) -> int:
-        return self.work.trained * (self._itemsize if self.cluster.zero_stage else 4)
+        return self.work.trainable_numel * (self._itemsize if self.cluster.zero_stage else 4)
 
     def _scratch_outside_graphs(self) -> float:
         """Without graphs, updates and validations work in what backward has freed."""
@@ -120,17 +120,17 @@ class Costs:
         # ZeRO concatenates its shard of the gradient and casts it to fp32. One such copy may be
         # counted already.
         copies = 2 if self._has_fp32_gradients else 1
-        return max(scoring, 4 * copies * self.work.trained / self.cluster.processes)
+        return max(scoring, 4 * copies * self.work.trainable_numel / self.cluster.processes)
 
     def _model_memory(self) -> dict[str, float]:
         work, cluster, itemsize = self.work, self.cluster, self._itemsize
         # One layer at a time is unpacked for its product.
         quantized = nf4.BYTES_PER_WEIGHT * work.quantized + itemsize * work.largest_quantized
         if not cluster.zero_stage:  # autocast keeps a 16-bit copy beside each fp32 weight
-            masters = 4 * work.trained if itemsize < 4 else 0
+            masters = 4 * work.trainable_numel if itemsize < 4 else 0
             return {
                 "weights": (work.parameters - work.quantized) * itemsize + quantized + masters,
-                "gradients": 4 * work.trained,
+                "gradients": 4 * work.trainable_numel,
                 "optimizer": self.moment_bytes + self._muon_scratch(),
             }
         held: float = work.parameters - work.quantized
@@ -139,8 +139,8 @@ class Costs:
             # Gathered weights exist as they arrive and in their own shapes, and the allocator
             # keeps both for each of two streams.
             held = held / cluster.processes + 4 * min(held, bucket + work.largest_tensor)
-        shard = work.trained / cluster.processes
-        gradients = self._zero_gradients(shard, buckets=2 * min(work.trained, bucket))
+        shard = work.trainable_numel / cluster.processes
+        gradients = self._zero_gradients(shard, buckets=2 * min(work.trainable_numel, bucket))
         # Masters, moments, and the gradient's fp32 copy during the update.
         optimizer = (
             4 if self._has_fp32_gradients else 8
@@ -163,7 +163,9 @@ class Costs:
     @property
     def moment_bytes(self) -> int:
         """AdamW keeps two numbers for a weight, and Muon one."""
-        return 8 * self.work.trained - 4 * sum(shape.numel() for shape in self._muon_matrices)
+        return 8 * self.work.trainable_numel - 4 * sum(
+            shape.numel() for shape in self._muon_matrices
+        )
 
     def _muon_scratch(self) -> float:
         """Beyond what backward has just freed: a stack of matrices, about six times over."""
@@ -181,7 +183,7 @@ class Costs:
         )
         if zero_stage == 1:  # it adds up the whole gradient, and exchanges that once
             fp32_shard = shard if accumulated > itemsize else 0
-            return (self.work.trained + buckets + fp32_shard) * accumulated
+            return (self.work.trainable_numel + buckets + fp32_shard) * accumulated
         if zero_stage == 3 and self._optimizer_on_host:  # the sum is on the host too
             return (shard + buckets) * itemsize
         return shard * accumulated + buckets * itemsize
@@ -217,18 +219,18 @@ class Costs:
     @property
     def _tokens_at_once(self) -> int:
         settings = self.settings
-        if self.sample and not self.layout.why_padded:
-            return self.sample.max_tokens(settings.batch_size, settings.group_by_length)
-        sequences = settings.batch_size * settings.sequences_per_row
+        if self.length_stats and not self.layout.why_padded:
+            return self.length_stats.max_tokens(settings.batch_size, settings.group_by_length)
+        sequences = settings.batch_size * settings.sequences_per_example
         return sequences * min(
             self.layout.max_length, settings.segment_len or self.layout.max_length
         )
 
     @property
     def _most_tokens(self) -> int:
-        """A held-out row may be longer than a whole batch of training."""
-        longest = self.sample.longest_held_out if self.sample else 0
-        return max(self._tokens_at_once, self.settings.sequences_per_row * longest)
+        """A held-out example may be longer than a whole batch of training."""
+        longest = self.length_stats.longest_held_out if self.length_stats else 0
+        return max(self._tokens_at_once, self.settings.sequences_per_example * longest)
 
     def _bytes_per_sequence_slot(self) -> float:
         """Some buffers give each sequence of a packed batch room for the longest."""
@@ -241,14 +243,16 @@ class Costs:
         return 0 if is_tiled else 4 * spec.n_embd * spec.head_size / _STEPS_BETWEEN_SAVED_STATES
 
     def _spare_sequence_slots(self) -> int:
-        if not self.sample or self.layout.why_padded or not self.cluster.has_gpus:
+        if not self.length_stats or self.layout.why_padded or not self.cluster.has_gpus:
             return 0
         settings = self.settings
-        rows = self.sample.usual_rows(
-            settings.batch_size, self.layout.rows_per_step, settings.group_by_length
+        examples = self.length_stats.usual_examples(
+            settings.batch_size, self.layout.examples_per_step, settings.group_by_length
         )
         return max(
-            0, rows * settings.sequences_per_row * self.layout.max_length - self._tokens_at_once
+            0,
+            examples * settings.sequences_per_example * self.layout.max_length
+            - self._tokens_at_once,
         )
 
     @property
@@ -276,13 +280,13 @@ class Costs:
         spec, tokens = self.work.spec, self._most_tokens
         if not self.work.has_linear_head:
             return 14 * tokens * spec.vocab_size
-        rows = min(tokens, chunk_size(tokens, spec.vocab_size))
+        chunk = min(tokens, chunk_size(tokens, spec.vocab_size))
         trains_head = (
-            self.work.trained == self.work.parameters or self.work.extended_embedding_numel
+            self.work.trainable_numel == self.work.parameters or self.work.extended_embedding_numel
         )
         head_gradient = 4 * spec.n_embd if trains_head else 0
         copies = self._itemsize * self.work.extended_embedding_numel
-        return spec.vocab_size * (self._itemsize * rows + head_gradient) + copies
+        return spec.vocab_size * (self._itemsize * chunk + head_gradient) + copies
 
     def step_time(self, efficiency: Efficiency, length: float) -> StepTime:
         """For sequences of `length` tokens, padding included."""
@@ -290,9 +294,13 @@ class Costs:
         device, host = self._batch_time(efficiency, length)
         if not card.capability:  # a CPU launches its own work
             device, host = device + host, 0.0
-        update = 32 * self.work.trained / (card.bandwidth * efficiency.bandwidth_utilization)
+        update = (
+            32 * self.work.trainable_numel / (card.bandwidth * efficiency.bandwidth_utilization)
+        )
         if self._optimizer_on_host:
-            update = self.work.trained * (2 * self._itemsize / _HOST_LINK + 1 / _HOST_UPDATES)
+            update = self.work.trainable_numel * (
+                2 * self._itemsize / _HOST_LINK + 1 / _HOST_UPDATES
+            )
         peak = (card.tensor_flops if self._itemsize == 2 else 0) or card.flops
         update += sum(map(muon.flops, self._muon_matrices)) / (peak * efficiency.flops_utilization)
         update /= self.cluster.processes if self.cluster.zero_stage else 1
@@ -308,7 +316,7 @@ class Costs:
         segments = math.ceil(length / (settings.segment_len or length))
         recomputes = [settings.grad_cp, segments > 1].count(True)  # each runs forward once more
         recompute_factor = 1 + recomputes / 3
-        flops = (4 + 2 * recomputes) * work.matmul_params + 2 * work.trained_matmul_params
+        flops = (4 + 2 * recomputes) * work.matmul_params + 2 * work.trainable_matmul_params
         if settings.reads_pairs:  # backward computes the logits again
             flops += 2 * spec.vocab_size * spec.n_embd
         if work.attention_heads:
@@ -319,7 +327,7 @@ class Costs:
         touched = recompute_factor * spec.n_layer * self.activation_bytes_per_token_and_block()
         traffic = _TRAFFIC_PER_SAVED_BYTE * (touched + self._itemsize * spec.vocab_size)
         per_token += traffic / (card.bandwidth * efficiency.bandwidth_utilization)
-        device = settings.batch_size * settings.sequences_per_row * length * per_token
+        device = settings.batch_size * settings.sequences_per_example * length * per_token
         # Each product unpacks its layer, and reads it back.
         unpacked = (2 + recomputes) * segments * work.quantized * (1 + 2 * self._itemsize)
         device += unpacked / (card.bandwidth * efficiency.bandwidth_utilization)
@@ -338,14 +346,14 @@ class Costs:
         per_number = (
             (self._itemsize if cluster.zero_stage else 4) * (1 - 1 / cluster.processes) / link
         )
-        gradients = 2 * work.trained * per_number
+        gradients = 2 * work.trainable_numel * per_number
         if (
             cluster.zero_stage == 2 and cluster.processes > 1
         ):  # a reduce: each link has each byte once
-            gradients = work.trained * self._itemsize / link
+            gradients = work.trainable_numel * self._itemsize / link
         gradients -= efficiency.comm_overlap * min(gradients, batch_seconds)
         if cluster.zero_stage == 3:  # gathered for every forward and backward
             weights = 2 * grad_accum * work.parameters
         else:  # under ZeRO, gathered once after the update
-            weights = work.trained if cluster.zero_stage else 0
+            weights = work.trainable_numel if cluster.zero_stage else 0
         return gradients * (grad_accum if cluster.zero_stage > 1 else 1) + weights * per_number

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from rwkvtrain.base import hardware
-from rwkvtrain.config.schedule import NEW_RUN, Schedule, Start
+from rwkvtrain.config.schedule import NEW_RUN, ResumePoint, Schedule
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.examples import differ_in_length
 from rwkvtrain.data.mixture import Mixture
-from rwkvtrain.data.packing import RowSample
-from rwkvtrain.data.rows import differ_in_length
+from rwkvtrain.data.packing import LengthStats
 from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.planning.costs import OPTIMISTIC, PESSIMISTIC, Costs
 
@@ -24,34 +24,36 @@ SNAPSHOT_FRACTION = 0.5  # the most that a snapshot may take of the host memory 
 class SourceSize:
     name: str
     probability: float
-    num_rows: int
+    num_examples: int
 
 
 @dataclass(frozen=True)
 class DataSize:
-    num_rows: int
-    tokens_per_row: float
-    valid_rows: int = 0
-    test_rows: int = 0
-    sample: RowSample | None = None  # if the rows differ in length
+    num_examples: int
+    tokens_per_example: float
+    valid_examples: int = 0
+    test_examples: int = 0
+    length_stats: LengthStats | None = None  # if the examples differ in length
     sources: tuple[SourceSize, ...] = ()  # of a mixture
     valid_fingerprint: str | None = None
 
     @classmethod
     def of(cls, data: TrainingData, seed: int) -> "DataSize":
-        rows, sources = data.rows, []
-        if isinstance(rows, Mixture):
+        examples, sources = data.examples, []
+        if isinstance(examples, Mixture):
             for name, probability, own in zip(
-                data.source_names, rows.probabilities, rows.sources, strict=True
+                data.source_names, examples.probabilities, examples.sources, strict=True
             ):
                 sources.append(SourceSize(name, float(probability), len(own)))
         held_out = max((own.max_length for own in (data.valid, data.test) if own), default=0)
         return cls(
-            num_rows=len(rows),
-            tokens_per_row=rows.tokens_per_row,
-            valid_rows=len(data.valid or ()),
-            test_rows=len(data.test or ()),
-            sample=RowSample.of(rows, seed, held_out) if differ_in_length(rows) else None,
+            num_examples=len(examples),
+            tokens_per_example=examples.tokens_per_example,
+            valid_examples=len(data.valid or ()),
+            test_examples=len(data.test or ()),
+            length_stats=LengthStats.of(examples, seed, held_out)
+            if differ_in_length(examples)
+            else None,
             sources=tuple(sources),
             valid_fingerprint=data.fingerprints.get("valid_file"),
         )
@@ -79,38 +81,40 @@ class Trial:
 class Forecast:
     costs: Costs
     data: DataSize
-    start: Start = NEW_RUN
+    resume_point: ResumePoint = NEW_RUN
 
     @property
     def settings(self) -> Settings:
         return self.costs.settings
 
-    def changed(self, **choices: object) -> "Forecast":
-        return replace(self, costs=self.costs.changed(**choices))
+    def with_settings(self, **choices: object) -> "Forecast":
+        return replace(self, costs=self.costs.with_settings(**choices))
 
     @property
     def schedule(self) -> Schedule:
         """The one that a run with these settings would follow."""
         processes, data = self.costs.cluster.processes, self.data
-        return Schedule.of(self.settings, processes, data.num_rows, data.tokens_per_row, self.start)
+        return Schedule.of(
+            self.settings, processes, data.num_examples, data.tokens_per_example, self.resume_point
+        )
 
     @property
-    def validated_rows(self) -> int:
+    def validated_examples(self) -> int:
         """How many each validation scores."""
-        return min(self.data.valid_rows, self.settings.eval_windows or self.data.valid_rows)
+        return min(self.data.valid_examples, self.settings.eval_windows or self.data.valid_examples)
 
     @property
     def padding(self) -> float:
         """As a fraction of the positions computed."""
-        sample, settings = self.data.sample, self.settings
-        if not sample:
+        length_stats, settings = self.data.length_stats, self.settings
+        if not length_stats:
             return 0.0
         if packer := self.costs.layout.packer:
             return packer.padding_fraction
         if self.costs.layout.uses_graphs:
             return 1 - self._tokens_per_sequence / settings.ctx_len
-        steps = sample.steps(self.schedule.global_batch, settings.group_by_length)
-        batches = sample.tokens[steps].reshape(-1, settings.batch_size)
+        steps = length_stats.steps(self.schedule.global_batch, settings.group_by_length)
+        batches = length_stats.tokens[steps].reshape(-1, settings.batch_size)
         return float(1 - batches.mean() / batches.max(1).mean())
 
     @property
@@ -119,13 +123,13 @@ class Forecast:
 
     @property
     def _tokens_per_sequence(self) -> float:
-        return self.data.tokens_per_row / self.settings.sequences_per_row
+        return self.data.tokens_per_example / self.settings.sequences_per_example
 
     def passes_over(self, source: SourceSize) -> float:
         return (
             source.probability
-            * self.schedule.consumed_rows_at(self.schedule.steps)
-            / source.num_rows
+            * self.schedule.consumed_examples_at(self.schedule.steps)
+            / source.num_examples
         )
 
     def timings(self) -> tuple[Timing, Timing]:
@@ -139,13 +143,15 @@ class Forecast:
     def seconds(self, timing: Timing) -> float:
         settings, data = self.settings, self.data
         at_once = settings.batch_size * self.costs.cluster.processes
-        is_new_run = self.start.step == 0  # and so validates before its first step
+        is_new_run = self.resume_point.step == 0  # and so validates before its first step
         rounds = self._validations + 1 if is_new_run else self._validations
         tests = 2 if is_new_run and settings.load_model else 1
-        batches = rounds * math.ceil(self.validated_rows / at_once)
-        batches += tests * math.ceil(data.test_rows / at_once)
+        batches = rounds * math.ceil(self.validated_examples / at_once)
+        batches += tests * math.ceil(data.test_examples / at_once)
         if is_new_run and settings.needs_ref_logps:
-            batches += math.ceil((data.num_rows + data.valid_rows + data.test_rows) / at_once)
+            batches += math.ceil(
+                (data.num_examples + data.valid_examples + data.test_examples) / at_once
+            )
         working = self._steps_left * timing.step + batches * timing.scored_batch
         return timing.start + working + self._seconds_held_by_saves(working)
 
@@ -155,7 +161,7 @@ class Forecast:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return 4 * self.costs.work.trained + self.costs.moment_bytes
+        return 4 * self.costs.work.trainable_numel + self.costs.moment_bytes
 
     @property
     def snapshot_fits(self) -> bool:
@@ -178,21 +184,21 @@ class Forecast:
     def disk_bytes(self) -> int:
         """At most: the kept checkpoints, the best, one being written, and `final`."""
         saves, keep = self._max_saves, self.settings.keep_last
-        best = 1 if self.data.valid_rows else 0
+        best = 1 if self.data.valid_examples else 0
         kept = min(saves, keep + best + 1) if keep else saves
-        return kept * self.checkpoint_bytes + 4 * self.costs.work.trained
+        return kept * self.checkpoint_bytes + 4 * self.costs.work.trainable_numel
 
     @property
     def _steps_left(self) -> int:
-        return self.schedule.steps - self.start.step
+        return self.schedule.steps - self.resume_point.step
 
     @property
     def _epochs_left(self) -> float:
-        return self._steps_left * self.schedule.global_batch / self.schedule.rows_per_epoch
+        return self._steps_left * self.schedule.global_batch / self.schedule.examples_per_epoch
 
     @property
     def _validations(self) -> int:
-        if not self.data.valid_rows:
+        if not self.data.valid_examples:
             return 0
         if (every := self.settings.eval_every) is None:
             return math.ceil(self._epochs_left)
@@ -209,7 +215,7 @@ class Forecast:
             # The next save waits for what is left of this one's write.
             unhidden = max(0.0, write - working / saves)
             midway = self.checkpoint_bytes / _COPIED_BYTES_PER_SECOND + unhidden
-        final = 4 * self.costs.work.trained / _DISK_BYTES_PER_SECOND
+        final = 4 * self.costs.work.trainable_numel / _DISK_BYTES_PER_SECOND
         return (saves - 1) * midway + write + final
 
     def _saves(self, seconds: float) -> int:

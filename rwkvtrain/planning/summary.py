@@ -21,7 +21,9 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
     cures = {name: value for piece in pieces for name, value in piece.cure.items()}
     pieces += [] if settings.gpus else advice.disk_advice(forecast)
     steps = {max(1, round(schedule.steps * n / (_CURVE_POINTS - 1))) for n in range(_CURVE_POINTS)}
-    steps.add(max(1, min(schedule.steps, math.ceil(schedule.warmup_rows / schedule.global_batch))))
+    steps.add(
+        max(1, min(schedule.steps, math.ceil(schedule.warmup_examples / schedule.global_batch)))
+    )
     return {
         "steps": schedule.steps,
         "tokens": schedule.tokens,
@@ -40,14 +42,16 @@ def record(forecast: Forecast, trial: Trial | None) -> dict[str, Any]:
         "memory_bytes": sum(memory.values()),
         "estimate": trial is None,
         "timed_steps": trial.steps if trial else 0,
-        "steps_done": forecast.start.step,
+        "steps_done": forecast.resume_point.step,
         "seconds_range": list(span),
-        "tokens_per_s": schedule.global_batch * schedule.tokens_per_row / step,
+        "tokens_per_s": schedule.global_batch * schedule.tokens_per_example / step,
         "memory_parts": memory,
         "memory_available_bytes": cluster.card.memory,
         "checkpoint_bytes": forecast.checkpoint_bytes,
         "disk_bytes": forecast.disk_bytes,
-        "lr_curve": [[at, schedule.lr(at)] for at in sorted(steps) if at > forecast.start.step],
+        "lr_curve": [
+            [at, schedule.lr(at)] for at in sorted(steps) if at > forecast.resume_point.step
+        ],
         "hardware": cluster.card.name,
         "processes": cluster.processes,
         "zero_stage": cluster.zero_stage,
@@ -115,7 +119,7 @@ def long_form(plan: dict[str, Any]) -> str:
 def announce(forecast: Forecast) -> None:
     """The short form, before a run's first step."""
     plan, schedule = record(forecast, None), forecast.schedule
-    rows = "rows of up to" if forecast.costs.sample else "windows x"
+    rows = "examples of up to" if forecast.costs.layout.is_variable_length else "windows x"
     rows = "pairs of up to 2 x" if forecast.settings.reads_pairs else rows
     console.say(
         f"Run: {console.count(plan['steps'], 'step')} of {schedule.global_batch} {rows} "

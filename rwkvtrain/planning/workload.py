@@ -16,7 +16,7 @@ from rwkvtrain.models.spec import ModelSpec
 class Workload:
     spec: ModelSpec
     parameters: int
-    trained: int
+    trainable_numel: int
     quantized: int  # of the parameters
     largest_quantized: int
     is_adapted: bool
@@ -27,7 +27,7 @@ class Workload:
     lora_inputs: float  # numbers per token and block
     largest_tensor: int
     matmul_params: int  # weights that each token is multiplied with
-    trained_matmul_params: int
+    trainable_matmul_params: int
     fp32_activations: float  # numbers per token and block
     compute_activations: float
     fusable_activations: float  # of those, the ones that llama_fusions.py does not keep
@@ -51,7 +51,7 @@ class Workload:
                 _linear_activations(model) / spec.n_layer - block.fp32_vectors * spec.n_embd
             )
         adapted = 2 if model.adapter and model.adapter.rank else 1
-        has_new_rows = model.adapter and model.adapter.new_ids
+        has_new_embeddings = model.adapter and model.adapter.new_ids
         in_four_bits = [layer for layer in model.modules() if isinstance(layer, Nf4Linear)]
         shapes = {name: weight.shape for name, weight in model.trained_block_matrices().items()}
         lora_inputs = sum(shape[1] for name, shape in shapes.items() if ".lora_A." in name)
@@ -61,13 +61,15 @@ class Workload:
             quantized=quantization.quantized_count(model),
             largest_quantized=max((layer.shape.numel() for layer in in_four_bits), default=0),
             is_adapted=model.adapter is not None,
-            extended_embedding_numel=2 * spec.vocab_size * spec.n_embd if has_new_rows else 0,
+            extended_embedding_numel=2 * spec.vocab_size * spec.n_embd if has_new_embeddings else 0,
             block_matrices=tuple(shapes.values()),
             lora_inputs=lora_inputs / spec.n_layer,
-            trained=sum(parameter.numel() for parameter in model.trained().values()),
+            trainable_numel=sum(
+                parameter.numel() for parameter in model.trainable_parameters().values()
+            ),
             largest_tensor=max(sizes),
             matmul_params=sum(matrix.numel() for matrix in matrices),
-            trained_matmul_params=sum(m.numel() for m in matrices if m.requires_grad),
+            trainable_matmul_params=sum(m.numel() for m in matrices if m.requires_grad),
             fp32_activations=block.fp32_vectors * spec.n_embd,
             compute_activations=in_compute_dtype,
             fusable_activations=_fusable_activations(model),

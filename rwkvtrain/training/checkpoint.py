@@ -23,7 +23,7 @@ from rwkvtrain.base.provenance import Provenance
 from rwkvtrain.base.run_record import CONFIG, MODEL, PROVENANCE, STATE
 from rwkvtrain.base.stored_keys import from_stored, to_stored
 from rwkvtrain.config import flags, recipe_file
-from rwkvtrain.config.recipe_file import Typed
+from rwkvtrain.config.recipe_file import RawFlags
 from rwkvtrain.config.schedule import CurvePoint
 from rwkvtrain.config.sections import FIRST_DATA_VERSION
 from rwkvtrain.config.settings import Settings
@@ -40,7 +40,7 @@ SHARD_BYTES = 2 << 30
 @dataclass
 class Progress:
     step: int = 0
-    consumed_rows: int = 0  # the position in the data order
+    consumed_examples: int = 0  # the position in the data order
     tokens: int = 0
     skipped: int = 0
     last_update: int = 0  # the latest step that was not skipped
@@ -51,7 +51,7 @@ class Progress:
     wandb_id: str | None = None
     first_valid_loss: float | None = None  # before any training
     earlier_best_steps: list[int] = field(default_factory=list)  # by other validation data
-    lr_anchor: CurvePoint = field(default_factory=CurvePoint)  # see `schedule.Start`
+    lr_anchor: CurvePoint = field(default_factory=CurvePoint)  # see `schedule.ResumePoint`
     since_best: int = 0  # validations
 
     def __post_init__(self) -> None:
@@ -76,7 +76,7 @@ class RunIdentity:
     asked_batch_size: int
     asked_grad_accum: int
     data_version: int = FIRST_DATA_VERSION  # which format 1 does not record
-    grouped_rows: int = 0  # see Sampler
+    grouping_batch_size: int = 0  # see Sampler
     from_adapter: bool = False  # whether --load_model was this adapter, and not its base
     added_tokens: str | None = None  # the fingerprint of --add_tokens
 
@@ -104,7 +104,7 @@ class Checkpoint:
         return cls(folder, progress, identity, scale, state["optimizer"], origin)
 
     @functools.cached_property
-    def recipe(self) -> Typed:
+    def recipe(self) -> RawFlags:
         return recipe_file.read(self.folder / CONFIG)
 
     @functools.cached_property
@@ -117,7 +117,7 @@ class Checkpoint:
 
     @property
     def global_batch(self) -> int:
-        return self.settings.rows_per_step(self.identity.processes)
+        return self.settings.examples_per_step(self.identity.processes)
 
     def weights(self, names: Iterable[str]) -> Iterator[Tensor]:
         """The fp32 masters, one at a time."""

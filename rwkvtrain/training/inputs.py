@@ -5,7 +5,7 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import loading, training_data
 from rwkvtrain.data.loading import ModelVocabulary
 from rwkvtrain.data.readers import versions
-from rwkvtrain.data.tokenization.added_tokens import Extended
+from rwkvtrain.data.tokenization.added_tokens import ExtendedTokenizer
 from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.stored import StoredModel
@@ -14,10 +14,10 @@ from rwkvtrain.training.checkpoint import Checkpoint
 from rwkvtrain.training.resolve import ModelMetadata
 
 
-def read_stored(settings: Settings, start: Checkpoint | None) -> StoredModel | None:
+def read_stored(settings: Settings, resume_from: Checkpoint | None) -> StoredModel | None:
     """The checkpoint's weights, or else those of --load_model, mapped from their files."""
-    if start:
-        return resume.read_weights(settings, start)
+    if resume_from:
+        return resume.read_weights(settings, resume_from)
     if not settings.load_model:
         return None
     stored = weights.read_model(settings.load_model, settings.base_model)
@@ -32,25 +32,25 @@ def read_stored(settings: Settings, start: Checkpoint | None) -> StoredModel | N
 
 def metadata_of(stored: StoredModel) -> ModelMetadata:
     return ModelMetadata(
-        stored.spec, stored.ctx_len, stored.adapter if stored.loose_adapter else None
+        stored.spec, stored.ctx_len, stored.adapter if stored.standalone_adapter else None
     )
 
 
 def load_data(
-    settings: Settings, known: ModelVocabulary | None, start: Checkpoint | None
-) -> tuple[Extended, TrainingData]:
+    settings: Settings, known: ModelVocabulary | None, resume_from: Checkpoint | None
+) -> tuple[ExtendedTokenizer, TrainingData]:
     """`known` is what the stored model says of its tokenizer, if there is such a model."""
-    if start and known and known.tokenizer:
-        resume.check_tokenizer(settings, known.tokenizer, start)
-        vocabulary = Extended(known.tokenizer)
+    if resume_from and known and known.tokenizer:
+        resume.check_tokenizer(settings, known.tokenizer, resume_from)
+        vocabulary = ExtendedTokenizer(known.tokenizer)
     else:
         tokenizer = loading.choose_tokenizer(settings.data, known)
         vocabulary = loading.with_added_tokens(settings.data, tokenizer, has_model=bool(known))
-    rows_needed = vocabulary.rows_needed(known.size if known else None)
+    embedding_size_needed = vocabulary.embedding_size_needed(known.size if known else None)
     with resume.inheritance_explained(settings):
-        data = training_data.load(settings.data, vocabulary.tokenizer, rows_needed)
-    if start:
-        resume.check_data(data.fingerprints, start)
-    if start and settings.needs_ref_logps:
-        ref_logps_store.check_resumable(data, start)
+        data = training_data.load(settings.data, vocabulary.tokenizer, embedding_size_needed)
+    if resume_from:
+        resume.check_data(data.fingerprints, resume_from)
+    if resume_from and settings.needs_ref_logps:
+        ref_logps_store.check_resumable(data, resume_from)
     return vocabulary, data

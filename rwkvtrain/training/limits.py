@@ -3,7 +3,7 @@
 from rwkvtrain.base import console, hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import NF4
-from rwkvtrain.config.settings import Settings
+from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.data import loading, training_data
 from rwkvtrain.engine import capture, packing
 from rwkvtrain.models.families import family_of
@@ -12,7 +12,7 @@ from rwkvtrain.ops import choice
 from rwkvtrain.planning.costs import Costs
 from rwkvtrain.planning.forecast import Forecast
 
-MAX_ROWS_PER_STEP = 1 << 16  # for one process
+MAX_EXAMPLES_PER_STEP = 1 << 16  # for one process
 _FIRST_CARD_TO_COMPILE_FOR = (8, 0)  # Triton supports no older one
 _HOPELESS = 3  # times the memory at hand; the estimate is far better than that
 
@@ -31,16 +31,24 @@ def check_data_flags(settings: Settings) -> None:
     loading.check_added_tokens(settings.data, has_model=bool(settings.load_model))
 
 
-def check_step(settings: Settings, processes: int) -> None:
-    if (settings.global_batch or 0) > MAX_ROWS_PER_STEP * processes:
+def check_auto_batch(settings: Settings, processes: int) -> None:
+    if settings.batch_size == AUTO_BATCH and (settings.global_batch or 0) % processes:
+        raise UserError(
+            f"A global batch of {settings.global_batch} cannot be shared by {processes} processes. "
+            f"Pass a --global_batch that divides by {processes}."
+        )
+
+
+def check_examples_per_step(settings: Settings, processes: int) -> None:
+    if (settings.global_batch or 0) > MAX_EXAMPLES_PER_STEP * processes:
         flag = "global_batch"
-    elif max(1, settings.batch_size) * settings.grad_accum > MAX_ROWS_PER_STEP:
+    elif max(1, settings.batch_size) * settings.grad_accum > MAX_EXAMPLES_PER_STEP:
         flag = "batch_size" if settings.batch_size > settings.grad_accum else "grad_accum"
     else:
         return
     raise UserError(
         f"--{flag} {getattr(settings, flag)} is too large: a process takes at most "
-        f"{MAX_ROWS_PER_STEP:,} windows in a step. It counts windows, not tokens. Lower it."
+        f"{MAX_EXAMPLES_PER_STEP:,} examples in a step. It counts examples, not tokens. Lower it."
     )
 
 
@@ -54,7 +62,7 @@ def check_lr(settings: Settings, only_warn: bool) -> None:
 
 
 def check_combinations(settings: Settings, zero_stage: int) -> None:
-    in_four_bits, is_adapted = settings.quant == NF4, settings.adapting.wanted
+    in_four_bits, is_adapted = settings.quant == NF4, settings.adapter_config.wanted
     has_lora_options = settings.lora_alpha or settings.lora_targets or settings.lora_dropout
     refusals = {
         "--lora_alpha, --lora_targets and --lora_dropout need --lora_rank. Add it or drop them.": (
@@ -105,12 +113,12 @@ def check_packing(costs: Costs) -> None:
     packing.refuse_if_required(settings, costs.layout.why_padded)
     if costs.layout.why_padded and settings.group_by_length and settings.cuda_graphs == "on":
         raise UserError(
-            "--cuda_graphs on pads every row to --ctx_len, which undoes --group_by_length. "
+            "--cuda_graphs on pads every example to --ctx_len, which undoes --group_by_length. "
             "Drop one."
         )
 
 
-def check_batch(forecast: Forecast) -> None:
+def check_activation_memory(forecast: Forecast) -> None:
     """The system would kill a CPU process without a word."""
     costs, settings = forecast.costs, forecast.settings
     parts, have = costs.memory(), costs.cluster.card.memory

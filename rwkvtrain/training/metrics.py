@@ -68,7 +68,9 @@ class Reporter(ExitStack):
             return
         # The scores of the first step may have been superseded. If the flag is new to this run,
         # all the steps so far are missing.
-        first = self._schedule.start.step if tensorboard_log.has_events(run.tensorboard) else 0
+        first = (
+            self._schedule.resume_point.step if tensorboard_log.has_events(run.tensorboard) else 0
+        )
         self._tensorboard = self.enter_context(closing(TensorBoardLog(run.tensorboard, first)))
         for line in earlier:
             if line["step"] >= first:
@@ -180,7 +182,7 @@ class Reporter(ExitStack):
         ends.append(time.monotonic())
         if len(ends) == 1:
             ends.appendleft(ends[0] - self._whole["seconds"])
-        if progress.step == self._schedule.start.step + 2:
+        if progress.step == self._schedule.resume_point.step + 2:
             ends.popleft()  # the first step is slow
         left = (ends[-1] - ends[0]) / (len(ends) - 1) * (self._schedule.steps - progress.step)
         parts = [f"loss {means['loss']:.4f}", f"lr {lr:.2e}", f"{tokens_per_s:,.0f} tokens/s"]

@@ -9,8 +9,8 @@ from torch import Tensor
 from rwkvtrain.base import console, files
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.examples import Example
 from rwkvtrain.data.packing import Packer
-from rwkvtrain.data.rows import Row
 from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.inference import reference_logps
@@ -21,13 +21,13 @@ from rwkvtrain.training.checkpoint import Checkpoint, RunIdentity
 _SECONDS_BETWEEN_SAVES = 5
 
 
-def check_resumable(data: TrainingData, start: Checkpoint) -> None:
-    known, _ = reference_logps.read(start.folder)
+def check_resumable(data: TrainingData, resume_from: Checkpoint) -> None:
+    known, _ = reference_logps.read(resume_from.folder)
     if any(pairs.fingerprint not in known for pairs in data.pair_sets):
         raise UserError(
-            f"{start.folder} has the reference's scores only for the pairs that its run began "
-            "with, so --valid_file and --test_file cannot change. Go back to those. To score other "
-            "pairs, use `rwkvtrain evaluate --objective dpo`."
+            f"{resume_from.folder} has the reference's scores only for the pairs that its run "
+            "began with, so --valid_file and --test_file cannot change. Go back to those. To score "
+            "other pairs, use `rwkvtrain evaluate --objective dpo`."
         )
 
 
@@ -38,31 +38,31 @@ class RefLogpsStore:
         spec: ModelSpec,
         identity: RunIdentity,
         data: TrainingData,
-        start: Checkpoint | None,
+        resume_from: Checkpoint | None,
     ) -> None:
         self._settings, self._sets, self._folder = settings, data.pair_sets, Path(settings.proj_dir)
         first_weights = identity.first_weights or f"new from seed {settings.seed}"
         self._model = files.digest(
             first_weights, repr(spec), settings.quant, settings.precision, settings.ctx_len
         )
-        known, model = reference_logps.read(start.folder if start else self._folder)
+        known, model = reference_logps.read(resume_from.folder if resume_from else self._folder)
         self._is_another_file_in_the_way = model is None
         self._tables = reference_logps.attach(
-            self._sets, known if start or model == self._model else {}
+            self._sets, known if resume_from or model == self._model else {}
         )
 
     def write(self, folder: Path) -> None:
         reference_logps.write(folder, self._tables, self._model)
 
     def complete(
-        self, engine: Engine, packer: Packer | None, stop_votes: Callable[[], Mapping[str, bool]]
+        self, engine: Engine, packer: Packer | None, poll_votes: Callable[[], Mapping[str, bool]]
     ) -> str | None:
         """Score what is missing, before the first step. Returns a reason to stop, if one came."""
         objective = engine.objective
         assert isinstance(objective, PreferenceObjective)
 
-        def logps_of(rows: list[Row]) -> Tensor:
-            batch = objective.collate(rows, packer.shape_for(rows) if packer else None)
+        def logps_of(examples: list[Example]) -> Tensor:
+            batch = objective.collate(examples, packer.shape_for(examples) if packer else None)
             return engine.infer(lambda: objective.sequence_logps(batch.to(engine.device))[0])
 
         size, why_stopped = self._settings.batch_size, None
@@ -71,7 +71,7 @@ class RefLogpsStore:
         for _ in reference_logps.fill(
             self._sets, logps_of, engine.all_reduce_sum, size, engine.world, packer
         ):
-            is_new, votes = True, stop_votes()
+            is_new, votes = True, poll_votes()
             counted = zip(votes, engine.all_reduce_sum(*votes.values()), strict=True)
             if why_stopped := next((reason for reason, count in counted if count), None):
                 break

@@ -21,7 +21,7 @@ from rwkvtrain.data import loading
 from rwkvtrain.data.readers import hub_sets, named, versions
 from rwkvtrain.data.readers.prompts import Prompt
 from rwkvtrain.data.tokenization import vocabulary
-from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.engine.zero_config import DeepSpeedConfig
 from rwkvtrain.inference import model_loading
 from rwkvtrain.models.families import family_of, new_spec
 from rwkvtrain.models.io import opening
@@ -44,7 +44,7 @@ class ModelMetadata:
 
     spec: ModelSpec
     ctx_len: int | None = None
-    loose_adapter: Adapter | None = None  # one that came without its run
+    standalone_adapter: Adapter | None = None  # one that came without its run
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,13 @@ class Environment(Protocol):
     def capability(self, settings: Settings) -> hardware.Capability | None:
         """Of the GPU, or None for a CPU."""
 
-    def model_metadata(self, settings: Settings, start: Checkpoint | None) -> ModelMetadata | None:
+    def model_metadata(
+        self, settings: Settings, resume_from: Checkpoint | None
+    ) -> ModelMetadata | None:
         """Of the checkpoint, or else of --load_model; None for a new model."""
 
     def load_data_and_model(
-        self, settings: Settings, spec: ModelSpec, start: Checkpoint | None
+        self, settings: Settings, spec: ModelSpec, resume_from: Checkpoint | None
     ) -> Sizes:
         """The slow part. `spec` lacks the vocabulary of a new model, which the data decides."""
 
@@ -76,59 +78,66 @@ class Environment(Protocol):
 
 @dataclass(frozen=True)
 class Resolved:
-    forecast: Forecast  # which holds the final settings, and the schedule that follows from them
-    engine_config: EngineConfig
-    asked: Settings  # before a resume adjusted the batch, which the next one compares with
+    settings: Settings
+    forecast: Forecast  # with the schedule and the batch layout that follow from them
+    ds_config: DeepSpeedConfig
+    # Before a resume changed the batch's split. The next resume compares its flags with these.
+    asked: Settings
     sample_prompts: list[Prompt]
 
 
-def resolve(arguments: Arguments, start: Checkpoint | None, environment: Environment) -> Resolved:
-    """`start` is the checkpoint to resume. Only --device and --kernel may still be `auto`."""
+def resolve(
+    arguments: Arguments, resume_from: Checkpoint | None, environment: Environment
+) -> Resolved:
+    """`resume_from` is the checkpoint to resume. Only --device and --kernel may still be `auto`."""
     # The flags, laid over the saved run's settings.
-    settings = resume.over_saved(arguments, start) if start else arguments.settings
-    settings = settings.with_choices(proj_dir=str(RunFolder.named_by(arguments.settings).path))
+    settings = resume.over_saved(arguments, resume_from) if resume_from else arguments.settings
+    settings = settings.with_overrides(proj_dir=str(RunFolder.named_by(arguments.settings).path))
     limits.check_data_flags(settings)
     with resume.inheritance_explained(settings):
         sample_prompts = samples.read(settings)
 
     # The hardware, the DeepSpeed JSON and the launcher.
     processes, capability = environment.processes, environment.capability(settings)
-    engine_config = EngineConfig.read(settings, on_cpu=capability is None)
-    limits.check_step(settings, processes)
-    settings = asked = engine_config.apply(settings, processes)
-    limits.check_step(settings, processes)  # the JSON may have set the batch
+    ds_config = DeepSpeedConfig.read(settings, on_cpu=capability is None)
+    limits.check_examples_per_step(settings, processes)
+    settings = asked = ds_config.apply(settings, processes)
+    limits.check_examples_per_step(settings, processes)  # the JSON may have set the batch
     # The first release accepted a rate that we now refuse, and its runs still have to resume.
-    limits.check_lr(settings, only_warn=bool(start and start.from_first_release))
-    settings = _with_precision(settings, engine_config, capability)
+    limits.check_lr(settings, only_warn=bool(resume_from and resume_from.from_first_release))
+    settings = _with_precision(settings, ds_config, capability)
 
     # The model's metadata.
-    metadata = environment.model_metadata(settings, start)
-    if start and metadata:
-        settings = resume.inherit(settings, start, metadata.spec)
-        settings = resume.keep_global_batch(settings, start, processes)
+    metadata = environment.model_metadata(settings, resume_from)
+    if resume_from and metadata:
+        settings = resume.inherit(settings, resume_from, metadata.spec)
+        settings = resume.keep_global_batch(settings, resume_from, processes)
         # The JSON may fix another accumulation than the one that was just chosen.
-        engine_config.apply(settings.with_choices(grad_accum=settings.grad_accum), processes)
+        ds_config.apply(settings.with_overrides(grad_accum=settings.grad_accum), processes)
     elif metadata:
         settings = _with_stored_model(settings, metadata)
     spec = metadata.spec if metadata else new_spec(settings.model, tokenizer_size=1)
     check_objective(settings)
-    limits.check_combinations(settings, engine_config.zero_stage)
-    limits.check_speed_flags(settings, spec, capability, engine_config.zero_stage)
+    limits.check_auto_batch(settings, processes)
+    limits.check_combinations(settings, ds_config.zero_stage)
+    limits.check_speed_flags(settings, spec, capability, ds_config.zero_stage)
     model_loading.check_ctx_len(spec, settings)
 
     # The sizes of the data and the model. All that needs neither has been checked by now.
-    sizes = environment.load_data_and_model(settings, spec, start)
+    sizes = environment.load_data_and_model(settings, spec, resume_from)
     settings = _with_model_defaults(settings, sizes.work.spec)
-    settings = _with_absolute_paths(settings, engine_config)
-    cluster = Cluster.of(sizes.card, processes, engine_config)
-    costs = Costs(settings, sizes.work, cluster, sizes.data.sample)
+    settings = _with_absolute_paths(settings, ds_config)
+    cluster = Cluster.of(sizes.card, processes, ds_config)
+    costs = Costs(settings, sizes.work, cluster, sizes.data.length_stats)
     limits.check_packing(costs)
 
     # The split of the batch.
     if settings.batch_size == AUTO_BATCH:
-        limit = batching.max_useful_batch(settings, processes, sizes.data.num_rows)
-        if start and start.identity.processes == processes:  # the same split gives the same bits
-            limit = min(limit, start.settings.batch_size)
+        limit = batching.max_useful_batch(settings, processes, sizes.data.num_examples)
+        if (
+            resume_from and resume_from.identity.processes == processes
+        ):  # the same split gives the same bits
+            limit = min(limit, resume_from.settings.batch_size)
         settings = batching.with_batch(settings, environment.largest_batch(costs, limit), processes)
     # --batch_size and --grad_accum now give the global batch. If it were recorded as well, a resume
     # on another number of processes would find the three in conflict.
@@ -136,40 +145,38 @@ def resolve(arguments: Arguments, start: Checkpoint | None, environment: Environ
 
     # The schedule.
     resumed_at = NEW_RUN
-    if start:
-        resumed_at = resume.start_of_schedule(settings, start, processes, sizes.data)
+    if resume_from:
+        resumed_at = resume.resume_point(settings, resume_from, processes, sizes.data)
     forecast = Forecast(dataclasses.replace(costs, settings=settings), sizes.data, resumed_at)
-    if start:
-        resume.check_best_is_kept(forecast.schedule, start, sizes.data)
-        resume.review_changes(forecast.schedule, start, processes)
-    limits.check_batch(forecast)
-    return Resolved(forecast, engine_config, asked, sample_prompts)
+    if resume_from:
+        resume.check_best_is_kept(forecast.schedule, resume_from, sizes.data)
+        resume.review_changes(forecast.schedule, resume_from, processes)
+    limits.check_activation_memory(forecast)
+    return Resolved(settings, forecast, ds_config, asked, sample_prompts)
 
 
-def continued_adapter(settings: Settings, loose: Adapter | None) -> Adapter | None:
-    """A LoRA that came without its run is trained on as it is; a lone state, by --tune_state."""
+def continued_adapter(settings: Settings, standalone: Adapter | None) -> Adapter | None:
+    """The standalone adapter that this run goes on training: a LoRA, or a state if so asked."""
     tunes_only_a_state = settings.tune_state and not settings.lora_rank
-    return loose if loose and (loose.rank or tunes_only_a_state) else None
+    return standalone if standalone and (standalone.rank or tunes_only_a_state) else None
 
 
 def _with_precision(
-    settings: Settings, engine_config: EngineConfig, capability: hardware.Capability | None
+    settings: Settings, ds_config: DeepSpeedConfig, capability: hardware.Capability | None
 ) -> Settings:
     precision = hardware.choose_precision(settings.precision, capability)
     if settings.precision == "auto":
-        precision = engine_config.allowed_precision(precision)
-    if engine_config.json and not engine_config.zero_stage:
-        console.say(
-            f"{engine_config.label} has no ZeRO stage, so its settings run without DeepSpeed"
-        )
-    return settings.with_choices(precision=precision)
+        precision = ds_config.allowed_precision(precision)
+    if ds_config.json and not ds_config.zero_stage:
+        console.say(f"{ds_config.label} has no ZeRO stage, so its settings run without DeepSpeed")
+    return settings.with_overrides(precision=precision)
 
 
 def _with_stored_model(settings: Settings, metadata: ModelMetadata) -> Settings:
     """With its --ctx_len, and with the shape of an adapter that the run goes on training."""
     opening.check_flags(settings.model, metadata.spec)
     settings = settings.with_defaults(ctx_len=metadata.ctx_len or settings.ctx_len)
-    if not (adapter := continued_adapter(settings, metadata.loose_adapter)):
+    if not (adapter := continued_adapter(settings, metadata.standalone_adapter)):
         return settings
     console.say(f"Training goes on with the adapter {settings.load_model}, over {adapter.base}")
     own: dict[str, Any] = {"lora_rank": adapter.rank, "tune_state": adapter.state}
@@ -181,7 +188,7 @@ def _with_stored_model(settings: Settings, metadata: ModelMetadata) -> Settings:
                 "asks for another. Leave the flag out; or `rwkvtrain export` it merged, and start "
                 "from that."
             )
-    return settings.with_choices(**own)
+    return settings.with_overrides(**own)
 
 
 def _with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
@@ -200,14 +207,12 @@ def _with_model_defaults(settings: Settings, spec: ModelSpec) -> Settings:
     )
 
 
-def _with_absolute_paths(settings: Settings, engine_config: EngineConfig) -> Settings:
+def _with_absolute_paths(settings: Settings, ds_config: DeepSpeedConfig) -> Settings:
     """So that config.yaml works from any folder."""
     names = ["load_model", "base_model", "cache_dir", "add_tokens", "sample_file"]
     if (settings.tokenizer or "").lower() not in vocabulary.NAMES:
         names.append("tokenizer")
-    paths: dict[str, Any] = {
-        "deepspeed": address(engine_config.name) if engine_config.name else None
-    }
+    paths: dict[str, Any] = {"deepspeed": address(ds_config.name) if ds_config.name else None}
     paths |= {name: address(value) for name in names if (value := getattr(settings, name))}
     for flag, split in loading.SPLITS.items():
         paths[flag] = tuple(_absolute_source(x, split, settings) for x in getattr(settings, flag))

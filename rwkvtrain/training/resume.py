@@ -14,8 +14,8 @@ from rwkvtrain.base.run_record import RunRecord
 from rwkvtrain.config import recipe_file
 from rwkvtrain.config.flag import OnResume
 from rwkvtrain.config.flags import Arguments
-from rwkvtrain.config.recipe_file import Typed
-from rwkvtrain.config.schedule import CurvePoint, Schedule, Start, largest_divisor
+from rwkvtrain.config.recipe_file import RawFlags
+from rwkvtrain.config.schedule import CurvePoint, ResumePoint, Schedule, largest_divisor
 from rwkvtrain.config.sections import DATA_VERSION, DENSE
 from rwkvtrain.config.settings import AUTO_BATCH, FLAGS, Settings
 from rwkvtrain.data import loading
@@ -40,34 +40,34 @@ _SCORING_FLAGS = ("valid_file", "test_file", "eval_windows", "patience", "sample
 _NOTABLE_LIFT = 1.5  # of the learning rate, from one step to the next
 
 
-def over_saved(arguments: Arguments, start: Checkpoint) -> Settings:
+def over_saved(arguments: Arguments, resume_from: Checkpoint) -> Settings:
     """The run's own settings wherever none is given.
 
     A command that names the data is a whole one, so it describes its machine afresh.
     """
-    asked, saved = arguments.settings, start.recipe | _scored_since(start)
+    asked, saved = arguments.settings, resume_from.recipe | _scored_since(resume_from)
     of_the_run = {name: typed for name, typed in saved.items() if not FLAGS[name].per_launch}
     settings = arguments.over(of_the_run if asked.data_file else saved)
-    if start.identity.data_version != DATA_VERSION:
-        what_changed = versions.reader_of(start.identity.data_version).what_changed
+    if resume_from.identity.data_version != DATA_VERSION:
+        what_changed = versions.reader_of(resume_from.identity.data_version).what_changed
         console.say(
             "This run began under an earlier release, and goes on reading its data as it did then. "
             f"Newer runs read differently: they {what_changed}."
         )
-    inherited = (settings.given - asked.given) & {*of_the_run, "base_model"}
+    inherited = (settings.pinned - asked.pinned) & {*of_the_run, "base_model"}
     return dataclasses.replace(
         settings,
         inherited=inherited,
-        data_version=start.identity.data_version,
-        fp32_grad_accum=not start.from_first_release,  # which would change its loss curve
+        data_version=resume_from.identity.data_version,
+        fp32_grad_accum=not resume_from.from_first_release,  # which would change its loss curve
     )
 
 
-def _scored_since(start: Checkpoint) -> Typed:
+def _scored_since(resume_from: Checkpoint) -> RawFlags:
     """A resume that took no step may have chosen other data to score, and wrote no checkpoint."""
-    run = RunRecord.holding(start.folder)
+    run = RunRecord.holding(resume_from.folder)
     latest = provenance.read(run.path)
-    if not (latest and latest.step == start.progress.step and run.config.is_file()):
+    if not (latest and latest.step == resume_from.progress.step and run.config.is_file()):
         return {}
     chosen = recipe_file.read(run.config)
     return {name: chosen[name] for name in _SCORING_FLAGS if name in chosen}
@@ -86,61 +86,61 @@ def inheritance_explained(settings: Settings) -> Iterator[None]:
         raise
 
 
-def read_weights(settings: Settings, start: Checkpoint) -> StoredModel:
+def read_weights(settings: Settings, resume_from: Checkpoint) -> StoredModel:
     """An adapter's base may have moved to where --load_model or --base_model says."""
     base = None if "base_model" in settings.inherited else settings.base_model
     places = filter(None, (settings.load_model, settings.base_model))
     hints = [name for name in places if Path(name).expanduser().exists()]
-    return weights.read_model(str(start.folder), base, hints, checked=True)
+    return weights.read_model(str(resume_from.folder), base, hints, checked=True)
 
 
-def inherit(settings: Settings, start: Checkpoint, spec: ModelSpec) -> Settings:
+def inherit(settings: Settings, resume_from: Checkpoint, spec: ModelSpec) -> Settings:
     """Refuse another model or data order, and fill in what the flags leave open."""
-    saved = start.settings
+    saved = resume_from.settings
     for name in _FIXED:
         now, before = (_in_effect(name, found, spec) for found in (settings, saved))
-        if name in settings.given and now != before:
-            raise _changed(f"--{name} is {now}", start, before)
+        if name in settings.pinned and now != before:
+            raise _changed(f"--{name} is {now}", resume_from, before)
     if settings.vocab_size not in (None, spec.vocab_size):
-        raise _changed(f"--vocab_size is {settings.vocab_size}", start, spec.vocab_size)
+        raise _changed(f"--vocab_size is {settings.vocab_size}", resume_from, spec.vocab_size)
     wants_ffn_pre = (settings.model_type or "").endswith("ffnPre")
     if not spec.agrees_with(settings.model) or (wants_ffn_pre and not spec.ffn_pre):
         asked = f"{settings.model_type or 'RWKV'} {settings.spike_embedding or ''}".strip()
-        raise _changed(f"--model_type is {asked}", start, spec.variant)
+        raise _changed(f"--model_type is {asked}", resume_from, spec.variant)
     if settings.load_model and "load_model" not in settings.inherited:
-        _check_first_weights(settings.load_model, start)
+        _check_first_weights(settings.load_model, resume_from)
     inherited = {name: getattr(saved, name) for name in (*_FIXED, "load_model")}
-    return settings.with_choices(**inherited)
+    return settings.with_overrides(**inherited)
 
 
 def _in_effect(name: str, settings: Settings, spec: ModelSpec) -> Any:
     """To spell out a default is no change."""
     defaults = {
         "quant": DENSE,
-        "lora_alpha": settings.adapting.alpha or None,
+        "lora_alpha": settings.adapter_config.alpha or None,
         "head_size": spec.head_size or default_head_size(spec.n_embd),
     }
     return getattr(settings, name) or defaults.get(name, getattr(settings, name))
 
 
-def _check_first_weights(name: str, start: Checkpoint) -> None:
-    saved = start.settings
+def _check_first_weights(name: str, resume_from: Checkpoint) -> None:
+    saved = resume_from.settings
     try:
-        same = weights.read_version(name, start.identity.first_weights) is not None
+        same = weights.read_version(name, resume_from.identity.first_weights) is not None
     except UserError:  # the file is no longer needed, so it may be gone
         same = saved.load_model is not None
     path = Path(name).expanduser().absolute()
     if not same and RunRecord.holding(path).steps() and str(path) == saved.load_model:
         console.say(f"{name} has been trained further since. This run has its own weights by now.")
     elif not same:
-        raise _changed(f"--load_model is {name}", start, saved.load_model or "a new model")
+        raise _changed(f"--load_model is {name}", resume_from, saved.load_model or "a new model")
 
 
-def check_tokenizer(settings: Settings, own: Tokenizer, start: Checkpoint) -> None:
+def check_tokenizer(settings: Settings, own: Tokenizer, resume_from: Checkpoint) -> None:
     """Refuse flags that ask for another than the checkpoint's `own`."""
-    name, saved = settings.tokenizer, start.settings
+    name, saved = settings.tokenizer, resume_from.settings
     if settings.add_tokens and "add_tokens" not in settings.inherited:
-        _check_added_tokens(settings.add_tokens, start)
+        _check_added_tokens(settings.add_tokens, resume_from)
     is_learned = vocabulary.LEARNED.get((name or "").lower()) == own.kind
     if name is None or is_learned or "tokenizer" in settings.inherited:
         return
@@ -154,36 +154,38 @@ def check_tokenizer(settings: Settings, own: Tokenizer, start: Checkpoint) -> No
     except UserError:  # its file is no longer needed, so it may be gone
         same = Path(name).name == Path(saved.tokenizer or "").name
     if not same:
-        raise _changed(f"--tokenizer is {name}", start, f"another, of the {own.kind} kind")
+        raise _changed(f"--tokenizer is {name}", resume_from, f"another, of the {own.kind} kind")
 
 
-def _check_added_tokens(name: str, start: Checkpoint) -> None:
-    before = start.identity.added_tokens
+def _check_added_tokens(name: str, resume_from: Checkpoint) -> None:
+    before = resume_from.identity.added_tokens
     if before and not Path(name).expanduser().exists():
         return  # the checkpoint has the tokens, so their file may be gone
     if added_tokens.fingerprint(added_tokens.read(name)) != before:
-        raise _changed(f"--add_tokens {name} has new tokens", start, "another vocabulary")
+        raise _changed(f"--add_tokens {name} has new tokens", resume_from, "another vocabulary")
 
 
-def check_data(fingerprints: dict[str, str], start: Checkpoint) -> None:
-    if fingerprints["data_file"] != start.identity.data["data_file"]:
-        saved = start.settings
+def check_data(fingerprints: dict[str, str], resume_from: Checkpoint) -> None:
+    if fingerprints["data_file"] != resume_from.identity.data["data_file"]:
+        saved = resume_from.settings
         held = f" less --valid_fraction {saved.valid_fraction}" if saved.valid_fraction else ""
         had = f"other tokens, from {' '.join(saved.data_file[:3])}{held}"
-        raise _changed("The training data (--data_file) has changed", start, had)
+        raise _changed("The training data (--data_file) has changed", resume_from, had)
 
 
-def keep_global_batch(settings: Settings, start: Checkpoint, processes: int) -> Settings:
+def keep_global_batch(settings: Settings, resume_from: Checkpoint, processes: int) -> Settings:
     """Adjust accumulation to a new process count or batch size, unless the user changed it."""
-    before, identity = start.global_batch, start.identity
-    deliberate = "grad_accum" in settings.given and settings.grad_accum != identity.asked_grad_accum
+    before, identity = resume_from.global_batch, resume_from.identity
+    deliberate = (
+        "grad_accum" in settings.pinned and settings.grad_accum != identity.asked_grad_accum
+    )
     if settings.batch_size == AUTO_BATCH:
         kept = None if deliberate else math.ceil(before / processes) * processes
         return dataclasses.replace(settings, global_batch=settings.global_batch or kept)
     if deliberate or settings.global_batch or before % processes:
         return settings
     per_process, size = before // processes, settings.batch_size
-    is_new_size = "batch_size" in settings.given and size != identity.asked_batch_size
+    is_new_size = "batch_size" in settings.pinned and size != identity.asked_batch_size
     if per_process % size and (processes != identity.processes or not is_new_size):
         size = largest_divisor(per_process, size)
     if per_process % size:
@@ -197,47 +199,51 @@ def keep_global_batch(settings: Settings, start: Checkpoint, processes: int) -> 
     return dataclasses.replace(settings, batch_size=size, grad_accum=grad_accum)
 
 
-def start_of_schedule(
-    settings: Settings, start: Checkpoint, processes: int, data: DataSize
-) -> Start:
+def resume_point(
+    settings: Settings, resume_from: Checkpoint, processes: int, data: DataSize
+) -> ResumePoint:
     """With another global batch, the learning rate goes on from the point that it had reached."""
-    progress, saved = start.progress, start.settings
+    progress, saved = resume_from.progress, resume_from.settings
     warm_ups = {(found.warmup_steps, found.warmup_tokens) for found in (settings, saved)}
     anchor = progress.lr_anchor if len(warm_ups) == 1 else CurvePoint()
-    resumed_at = Start(progress.step, progress.consumed_rows, anchor)
-    if _has_run_out_of_patience(settings, start, data):
+    resumed_at = ResumePoint(progress.step, progress.consumed_examples, anchor)
+    if _has_run_out_of_patience(settings, resume_from, data):
         console.say(
             f"No new best in the last {console.count(progress.since_best, 'validation')}, so "
             "--patience ends the run here."
         )
         return resumed_at._replace(is_finished=True)
-    if settings.rows_per_step(processes) == start.global_batch:
+    if settings.examples_per_step(processes) == resume_from.global_batch:
         return resumed_at
-    so_far = Schedule(settings, data.num_rows, data.tokens_per_row, start.global_batch, resumed_at)
+    so_far = Schedule(
+        settings, data.num_examples, data.tokens_per_example, resume_from.global_batch, resumed_at
+    )
     # Mini-epochs are rounded up to whole steps, so a larger batch could add one to a finished run.
     is_finished = so_far.steps == progress.step
-    return Start(
-        progress.step, progress.consumed_rows, so_far.curve_point(progress.step), is_finished
+    return ResumePoint(
+        progress.step, progress.consumed_examples, so_far.curve_point(progress.step), is_finished
     )
 
 
-def _has_run_out_of_patience(settings: Settings, start: Checkpoint, data: DataSize) -> bool:
+def _has_run_out_of_patience(settings: Settings, resume_from: Checkpoint, data: DataSize) -> bool:
     """Other validation data starts the count afresh."""
-    return _validates_alike(settings, start, data) and start.progress.is_out_of(settings.patience)
+    return _validates_alike(settings, resume_from, data) and resume_from.progress.is_out_of(
+        settings.patience
+    )
 
 
-def _validates_alike(settings: Settings, start: Checkpoint, data: DataSize) -> bool:
+def _validates_alike(settings: Settings, resume_from: Checkpoint, data: DataSize) -> bool:
     scored_on = data.valid_fingerprint, settings.eval_windows
-    return bool(settings.data_tokens) or scored_on == start.provenance.scored_on("valid")
+    return bool(settings.data_tokens) or scored_on == resume_from.provenance.scored_on("valid")
 
 
-def check_best_is_kept(schedule: Schedule, start: Checkpoint, data: DataSize) -> None:
-    settings, progress = schedule.settings, start.progress
+def check_best_is_kept(schedule: Schedule, resume_from: Checkpoint, data: DataSize) -> None:
+    settings, progress = schedule.settings, resume_from.progress
     ended_on_its_best = settings.patience and progress.best_step not in (None, progress.step)
     if (
         ended_on_its_best
         and schedule.steps == progress.step
-        and not _validates_alike(settings, start, data)
+        and not _validates_alike(settings, resume_from, data)
     ):
         raise UserError(
             f"--patience made step {progress.best_step} this run's result, by other validation "
@@ -245,11 +251,11 @@ def check_best_is_kept(schedule: Schedule, start: Checkpoint, data: DataSize) ->
         )
 
 
-def review_changes(schedule: Schedule, start: Checkpoint, processes: int) -> None:
+def review_changes(schedule: Schedule, resume_from: Checkpoint, processes: int) -> None:
     """Say what differs from the checkpoint. A finished run's result keeps its own settings."""
-    changes = _changes(schedule, start)
-    if schedule.steps == start.progress.step:
-        _refuse_relabelling(changes, start, processes)
+    changes = _changes(schedule, resume_from)
+    if schedule.steps == resume_from.progress.step:
+        _refuse_relabelling(changes, resume_from, processes)
         return
     for change in changes:
         if change.name == "global_batch":
@@ -260,26 +266,29 @@ def review_changes(schedule: Schedule, start: Checkpoint, processes: int) -> Non
         else:
             console.say(f"Changed on resume: {change}")
     if any(x.name in _LR_FLAGS or FLAGS[x.name].group == "length" for x in changes):
-        _announce_lr(schedule, start)
+        _announce_lr(schedule, resume_from)
 
 
-def _changes(schedule: Schedule, start: Checkpoint) -> list[Change]:
-    pairs = {x: (getattr(start.settings, x), getattr(schedule.settings, x)) for x in _REPORTED}
-    pairs["global_batch"] = start.global_batch, schedule.global_batch
-    step = start.progress.step
+def _changes(schedule: Schedule, resume_from: Checkpoint) -> list[Change]:
+    pairs = {
+        x: (getattr(resume_from.settings, x), getattr(schedule.settings, x)) for x in _REPORTED
+    }
+    pairs["global_batch"] = resume_from.global_batch, schedule.global_batch
+    step = resume_from.progress.step
     return [Change(step, name, old, new) for name, (old, new) in pairs.items() if old != new]
 
 
-def _refuse_relabelling(changes: list[Change], start: Checkpoint, processes: int) -> None:
-    step, on_other_hardware = start.progress.step, processes != start.identity.processes
+def _refuse_relabelling(changes: list[Change], resume_from: Checkpoint, processes: int) -> None:
+    step, on_other_hardware = resume_from.progress.step, processes != resume_from.identity.processes
     for change in changes:
         follows_from_hardware = change.name == "global_batch" and on_other_hardware
         if FLAGS[change.name].group in _UPDATE_FLAG_GROUPS and not follows_from_hardware:
             what = "The global batch" if change.name == "global_batch" else f"--{change.name}"
             before, after = ("unset" if x is None else x for x in (change.before, change.after))
             raise UserError(
-                f"{what} is {after}, but {start.folder} was trained with {before}, and no step is "
-                "left to take. For a new run with these flags, choose another --proj_dir. To train "
+                f"{what} is {after}, but {resume_from.folder} was trained with {before}, "
+                "and no step is left to take. "
+                "For a new run with these flags, choose another --proj_dir. To train "
                 f"this one on, also ask for more than its {console.count(step, 'step')}."
             )
     if any(FLAGS[change.name].group == "length" for change in changes):
@@ -289,13 +298,13 @@ def _refuse_relabelling(changes: list[Change], start: Checkpoint, processes: int
         )
 
 
-def _announce_lr(schedule: Schedule, start: Checkpoint) -> None:
-    progress, step = start.progress, start.progress.step
+def _announce_lr(schedule: Schedule, resume_from: Checkpoint) -> None:
+    progress, step = resume_from.progress, resume_from.progress.step
     earlier = dataclasses.replace(
         schedule,
-        settings=start.settings,
-        global_batch=start.global_batch,
-        start=Start(step, progress.consumed_rows, progress.lr_anchor),
+        settings=resume_from.settings,
+        global_batch=resume_from.global_batch,
+        resume_point=ResumePoint(step, progress.consumed_examples, progress.lr_anchor),
     )
     last, first = earlier.lr(step), schedule.lr(step + 1)
     course = (
@@ -303,7 +312,7 @@ def _announce_lr(schedule: Schedule, start: Checkpoint) -> None:
         f"{schedule.lr(schedule.steps):.2e} at step {schedule.steps:,}"
     )
     is_asked_for = any(
-        getattr(start.settings, x) != getattr(schedule.settings, x) for x in _LR_FLAGS
+        getattr(resume_from.settings, x) != getattr(schedule.settings, x) for x in _LR_FLAGS
     )
     is_warming_up = schedule.curve_point(step).warmed < 1
     if first > _NOTABLE_LIFT * last and not (is_asked_for or is_warming_up):
@@ -316,19 +325,19 @@ def _announce_lr(schedule: Schedule, start: Checkpoint) -> None:
 
 
 def carried_over(
-    start: Checkpoint, now: Provenance, schedule: Schedule
+    resume_from: Checkpoint, now: Provenance, schedule: Schedule
 ) -> tuple[Progress, Provenance]:
     """The checkpoint's counters and scores, as far as they hold for the run `now`."""
-    earlier, step = start.provenance, start.progress.step
-    progress = dataclasses.replace(start.progress, lr_anchor=schedule.start.anchor)
+    earlier, step = resume_from.provenance, resume_from.progress.step
+    progress = dataclasses.replace(resume_from.progress, lr_anchor=schedule.resume_point.anchor)
     now = dataclasses.replace(now, step=step, changes=list(earlier.changes))
     if schedule.steps > step:
-        changes = _changes(schedule, start)
+        changes = _changes(schedule, resume_from)
         now.changes += [
             change for change in changes if FLAGS[change.name].group in _TRAINING_FLAG_GROUPS
         ]
     else:
-        now.settings = as_trained(now.settings, recipe_file.as_record(start.settings))
+        now.settings = as_trained(now.settings, recipe_file.as_record(resume_from.settings))
     now.keep_comparable_scores(earlier)
     if now.scored_on("valid") != earlier.scored_on("valid"):
         console.say("Changed on resume: the validation data, so the best score starts afresh")
@@ -350,9 +359,10 @@ def as_trained(now: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     return {name: record[name] for name, record in chosen.items() if name in record}
 
 
-def _changed(what: str, start: Checkpoint, had: object) -> UserError:
+def _changed(what: str, resume_from: Checkpoint, had: object) -> UserError:
     return UserError(
-        f"{what}, but {start.folder} was trained with {had}. To resume, go back to that. To train "
-        f"on from its weights, use --load_model {console.quoted(start.folder)} and a new "
+        f"{what}, but {resume_from.folder} was trained with {had}. To resume, go back to that. "
+        "To train on from its weights, "
+        f"use --load_model {console.quoted(resume_from.folder)} and a new "
         "--proj_dir."
     )

@@ -32,7 +32,7 @@ _SHOWN_CHARACTERS = 240  # of each part of the example
 @caller.isolated()
 def train(arguments: Arguments, started: float, user_callbacks: Sequence[object] = ()) -> Result:
     callbacks.check(user_callbacks)
-    console.forget_said()
+    console.reset_once_messages()
     settings, world = arguments.settings, World.from_environment()
     folder = RunFolder.named_by(settings)
     if settings.tensorboard:
@@ -41,8 +41,8 @@ def train(arguments: Arguments, started: float, user_callbacks: Sequence[object]
         stack.enter_context(signals.tied_to_launcher())
         lock = stack.enter_context(folder.claimed()) if world.rank == 0 else None
         with Rendezvous(world, settings.timeout) as rendezvous:
-            start = folder.find_start(settings)
-            prepared = job.prepare(arguments, start, rendezvous)
+            resume_from = folder.find_resume_checkpoint(settings)
+            prepared = job.prepare(arguments, resume_from, rendezvous)
         settings, schedule, progress = prepared.settings, prepared.schedule, prepared.progress
         _show_an_example(prepared)
         summary.announce(prepared.forecast)
@@ -50,18 +50,18 @@ def train(arguments: Arguments, started: float, user_callbacks: Sequence[object]
 
         stack.enter_context(out_of_memory.memory_explained(settings))
         engine = stack.enter_context(
-            start_engine(prepared.objective, settings, prepared.config, world, prepared.device)
+            start_engine(prepared.objective, settings, prepared.ds_config, world, prepared.device)
         )
-        if start:
-            start.restore(engine)
-        _announce(engine, schedule, start)
+        if resume_from:
+            resume_from.restore(engine)
+        _announce(engine, schedule, resume_from)
         prefetcher = job.start_batches(prepared, engine)
         if world.rank == 0 and prepared.model.adapter:
             keep_for_adapter(Path(prepared.model.adapter.base), folder.path)
         ref_logps, prompts = None, prepared.sample_prompts
         if settings.needs_ref_logps:
             ref_logps = RefLogpsStore(
-                settings, prepared.model.spec, prepared.identity, prepared.data, start
+                settings, prepared.model.spec, prepared.identity, prepared.data, resume_from
             )
         writer = CheckpointWriter(
             engine=engine,
@@ -89,7 +89,7 @@ def train(arguments: Arguments, started: float, user_callbacks: Sequence[object]
                 engine=engine,
                 progress=progress,
                 provenance=prepared.provenance,
-                start=start,
+                resume_from=resume_from,
                 folder=folder,
                 saver=saver,
                 reporter=reporter,
@@ -130,22 +130,18 @@ def _text_bytes(prepared: job.Job) -> dict[str, int | None]:
 
 def _show_an_example(prepared: job.Job) -> None:
     if prepared.data.first_chat:
-        example = preview.marked_text(
-            prepared.data.first_chat, prepared.tokenizer, _SHOWN_CHARACTERS
-        )
-        console.say(
-            f"The first example; {preview.LEGEND}:\n{textwrap.indent(example, '  | ', bool)}"
-        )
+        shown = preview.marked_text(prepared.data.first_chat, prepared.tokenizer, _SHOWN_CHARACTERS)
+        console.say(f"The first example; {preview.LEGEND}:\n{textwrap.indent(shown, '  | ', bool)}")
 
 
-def _announce(engine: Engine, schedule: Schedule, start: Checkpoint | None) -> None:
+def _announce(engine: Engine, schedule: Schedule, resume_from: Checkpoint | None) -> None:
     processes = console.count(engine.world.size, "process", "processes")
     device_name = hardware.describe(engine.device)
     settings = schedule.settings
     console.say(f"Engine: {engine.description}, {settings.precision}, {processes} on {device_name}")
-    if start:
-        console.say(f"Resuming from {start.folder}, step {start.progress.step}")
-        if start.progress.step == schedule.steps and not start.progress.is_out_of(
+    if resume_from:
+        console.say(f"Resuming from {resume_from.folder}, step {resume_from.progress.step}")
+        if resume_from.progress.step == schedule.steps and not resume_from.progress.is_out_of(
             settings.patience
         ):
             console.say("It has reached its length already. To extend it, ask for a longer run.")

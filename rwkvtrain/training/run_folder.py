@@ -29,7 +29,7 @@ class RunFolder(RunRecord):
     @classmethod
     def named_by(cls, settings: Settings) -> "RunFolder":
         """Where the run is written: --proj_dir, or else the run that --resume names."""
-        if settings.resume and settings.resume != LATEST and "proj_dir" not in settings.given:
+        if settings.resume and settings.resume != LATEST and "proj_dir" not in settings.pinned:
             folder = cls.holding(Path(settings.resume).expanduser())
             if folder.steps():
                 return folder
@@ -68,7 +68,7 @@ class RunFolder(RunRecord):
             "both were meant as one job, they do not see each other: use `accelerate launch`."
         )
 
-    def find_start(self, settings: Settings) -> Checkpoint | None:
+    def find_resume_checkpoint(self, settings: Settings) -> Checkpoint | None:
         """The checkpoint to go on from. Refuses to overwrite a run unasked."""
         source: RunRecord = self
         if settings.resume in (None, LATEST):
@@ -108,8 +108,10 @@ class RunFolder(RunRecord):
         header = recipe_file.HEADER.encode()
         return self.config.is_file() and self.config.read_bytes().startswith(header)
 
-    def begin(self, now: Provenance, start: Checkpoint | None, takes_steps: bool) -> list[Line]:
-        """Make this the folder of a run that stands at `start`, and return its metrics so far.
+    def begin(
+        self, now: Provenance, resume_from: Checkpoint | None, takes_steps: bool
+    ) -> list[Line]:
+        """Make this the folder of a run at `resume_from`, and return its metrics so far.
 
         It is called once there is something to record, so a launch that fails changes nothing.
         """
@@ -118,23 +120,23 @@ class RunFolder(RunRecord):
         if (self.final / MODEL).is_file() and not (self.final / PROVENANCE).exists():
             # An earlier release's. Its figures are in the files that are about to change.
             provenance.of_model(self.final).write(self.final)
-        lines = _history(now, start, takes_steps) if start else []
+        lines = _history(now, resume_from, takes_steps) if resume_from else []
         if "sample_file" in now.settings:
-            self._carry_samples_over(start)
-        self._set_aside_what_is_in_the_way(start.progress.step if start else 0)
-        if start and not self.steps():
-            self._fork(start, takes_steps)
+            self._carry_samples_over(resume_from)
+        self._set_aside_what_is_in_the_way(resume_from.progress.step if resume_from else 0)
+        if resume_from and not self.steps():
+            self._fork(resume_from, takes_steps)
         run_record.write_metrics(self.metrics, lines)
         dataclasses.replace(now, before={}, after={}).write(self.path)
         files.write_atomically(self.config, recipe_file.dump(now.settings, now.changes))
         return lines
 
-    def _carry_samples_over(self, start: Checkpoint | None) -> None:
-        step = start.progress.step if start else -1
-        source = RunRecord.holding(start.folder).samples if start else self.samples
+    def _carry_samples_over(self, resume_from: Checkpoint | None) -> None:
+        step = resume_from.progress.step if resume_from else -1
+        source = RunRecord.holding(resume_from.folder).samples if resume_from else self.samples
         found = list(run_record.read_metrics(source)) if source.is_file() else []
         if self.samples.is_file():
-            is_resumed = start and source.exists() and source.samefile(self.samples)
+            is_resumed = resume_from and source.exists() and source.samefile(self.samples)
             if not is_resumed or None in found or max(self.steps(), default=0) > step:
                 console.say(f"{self.samples} is kept as {files.set_aside(self.samples).name}")
         run_record.write_metrics(self.samples, (x for x in found if x and x["step"] <= step))
@@ -173,12 +175,12 @@ class RunFolder(RunRecord):
         for later in abandoned:
             console.say(f"Setting {later} aside as {files.set_aside(later).name}")
 
-    def _fork(self, start: Checkpoint, takes_steps: bool) -> None:
+    def _fork(self, resume_from: Checkpoint, takes_steps: bool) -> None:
         """The new run may never beat the best score that it inherits, so it needs those weights."""
-        progress, source = start.progress, RunRecord.holding(start.folder)
-        needed = {} if takes_steps else {progress.step: start.folder}
+        progress, source = resume_from.progress, RunRecord.holding(resume_from.folder)
+        needed = {} if takes_steps else {progress.step: resume_from.folder}
         if best := progress.best_step:
-            needed[best] = start.folder if best == progress.step else source.checkpoint(best)
+            needed[best] = resume_from.folder if best == progress.step else source.checkpoint(best)
         for step, folder in needed.items():
             if checksums.find_damage(folder):
                 console.say(f"The best checkpoint so far, of step {step}, is not in {source.path}")
@@ -225,11 +227,11 @@ def _why_not_ours_to_delete(checkpoint: Path) -> str | None:
     return None
 
 
-def _history(now: Provenance, start: Checkpoint, takes_steps: bool) -> list[Line]:
-    """The lines that led to `start`, of its own run or of the one that it is forked from."""
-    step, source = start.progress.step, RunRecord.holding(start.folder)
+def _history(now: Provenance, resume_from: Checkpoint, takes_steps: bool) -> list[Line]:
+    """The lines that led to `resume_from`, of its own run or of the one that it is forked from."""
+    step, source = resume_from.progress.step, RunRecord.holding(resume_from.folder)
     lines = [line for line in source.lines() if line["step"] <= step]
-    recorded = provenance.read(source.path) or start.provenance
+    recorded = provenance.read(source.path) or resume_from.provenance
     for split in provenance.SPLITS:
         if recorded.scored_on(split) != now.scored_on(split):
             lines = [run_record.superseded(line, split) for line in lines]
@@ -247,7 +249,9 @@ def _history(now: Provenance, start: Checkpoint, takes_steps: bool) -> list[Line
             f"{split}_loss" in run_record.scores_in(x, split) for x in lines if x["step"] == at
         )
         if scores and not any(is_there):
-            lines.append(run_record.score_line(at, start.progress.tokens if at else 0, scores))
+            lines.append(
+                run_record.score_line(at, resume_from.progress.tokens if at else 0, scores)
+            )
     return sorted(lines, key=lambda line: line["step"])
 
 

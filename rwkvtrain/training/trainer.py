@@ -14,7 +14,7 @@ from rwkvtrain.base.provenance import Provenance
 from rwkvtrain.base.run_record import Line
 from rwkvtrain.config.schedule import Schedule
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.rows import Rows
+from rwkvtrain.data.examples import Examples
 from rwkvtrain.data.training_data import TrainingData
 from rwkvtrain.engine.base import Engine, StepResult
 from rwkvtrain.engine.prefetch import Prefetcher
@@ -63,7 +63,7 @@ class Trainer:
     engine: Engine
     progress: Progress
     provenance: Provenance
-    start: Checkpoint | None
+    resume_from: Checkpoint | None
     folder: RunFolder
     saver: Saver
     reporter: Reporter
@@ -86,7 +86,7 @@ class Trainer:
         is_over = progress.step >= self.schedule.steps
         while not is_over:
             result = self._step(stop)
-            if _FAILED_SAVE in result.stop_votes:
+            if _FAILED_SAVE in result.votes:
                 self.saver.wait()  # which raises its error on every process
             self._stop_if_diverged(result)
             if not result.skipped:
@@ -97,8 +97,8 @@ class Trainer:
             is_evaluated = is_finite and (self._is_over() or self._due_validation())
             is_best = is_evaluated and self._evaluate()
             is_over = self._is_over()
-            reasons = [vote for vote in result.stop_votes if vote != _TIMER]  # that one only saves
-            is_wanted = result.stop_votes or is_best or callbacks.failure or self._due_save()
+            reasons = [vote for vote in result.votes if vote != _TIMER]  # that one only saves
+            is_wanted = result.votes or is_best or callbacks.failure or self._due_save()
             if is_over or (is_finite and is_wanted):
                 self._save(run_goes_on=not (is_over or reasons or callbacks.failure))
                 self._tell_of_the_save()
@@ -188,7 +188,7 @@ class Trainer:
     def _step(self, stop: StopRequest) -> StepResult:
         settings, progress, engine = self.settings, self.progress, self.engine
         began, world, step = time.monotonic(), engine.world, progress.step + 1
-        data, lr = self.prefetcher.take(progress.consumed_rows), self.schedule.lr(step)
+        data, lr = self.prefetcher.take(progress.consumed_examples), self.schedule.lr(step)
         data_seconds = time.monotonic() - began
         while True:
             # Dropout is a function of the step too, so there is no generator state to save.
@@ -203,7 +203,7 @@ class Trainer:
                 break
         seconds = time.monotonic() - began
         self._begin_record()
-        progress.step, progress.consumed_rows = step, self.schedule.consumed_rows_at(step)
+        progress.step, progress.consumed_examples = step, self.schedule.consumed_examples_at(step)
         self.provenance.step, self.provenance.after = step, {}
         progress.tokens += data.tokens
         if result.skipped:
@@ -218,7 +218,7 @@ class Trainer:
     def _begin_record(self) -> None:
         if not self._has_begun and self.engine.world.rank == 0:
             takes_steps = self.progress.step < self.schedule.steps
-            earlier = self.folder.begin(self.provenance, self.start, takes_steps)
+            earlier = self.folder.begin(self.provenance, self.resume_from, takes_steps)
             self.reporter.open_files(self.folder, earlier)
             self._link_best()
         self._has_begun = True
@@ -247,7 +247,7 @@ class Trainer:
             f"{progress.last_update + 1}. {again}, with {cures}."
         )
 
-    def _require_finite_validation(self, valid: Rows) -> None:
+    def _require_finite_validation(self, valid: Examples) -> None:
         progress = self.progress
         if self._validated_step != progress.step:  # it was resumed at its end
             self._validate(valid)
@@ -299,10 +299,10 @@ class Trainer:
             self.callbacks.call("on_evaluate", line)
         return is_best
 
-    def _validate(self, rows: Rows) -> bool:
+    def _validate(self, examples: Examples) -> bool:
         """Return whether this is the best score of the run."""
         progress = self.progress
-        loss = self._score("valid", rows, self.settings.eval_windows).loss
+        loss = self._score("valid", examples, self.settings.eval_windows).loss
         progress.valid_loss = loss if math.isfinite(loss) else None
         self._validated_step = progress.step
         if progress.step == 0:
@@ -315,13 +315,15 @@ class Trainer:
         progress.since_best = 0 if best or progress.step == 0 else progress.since_best + 1
         return best
 
-    def _score(self, split: str, rows: Rows, max_rows: int | None = None) -> Score:
-        """The sources of a mixture are scored one by one, and share `max_rows` evenly."""
+    def _score(self, split: str, examples: Examples, max_examples: int | None = None) -> Score:
+        """The sources of a mixture are scored one by one, and share `max_examples` evenly."""
         sources = self.data.valid_by_source if split == "valid" else {}
-        max_each = max_rows and max(1, max_rows // max(1, len(sources)))
+        max_each = max_examples and max(1, max_examples // max(1, len(sources)))
         with SpikeCounter(model := self.engine.objective.model) as spikes:
-            each = {x: self._score_rows(x, own, max_each, spikes) for x, own in sources.items()}
-            parts = [*each.values()] or [self._score_rows(split, rows, max_rows, spikes)]
+            each = {x: self._score_examples(x, own, max_each, spikes) for x, own in sources.items()}
+            parts = [*each.values()] or [
+                self._score_examples(split, examples, max_examples, spikes)
+            ]
         score, others = scoring.total(parts), {}
         if model.spec.spiking and split == "valid":
             rates = firing_rates.rates(self.engine.all_reduce_sum(*spikes.numbers()))
@@ -331,8 +333,8 @@ class Trainer:
         (self.provenance.after if self.progress.step else self.provenance.before).update(scores)
         return score
 
-    def _score_rows(
-        self, label: str, rows: Rows, max_rows: int | None, spikes: SpikeCounter
+    def _score_examples(
+        self, label: str, examples: Examples, max_examples: int | None, spikes: SpikeCounter
     ) -> Score:
         engine = self.engine
 
@@ -340,18 +342,22 @@ class Trainer:
             spikes.expect(batch)
             return engine.eval_step(batch)
 
-        with console.progress(f"Scoring {label}", min(len(rows), max_rows or len(rows))) as advance:
+        with console.progress(
+            f"Scoring {label}", min(len(examples), max_examples or len(examples))
+        ) as advance:
             size, packer = self.settings.batch_size, self.prefetcher.sampler.packer
-            if not packer:  # the memory was planned for the rows of training, which may be shorter
-                size = max(1, min(size, size * self.data.rows.max_length // rows.max_length))
+            if not packer:  # the memory was planned for training's examples, which may be shorter
+                size = max(
+                    1, min(size, size * self.data.examples.max_length // examples.max_length)
+                )
             local = score_shard(
-                rows,
+                examples,
                 engine.objective,
                 eval_step,
                 size,
                 engine.world,
                 packer,
-                max_rows,
+                max_examples,
                 advance,
             )
         return local.with_numbers(engine.all_reduce_sum(*local.numbers))

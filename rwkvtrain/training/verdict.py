@@ -29,7 +29,7 @@ def announce(result: Result, progress: Progress, forecast: Forecast, folder: Run
 
 
 def _compare_preferences(lines: list[Line], forecast: Forecast) -> None:
-    settings, pairs = forecast.settings, forecast.validated_rows
+    settings, pairs = forecast.settings, forecast.validated_examples
     if pairs and (accuracies := _values(lines, "valid_reward_accuracy")):
         before = "" if settings.needs_ref_logps else f"{accuracies[0]:.1%} before, "
         console.say(

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rwkvtrain.config.schedule import Schedule, Start
+from rwkvtrain.config.schedule import ResumePoint, Schedule
 from rwkvtrain.config.settings import SCHEDULES, Settings
 
 
@@ -61,7 +61,7 @@ def test_the_warm_up_counts_global_tokens():
 )
 def test_the_curve_goes_on_from_its_anchor(kind, warmup, length, step, batch):
     first = schedule(lr_schedule=kind, **warmup, **length)
-    start = Start(step, first.consumed_rows_at(step), first.curve_point(step))
+    start = ResumePoint(step, first.consumed_examples_at(step), first.curve_point(step))
     then = dataclasses.replace(first, global_batch=batch, start=start)
     assert then.lr(step) == first.lr(step)
     points = [then.curve_point(at) for at in range(step, then.steps + 1)]

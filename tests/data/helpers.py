@@ -12,7 +12,7 @@ def corpus_of(*sources, **options):
 def documents_of(*sources, **options):
     """Each document as text, read with the byte tokenizer; a zero marks an added end."""
     corpus = corpus_of(*sources, **options)
-    parts = np.split(corpus.tokens.astype(np.uint8), list(corpus.pair.document_ends())[:-1])
+    parts = np.split(corpus.tokens.astype(np.uint8), list(corpus.indexed.document_ends())[:-1])
     return [part.tobytes().decode() for part in parts]
 
 

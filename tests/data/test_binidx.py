@@ -57,7 +57,7 @@ def test_a_document_too_long_for_one_sequence_and_a_wide_vocabulary(tmp_path, mo
 def test_a_foreign_pair_shows_a_sample_and_checks_its_ids(shared, capsys):
     folder = shared / "data/binidx"
     corpus = corpus_of(folder / "meg-gpt2-openwebtext_text_document", tokenizer=folder)
-    assert (len(corpus.tokens), corpus.pair.documents) == (1_361_845, 1000)
+    assert (len(corpus.tokens), corpus.indexed.documents) == (1_361_845, 1000)
     assert " the " in capsys.readouterr().out.partition("it starts")[2]
     with pytest.raises(UserError, match=r"has id \d+, outside the vocabulary of 256"):
         corpus_of(folder)

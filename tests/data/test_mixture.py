@@ -1,4 +1,4 @@
-"""Each source gets its share of the rows, makes its own passes, and is validated on its own."""
+"""Each source gets its share of the examples, makes its own passes, and is validated on its own."""
 
 import json
 from collections import Counter
@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from rwkvtrain import finetune
 from rwkvtrain.data import building
+from rwkvtrain.data.examples import Windows
 from rwkvtrain.data.mixture import Mixture
-from rwkvtrain.data.rows import Windows
 from rwkvtrain.data.sampler import Sampler
 from tests import worker
 from tests.runs import TINY, as_flags, assert_same_bits, json_of, metrics, refused
@@ -39,13 +39,15 @@ def test_each_source_gives_every_row_once_in_each_of_its_passes(sources):
     mixture = Mixture(list(map(windows, sizes)), weights)
     draws = list(map(Sampler(mixture, 0, 1).locate, range(19 * sum(weights))))
     assert max(Counter(draws).values()) == 1
-    assert {(row, n) for row in range(sum(sizes)) for n in (0, 1)} <= set(draws)
+    assert {(example, n) for example in range(sum(sizes)) for n in (0, 1)} <= set(draws)
 
 
 @pytest.fixture
 def flags(tmp_path, text_file):
-    rows = [json.dumps({"prompt": f"{n}?", "response": "Ja" + "a" * (n % 9)}) for n in range(40)]
-    (chats := tmp_path / "chats.jsonl").write_text("\n".join(rows))
+    examples = [
+        json.dumps({"prompt": f"{n}?", "response": "Ja" + "a" * (n % 9)}) for n in range(40)
+    ]
+    (chats := tmp_path / "chats.jsonl").write_text("\n".join(examples))
     data = {"data_file": [text_file, chats], "data_weights": [1, 3], "valid_fraction": 0.1}
     return TINY | data | {"ctx_len": 32, "max_steps": 8, "lr_init": 0.01, "eval_windows": 16}
 
@@ -57,10 +59,10 @@ def words(flags):
 def test_chat_and_text_mix_validate_apart_and_resume(tmp_path, flags, capsys):
     worker.run(**flags, proj_dir=tmp_path / "alone")
     said = capsys.readouterr().out
-    assert "0.67 passes over chats.jsonl, which gives 75.0% of the rows" in said
+    assert "0.67 passes over chats.jsonl, which gives 75.0% of the examples" in said
     seen = json.loads((tmp_path / "alone.rank0.json").read_text())
     for step in seen.values():
-        assert sum(bytes(row).count(b"User:") for row in step) == 3
+        assert sum(bytes(example).count(b"User:") for example in step) == 3
     before, after = metrics(tmp_path / "alone", "valid_loss")
     each = ["valid_loss/english.txt", "valid_loss/chats.jsonl"]
     assert all(after[key] < before[key] for key in each)
@@ -87,7 +89,7 @@ def test_a_new_weight_tokenises_nothing_and_zero_only_validates(
     monkeypatch.setattr(building, "build_corpus", lambda *_: pytest.fail("tokenised again"))
     worker.run(**flags | {"data_weights": [0, 0.5], "max_steps": 2}, proj_dir=tmp_path / "run")
     seen = json.loads((tmp_path / "run.rank0.json").read_text())
-    assert all(bytes(row).startswith(b"User:") for step in seen.values() for row in step)
+    assert all(bytes(example).startswith(b"User:") for step in seen.values() for example in step)
     assert "valid_loss/english.txt" in metrics(tmp_path / "run", "valid_loss")[-1]
 
 

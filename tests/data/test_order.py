@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rwkvtrain.data.examples import IGNORE, ScoringWindows, Windows
 from rwkvtrain.data.order import permute
-from rwkvtrain.data.rows import IGNORE, ScoringWindows, Windows
 from rwkvtrain.data.sampler import Sampler
 from rwkvtrain.data.subsets import hold_out
 from tests.data.helpers import corpus_of, written
@@ -28,16 +28,18 @@ def test_it_shuffles_well_and_needs_no_storage():
 @given(st.integers(1, 40), st.integers(1, 9), st.lists(layouts, min_size=1), st.integers(0, 99))
 def test_any_layouts_visit_each_window_once_per_pass(count, ctx_len, layouts, seed):
     """The layout changes at every step, as if the run were resumed elsewhere each time."""
-    rows = Windows(np.arange(count * ctx_len + 1), ctx_len)
+    examples = Windows(np.arange(count * ctx_len + 1), ctx_len)
     starts = []
     while len(starts) < 3 * count:
         batch_size, grad_accum, processes = layouts[len(starts) % len(layouts)]
         by_rank = [
-            Sampler(rows, seed, batch_size, grad_accum, rank, processes).batches(len(starts))
+            Sampler(examples, seed, batch_size, grad_accum, rank, processes).batches(len(starts))
             for rank in range(processes)
         ]
-        starts += [row[0][0] for turn in zip(*by_rank, strict=True) for b in turn for row in b]
-    (alone,) = Sampler(rows, seed, len(starts)).batches(0)
+        starts += [
+            example[0][0] for turn in zip(*by_rank, strict=True) for b in turn for example in b
+        ]
+    (alone,) = Sampler(examples, seed, len(starts)).batches(0)
     assert starts == [inputs[0] for inputs, _ in alone]
     passes = np.array(starts[: 3 * count]).reshape(3, count)
     for windows in passes:
@@ -48,17 +50,17 @@ def test_any_layouts_visit_each_window_once_per_pass(count, ctx_len, layouts, se
 @given(st.integers(1, 12), st.integers(1, 60), st.integers(0, 30))
 def test_no_token_is_a_target_twice_in_a_pass(ctx_len, extra, pass_number):
     size = ctx_len + extra
-    rows = Windows(np.arange(size), ctx_len)
-    pairs = [rows.row(index, pass_number) for index in range(len(rows))]
+    examples = Windows(np.arange(size), ctx_len)
+    pairs = [examples.example(index, pass_number) for index in range(len(examples))]
     inputs, targets = (np.concatenate(side) for side in zip(*pairs, strict=True))
     assert len(set(targets)) == len(targets) >= size - ctx_len
     assert ((inputs + 1) % size == targets).all()
 
 
 def test_each_pass_and_seed_has_its_own_order():
-    rows = Windows(np.arange(101), 1)
+    examples = Windows(np.arange(101), 1)
     orders = {
-        tuple(Sampler(rows, seed, 1).locate(start + at)[0] for at in range(100))
+        tuple(Sampler(examples, seed, 1).locate(start + at)[0] for at in range(100))
         for seed in (0, 1)
         for start in (0, 100)
     }
@@ -67,17 +69,19 @@ def test_each_pass_and_seed_has_its_own_order():
 
 @given(st.integers(2, 80), st.integers(1, 20), st.integers(1, 20))
 def test_scoring_takes_every_token_but_the_first_once(size, ctx_len, stride):
-    rows = ScoringWindows(np.arange(size, dtype=np.uint16), ctx_len, min(stride, ctx_len))
-    targets = [rows.row(index)[1] for index in range(len(rows))]
-    assert all((row != IGNORE).any() and len(row) <= ctx_len for row in targets)
-    assert [t for row in targets for t in row if t != IGNORE] == list(range(1, size))
+    examples = ScoringWindows(np.arange(size, dtype=np.uint16), ctx_len, min(stride, ctx_len))
+    targets = [examples.example(index)[1] for index in range(len(examples))]
+    assert all((example != IGNORE).any() and len(example) <= ctx_len for example in targets)
+    assert [t for example in targets for t in example if t != IGNORE] == list(range(1, size))
 
 
 def test_training_never_sees_held_out_text(tmp_path):
     train, valid = hold_out(corpus_of(written(tmp_path, "a", "a" * 90 + "b" * 10)), 0.1)
     assert valid.tokens.tolist() == list(b"b" * 10)
-    rows = Windows(train.tokens, 7)
-    assert {t for n in range(9) for i in range(len(rows)) for t in rows.row(i, n)[1]} == {ord("a")}
+    examples = Windows(train.tokens, 7)
+    assert {
+        t for n in range(9) for i in range(len(examples)) for t in examples.example(i, n)[1]
+    } == {ord("a")}
 
 
 def test_the_hold_out_starts_at_a_near_document(tmp_path):

@@ -1,4 +1,4 @@
-"""Dealing rows to micro-batches, and the shapes that they are packed into."""
+"""Dealing examples to micro-batches, and the shapes that they are packed into."""
 
 import itertools
 
@@ -7,33 +7,33 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rwkvtrain.data.packing import MAX_SHAPES, PackedShape, Packer, RowSample, plan_packing
-from rwkvtrain.data.rows import IGNORE
+from rwkvtrain.data.examples import IGNORE
+from rwkvtrain.data.packing import MAX_SHAPES, LengthStats, PackedShape, Packer, plan_packing
 from rwkvtrain.data.sampler import Sampler
 from rwkvtrain.models.batch import Batch
 
 
-class ListedRows:
-    """Each row repeats its own index, and scores its later part."""
+class ListedExamples:
+    """Each example repeats its own index, and scores its later part."""
 
     def __init__(self, lengths, scored_fraction=0.7):
         self.lengths, self.max_length, self._fraction = lengths, max(lengths), scored_fraction
-        self.tokens_per_row = np.mean(lengths)
+        self.tokens_per_example = np.mean(lengths)
 
     def __len__(self):
         return len(self.lengths)
 
-    def row(self, index, pass_number=0):
+    def example(self, index, pass_number=0):
         length = self.lengths[index]
         is_scored = np.arange(length) >= int(length * (1 - self._fraction))
         return np.full(length, index), np.where(is_scored, index, IGNORE)
 
 
-def samplers(rows, batch_size, grad_accum, processes, grouped=False):
+def samplers(examples, batch_size, grad_accum, processes, grouped=False):
     step = batch_size * grad_accum * processes
-    packer = plan_packing(RowSample.of(rows, 0), batch_size, step, processes, grouped, True)
+    packer = plan_packing(LengthStats.of(examples, 0), batch_size, step, processes, grouped, True)
     return [
-        Sampler(rows, 0, batch_size, grad_accum, rank, processes, step * grouped, packer)
+        Sampler(examples, 0, batch_size, grad_accum, rank, processes, step * grouped, packer)
         for rank in range(processes)
     ]
 
@@ -45,13 +45,13 @@ def samplers(rows, batch_size, grad_accum, processes, grouped=False):
     step=st.integers(0, 500),  # far beyond the sample
 )
 def test_a_step_keeps_its_rows_and_each_batch_fits_a_shape(lengths, split, grouped, step):
-    rows = ListedRows(lengths)
-    ranks = samplers(rows, *split, grouped)
+    examples = ListedExamples(lengths)
+    ranks = samplers(examples, *split, grouped)
     packer, position = ranks[0].packer, step * ranks[0].global_batch
     by_rank = [sampler.batches(position) for sampler in ranks]
     assert len({len(batches) for batches in by_rank}) == 1
-    drawn = [ranks[0].locate(position + n).row for n in range(ranks[0].global_batch)]
-    dealt = [row[0][0] for batches in by_rank for batch in batches for row in batch]
+    drawn = [ranks[0].locate(position + n).example for n in range(ranks[0].global_batch)]
+    dealt = [example[0][0] for batches in by_rank for batch in batches for example in batch]
     assert sorted(dealt) == sorted(drawn)
     for batch in itertools.chain(*by_rank):
         shape = packer.shape_for(batch)
@@ -68,7 +68,7 @@ def test_a_step_keeps_its_rows_and_each_batch_fits_a_shape(lengths, split, group
 
 @given(lengths=st.lists(st.integers(1, 99), max_size=30), processes=st.integers(1, 4))
 def test_batches_differ_by_at_most_one_row_s_tokens(lengths, processes):
-    batches = Packer(max_tokens=150, max_rows=99).assign_microbatches(lengths, processes)
+    batches = Packer(max_tokens=150, max_examples=99).assign_microbatches(lengths, processes)
     tokens = [sum(lengths[index] for index in batch) for batch in batches]
     assert len(batches) % processes == 0
     assert max(tokens) <= 150
@@ -76,8 +76,8 @@ def test_batches_differ_by_at_most_one_row_s_tokens(lengths, processes):
 
 
 def test_a_row_longer_than_any_in_training_gets_a_batch_and_a_shape_of_its_own():
-    packer, rows = Packer(10, 4, (PackedShape(16, 16, 6, 10),)), ListedRows([3, 40, 3])
-    batches = packer.batches_of([rows.row(index) for index in range(3)], 0, 1)
+    packer, examples = Packer(10, 4, (PackedShape(16, 16, 6, 10),)), ListedExamples([3, 40, 3])
+    batches = packer.batches_of([examples.example(index) for index in range(3)], 0, 1)
     assert [packer.shape_for(batch).tokens for batch in batches][:2] == [40, 16]
 
 
@@ -85,7 +85,7 @@ def test_a_row_longer_than_any_in_training_gets_a_batch_and_a_shape_of_its_own()
 @pytest.mark.parametrize(("batch_size", "grad_accum", "processes"), [(16, 1, 1), (4, 2, 4)])
 def test_few_positions_are_spare_and_as_many_as_planned(batch_size, grad_accum, processes, grouped):
     lengths = np.random.default_rng(0).lognormal(5.4, 0.7, 20_000).clip(8, 1024).astype(int)
-    ranks = samplers(ListedRows(lengths.tolist()), batch_size, grad_accum, processes, grouped)
+    ranks = samplers(ListedExamples(lengths.tolist()), batch_size, grad_accum, processes, grouped)
     packer, size = ranks[0].packer, ranks[0].global_batch
     batches = [batch for step in range(256, 384) for batch in ranks[-1].batches(step * size)]
     shapes = [packer.shape_for(batch) for batch in batches]
@@ -94,4 +94,4 @@ def test_few_positions_are_spare_and_as_many_as_planned(batch_size, grad_accum, 
     assert grouped or spare < 0.05  # grouped steps range over all sizes
     assert spare == pytest.approx(packer.padding_fraction, abs=0.02)
     assert len(packer.shapes) <= MAX_SHAPES + 1
-    assert sum(shape.scored_tokens for shape in shapes) < 0.8 * computed
+    assert sum(shape.lm_head_tokens for shape in shapes) < 0.8 * computed

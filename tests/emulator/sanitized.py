@@ -26,7 +26,7 @@ if not sabotage or any(sabotage[0] in text for text in read_sources("wkv_*.cuh")
         assert_tiles_match_float64(backend, name, case, (1, 139, 64))  # the second span is partial
 for op in OPS:
     for dtype in [torch.float32] if sabotage else [torch.float32, torch.float16]:
-        # A partly idle block, a partial chunk, two tiles and two spans.
+        # A partly idle block, a partial chunk, two tiles and two launches.
         assert_matches_float64(backend, op, (2, 171, 19), dtype)
     assert_matches_float64(backend, op, (1, 171, 24), torch.float16, carried=False)  # vector loads
 for width in (19, 24, 2052):  # the last takes two slabs
@@ -38,7 +38,7 @@ for op in head_ops(12):
 if not sabotage:
     PACKED = [3, 0, 171, 1, 17, 0]
     for op in (*OPS, head_op("wkv7", 12)):
-        if op.state_rows:
+        if op.state_dim:
             assert_packed_matches_float64(backend, op, PACKED, 24, slack=9)
     for name in ("wkv6", "wkv7"):
         assert_packed_matches_float64(backend, head_op(name, 64), PACKED, 64, slack=130)

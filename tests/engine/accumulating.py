@@ -15,7 +15,7 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
-from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.engine.zero_config import DeepSpeedConfig
 from rwkvtrain.engine.zero_json import import_deepspeed
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import NextTokenObjective
@@ -39,7 +39,7 @@ if __name__ == "__main__":
     import_deepspeed(on_cpu=True)
     errors = {}
     for name, (precision, content) in json.loads(Path(sys.argv[1]).read_text()).items():
-        config = EngineConfig(name, content | {"fp16": {"initial_scale_power": 8}})
+        config = DeepSpeedConfig(name, content | {"fp16": {"initial_scale_power": 8}})
         single, summed = (first_moment(precision, config, n) for n in (1, BATCHES))
         errors[name] = float((summed - single).norm() / single.norm())
         gc.freeze()  # or each engine's collections would walk through all imported modules

@@ -8,7 +8,7 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.determinism import deterministic
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
-from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.engine.zero_config import DeepSpeedConfig
 from rwkvtrain.models import building
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.objective import NextTokenObjective
@@ -43,7 +43,7 @@ def test_a_model_without_a_fixed_order_still_trains(orderly, capsys):
     if not orderly:
         model.inner.base_model.register_forward_hook(unordered)
     started = start_engine(
-        NextTokenObjective(model), settings, EngineConfig(), World(), torch.device("cpu")
+        NextTokenObjective(model), settings, DeepSpeedConfig(), World(), torch.device("cpu")
     )
     with started as engine, deterministic(engine):
         assert torch.are_deterministic_algorithms_enabled() == orderly

@@ -46,7 +46,7 @@ def test_it_steps_as_torch_s_muon_and_adamw_do():
     settings = Settings(optimizer="muon", lr_init=0.01, weight_decay=0.1, load_model="any")
     ours = live_model("RWKV-6")
     first, theirs = copy.deepcopy(ours.state_dict()), copy.deepcopy(ours)
-    weights, matrices = ours.trained(), theirs.trained_block_matrices()
+    weights, matrices = ours.trainable_parameters(), theirs.trained_block_matrices()
     assert {name.split(".", 2)[2] for name in matrices} == {
         *(f"att.{name}.weight" for name in ("receptance", "key", "value", "output", "gate")),
         *(f"ffn.{name}.weight" for name in ("receptance", "key", "value")),
@@ -69,7 +69,7 @@ def test_it_steps_as_torch_s_muon_and_adamw_do():
         optimizer.update(grad_scale=torch.tensor(4.0), found_inf=torch.tensor(False))
         for reference in references:
             reference.step()
-    for name, expected in theirs.trained().items():
+    for name, expected in theirs.trainable_parameters().items():
         allowed = 0.05 if name in matrices else 1e-4  # torch's iterates in bf16
         assert (weights[name] - expected).norm() < allowed * (expected - first[name]).norm(), name
 

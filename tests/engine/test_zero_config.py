@@ -4,7 +4,7 @@ import pytest
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config import flags
-from rwkvtrain.engine.zero_config import EngineConfig, ModelSize
+from rwkvtrain.engine.zero_config import DeepSpeedConfig, ModelSize
 from tests.data.helpers import written
 
 pytest.importorskip("deepspeed")
@@ -28,7 +28,7 @@ def applied(tmp_path):
         text = content if isinstance(content, str | bytes) else json.dumps(content)
         path = written(tmp_path, "my ds.json", text)
         settings = flags.parse("finetune", keywords={"deepspeed": path} | chosen)
-        config = EngineConfig.read(settings, on_cpu=True)
+        config = DeepSpeedConfig.read(settings, on_cpu=True)
         return config, config.apply(settings, 4)
 
     return apply
@@ -45,7 +45,7 @@ def test_auto_values_come_from_the_flags_and_the_model(applied):
 
 def test_zero3_keeps_only_a_part_of_a_small_model_gathered():
     settings = flags.parse("finetune", ["--deepspeed", "zero3"])
-    found = EngineConfig.read(settings, on_cpu=True).resolve(settings, 4, SPIKEGPT)
+    found = DeepSpeedConfig.read(settings, on_cpu=True).resolve(settings, 4, SPIKEGPT)
     for key in ("stage3_max_live_parameters", "stage3_max_reuse_distance"):
         assert found["zero_optimization"][key] < SPIKEGPT.parameters / 4
 

@@ -74,7 +74,7 @@ def test_gradients_reach_the_engine_while_backward_goes_on(monkeypatch):
     replays, real_replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(real_replay(g)))
     batch = capture._static_batch(train_module, settings, card, 1)
-    capture._eager_samples(train_module, batch)  # as in a run: the self-check has to sync
+    capture._eager_probes(train_module, batch)  # as in a run: the self-check has to sync
     captured = graphs.capture(train_module, [batch], GraphPool(card))[0]
     replays_before = set()
     for parameter in train_module.parameters():

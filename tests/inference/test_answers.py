@@ -51,7 +51,7 @@ def test_each_prompt_gets_the_text_that_it_gets_alone(tmp_path, kind):
             "max_new_tokens": 9,
             "stop": ("e", "a b"),
         }
-        chosen = Settings().with_choices(**flags, batch_size=batch_size)
+        chosen = Settings().with_overrides(**flags, batch_size=batch_size)
         found = answering.answers(model, list(map(Prompt, prompts)), chosen)
         assert [x["output"] for x in found] == [model.generate(x, **flags) for x in prompts]
 

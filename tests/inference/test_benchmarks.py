@@ -74,7 +74,9 @@ def flags(home):
 def lm_of(model, batch_size=3, **flags):
     from rwkvtrain.inference.benchmarks.lm_eval_model import LmEvalModel
 
-    return LmEvalModel(model, Settings().with_choices(**flags), batch_size, Rendezvous(World(), 0))
+    return LmEvalModel(
+        model, Settings().with_overrides(**flags), batch_size, Rendezvous(World(), 0)
+    )
 
 
 def requests(*arguments):

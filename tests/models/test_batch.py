@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.rows import IGNORE, RowCounts
+from rwkvtrain.data.examples import IGNORE, ExampleCounts
 from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
-from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.engine.zero_config import DeepSpeedConfig
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import Loss, Objective
 from tests.models.live import live_model
@@ -19,13 +19,13 @@ from tests.models.live import live_model
 lengths = st.lists(st.integers(1, 9), min_size=1, max_size=4)
 
 
-def rows_of(sizes):
+def examples_of(sizes):
     return [(np.arange(size) + 1, np.arange(size) + 2) for size in sizes]
 
 
 @given(lengths, st.integers(1, 9), st.integers(0, 3))
 def test_padding_and_splitting_keep_every_token(sizes, segment, more):
-    batch = Batch.collate(rows_of(sizes))
+    batch = Batch.collate(examples_of(sizes))
     segments = list(batch.pad(batch.length + more).split(segment))
     for name, padding in (("input_ids", 0), ("labels", IGNORE)):
         joined = torch.cat([getattr(part, name) for part in segments], dim=1)
@@ -37,40 +37,40 @@ def test_padding_and_splitting_keep_every_token(sizes, segment, more):
 def test_static_buffers_keep_nothing_of_the_batch_before(before, now):
     static = Batch.random(4, 9, 256)._replace(grad_output=torch.tensor(0.0))
     for scale, sizes in enumerate((before, now)):
-        static.copy_(Batch.collate(rows_of(sizes))._replace(grad_output=scale))
-    expected = Batch.collate(rows_of(now + [0] * (4 - len(now)))).pad(9)
+        static.copy_(Batch.collate(examples_of(sizes))._replace(grad_output=scale))
+    expected = Batch.collate(examples_of(now + [0] * (4 - len(now)))).pad(9)
     assert torch.equal(static.input_ids, expected.input_ids)
     assert torch.equal(static.labels, expected.labels)
     assert static.grad_output == 1
 
 
 class FirstHiddenState(Objective):
-    """Each row weighs the same, and no label is read."""
+    """Each example weighs the same, and no label is read."""
 
-    sum_names = ("loss", "rows")
+    sum_names = ("loss", "examples")
 
     def forward(self, batch):
         total = self.model.hidden(batch.input_ids)[0][:, 0].square().sum()
         return Loss(total, torch.tensor([total.item(), len(batch.input_ids)]).double())
 
     def denominator(self, counts):
-        return counts.rows
+        return counts.examples
 
 
 def test_a_step_is_the_mean_over_the_objective_s_denominator_however_it_is_split():
-    rows = [(np.full(size, size), np.full(size, 0)) for size in (1, 5, 2, 7)]
+    examples = [(np.full(size, size), np.full(size, 0)) for size in (1, 5, 2, 7)]
 
     def step(*microbatches):
         objective, settings = FirstHiddenState(live_model()), Settings(precision="fp32")
-        settings = settings.with_choices(grad_accum=len(microbatches))
+        settings = settings.with_overrides(grad_accum=len(microbatches))
         batches = [objective.collate(chosen) for chosen in microbatches]
-        data = StepData(batches, objective.denominator(RowCounts.of(rows)), tokens=0)
+        data = StepData(batches, objective.denominator(ExampleCounts.of(examples)), tokens=0)
         objective.model.head.requires_grad_(False)
         cpu = torch.device("cpu")
-        with start_engine(objective, settings, EngineConfig(), World(), cpu) as engine:
+        with start_engine(objective, settings, DeepSpeedConfig(), World(), cpu) as engine:
             return engine.train_step(data, lr=0.0)
 
-    whole, split = step(rows), step(rows[:1], rows[1:])
-    assert whole.means["rows"] == 1
+    whole, split = step(examples), step(examples[:1], examples[1:])
+    assert whole.means["examples"] == 1
     assert split.means == pytest.approx(whole.means)
     assert split.grad_norm == pytest.approx(whole.grad_norm, rel=1e-5)

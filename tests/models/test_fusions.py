@@ -26,7 +26,7 @@ def results(model):
     torch.manual_seed(0)
     with model.library_patches():
         loss = NextTokenObjective(model.train())(Batch.random(2, 11, 256)).total
-        return [loss, *torch.autograd.grad(loss, list(model.trained().values()))]
+        return [loss, *torch.autograd.grad(loss, list(model.trainable_parameters().values()))]
 
 
 def assert_same_results(fused, plain):
@@ -38,7 +38,7 @@ def assert_same_results(fused, plain):
 
 def with_lora(model, **runtime):
     adapters.attach(model, Adapter("", "", rank=2, alpha=5, targets=(), state=False))
-    for weight in model.trained().values():
+    for weight in model.trainable_parameters().values():
         weight.data.normal_(std=0.2)
     model.configure(RuntimeConfig(**runtime))
     return model
@@ -78,7 +78,7 @@ def test_the_fused_lora_is_peft_s(tmp_path, kind, lora_dropout):
     fused = copy.deepcopy(plain)
     assert lora.fuse(fused.network)
     assert_same_results(fused, plain)
-    assert fused.trained().keys() == plain.trained().keys()
+    assert fused.trainable_parameters().keys() == plain.trainable_parameters().keys()
 
 
 def test_each_lora_drops_other_inputs_and_none_in_evaluation():

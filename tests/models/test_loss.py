@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rwkvtrain.data.rows import IGNORE
+from rwkvtrain.data.examples import IGNORE
 from rwkvtrain.models import loss
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import NextTokenObjective

@@ -40,8 +40,10 @@ def test_any_text_still_decodes_to_itself(tmp_path_factory, byte_level, words):
     extended = added_tokens.extend(byte_level, str(path))
     tokenizer, text = extended.tokenizer, " the ".join(words) + "öö"
     assert tokenizer.decode(tokenizer.encode(text)) == text
-    assert list(extended.pieces) == list(range(byte_level.vocab_size, tokenizer.vocab_size))
-    for token, pieces in extended.pieces.items():
+    assert list(extended.old_ids_by_new_id) == list(
+        range(byte_level.vocab_size, tokenizer.vocab_size)
+    )
+    for token, pieces in extended.old_ids_by_new_id.items():
         assert tokenizer.decode([token]) == byte_level.decode(pieces)
 
 
@@ -60,8 +62,8 @@ def test_words_are_refused_where_a_space_would_follow_them(tmp_path):
     legacy, cured = (vocabulary.load(str(tmp_path / name)) for name in ("True", "False"))
     with pytest.raises(UserError, match="puts a space after"):
         added_tokens.extend(legacy, str(words))
-    assert added_tokens.extend(legacy, str(marks)).pieces
-    assert added_tokens.extend(cured, str(words)).pieces
+    assert added_tokens.extend(legacy, str(marks)).old_ids_by_new_id
+    assert added_tokens.extend(cured, str(words)).old_ids_by_new_id
 
 
 def test_files_as_people_save_them_give_the_same_tokens(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import rwkvtrain
-from rwkvtrain.data.rows import IGNORE
+from rwkvtrain.data.examples import IGNORE
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import NextTokenObjective
 from tests import served
@@ -22,12 +22,12 @@ def model(request, tmp_path):
 
 def test_the_score_of_padded_rows_is_that_of_their_own_logits(model):
     texts = ["The value", "of", "an expression is an object"]
-    rows, expected = [], []
+    examples, expected = [], []
     for text in texts:
         ids = model.tokenizer.encode(f"So {text}").astype(np.int64)
-        rows.append((ids[:-1], np.append(IGNORE, ids[2:])))
+        examples.append((ids[:-1], np.append(IGNORE, ids[2:])))
         logs = model(torch.tensor(ids[None])).logits[0].log_softmax(-1)
         expected.append(sum(logs[at - 1, ids[at]].item() for at in range(2, len(ids))))
     objective = NextTokenObjective(model)
-    found = [-objective(Batch.collate(batch)).sums.item() for batch in ([rows[1]], rows)]
+    found = [-objective(Batch.collate(batch)).sums.item() for batch in ([examples[1]], examples)]
     assert found == pytest.approx([expected[1], sum(expected)], abs=1e-4)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import rwkvtrain
 from rwkvtrain.config.sections import RuntimeConfig
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.examples import IGNORE
 from rwkvtrain.data.packing import PackedShape
-from rwkvtrain.data.rows import IGNORE
 from rwkvtrain.engine import packing
 from rwkvtrain.models import adapters, packed_attention
 from rwkvtrain.models.batch import Batch
@@ -25,32 +25,34 @@ from tests.models.test_architectures import ARCHITECTURES
 CTX_LEN = 20
 FAMILIES = ["RWKV-4", "RWKV-ffnPre", "SpikeGPT", "RWKV-5", "RWKV-6", "RWKV-7"]
 NOT_PACKED = {"bloom", "gemma2"}
-ROWS = st.lists(st.integers(1, CTX_LEN), min_size=1, max_size=4)
+EXAMPLES = st.lists(st.integers(1, CTX_LEN), min_size=1, max_size=4)
 CPU = torch.device("cpu")
 
 
-def rows_of(lengths, seed=0):
-    random, rows = np.random.default_rng(seed), []
+def examples_of(lengths, seed=0):
+    random, examples = np.random.default_rng(seed), []
     for length in lengths:
         inputs, labels = random.integers(256, size=(2, length))
         labels[: random.integers(length)] = IGNORE
-        rows.append((inputs, labels))
-    return rows
+        examples.append((inputs, labels))
+    return examples
 
 
 def assert_packed_is_padded(model, lengths, spare, device=CPU):
-    rows, objective = rows_of(lengths), NextTokenObjective(model, logit_penalty=0.01)
-    exact = PackedShape.exactly(rows)
-    roomy = PackedShape(exact.tokens + spare, exact.scored_tokens + spare, len(rows) + 3, CTX_LEN)
-    trained = list(model.trained().values())
+    examples, objective = examples_of(lengths), NextTokenObjective(model, logit_penalty=0.01)
+    exact = PackedShape.exactly(examples)
+    roomy = PackedShape(
+        exact.tokens + spare, exact.scored_tokens + spare, len(examples) + 3, CTX_LEN
+    )
+    trained = list(model.trainable_parameters().values())
 
     def results(batch):
         loss = objective(batch.to(device))
         return [loss.sums, *torch.autograd.grad(loss.total, trained, materialize_grads=True)]
 
     expected, found = (
-        results(Batch.collate(rows)),
-        results(Batch.pack(rows, roomy if spare else exact)),
+        results(Batch.collate(examples)),
+        results(Batch.pack(examples, roomy if spare else exact)),
     )
     floor = 1e-3 * max(float(gradient.norm()) for gradient in expected[1:])
     for ours, padded in zip(found, expected, strict=True):
@@ -58,9 +60,9 @@ def assert_packed_is_padded(model, lengths, spare, device=CPU):
 
 
 def assert_neighbours_are_unseen(model, lengths, device=CPU):
-    rows, changed = rows_of(lengths), len(lengths) // 2
-    others = [*rows[:changed], rows_of(lengths, seed=1)[changed], *rows[changed + 1 :]]
-    batches = (Batch.pack(x, PackedShape.exactly(x)).to(device) for x in (rows, others))
+    examples, changed = examples_of(lengths), len(lengths) // 2
+    others = [*examples[:changed], examples_of(lengths, seed=1)[changed], *examples[changed + 1 :]]
+    batches = (Batch.pack(x, PackedShape.exactly(x)).to(device) for x in (examples, others))
     logits = (model.logits(x.input_ids, packing=x.packing)[0].split(lengths) for x in batches)
     for index, (before, after) in enumerate(zip(*logits, strict=True)):
         if index != changed:
@@ -72,7 +74,7 @@ def model_of(family, tuned_state=False):
     model = live_model(family)
     if tuned_state:
         adapters.attach(model, Adapter("", "", rank=2, alpha=4, targets=(), state=True))
-        for weight in model.trained().values():
+        for weight in model.trainable_parameters().values():
             weight.data.normal_(std=0.3)
     return model
 
@@ -81,7 +83,7 @@ def model_of(family, tuned_state=False):
     ("family", "tuned_state"), [*((x, False) for x in FAMILIES), ("RWKV-6", True), ("RWKV-7", True)]
 )
 @settings(max_examples=5)
-@given(lengths=ROWS, spare=st.sampled_from([0, 5, 27]), grad_cp=st.booleans())
+@given(lengths=EXAMPLES, spare=st.sampled_from([0, 5, 27]), grad_cp=st.booleans())
 def test_rwkv_and_spikegpt(backend, family, tuned_state, lengths, spare, grad_cp):
     device = getattr(backend, "device", CPU)
     model = model_of(family, tuned_state).to(device)
@@ -110,7 +112,7 @@ def test_the_architectures_of_transformers(tmp_path, kind):
         return
 
     @settings(max_examples=4)
-    @given(lengths=ROWS, spare=st.sampled_from([0, 27]), grad_cp=st.booleans())
+    @given(lengths=EXAMPLES, spare=st.sampled_from([0, 27]), grad_cp=st.booleans())
     def check(lengths, spare, grad_cp):
         model.train().configure(RuntimeConfig(grad_cp=grad_cp))
         with model.library_patches():

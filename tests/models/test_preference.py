@@ -14,8 +14,8 @@ import rwkvtrain
 from rwkvtrain.config.objectives import with_objective_defaults
 from rwkvtrain.config.sections import RuntimeConfig
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.examples import IGNORE, ExampleCounts, PairExample, Pairs
 from rwkvtrain.data.packing import PackedShape
-from rwkvtrain.data.rows import IGNORE, PairRow, Pairs, RowCounts
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.models import loss
 from rwkvtrain.models.preference import objective_for
@@ -28,7 +28,7 @@ LENGTHS = st.lists(st.tuples(st.integers(1, 20), st.integers(1, 20)), min_size=1
 
 
 def objective_of(model, name, **choices):
-    chosen = Settings().with_choices(objective=name, **choices)
+    chosen = Settings().with_overrides(objective=name, **choices)
     return objective_for(model, with_objective_defaults(chosen).objective_config)
 
 
@@ -41,17 +41,17 @@ def random_pairs(lengths):
         return inputs, labels
 
     sides = [(side(chosen), side(rejected)) for chosen, rejected in lengths]
-    return [PairRow.of(x, n, -20 * random.random(2)) for n, x in enumerate(sides)]
+    return [PairExample.of(x, n, -20 * random.random(2)) for n, x in enumerate(sides)]
 
 
-def by_the_formula(model, rows, name, nll_weight):
+def by_the_formula(model, examples, name, nll_weight):
     losses, chosen_nll, chosen_tokens = [], 0, 0
-    for row in rows:
-        logps, counts = [], [(labels != IGNORE).sum() for _, labels in row.sides]
-        for inputs, labels in row.sides:
+    for example in examples:
+        logps, counts = [], [(labels != IGNORE).sum() for _, labels in example.sides]
+        for inputs, labels in example.sides:
             logits = model.logits(torch.tensor(inputs)[None])[0].double()
             logps.append(-F.cross_entropy(logits, torch.tensor(labels), reduction="sum"))
-        (w, r), (ref_w, ref_r) = logps, row.reference_logps
+        (w, r), (ref_w, ref_r) = logps, example.reference_logps
         mean_w, mean_r = w / counts[0], r / counts[1]
         odds = [mean - torch.log(1 - mean.exp()) for mean in (mean_w, mean_r)]
         each = {
@@ -61,7 +61,7 @@ def by_the_formula(model, rows, name, nll_weight):
         }
         losses.append(each[name])
         chosen_nll, chosen_tokens = chosen_nll - w, chosen_tokens + counts[0]
-    return sum(losses) / len(rows) + nll_weight * chosen_nll / chosen_tokens
+    return sum(losses) / len(examples) + nll_weight * chosen_nll / chosen_tokens
 
 
 def gradients(model, total):
@@ -88,20 +88,22 @@ def test_any_split_packed_or_padded_gives_the_formula(tmp_path, monkeypatch, fam
     @settings(max_examples=9)
     @given(LENGTHS, st.sampled_from(NAMES), st.sampled_from(["packed", "spare", "padded", "cut"]))
     def check(lengths, name, layout):
-        rows, objective = random_pairs(lengths), objective_of(model, name, nll_weight=0.3)
-        expected = by_the_formula(model, rows, name, 0.3)
+        examples, objective = random_pairs(lengths), objective_of(model, name, nll_weight=0.3)
+        expected = by_the_formula(model, examples, name, 0.3)
         model.configure(
             RuntimeConfig(segment_len=7 if layout == "cut" and not family.islower() else None)
         )
         total = 0
-        for part in (rows[:1], rows[1:]):
+        for part in (examples[:1], examples[1:]):
             shape = PackedShape.exactly(part) if layout in ("packed", "spare") else None
             if layout == "spare":
                 shape = PackedShape(
-                    shape.tokens + 29, shape.scored_tokens + 3, 2 * len(part) + 3, 20
+                    shape.tokens + 29, shape.lm_head_tokens + 3, 2 * len(part) + 3, 20
                 )
-            total = total + objective(objective.collate(part, shape, RowCounts.of(rows))).total
-        assert_agree(model, total / len(rows), expected)
+            total = (
+                total + objective(objective.collate(part, shape, ExampleCounts.of(examples))).total
+            )
+        assert_agree(model, total / len(examples), expected)
 
     check()
 
@@ -185,14 +187,14 @@ def test_the_loss_and_its_gradients_are_trls(tmp_path, name, nll_weight):
     pairs, model = Pairs(Subset.whole(corpus), 64, "x"), rwkvtrain.load_model(base)
     # TRL's ORPO also scores the prompt in its second term, so only SimPO compares that term.
     objective = objective_of(model, name, nll_weight=nll_weight)
-    first = objective.collate([pairs.row(0), pairs.row(1)])
+    first = objective.collate([pairs.example(0), pairs.example(1)])
     pairs.reference_logps = objective.sequence_logps(first)[0].detach().numpy()
     with torch.no_grad():
         for ours, theirs in zip(model.parameters(), trainer.model.parameters(), strict=True):
             theirs.copy_(ours.add_(0.03 * torch.randn_like(ours)))
 
-    rows = [pairs.row(0), pairs.row(1)]
-    found = objective(objective.collate(rows, PackedShape.exactly(rows))).total / 2
+    examples = [pairs.example(0), pairs.example(1)]
+    found = objective(objective.collate(examples, PackedShape.exactly(examples))).total / 2
     batch = trainer.data_collator(list(trainer.train_dataset))
     expected = trainer.compute_loss(trainer.model, batch)
     if name == "orpo":

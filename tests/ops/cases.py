@@ -29,7 +29,7 @@ def results(backend, op, inputs, state, dtype=torch.float32, in_float64=False):
         state = (state.double() if in_float64 else state).detach().to(device).requires_grad_()
     output, new_state = backend.run(op, *leaves, state=state)
     found = {f"output {index}": y for index, y in enumerate(outputs_of(output))}
-    found |= {"state": scale_free(op, new_state)} if op.state_rows else {}
+    found |= {"state": scale_free(op, new_state)} if op.state_dim else {}
     generator = torch.Generator().manual_seed(1)
     weights = [torch.randn(y.shape, generator=generator).to(dtype).to(y) for y in found.values()]
     leaves += [] if state is None else [state]
@@ -50,14 +50,14 @@ def assert_matches_float64(backend, op, shape, dtype=torch.float32, carried=True
     inputs, state = random_inputs(op, shape, dtype, **options), None
     if op is SQUARED_RELU:  # its gradient comes from the rounded square, so keep that exact
         inputs = [(4 * x).round() / 4 for x in inputs]
-    if carried and op.state_rows:
+    if carried and op.state_dim:
         earlier = random_inputs(
             op, (shape[0], 5, shape[2]), torch.float32, **options | {"seed": 99}
         )
         state = Backend().run(op, *earlier)[1]
     expected = results(Backend(), exact, inputs, state, dtype, in_float64=True)
     found = results(backend, op, inputs, state, dtype)
-    is_fp32 = op.state_rows if op.by_head else InputKind.RESIDUAL in op.kinds
+    is_fp32 = op.state_dim if op.by_head else InputKind.FP32_ACTIVATION in op.kinds
     assert found["output 0"].dtype == (torch.float32 if is_fp32 else dtype)
     assert "state" not in found or found["state"].dtype == torch.float32
     for name, value in found.items():

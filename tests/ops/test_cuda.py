@@ -116,7 +116,7 @@ def test_launches_from_a_thread_without_a_context():
 
 
 @emulated
-def test_one_launch_per_span_and_no_context_left_behind():
+def test_one_launch_per_t_max_and_no_context_left_behind():
     backend, driver = cuda_backend(20), emulator.driver()
     before = driver.emulator_launches()
     assert_matches_float64(backend, WKV4, (1, 41, 4))

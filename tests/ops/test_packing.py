@@ -30,7 +30,7 @@ def test_each_sequence_runs_as_if_alone(backend, name, lengths, last, slack, car
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", [WKV4, LIF], ids=lambda op: op.name)
-def test_sequences_may_end_in_any_span_of_t_max(op):
+def test_sequences_may_end_in_any_launch(op):
     assert_packed_matches_float64(cuda_backend(150), op, [301, 0, 150, 3, 151], 19)
 
 

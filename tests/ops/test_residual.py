@@ -55,11 +55,11 @@ def test_each_block_is_followed_by_dropout_with_its_own_seed(model_type):
     model, tokens = model_with_dropout(model_type), random_tokens(2, 9)
     x = model.emb(tokens)
     x = (x >= 0).float() if model.spec.binary_embedding else x
-    compute, shared = model.compute(x), {}
+    context, shared = model.forward_context(x), {}
     for block, seed in zip(model.blocks, SEEDS, strict=True):
-        x, (att, _), delta = block(x, [shared, {}], compute)
+        x, (att, _), delta = block(x, [shared, {}], context)
         shared = shared or {name: att[name] for name in att if name == "v_first"}
-        x = compute.backend.dropout(x if delta is None else x + delta, 0.2, seed)
+        x = context.backend.dropout(x if delta is None else x + delta, 0.2, seed)
     assert torch.equal(model.hidden(tokens, None, SEEDS)[0], model.ln_out(x))
 
 

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from rwkvtrain.base import hardware
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.settings import Settings
-from rwkvtrain.data.packing import RowSample
+from rwkvtrain.data.packing import LengthStats
 from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
-from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.engine.zero_config import DeepSpeedConfig
 from rwkvtrain.models import adapters, building
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.families import new_spec
@@ -46,7 +46,7 @@ MISTRAL |= {"num_hidden_layers": 32, "num_key_value_heads": 8, "vocab_size": 320
 
 def costs_of(model, gpus="V100", **choices):
     processes, card = cards.parse(gpus)
-    settings = Settings(precision="fp32").with_choices(**choices)
+    settings = Settings(precision="fp32").with_overrides(**choices)
     return Costs(settings, Workload.of(model), Cluster(card, processes, 0, False))
 
 
@@ -84,12 +84,14 @@ def test_the_largest_batch_leaves_room_for_graphs():
     with torch.device("meta"):
         work = Workload.of(LanguageModel(new_spec(settings.model, 50277)))
     costs = Costs(settings, work, Cluster(cards.parse("V100-16GB")[1], 4, 2, False))
-    without = costs.changed(cuda_graphs="off").largest_batch(256)
+    without = costs.with_settings(cuda_graphs="off").largest_batch(256)
     assert 12 <= costs.largest_batch(256) < without
-    full_chats = RowSample(np.full(8, 1024), np.full(8, 1024), max_length=1024, rows_per_pass=8)
+    full_chats = LengthStats(
+        np.full(8, 1024), np.full(8, 1024), max_length=1024, examples_per_pass=8
+    )
     chats = dataclasses.replace(costs, sample=full_chats)
     assert chats.largest_batch(256) == costs.largest_batch(256)
-    assert chats.changed(packing="off").largest_batch(256) == without
+    assert chats.with_settings(packing="off").largest_batch(256) == without
 
 
 def test_forty_two_passes_are_told_with_better_settings(tmp_path, capsys):
@@ -235,7 +237,7 @@ def test_activations_on_paper_are_those_that_the_allocator_counts(model_type):
 def test_costs_grow_with_the_batch_and_poor_conditions(size, ctx_len, stage, grad_cp):
     costs = costs_of(live_model(), "4xT4", batch_size=size, ctx_len=ctx_len, grad_cp=grad_cp)
     costs = dataclasses.replace(costs, cluster=dataclasses.replace(costs.cluster, zero_stage=stage))
-    larger = costs.changed(batch_size=size + 1)
+    larger = costs.with_settings(batch_size=size + 1)
     assert sum(costs.memory().values()) < sum(larger.memory().values())
     assert (
         0 < costs.step_time(OPTIMISTIC, ctx_len).busy < larger.step_time(OPTIMISTIC, ctx_len).busy
@@ -262,7 +264,7 @@ def test_the_plan_here_counts_what_the_run_then_does(tmp_path, text_file, capsys
 
 def test_validations_are_part_of_the_time():
     costs = costs_of(live_model(), max_steps=100, eval_every=30, eval_windows=8, batch_size=4)
-    forecast = Forecast(costs, DataSize(1000, 16, valid_rows=50, test_rows=9))
+    forecast = Forecast(costs, DataSize(1000, 16, valid_examples=50, test_examples=9))
     assert forecast.seconds(Timing(1, 100, 7)) == pytest.approx(
         7 + 100 + (5 * 2 + 3) * 100, abs=0.1
     )
@@ -313,15 +315,15 @@ def test_the_trial_needs_the_memory_of_a_real_step_under_autocast(lora_rank):
     config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
     model = HuggingFaceModel(new_spec(settings.model, 256), LlamaForCausalLM(config))
     if lora_rank:
-        adapters.attach(model, adapters.new_adapter(settings.adapting, [("", "")]))
-    model.compute(torch.zeros(1, dtype=torch.bfloat16))  # the kernels' self-check
+        adapters.attach(model, adapters.new_adapter(settings.adapter_config, [("", "")]))
+    model.forward_context(torch.zeros(1, dtype=torch.bfloat16))  # the kernels' self-check
     # The costs are a V100's, and the real step here has no graphs.
-    costs = dataclasses.replace(costs_of(model), settings=settings).changed(cuda_graphs="off")
+    costs = dataclasses.replace(costs_of(model), settings=settings).with_settings(cuda_graphs="off")
     batch = Batch(random_tokens(4, 64), random_tokens(4, 64))
 
     def two_steps():
         with start_engine(
-            NextTokenObjective(model), settings, EngineConfig(), World(), CPU
+            NextTokenObjective(model), settings, DeepSpeedConfig(), World(), CPU
         ) as engine:
             for _ in range(2):
                 engine.train_step(StepData([batch, batch], denominator=512, tokens=512), lr=0.0)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rwkvtrain
-from rwkvtrain.data.packing import Packer, RowSample
+from rwkvtrain.data.packing import LengthStats, Packer
 from rwkvtrain.data.readers.english import english_text
 from rwkvtrain.engine import packing
 from tests import served, worker
@@ -73,7 +73,7 @@ def test_every_engine_follows_the_padded_run(tmp_path, chats):
 def test_a_step_that_outgrows_its_batch_takes_another(tmp_path, chats, monkeypatch, deepspeed):
     train(tmp_path / "padded", chats, **CHATS, packing="off")
     counts, real = [], Packer.assign_microbatches
-    monkeypatch.setattr(RowSample, "max_tokens", lambda sample, *_: sample.max_length)
+    monkeypatch.setattr(LengthStats, "max_tokens", lambda sample, *_: sample.max_length)
     monkeypatch.setattr(
         Packer, "assign_microbatches", lambda *x: counts.append(len(real(*x))) or real(*x)
     )

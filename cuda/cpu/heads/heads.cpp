@@ -114,11 +114,11 @@ struct Pointwise {
 
 template <typename Op, typename Work>
 void for_each_head(Shape shape, Work work) {
-  const int run_length = Op::RECURRENT ? shape.time : TOKENS_PER_TASK;
-  const int64_t runs = int64_t(shape.batch) * ceil_div(shape.time, run_length);
-  for_each_task(runs * (shape.channels / SIZE), shape, [&](int64_t index) {
+  const int slice_length = Op::RECURRENT ? shape.time : BACKWARD_SLICE;
+  const int64_t slices = int64_t(shape.batch) * ceil_div(shape.time, slice_length);
+  for_each_task(slices * (shape.channels / SIZE), shape, [&](int64_t index) {
     ahead = (Op::RECURRENT ? CHUNK : 2) * shape.channels;
-    work(Task(index, shape.time, shape.channels, run_length, shape.cu_seqlens));
+    work(Task(index, shape.time, shape.channels, slice_length, shape.cu_seqlens));
   });
 }
 

@@ -18,17 +18,18 @@ _SHIELD = "\ufdd0\ufdd1"  # noncharacters, which Unicode keeps for a program's o
 
 
 @dataclass(frozen=True)
-class Extended:
+class ExtendedTokenizer:
     tokenizer: Tokenizer
-    pieces: dict[int, list[int]] = field(default_factory=dict)  # by new id; those are consecutive
-    listed: str | None = None  # `fingerprint` of the file's tokens
+    # What each added token was split into before. The new ids are consecutive.
+    old_ids_by_new_id: dict[int, list[int]] = field(default_factory=dict)
+    added_tokens_fingerprint: str | None = None
 
-    def rows_needed(self, embedding_size: int | None) -> int | None:
+    def embedding_size_needed(self, embedding_size: int | None) -> int | None:
         """The size of a model's embedding, once it has grown to hold the new tokens."""
-        return embedding_size and max(embedding_size, max(self.pieces, default=0) + 1)
+        return embedding_size and max(embedding_size, max(self.old_ids_by_new_id, default=0) + 1)
 
 
-def extend(tokenizer: Tokenizer, name: str) -> Extended:
+def extend(tokenizer: Tokenizer, name: str) -> ExtendedTokenizer:
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         raise UserError(
             f"--add_tokens extends a Hugging Face tokenizer, and this one is {tokenizer.kind}, "
@@ -40,7 +41,7 @@ def extend(tokenizer: Tokenizer, name: str) -> Extended:
     listed = read(name)
     pieces = _new_among(listed, tokenizer, name)
     if not pieces:
-        return Extended(tokenizer, listed=fingerprint(listed))
+        return ExtendedTokenizer(tokenizer, added_tokens_fingerprint=fingerprint(listed))
     encoder.add_tokens(
         [
             tokenizers.AddedToken(
@@ -54,7 +55,7 @@ def extend(tokenizer: Tokenizer, name: str) -> Extended:
     extended = tokenizer.redefined(encoder.to_str())
     _check_spacing(tokenizer, extended, list(pieces))
     _warn_of_split_tokens(tokenizer, list(pieces))
-    return Extended(extended, by_id, fingerprint(listed))
+    return ExtendedTokenizer(extended, by_id, fingerprint(listed))
 
 
 def fingerprint(tokens: list[str]) -> str:

@@ -25,7 +25,7 @@ class Export:
 
     def weights(self) -> keys.Weights:
         """Under our names and in their own type, shared with the model."""
-        trained = self.model.trained().items()
+        trained = self.model.trainable_parameters().items()
         # Without peft's name for the adapter.
         return {name.replace(".default.", "."): value.detach() for name, value in trained}
 

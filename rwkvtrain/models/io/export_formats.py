@@ -115,7 +115,9 @@ def _write_folder(export: Export, folder: Path) -> None:
 def _write_transformers(model: HuggingFaceModel, export: Export, folder: Path) -> None:
     from transformers import GenerationConfig
 
-    for name, parameter in model.cast(torch.device("cpu"), export.dtype).trained().items():
+    for name, parameter in (
+        model.cast(torch.device("cpu"), export.dtype).trainable_parameters().items()
+    ):
         contents.check_range(name, parameter)
     # transformers refuses to save some published settings; the base's file replaces this one.
     model.inner.generation_config = GenerationConfig()

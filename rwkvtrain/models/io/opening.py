@@ -8,8 +8,8 @@ import torch
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import NF4, ModelConfig, RuntimeConfig
 from rwkvtrain.data import loading
+from rwkvtrain.data.examples import Examples, ScoringWindows
 from rwkvtrain.data.readers.english import english_text
-from rwkvtrain.data.rows import Rows, ScoringWindows
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models import adapters, building, nf4, quantization
 from rwkvtrain.models.interface import Model
@@ -31,7 +31,7 @@ def check_flags(config: ModelConfig, spec: ModelSpec) -> None:
     """`spec` is that of --load_model."""
     for name in ("n_layer", "n_embd", "vocab_size", "head_size"):
         asked, found = getattr(config, name), getattr(spec, name)
-        if name in config.given and found and asked != found:
+        if name in config.pinned and found and asked != found:
             raise UserError(
                 f"--{name} is {asked}, but {config.load_model} has {found}. "
                 "Leave the flag out: sizes are read from the file."
@@ -58,10 +58,10 @@ def open_stored(
     config: ModelConfig,
     runtime: RuntimeConfig,
     device: torch.device,
-    rows: Callable[[], Rows | None],
+    examples: Callable[[], Examples | None],
     keep_adapter: bool = False,
 ) -> Model:
-    """The model in the variant that scores best on `rows`, still mapped from its files.
+    """The model in the variant that scores best on `examples`, still mapped from its files.
 
     In four bits, as asked or as its adapter was trained, it keeps that adapter apart.
     """
@@ -70,9 +70,9 @@ def open_stored(
         nf4.library()  # if it is missing, say so before any wait
     spec = stored.spec
     if not stored.adapter:
-        spec = probe.choose_variant(stored, config, runtime, device, rows)
+        spec = probe.choose_variant(stored, config, runtime, device, examples)
     elif not stored.recorded and len(spec.variants()) > 1:  # nor does its base tell the variant
-        spec = probe.choose_variant(stored.innermost, config, runtime, device, rows)
+        spec = probe.choose_variant(stored.innermost, config, runtime, device, examples)
     model = _assemble(stored, spec, keep_adapter or in_four_bits)
     if in_four_bits:
         quantization.quantize(model, device)
@@ -96,11 +96,11 @@ def _assemble(stored: StoredModel, spec: ModelSpec, keep_adapter: bool = False) 
 def describe(model: Model) -> str:
     spec, size = model.spec, quantization.weight_count(model)
     shape = f"{spec.n_layer} x {spec.n_embd}, vocabulary {spec.vocab_size:,}"
-    trained = sum(parameter.numel() for parameter in model.trained().values())
+    trained = sum(parameter.numel() for parameter in model.trainable_parameters().values())
     trained_part = f", of which {trained:,} are trained" if model.adapter else ""
     return f"{model.architecture}, {shape}, {size:,} parameters{trained_part}"
 
 
-def english_rows(tokenizer: Tokenizer) -> Rows:
+def english_examples(tokenizer: Tokenizer) -> Examples:
     tokens = tokenizer.encode(english_text()[:50_000])
     return ScoringWindows(tokens, probe.LENGTH, probe.LENGTH, tokenizer.window_start)

@@ -11,7 +11,7 @@ from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.models import adapters, hf_config
 from rwkvtrain.models.io import headers, hub_layouts, keys, tensor_files
 from rwkvtrain.models.io.contents import Export
-from rwkvtrain.models.io.loose_adapters import PEFT_PREFIX, LooseAdapter
+from rwkvtrain.models.io.standalone_adapters import PEFT_PREFIX, LooseAdapter
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -69,7 +69,7 @@ def read(name: str, folder: Path, base_is_named: bool) -> LooseAdapter:
 def write(export: Export, folder: Path) -> None:
     model, weights = export.model, hub_layouts.to_hub(export.weights(), export.model.spec)
     assert model.adapter
-    config = adapters.lora_config(model, model.adapter, model.trained())
+    config = adapters.lora_config(model, model.adapter, model.trainable_parameters())
     config.task_type, config.base_model_name_or_path = "CAUSAL_LM", model.adapter.base
     config.target_modules = sorted({key.partition(".lora_")[0] for key in weights})
     config.save_pretrained(folder)

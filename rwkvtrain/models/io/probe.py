@@ -9,7 +9,7 @@ from torch import nn
 from rwkvtrain.base import console
 from rwkvtrain.base.mapped import MappedFiles
 from rwkvtrain.config.sections import ModelConfig, RuntimeConfig
-from rwkvtrain.data.rows import IGNORE, Rows
+from rwkvtrain.data.examples import IGNORE, Examples
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.io.weights import StoredModel
 from rwkvtrain.models.loss import linear_cross_entropy
@@ -25,13 +25,13 @@ def choose_variant(
     config: ModelConfig,
     runtime: RuntimeConfig,
     device: torch.device,
-    rows: Callable[[], Rows | None],
+    examples: Callable[[], Examples | None],
 ) -> ModelSpec:
-    """The best variant that the flags allow. `rows` supplies text, if any is needed."""
+    """The best variant that the flags allow. `examples` supplies text, if any is needed."""
     if len(stored.spec.variants()) == 1 or (stored.recorded and stored.spec.agrees_with(config)):
         return stored.spec
     allowed = [spec for spec in stored.spec.variants() if spec.agrees_with(config)]
-    if not (text := rows()):
+    if not (text := examples()):
         return allowed[0]
     losses = _score_variants(stored, runtime, device, _sample(text))
     scores = "; ".join(f"{spec.variant} {loss:.2f}" for spec, loss in losses.items())
@@ -54,12 +54,12 @@ def choose_variant(
     return chosen
 
 
-def _sample(rows: Rows) -> Batch:
-    count = min(len(rows), max(WINDOWS, round(WINDOWS * LENGTH / rows.tokens_per_row)))
+def _sample(examples: Examples) -> Batch:
+    count = min(len(examples), max(WINDOWS, round(WINDOWS * LENGTH / examples.tokens_per_example)))
     picked = []
     for index in range(count):
-        inputs, labels = rows.row(index * len(rows) // count)
-        # Rows may open with tokens that are not scored, such as a long question.
+        inputs, labels = examples.example(index * len(examples) // count)
+        # Examples may open with tokens that are not scored, such as a long question.
         start = max(0, int((labels != IGNORE).argmax()) - LENGTH // 2)
         picked.append((inputs[start : start + LENGTH], labels[start : start + LENGTH]))
     return Batch.collate(picked)
@@ -85,7 +85,10 @@ def _mean_loss(model: LanguageModel, device: torch.device, sample: Batch) -> flo
     for module in (model.emb, *model.blocks, model.ln_out):
         _place_only_while_running(module, device, files)
     hidden, _ = model.hidden(batch.input_ids)
-    backend, head = model.compute(hidden).backend, model.head.weight.to(device, torch.float32)
+    backend, head = (
+        model.forward_context(hidden).backend,
+        model.head.weight.to(device, torch.float32),
+    )
     _, nll_sum = linear_cross_entropy(backend, hidden, head, batch.labels, 0.0, grad_output=0.0)
     return (nll_sum / (batch.labels != IGNORE).sum()).nan_to_num(math.inf).item()
 

@@ -33,7 +33,7 @@ class StoredModel:
     adapter: Adapter | None = None  # with one, `weights` are only its own
     base: "StoredModel | None" = None
     data_version: int = DATA_VERSION  # of the data that it was trained on here
-    loose_adapter: bool = False  # a peft folder or a lone file, as opposed to a run's folder
+    standalone_adapter: bool = False  # a peft folder or a lone file, as opposed to a run's folder
     sha256: list[str] | None = None  # of `paths`, if they were just checked
 
     @property
@@ -50,7 +50,9 @@ class StoredModel:
     def provenance(self) -> Provenance | None:
         """None unless it is a run's checkpoint or final model."""
         folder = self.paths[0].parent.resolve()
-        return None if self.loose_adapter or not (folder / MODEL).is_file() else of_model(folder)
+        return (
+            None if self.standalone_adapter or not (folder / MODEL).is_file() else of_model(folder)
+        )
 
     @property
     def tokenizer_folder(self) -> Path:

@@ -22,13 +22,13 @@ from rwkvtrain.models.io import (
     fla,
     headers,
     keys,
-    loose_adapters,
     official_rwkv7,
     peft_folder,
     rwkv_text,
+    standalone_adapters,
     tensor_files,
 )
-from rwkvtrain.models.io.loose_adapters import LooseAdapter
+from rwkvtrain.models.io.standalone_adapters import LooseAdapter
 from rwkvtrain.models.io.stored import StoredModel, address
 from rwkvtrain.models.spec import Adapter, Base, ModelSpec
 
@@ -279,7 +279,7 @@ def _find_base(name: str, bases: Sequence[Base], search: _BaseSearch) -> StoredM
 def _read_lone_file(name: str, path: Path, search: _BaseSearch) -> StoredModel:
     weights, metadata = tensor_files.read_with_metadata(path)
     header = headers.read(path, metadata)
-    if loose_adapters.is_adapter(weights):
+    if standalone_adapters.is_adapter(weights):
         return _on_its_base(LooseAdapter(name, path, weights, header), search)
     if not header:
         weights = keys.unwrapped(weights)
@@ -301,7 +301,7 @@ def _read_lone_file(name: str, path: Path, search: _BaseSearch) -> StoredModel:
 def _on_its_base(found: LooseAdapter, search: _BaseSearch) -> StoredModel:
     """Other weights than those of the training are allowed: they may be a converted copy."""
     if search.recorded_above:
-        return loose_adapters.on_base(found, _find_base(found.name, (), search))
+        return standalone_adapters.on_base(found, _find_base(found.name, (), search))
     if not (base := search.named or found.base):
         raise UserError(f"{found.name} holds only {found.what}. {_NAME_THE_BASE}.")
     below = search.without(base)
@@ -319,7 +319,7 @@ def _on_its_base(found: LooseAdapter, search: _BaseSearch) -> StoredModel:
             f"{found.name} was trained on another file than {base}. Unless that is the same model "
             "in another format, its results will be wrong."
         )
-    return loose_adapters.on_base(found, under.called(base))
+    return standalone_adapters.on_base(found, under.called(base))
 
 
 def _tokenizer_in(name: str, folder: Path) -> Tokenizer | None:

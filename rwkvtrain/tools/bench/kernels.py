@@ -38,7 +38,7 @@ def measure(
         sizes = {SQUARED_RELU: (batch, time, 4 * channels)}
         sizes[CROSS_ENTROPY] = 1, max(1, time // 2), LOSS_VOCABULARY
         size = sizes.get(op, shape)
-        if op.by_head and op.state_rows and device.type == "cpu":
+        if op.by_head and op.state_dim and device.type == "cpu":
             size = 1, time // 2, channels  # the reference keeps several states per token
         inputs = [x.to(device) for x in catalogue.random_inputs(op, size, dtype)]
         moved = bytes_moved(op, inputs)
@@ -65,13 +65,15 @@ def bytes_moved(op: Op, inputs: list[Tensor]) -> int:
         return 4 * residual
     if op.output_type:  # the norm and mixes of the stream
         return 4 * residual + 2 * op.size * inputs[-1].numel() * op.output_type.itemsize
-    sequence, count = inputs[-1].nbytes, op.kinds.count(InputKind.SEQUENCE)
+    sequence, count = inputs[-1].nbytes, op.kinds.count(InputKind.ACTIVATION)
     if op.by_head:
-        outputs = residual if op.state_rows else op.outputs * sequence
+        outputs = residual if op.state_dim else op.outputs * sequence
         return 3 * sum(tensor.nbytes for tensor in inputs[1:]) + 2 * outputs
     if op is CROSS_ENTROPY:
         return 2 * sequence
-    return 3 * count * sequence + (3 * residual if InputKind.RESIDUAL in op.kinds else 2 * sequence)
+    return 3 * count * sequence + (
+        3 * residual if InputKind.FP32_ACTIVATION in op.kinds else 2 * sequence
+    )
 
 
 class ClassicWkv(torch.autograd.Function):

@@ -34,6 +34,8 @@ def saved_bytes(model: LanguageModel, settings: Settings, device: torch.device) 
 
 def bytes_per_token(model: LanguageModel, settings: Settings, device: torch.device) -> float:
     """What a second window adds, which leaves out everything that a step holds just once."""
-    model.compute(next(model.parameters()).to(hardware.DTYPES[settings.precision]))  # self-checks
-    one, two = (saved_bytes(model, settings.with_choices(batch_size=n), device) for n in (1, 2))
+    model.forward_context(
+        next(model.parameters()).to(hardware.DTYPES[settings.precision])
+    )  # self-checks
+    one, two = (saved_bytes(model, settings.with_overrides(batch_size=n), device) for n in (1, 2))
     return (two - one) / settings.ctx_len

@@ -14,7 +14,7 @@ from rwkvtrain.engine.optimizers import make_optimizer, parameter_groups
 from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.start import start_engine
-from rwkvtrain.engine.zero_config import EngineConfig
+from rwkvtrain.engine.zero_config import DeepSpeedConfig
 from rwkvtrain.models import hub_kernels
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.families import family_of, new_spec
@@ -63,7 +63,9 @@ def our_step(settings: Settings, device: torch.device) -> Iterator[Callable[[], 
     tokens = settings.batch_size * settings.ctx_len
     data = StepData([random_batch(settings)], tokens, tokens)
     config = (
-        EngineConfig.read(settings, device.type == "cpu") if settings.deepspeed else EngineConfig()
+        DeepSpeedConfig.read(settings, device.type == "cpu")
+        if settings.deepspeed
+        else DeepSpeedConfig()
     )
     with start_engine(objective, settings, config, World(), device) as engine:
         graphs = start_graphs(engine, settings)
@@ -82,7 +84,7 @@ def ceiling_step(settings: Settings, device: torch.device) -> Work:
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     optimizer = make_optimizer(
-        parameter_groups(model, settings), settings.with_choices(lr_init=LR)
+        parameter_groups(model, settings), settings.with_overrides(lr_init=LR)
     ).inner
     tokens = settings.batch_size * settings.ctx_len
     layers = []

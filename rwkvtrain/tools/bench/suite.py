@@ -57,14 +57,14 @@ class Suite:
             yield self._step(self._model(model_type, self.shapes.medium), 0.15)
         if self.device.type == "cuda":
             for size in (3, 12) if self._roomy else (1,):
-                yield self._step(self._reference().with_choices(batch_size=size), 0.1)
+                yield self._step(self._reference().with_overrides(batch_size=size), 0.1)
 
     def engines(self) -> Iterator[Measurement]:
         first, *others = self._engine_cases()
-        cases = [first.with_choices(deepspeed=None), first, *others]
+        cases = [first.with_overrides(deepspeed=None), first, *others]
         if self.device.type == "cuda":
             # First, since a profiler that has run may go on slowing launches.
-            cases.insert(0, first.with_choices(cuda_graphs="off"))
+            cases.insert(0, first.with_overrides(cuda_graphs="off"))
         for case in cases:
             with steps.our_step(case, self.device) as step:
                 for _ in range(_MAX_OVERFLOWS):  # a skipped step is quicker than a real one
@@ -86,16 +86,16 @@ class Suite:
 
     def _engine_cases(self) -> list[Settings]:
         if not self._roomy:
-            return [self._model("SpikeGPT", self.shapes.small).with_choices(deepspeed="zero2")]
-        spiking = self._reference().with_choices(precision="fp16", deepspeed="zero2-v100")
-        rwkv7 = self._model("RWKV-7", self.shapes.rwkv7).with_choices(
+            return [self._model("SpikeGPT", self.shapes.small).with_overrides(deepspeed="zero2")]
+        spiking = self._reference().with_overrides(precision="fp16", deepspeed="zero2-v100")
+        rwkv7 = self._model("RWKV-7", self.shapes.rwkv7).with_overrides(
             vocab_size=self.shapes.world_vocabulary, deepspeed="zero2"
         )
         return [
-            spiking.with_choices(batch_size=12),
-            spiking.with_choices(batch_size=3),
-            rwkv7.with_choices(batch_size=16, ctx_len=self.shapes.ctx_len // 2),
-            rwkv7.with_choices(batch_size=2, ctx_len=self.shapes.ctx_len * 4),
+            spiking.with_overrides(batch_size=12),
+            spiking.with_overrides(batch_size=3),
+            rwkv7.with_overrides(batch_size=16, ctx_len=self.shapes.ctx_len // 2),
+            rwkv7.with_overrides(batch_size=2, ctx_len=self.shapes.ctx_len * 4),
         ]
 
     @property
@@ -106,7 +106,7 @@ class Suite:
 
     def contexts(self) -> Iterator[Measurement]:
         short = self._model("RWKV-4", self.shapes.medium)
-        both = {str(n): short.with_choices(ctx_len=n * short.ctx_len) for n in (1, 10)}
+        both = {str(n): short.with_overrides(ctx_len=n * short.ctx_len) for n in (1, 10)}
         with ExitStack() as stack:
             rivals = {
                 n: stack.enter_context(steps.our_step(s, self.device)) for n, s in both.items()
@@ -126,9 +126,9 @@ class Suite:
         # A CPU would need minutes for whole windows; what is saved is proportional to the length.
         length = whole.ctx_len if self.device.type == "cuda" else min(32, whole.ctx_len)
         for precision, grad_cp in (("fp32", False), ("fp16", False), ("fp32", True)):
-            case = whole.with_choices(precision=precision, grad_cp=grad_cp)
+            case = whole.with_overrides(precision=precision, grad_cp=grad_cp)
             per_token = memory.bytes_per_token(
-                model, case.with_choices(ctx_len=length), self.device
+                model, case.with_overrides(ctx_len=length), self.device
             )
             found = {"precision": precision, "grad_cp": grad_cp, "measured_at_ctx_len": length}
             yield self._label(case) | found | {"mib_per_window": per_token * case.ctx_len / 2**20}
@@ -150,13 +150,13 @@ class Suite:
 
     def _model(self, model_type: str, size: tuple[int, int]) -> Settings:
         chosen = {"n_layer": size[0], "n_embd": size[1], "ctx_len": self.shapes.ctx_len}
-        return self.settings.with_choices(
+        return self.settings.with_overrides(
             model_type=model_type, batch_size=2, head_size=self.shapes.head_size, **chosen
         )
 
     def _reference(self) -> Settings:
         settings = self._model("SpikeGPT", self.shapes.reference)
-        return settings.with_choices(vocab_size=self.shapes.reference_vocabulary)
+        return settings.with_overrides(vocab_size=self.shapes.reference_vocabulary)
 
     @staticmethod
     def _label(settings: Settings) -> Measurement:

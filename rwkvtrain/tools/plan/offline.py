@@ -13,7 +13,7 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.loading import ModelVocabulary
 from rwkvtrain.data.tokenization import added_tokens, vocabulary
 from rwkvtrain.data.tokenization.train_bpe import DEFAULT_BPE_SIZE
-from rwkvtrain.models import adapters, building, huggingface, new_rows, quantization
+from rwkvtrain.models import adapters, building, huggingface, new_embeddings, quantization
 from rwkvtrain.models.families import family_of, new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import fla, opening
@@ -55,9 +55,9 @@ _PUBLISHED = {
 }
 
 
-def forecast(arguments: Arguments, start: Checkpoint | None) -> Forecast:
+def forecast(arguments: Arguments, resume_from: Checkpoint | None) -> Forecast:
     return resolve.resolve(
-        arguments, start, HypotheticalEnvironment(arguments.settings.gpus or "")
+        arguments, resume_from, HypotheticalEnvironment(arguments.settings.gpus or "")
     ).forecast
 
 
@@ -73,33 +73,38 @@ class HypotheticalEnvironment:
     def capability(self, settings: Settings) -> hardware.Capability | None:
         return self._card.capability
 
-    def model_metadata(self, settings: Settings, start: Checkpoint | None) -> ModelMetadata | None:
-        if not (start or settings.load_model):
+    def model_metadata(
+        self, settings: Settings, resume_from: Checkpoint | None
+    ) -> ModelMetadata | None:
+        if not (resume_from or settings.load_model):
             return None
         name = settings.load_model or ""
         path = Path(name).expanduser()
-        is_ours = start or (path / MODEL).is_file()
+        is_ours = resume_from or (path / MODEL).is_file()
         if not is_ours and (found := self._from_config(name, path)):
             return found
-        if (is_ours or path.exists()) and (stored := inputs.read_stored(settings, start)):
+        if (is_ours or path.exists()) and (stored := inputs.read_stored(settings, resume_from)):
             self._stored, self._config_folder = stored, stored.innermost.paths[0].parent
             return inputs.metadata_of(stored)
         return self._not_at_hand(name, settings)
 
     def load_data_and_model(
-        self, settings: Settings, spec: ModelSpec, start: Checkpoint | None
+        self, settings: Settings, spec: ModelSpec, resume_from: Checkpoint | None
     ) -> Sizes:
-        is_new = not (start or settings.load_model)
+        is_new = not (resume_from or settings.load_model)
         if settings.data_tokens:
             vocab_size = _vocabulary_size(settings) if is_new else spec.vocab_size
-            is_extended = settings.add_tokens and not start
+            is_extended = settings.add_tokens and not resume_from
             added = added_tokens.read(settings.add_tokens or "") if is_extended else []
             data, new_ids = _assumed_data(settings), range(vocab_size, vocab_size + len(added))
         else:
             known = None if is_new else self._vocabulary(settings, spec)
-            extended, loaded = inputs.load_data(settings, known, start)
+            extended, loaded = inputs.load_data(settings, known, resume_from)
             vocab_size, data = extended.tokenizer.vocab_size, DataSize.of(loaded, settings.seed)
-            new_ids = range(min(extended.pieces, default=0), max(extended.pieces, default=-1) + 1)
+            new_ids = range(
+                min(extended.old_ids_by_new_id, default=0),
+                max(extended.old_ids_by_new_id, default=-1) + 1,
+            )
         if is_new:
             spec = new_spec(settings.model, vocab_size)
         model = self._skeleton(settings, spec, new_ids)
@@ -110,10 +115,10 @@ class HypotheticalEnvironment:
         return costs.largest_batch(limit)
 
     def _not_at_hand(self, name: str, settings: Settings) -> ModelMetadata:
-        for start, sizes in _PUBLISHED.items():
-            if name.startswith(start):
+        for resume_from, sizes in _PUBLISHED.items():
+            if name.startswith(resume_from):
                 return ModelMetadata(new_spec(sizes.model, sizes.vocab_size or 0))
-        if {"n_layer", "n_embd"} <= settings.given:
+        if {"n_layer", "n_embd"} <= settings.pinned:
             return ModelMetadata(new_spec(settings.model, _vocabulary_size(settings)))
         repository, filename = hub.split_id(name) or ("", "")
         if repository and not filename:
@@ -155,22 +160,24 @@ class HypotheticalEnvironment:
                 model = building.on_meta_device(spec, self._config_folder or Path())
             else:
                 model = building.from_scratch(spec, settings.model)
-            new_rows.grow(model, new_ids.stop if new_ids else 0)
-            if settings.adapting.wanted:
+            new_embeddings.grow(model, new_ids.stop if new_ids else 0)
+            if settings.adapter_config.wanted:
                 no_base = [("", "")]
-                adapters.attach(model, adapters.new_adapter(settings.adapting, no_base, new_ids))
+                adapters.attach(
+                    model, adapters.new_adapter(settings.adapter_config, no_base, new_ids)
+                )
             if settings.quant == NF4:
                 quantization.quantize(model, torch.device("meta"))
         return model
 
 
 def _assumed_data(settings: Settings) -> DataSize:
-    per_row = settings.sequences_per_row * settings.ctx_len
-    num_rows = ((settings.data_tokens or 0) - 1) // per_row
-    held = round(num_rows * (settings.valid_fraction or 0))
-    if num_rows <= held:
+    per_example = settings.sequences_per_example * settings.ctx_len
+    num_examples = ((settings.data_tokens or 0) - 1) // per_example
+    held = round(num_examples * (settings.valid_fraction or 0))
+    if num_examples <= held:
         raise UserError("--data_tokens is less than one window. Raise it, or lower --ctx_len.")
-    return DataSize(num_rows - held, per_row, held)
+    return DataSize(num_examples - held, per_example, held)
 
 
 def _vocabulary_size(settings: Settings) -> int:

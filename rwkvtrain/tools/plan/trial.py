@@ -35,7 +35,7 @@ def forecast(arguments: Arguments, start: Checkpoint | None) -> tuple[Forecast, 
     settings, objective = ready.settings, ready.objective
     with (
         out_of_memory.memory_explained(settings),
-        start_engine(objective, settings, ready.config, world, ready.device) as engine,
+        start_engine(objective, settings, ready.ds_config, world, ready.device) as engine,
         job.start_batches(ready, engine) as prefetcher,
         cpu_runtime.tuned(ready.backend),
     ):
@@ -60,13 +60,13 @@ def _time_steps(ready: job.Job, engine: Engine, prefetcher: Prefetcher) -> Trial
         began = time.perf_counter()
         data = prefetcher.take(len(times) * schedule.global_batch)
         # A learning rate of zero costs the same, and cannot diverge.
-        over = engine.train_step(data, 0.0, vote_to_stop).stop_votes
+        over = engine.train_step(data, 0.0, vote_to_stop).votes
         times.append(time.perf_counter() - began)
     step, batch_seconds = sum(times[1:]) / len(times[1:]), []
-    if rows := ready.data.valid or ready.data.test:
+    if examples := ready.data.valid or ready.data.test:
         indices = range(ready.settings.batch_size)
         chosen, packer = (
-            [rows.row(index % len(rows)) for index in indices],
+            [examples.example(index % len(examples)) for index in indices],
             prefetcher.sampler.packer,
         )
         batch = ready.objective.collate(chosen, packer.shape_for(chosen) if packer else None)

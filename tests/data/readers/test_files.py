@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data import subsets
+from rwkvtrain.data.examples import Conversations
 from rwkvtrain.data.readers import records, streams
-from rwkvtrain.data.rows import Examples
 from tests.data.helpers import corpus_of, documents_of, written
 from tests.data.readers.test_sources import zipped
 from tests.data.tokenization.test_chat import jsonl
@@ -188,8 +188,8 @@ def test_a_share_of_each_file_is_held_out(tmp_path):
     train, valid = subsets.hold_out(corpus_of(tmp_path / "texts"), 0.1)
     assert bytes(valid.tokens[:].tolist()) == b"a" * 89 + b"\0" + b"b" * 9 + b"\0"
     assert bytes(train.tokens[:].tolist()) == b"a" * 810 + b"b" * 90
-    rows = Examples(subsets.hold_out(corpus_of(tmp_path / "chats"), 0.05)[1], 99, "x")
-    answers = [bytes(rows.row(n)[0].tolist()).split()[-1] for n in range(len(rows))]
+    rows = Conversations(subsets.hold_out(corpus_of(tmp_path / "chats"), 0.05)[1], 99, "x")
+    answers = [bytes(rows.example(n)[0].tolist()).split()[-1] for n in range(len(rows))]
     assert answers == [b"a42", b"a43", b"b3"]
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data import preview
-from rwkvtrain.data.rows import Examples
+from rwkvtrain.data.examples import Conversations
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization import vocabulary
 from tests.data.helpers import corpus_of, written
@@ -28,8 +28,8 @@ def turn(role, content, **more):
 
 def shown(*sources, **options):
     corpus = corpus_of(*sources, **options)
-    rows, tokenizer = Examples(Subset.whole(corpus), 9999, "x"), vocabulary.load("bytes")
-    texts = [preview.marked_text(rows.row(index), tokenizer) for index in range(len(rows))]
+    rows, tokenizer = Conversations(Subset.whole(corpus), 9999, "x"), vocabulary.load("bytes")
+    texts = [preview.marked_text(rows.example(index), tokenizer) for index in range(len(rows))]
     return [text.replace("\\x00", "").replace("\n\n", "|") for text in texts]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rwkvtrain.base.errors import UserError
-from rwkvtrain.data.rows import IGNORE, Examples
+from rwkvtrain.data.examples import IGNORE, Conversations
 from rwkvtrain.data.subsets import Subset, hold_out
 from rwkvtrain.data.tokenization import chat, vocabulary
 from tests.data.helpers import corpus_of, documents_of, written
@@ -96,19 +96,19 @@ def test_cut_and_dropped_examples_are_counted_and_skipped(tmp_path, capsys):
     result = json_of(capsys, "prepare", "--data_file", path, "--ctx_len", 30)
     assert (result["cut"], result["dropped"]) == (1, 3)
     for source in (path, result["prefix"]):
-        rows = Examples(Subset.whole(corpus_of(source)), 30, "x")
-        targets = [rows.row(index)[1] for index in range(len(rows))]
+        rows = Conversations(Subset.whole(corpus_of(source)), 30, "x")
+        targets = [rows.example(index)[1] for index in range(len(rows))]
         found = [bytes(row[row != IGNORE].astype(np.uint8)) for row in targets]
         assert found == [b" a\n\n\0", b" " + b"b" * 11]
     with pytest.raises(UserError, match="no answer starts within 5 tokens"):
-        Examples(Subset.whole(corpus_of(path)), 5, "x")
+        Conversations(Subset.whole(corpus_of(path)), 5, "x")
 
 
 def test_whole_examples_are_held_out(tmp_path):
     path = jsonl(tmp_path, *({"prompt": "q", "response": str(n)} for n in range(10)))
-    train, valid = (Examples(part, 99, "x") for part in hold_out(corpus_of(path), 0.2))
+    train, valid = (Conversations(part, 99, "x") for part in hold_out(corpus_of(path), 0.2))
     assert (len(train), len(valid)) == (8, 2)
-    assert bytes(valid.row(0)[0].astype(np.uint8)) == b"User: q\n\nAssistant: 8\n\n"
+    assert bytes(valid.example(0)[0].astype(np.uint8)) == b"User: q\n\nAssistant: 8\n\n"
 
 
 def test_mistakes(tmp_path):

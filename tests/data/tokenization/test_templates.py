@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data import preview
-from rwkvtrain.data.rows import Examples, scoring_rows, training_rows
+from rwkvtrain.data.examples import Conversations, scoring_examples, training_examples
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization import chat, vocabulary
 from tests import served
@@ -33,7 +33,7 @@ TOOL_TALK = [
 def read(folder, record):
     """(ids, each scored stretch)."""
     corpus = corpus_of(jsonl(folder.parent, record), tokenizer=folder)
-    row = Examples(Subset.whole(corpus), 9999, "x").row(0)
+    row = Conversations(Subset.whole(corpus), 9999, "x").example(0)
     marked = preview.marked_text(row, vocabulary.load(str(folder)))
     return corpus.tokens.tolist(), re.findall("⟦(.*?)⟧", marked, re.DOTALL)
 
@@ -145,8 +145,8 @@ def test_documents_and_the_user_assistant_form_start_as_the_tokenizer_says(tmp_p
 def test_every_window_starts_with_bos(tmp_path, text_file):
     bos = served.write_tokenizer(tmp_path / "t").bos_token_id
     part = Subset.whole(corpus_of(text_file, tokenizer=tmp_path / "t"))
-    for rows in (training_rows(part, 16, "x"), scoring_rows(part, 16, 16, "x")):
-        inputs, targets = rows.row(3)
+    for rows in (training_examples(part, 16, "x"), scoring_examples(part, 16, 16, "x")):
+        inputs, targets = rows.example(3)
         assert inputs.tolist() == [bos, *targets[:-1]]
         assert targets.tolist() == part.tokens[49:65].tolist()
 

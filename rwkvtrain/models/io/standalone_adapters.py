@@ -103,7 +103,7 @@ def on_base(found: LooseAdapter, base: StoredModel) -> StoredModel:
         adapter=adapter,
         base=base,
         data_version=header.data_version if header else DATA_VERSION,
-        loose_adapter=True,
+        standalone_adapter=True,
     )
 
 

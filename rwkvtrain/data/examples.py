@@ -1,4 +1,4 @@
-"""A corpus as numbered rows of (inputs, labels): windows of text, documents or chats."""
+"""A corpus as numbered examples of (inputs, labels): windows of text, documents or chats."""
 
 import functools
 import math
@@ -16,75 +16,84 @@ from rwkvtrain.data.subsets import Subset, Tokens
 
 IGNORE = -100  # a label that is not scored
 
-Row = tuple[np.ndarray, np.ndarray]
+Example = tuple[np.ndarray, np.ndarray]
 
 
-class PairRow(tuple[np.ndarray, np.ndarray]):
-    """A preference pair. To whoever only counts tokens, it is one row with both sides in it."""
+class PairExample(tuple[np.ndarray, np.ndarray]):
+    """A preference pair. Where only tokens are counted, it is one example with both sides."""
 
-    sides: tuple[Row, Row]  # chosen, rejected
+    sides: tuple[Example, Example]  # chosen, rejected
     number: int  # among its `Pairs`
     reference_logps: np.ndarray  # of the two answers
 
     @classmethod
-    def of(cls, sides: tuple[Row, Row], number: int, reference_logps: np.ndarray) -> "PairRow":
-        row = cls(map(np.concatenate, zip(*sides, strict=True)))
-        row.sides, row.number, row.reference_logps = sides, number, reference_logps
-        return row
+    def of(
+        cls, sides: tuple[Example, Example], number: int, reference_logps: np.ndarray
+    ) -> "PairExample":
+        example = cls(map(np.concatenate, zip(*sides, strict=True)))
+        example.sides, example.number, example.reference_logps = sides, number, reference_logps
+        return example
 
 
-def sequences_of(rows: Sequence[Row]) -> list[Row]:
-    """What the model takes one by one: each row, or each side of a pair."""
-    return [x for row in rows for x in (row.sides if isinstance(row, PairRow) else [row])]
+def sequences_of(examples: Sequence[Example]) -> list[Example]:
+    """What the model takes one by one: each example, or each side of a pair."""
+    return [
+        x
+        for example in examples
+        for x in (example.sides if isinstance(example, PairExample) else [example])
+    ]
 
 
-class RowCounts(NamedTuple):
-    rows: int
+class ExampleCounts(NamedTuple):
+    examples: int
     tokens: int
     scored_tokens: int
     chosen_tokens: int = 0  # of those, the ones in the chosen answers of pairs
 
     @classmethod
-    def of(cls, rows: Iterable[Row]) -> "RowCounts":
+    def of(cls, examples: Iterable[Example]) -> "ExampleCounts":
         count = tokens = scored = chosen = 0
-        for row in rows:
-            count, tokens, scored = count + 1, tokens + len(row[1]), scored + _scored(row)
-            chosen += _scored(row.sides[0]) if isinstance(row, PairRow) else 0
+        for example in examples:
+            count, tokens, scored = count + 1, tokens + len(example[1]), scored + _scored(example)
+            chosen += _scored(example.sides[0]) if isinstance(example, PairExample) else 0
         return cls(count, tokens, scored, chosen)
 
 
-def _scored(row: Row) -> int:
-    return int((row[1] != IGNORE).sum())
+def _scored(example: Example) -> int:
+    return int((example[1] != IGNORE).sum())
 
 
-class Rows(Protocol):
+class Examples(Protocol):
     @property
-    def tokens_per_row(self) -> float: ...
+    def tokens_per_example(self) -> float: ...
 
     @property
     def max_length(self) -> int:
-        """Of a row, or of one side of a pair."""
+        """Of an example, or of one side of a pair."""
 
     def __len__(self) -> int: ...
 
-    def row(self, index: int, pass_number: int = 0) -> Row: ...
+    def example(self, index: int, pass_number: int = 0) -> Example: ...
 
 
-def differ_in_length(rows: Rows) -> bool:
-    return any(isinstance(own, Examples | Documents) for own in getattr(rows, "sources", [rows]))
+def differ_in_length(examples: Examples) -> bool:
+    return any(
+        isinstance(own, Conversations | Documents)
+        for own in getattr(examples, "sources", [examples])
+    )
 
 
-def pair_sets_in(rows: Rows | None) -> list["Pairs"]:
-    return [own for own in getattr(rows, "sources", [rows]) if isinstance(own, Pairs)]
+def pair_sets_in(examples: Examples | None) -> list["Pairs"]:
+    return [own for own in getattr(examples, "sources", [examples]) if isinstance(own, Pairs)]
 
 
-def examples_of(subset: Subset, ctx_len: int, name: str) -> "Examples":
-    return (Pairs if subset.corpus.metadata.has_pairs else Examples)(subset, ctx_len, name)
+def chat_examples(subset: Subset, ctx_len: int, name: str) -> "Conversations":
+    return (Pairs if subset.corpus.metadata.has_pairs else Conversations)(subset, ctx_len, name)
 
 
-def training_rows(subset: Subset, ctx_len: int, name: str) -> Rows:
+def training_examples(subset: Subset, ctx_len: int, name: str) -> Examples:
     if subset.corpus.metadata.chat:
-        return examples_of(subset, ctx_len, name)
+        return chat_examples(subset, ctx_len, name)
     if subset.corpus.isolates_documents:
         return Documents(subset, ctx_len, ctx_len, name)
     if len(subset.tokens) <= ctx_len:
@@ -95,9 +104,9 @@ def training_rows(subset: Subset, ctx_len: int, name: str) -> Rows:
     return Windows(subset.tokens, ctx_len, subset.corpus.window_start)
 
 
-def scoring_rows(subset: Subset, ctx_len: int, stride: int, name: str) -> Rows:
+def scoring_examples(subset: Subset, ctx_len: int, stride: int, name: str) -> Examples:
     if subset.corpus.metadata.chat:
-        return examples_of(subset, ctx_len, name)
+        return chat_examples(subset, ctx_len, name)
     if len(subset.tokens) < 2:
         raise UserError(f"{name} has a single token, so nothing can be scored. Use more text.")
     if stride > ctx_len:
@@ -112,17 +121,17 @@ class Windows:
 
     def __init__(self, tokens: Tokens, ctx_len: int, window_start: int | None = None) -> None:
         self._tokens, self._window_start = tokens, window_start
-        self.tokens_per_row = self.max_length = ctx_len
+        self.tokens_per_example = self.max_length = ctx_len
         # Near the golden ratio and coprime: the borders take every position before any repeats.
         self._shift = round(0.618 * ctx_len)
         while math.gcd(self._shift, ctx_len) != 1:
             self._shift += 1
 
     def __len__(self) -> int:
-        return (len(self._tokens) - 1) // self.tokens_per_row
+        return (len(self._tokens) - 1) // self.tokens_per_example
 
-    def row(self, index: int, pass_number: int = 0) -> Row:
-        size = self.tokens_per_row
+    def example(self, index: int, pass_number: int = 0) -> Example:
+        size = self.tokens_per_example
         start = index * size + pass_number * self._shift % size
         window = self._tokens[start : start + size + 1]
         window = np.concatenate([window, self._tokens[: size + 1 - len(window)]])
@@ -139,23 +148,23 @@ class ScoringWindows:
     """Every token but the first is a target exactly once, the tail too."""
 
     tokens: Tokens
-    tokens_per_row: int
+    tokens_per_example: int
     stride: int
     window_start: int | None = None
 
     @property
     def max_length(self) -> int:
-        return self.tokens_per_row
+        return self.tokens_per_example
 
     def __len__(self) -> int:
-        return 1 + max(0, math.ceil((len(self.tokens) - 1 - self.tokens_per_row) / self.stride))
+        return 1 + max(0, math.ceil((len(self.tokens) - 1 - self.tokens_per_example) / self.stride))
 
-    def row(self, index: int, pass_number: int = 0) -> Row:
+    def example(self, index: int, pass_number: int = 0) -> Example:
         start = index * self.stride
-        window = self.tokens[start : start + self.tokens_per_row + 1].astype(np.int64)
+        window = self.tokens[start : start + self.tokens_per_example + 1].astype(np.int64)
         labels = window[1:].copy()
         if index:
-            labels[: self.tokens_per_row - self.stride] = IGNORE
+            labels[: self.tokens_per_example - self.stride] = IGNORE
         return _inputs(window, self.window_start), labels
 
 
@@ -172,25 +181,25 @@ class Documents:
                 f"Each document of {name} is a single token, so nothing can be scored. Drop "
                 "--isolate_documents."
             )
-        if len(subset.documents) == 1 == subset.corpus.pair.documents:
+        if len(subset.documents) == 1 == subset.corpus.indexed.documents:
             console.warn(
                 f"{name} is a single document, so --isolate_documents changes little. To part a "
                 "text file into documents, pass --doc_separator."
             )
         later_windows = np.ceil(np.maximum(0, targets - ctx_len) / stride).astype(np.int64)
-        self._first_rows = np.concatenate([[0], np.cumsum(1 + later_windows)])
+        self._first_examples = np.concatenate([[0], np.cumsum(1 + later_windows)])
         self.max_length = min(ctx_len, int(targets.max()))
         overlap = int(later_windows.sum()) * (ctx_len - stride)
-        self.tokens_per_row = (int(targets.sum()) + overlap) / len(self)
+        self.tokens_per_example = (int(targets.sum()) + overlap) / len(self)
 
     def __len__(self) -> int:
-        return int(self._first_rows[-1])
+        return int(self._first_examples[-1])
 
-    def row(self, index: int, pass_number: int = 0) -> Row:
-        document = int(np.searchsorted(self._first_rows, index, "right")) - 1
+    def example(self, index: int, pass_number: int = 0) -> Example:
+        document = int(np.searchsorted(self._first_examples, index, "right")) - 1
         tokens = self._corpus.tokens[slice(*self._documents[document])]
         windows = ScoringWindows(tokens, self._ctx_len, self._stride, self._corpus.window_start)
-        return windows.row(index - int(self._first_rows[document]))
+        return windows.example(index - int(self._first_examples[document]))
 
     def summary(self) -> str:
         documents = console.count(len(self._documents), "document")
@@ -198,8 +207,8 @@ class Documents:
         return f"{console.count(len(self), 'window')} of {documents}, each by itself{left_out}"
 
 
-class Examples:
-    """One conversation per row, cut at ctx_len, with only its answers as targets."""
+class Conversations:
+    """Each example is a conversation, cut at ctx_len, with only its answers as targets."""
 
     _NONE_LEFT = "no answer starts"
 
@@ -221,13 +230,13 @@ class Examples:
             raise UserError(
                 f"In {name}, {self._NONE_LEFT} within {ctx_len:,} tokens. Use a larger --ctx_len."
             )
-        self.tokens_per_row = inputs / len(self)
+        self.tokens_per_example = inputs / len(self)
 
     def __len__(self) -> int:
         return self._subset.size - len(self._dropped)
 
-    def row(self, index: int, pass_number: int = 0) -> Row:
-        documents, position = self._subset.corpus.pair, self._position(index)
+    def example(self, index: int, pass_number: int = 0) -> Example:
+        documents, position = self._subset.corpus.indexed, self._position(index)
         return self._sequence(documents.start(position), documents.start(position + 1))
 
     def _position(self, index: int) -> int:
@@ -235,7 +244,7 @@ class Examples:
         dropped_before = int(np.searchsorted(self._kept_before_drop, index, "right"))
         return self._subset.position(index + dropped_before)
 
-    def _sequence(self, start: int, stop: int) -> Row:
+    def _sequence(self, start: int, stop: int) -> Example:
         corpus, stop = self._subset.corpus, min(stop, start + self._ctx_len + 1)
         assert corpus.mask is not None
         tokens = corpus.tokens[start:stop].astype(np.int64)
@@ -243,7 +252,7 @@ class Examples:
 
     @functools.cached_property
     def longest(self) -> int:
-        """The index of the longest row."""
+        """The index of the longest example."""
         found, most, passed = 0, 0, 0
         for _, by_sequence in self._chunks():
             lengths = by_sequence.sum(1)
@@ -265,7 +274,7 @@ class Examples:
         return self._subset.corpus.answers[chunk] <= self._ctx_len
 
     def _sequence_lengths(self, chunk: slice) -> np.ndarray:
-        return self._subset.corpus.pair.lengths[chunk, None].astype(np.int64)
+        return self._subset.corpus.indexed.lengths[chunk, None].astype(np.int64)
 
     def summary(self) -> str:
         return (
@@ -274,8 +283,8 @@ class Examples:
         )
 
 
-class Pairs(Examples):
-    """One preference pair per row. Each side is cut at ctx_len, where the two have to differ."""
+class Pairs(Conversations):
+    """Preference pairs. Each side is cut at ctx_len, within which the two have to differ."""
 
     _NONE_LEFT = "no pair's answers differ"
 
@@ -293,12 +302,12 @@ class Pairs(Examples):
         if not subset.held_out:
             self.left_out += read_warnings.dropped_pairs(subset.corpus.metadata.read_warnings)
 
-    def row(self, index: int, pass_number: int = 0) -> Row:
-        documents, position = self._subset.corpus.pair, self._position(index)
+    def example(self, index: int, pass_number: int = 0) -> Example:
+        documents, position = self._subset.corpus.indexed, self._position(index)
         start, stop = documents.start(position), documents.start(position + 1)
         middle = start + int(self._rejected_starts[position])
         sides = self._sequence(start, middle), self._sequence(middle, stop)
-        return PairRow.of(sides, index, self.reference_logps[index])
+        return PairExample.of(sides, index, self.reference_logps[index])
 
     def _are_kept(self, chunk: slice) -> np.ndarray:
         return super()._are_kept(chunk) & (self._first_differences[chunk] <= self._ctx_len)

@@ -74,7 +74,7 @@ def test_all_that_a_run_needs_to_go_on_is_read(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(llama.parent)
     stored = weights.read_model(str(tmp_path / "adapter_model.safetensors"), llama.name)
     adapter = stored.adapter
-    assert stored.loose_adapter
+    assert stored.standalone_adapter
     assert (adapter.base, adapter.base_hash) == (str(llama), weights.read_model(str(llama)).hash)
     assert (adapter.rank, adapter.alpha, adapter.state) == (4, 6, False)
     assert adapter.targets == tuple(f"model.layers.{n}.self_attn.o_proj" for n in (0, 1))
@@ -173,13 +173,13 @@ def test_our_own_come_back_without_flags(tmp_path, text_file, capsys, model_type
     options = {"load_model": base, "model_type": model_type, "lr_init": 0.05} | method | ON_A_BASE
     final = train(tmp_path / "run", text_file, **options).final
     run, expected = weights.read_model(str(final)), logits_of(final)
-    assert not run.loose_adapter
+    assert not run.standalone_adapter
     for output in (tmp_path / name for name in outputs):
         export.run(load_model=final, output=output, adapter="apart")
         capsys.readouterr()
         stored = weights.read_model(str(output))
         assert "warning" not in capsys.readouterr().err
-        assert (stored.spec, stored.ctx_len, stored.loose_adapter) == (run.spec, 16, True)
+        assert (stored.spec, stored.ctx_len, stored.standalone_adapter) == (run.spec, 16, True)
         assert stored.weights.keys() == run.weights.keys()
         for name in ("base", "base_hash", "rank", "alpha", "state"):
             assert getattr(stored.adapter, name) == getattr(run.adapter, name)
