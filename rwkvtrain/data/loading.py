@@ -104,7 +104,7 @@ def check_id(token: int, tokenizer: Tokenizer, embedding_size: int, name: str) -
     if token >= embedding_size:
         raise UserError(
             f"{name} has the token {tokenizer.decode([token])!r} (id {token:,}), and the model's "
-            f"embedding has only {embedding_size:,} examples. Remove it from the text, or pass the "
+            f"embedding has only {embedding_size:,} rows. Remove it from the text, or pass the "
             "--tokenizer that the model was trained with."
         )
 

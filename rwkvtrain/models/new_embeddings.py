@@ -17,13 +17,12 @@ class _Spliced(nn.Module):
     def __init__(self, table: Tensor, tokens: range) -> None:
         super().__init__()
         self._tokens = tokens
-        self.new_embeddings = nn.Parameter(
-            table[tokens.start : tokens.stop].to(torch.float32, copy=True)
-        )
+        # Its name is a key in stored adapters.
+        self.new_rows = nn.Parameter(table[tokens.start : tokens.stop].to(torch.float32, copy=True))
 
     def forward(self, table: Tensor) -> Tensor:
         before, after = table[: self._tokens.start], table[self._tokens.stop :]
-        return torch.cat([before, self.new_embeddings.to(table.dtype), after])
+        return torch.cat([before, self.new_rows.to(table.dtype), after])
 
 
 def _tables(model: Model) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:

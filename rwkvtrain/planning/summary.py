@@ -141,7 +141,9 @@ def announce(forecast: Forecast) -> None:
 
 
 def _source_line(source: dict[str, Any]) -> str:
-    return "{passes:,.2f} passes over {name}, which gives {share:.1%} of the rows".format(**source)
+    return "{passes:,.2f} passes over {name}, which gives {share:.1%} of the examples".format(
+        **source
+    )
 
 
 def _span(seconds: list[float]) -> str:

@@ -287,9 +287,9 @@ def _refuse_relabelling(changes: list[Change], resume_from: Checkpoint, processe
             before, after = ("unset" if x is None else x for x in (change.before, change.after))
             raise UserError(
                 f"{what} is {after}, but {resume_from.folder} was trained with {before}, "
-                "and no step is left to take. "
-                "For a new run with these flags, choose another --proj_dir. To train "
-                f"this one on, also ask for more than its {console.count(step, 'step')}."
+                "and no step is left to take. For a new run with these flags, choose another "
+                "--proj_dir. To train this one on, also ask for more than its "
+                f"{console.count(step, 'step')}."
             )
     if any(FLAGS[change.name].group == "length" for change in changes):
         console.warn(
@@ -362,7 +362,6 @@ def as_trained(now: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
 def _changed(what: str, resume_from: Checkpoint, had: object) -> UserError:
     return UserError(
         f"{what}, but {resume_from.folder} was trained with {had}. To resume, go back to that. "
-        "To train on from its weights, "
-        f"use --load_model {console.quoted(resume_from.folder)} and a new "
-        "--proj_dir."
+        "To start afresh, choose another --proj_dir. To train on from its weights, use "
+        f"--load_model {console.quoted(resume_from.folder)} and a new --proj_dir."
     )

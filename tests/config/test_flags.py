@@ -43,7 +43,7 @@ def test_dumped_settings_read_back_the_same(tmp_path, name, separator, rate):
     settings = Settings(data_file=(name,), doc_separator=separator, lr_init=rate, grad_cp=True)
     dumped = recipe_file.dump(recipe_file.as_record(settings))
     found = parse("--config", written(tmp_path, "config.yaml", dumped))
-    assert dataclasses.replace(found, given=frozenset()) == settings
+    assert dataclasses.replace(found, pinned=frozenset()) == settings
 
 
 @pytest.mark.parametrize(

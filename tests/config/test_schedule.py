@@ -62,7 +62,7 @@ def test_the_warm_up_counts_global_tokens():
 def test_the_curve_goes_on_from_its_anchor(kind, warmup, length, step, batch):
     first = schedule(lr_schedule=kind, **warmup, **length)
     start = ResumePoint(step, first.consumed_examples_at(step), first.curve_point(step))
-    then = dataclasses.replace(first, global_batch=batch, start=start)
+    then = dataclasses.replace(first, global_batch=batch, resume_point=start)
     assert then.lr(step) == first.lr(step)
     points = [then.curve_point(at) for at in range(step, then.steps + 1)]
     for earlier, later in itertools.pairwise(points):

@@ -42,7 +42,7 @@ def assert_packed_is_padded(model, lengths, spare, device=CPU):
     examples, objective = examples_of(lengths), NextTokenObjective(model, logit_penalty=0.01)
     exact = PackedShape.exactly(examples)
     roomy = PackedShape(
-        exact.tokens + spare, exact.scored_tokens + spare, len(examples) + 3, CTX_LEN
+        exact.tokens + spare, exact.lm_head_tokens + spare, len(examples) + 3, CTX_LEN
     )
     trained = list(model.trainable_parameters().values())
 

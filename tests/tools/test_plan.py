@@ -89,7 +89,7 @@ def test_the_largest_batch_leaves_room_for_graphs():
     full_chats = LengthStats(
         np.full(8, 1024), np.full(8, 1024), max_length=1024, examples_per_pass=8
     )
-    chats = dataclasses.replace(costs, sample=full_chats)
+    chats = dataclasses.replace(costs, length_stats=full_chats)
     assert chats.largest_batch(256) == costs.largest_batch(256)
     assert chats.with_settings(packing="off").largest_batch(256) == without
 
@@ -117,7 +117,7 @@ def test_forty_two_passes_are_told_with_better_settings(tmp_path, capsys):
         ("--batch_size 4 --precision fp32", "tensor cores idle.* Use --precision fp16"),
         ("--batch_size 48", "not fit.* Use --batch_size 16 --grad_accum 3"),
         ("--batch_size 1 --ctx_len 65536", "not fit.* Use --grad_cp"),
-        ("--batch_size 1 --n_embd 8192", "Nor will one window.*zero3"),
+        ("--batch_size 1 --n_embd 8192", "Nor will one example.*zero3"),
         ("--batch_size 1", "a card waits.* Use --batch_size"),
         ("--batch_size 12 --load_model absent.pth --lr_init 6e-4", "high.* Use --lr_init 3e-05"),
         ("--batch_size 12 --warmup_steps 9999", "warm-up is longer"),
@@ -352,7 +352,7 @@ def test_bytes_per_weight_follow_the_type_of_zero_s_sum(
 ):
     costs = costs_of(live_model(), "4xV100", precision="fp16", batch_size=1, **choices)
     weights = 10**12  # so many that the buckets are a rounding error
-    work = dataclasses.replace(costs.work, parameters=weights, trained=weights)
+    work = dataclasses.replace(costs.work, parameters=weights, trainable_numel=weights)
     parts = Costs(
         costs.settings, work, Cluster(costs.cluster.card, 4, stage, offload, named)
     ).memory()

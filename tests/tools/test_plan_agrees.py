@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from rwkvtrain import finetune, plan
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.tools.plan import offline
 from rwkvtrain.training import run
 from tests.runs import TINY, final_weights, train
 
@@ -87,3 +88,18 @@ def test_a_measured_plan_has_the_true_size_of_the_weights(text_file, tmp_path):
     assert not found["estimate"]
     stored = sum(weight.nbytes for weight in final_weights(tmp_path).values())
     assert found["memory_parts"]["weights"] == stored
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "said"),
+    [
+        ({"batch_size": "auto", "global_batch": 16}, {}, "cannot be shared by 3 processes"),
+        ({}, {"ACCELERATE_USE_FSDP": "true"}, "FSDP, which is not supported"),
+    ],
+)
+def test_what_needs_no_data_is_refused_before_any_is_read(flags, variables, said, monkeypatch):
+    monkeypatch.setattr(offline.HypotheticalEnvironment, "load_data_and_model", None)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=said):
+        plan.run(**TINY | flags, data_tokens=10**6, gpus="3xV100")

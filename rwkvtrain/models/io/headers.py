@@ -59,7 +59,7 @@ def read(path: Path, metadata: Metadata) -> Header | None:
         record = json.loads(metadata[KEY])
         found = record.pop("format")
         if found <= FORMAT:
-            record["spec"] = ModelSpec(**from_stored(record["spec"]))
+            record["spec"] = ModelSpec(**record["spec"])
             header = Header(**from_stored(record))
             if header.spec.family not in FAMILIES:
                 raise _damaged(path)

@@ -11,7 +11,7 @@ import torch
 from rwkvtrain.base import checksums, console, files, hub, provenance
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.base.run_record import MODEL, RunRecord, resolve_best
-from rwkvtrain.base.stored_keys import from_stored, to_stored
+from rwkvtrain.base.stored_keys import to_stored
 from rwkvtrain.config.sections import FIRST_DATA_VERSION
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
@@ -195,7 +195,7 @@ def _only_weights(name: str, filenames: list[str]) -> str:
 def _read_ours(name: str, folder: Path, search: _BaseSearch, checked: bool) -> StoredModel:
     record = files.read_versioned_json(folder / MODEL, FORMAT)
     try:
-        spec, ctx_len = ModelSpec(**from_stored(record["spec"])), int(record["ctx_len"])
+        spec, ctx_len = ModelSpec(**record["spec"]), int(record["ctx_len"])
         paths = [folder / filename for filename in record["weights"]]
         adapter = Adapter(**record["adapter"]) if "adapter" in record else None
     except (KeyError, TypeError, ValueError):
