@@ -8,7 +8,7 @@
 //   THREADS  threads per block in the kernels that are no recurrences
 //   BACKWARD_SLICE time steps whose parameter gradients one block adds up
 //   ALIGNED  see vectors.cuh
-//   SIZE     the op's own constant, such as the number of mixes
+//   SIZE     the op's own constant, such as the number of lerps
 //   WKV6_SAVE_EVERY, WKV7_SAVE_EVERY  see shared/recurrence.h
 //   ELEMENT_FLOAT32, ELEMENT_FLOAT16 or ELEMENT_BFLOAT16
 #pragma once

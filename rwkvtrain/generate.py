@@ -17,7 +17,7 @@ def generate(settings: Settings) -> Iterator[str]:
     from rwkvtrain.inference import generation, model_loading, piped, text_generator
 
     model = model_loading.load_for_sampling(settings)
-    prompt = settings.prompt if "prompt" in settings.pinned else piped.prompt(settings.encoding)
+    prompt = settings.prompt if "prompt" in settings.explicit else piped.prompt(settings.encoding)
     if generation.is_chat(settings):
         return text_generator.reply(model, prompt or settings.prompt, settings)
     return itertools.chain([prompt], text_generator.reply(model, prompt, settings))
@@ -40,7 +40,7 @@ def _answer_file(settings: Settings, name: str, stdout: TextIO) -> None:
 
 def _print(argv: list[str]) -> None:
     settings, stdout = flags.parse("generate", argv), sys.stdout
-    if settings.prompts_file and "prompt" in settings.pinned:
+    if settings.prompts_file and "prompt" in settings.explicit:
         raise UserError("--prompt and --prompts_file are alternatives. Keep one.")
     if settings.output and not settings.prompts_file:
         raise UserError("--output is for --prompts_file. To keep one text, redirect stdout.")

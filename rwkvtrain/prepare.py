@@ -34,8 +34,8 @@ def prepare(settings: Settings) -> dict[str, Any]:
     results = {}
     for flag in given:
         each = {
-            name: _prepare(settings, flag, words, extended.tokenizer, size)
-            for name, words in training_data.corpora_in(settings.data, flag).items()
+            name: _prepare(settings, flag, entries, extended.tokenizer, size)
+            for name, entries in training_data.corpora_in(settings.data, flag).items()
         }
         results[flag] = each.get("") or {"sources": each}
     return results[given[0]] | {loading.SPLITS[flag]: results[flag] for flag in given[1:]}
@@ -44,7 +44,7 @@ def prepare(settings: Settings) -> dict[str, Any]:
 def _prepare(
     settings: Settings,
     flag: str,
-    words: tuple[str, ...],
+    entries: tuple[str, ...],
     tokenizer: "Tokenizer",
     embedding_size: int | None,
 ) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _prepare(
     from rwkvtrain.data.readers import versions
     from rwkvtrain.data.subsets import Subset
 
-    found = versions.find_sources(words, settings.data, loading.SPLITS[flag])
+    found = versions.find_sources(entries, settings.data, loading.SPLITS[flag])
     corpus = cache.load_corpus(found, tokenizer, settings.data)
     loading.check_ids(corpus, tokenizer, embedding_size, f"--{flag}")
     part = Subset.whole(corpus)

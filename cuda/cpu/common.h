@@ -2,7 +2,7 @@
 //
 // rwkvtrain/ops/cpu.py defines SAVE_EVERY: forward saves the state once in that many steps, and
 // backward rebuilds the steps between. BACKWARD_SLICE is the number of time steps in a task of
-// mix.cpp.
+// token_shift.cpp.
 #pragma once
 #include <algorithm>
 #include <cmath>

@@ -32,7 +32,7 @@ class Arguments:
     """What a command was given, parsed: its recipe, its flags and its keywords, in that order."""
 
     command: str
-    layers: tuple[RawFlags, ...]  # a setting without words is switched off
+    layers: tuple[RawFlags, ...]  # an empty value resets that setting to its default
     names: tuple[str, ...] = ()
 
     @functools.cached_property

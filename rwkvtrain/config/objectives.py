@@ -41,7 +41,7 @@ def check_objective(settings: Settings) -> None:
         if getattr(settings, name) is not None and settings.objective not in objectives:
             raise UserError(f"--{name} is for --objective {' or '.join(objectives)}. Drop it.")
     for name in ("logit_penalty", "text_key", "stride", "carry_state", "isolate_documents"):
-        if settings.reads_pairs and name in settings.pinned and getattr(settings, name):
+        if settings.reads_pairs and name in settings.explicit and getattr(settings, name):
             raise UserError(
                 f"--{name} does not apply to --objective {settings.objective}. Drop it."
             )

@@ -45,7 +45,7 @@ class ModelConfig:
     vocab_size: int | None
     ctx_len: int
     seed: int
-    pinned: frozenset[str]  # a loaded file overrules a default size, but not a chosen one
+    explicit: frozenset[str]  # a loaded file overrules a default size, but not a chosen one
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class Settings:
         per_node=True)
 
     data_weights: tuple[float, ...] = flag("mixture", (), number(most=1e12),
-        "One for each word of --data_file, in its order: that source's fraction of the examples.",
+        "One for each entry of --data_file, in its order: that source's fraction of the examples.",
         metavar="W", many=True, on_resume=FIXED)
     add_tokens: str | None = name("corpus", None, "FILE",
         "New tokens for a loaded model's Hugging Face tokenizer, one on each line.", per_node=True)
@@ -339,24 +339,24 @@ class Settings:
     data_version: int = DATA_VERSION
     fp32_grad_accum: bool = True  # whether ZeRO may add up micro-batches in fp32
     # The settings that no default may replace: the user's choices, and all that is decided since.
-    pinned: frozenset[str] = frozenset()
+    explicit: frozenset[str] = frozenset()
     inherited: frozenset[str] = frozenset()  # of those, the ones that a resumed run brought along
     # fmt: on
 
     def with_defaults(self, **defaults: Any) -> "Settings":
-        """Take each value unless that setting is pinned."""
+        """Take each value unless that setting is explicit."""
         return dataclasses.replace(
-            self, **{key: value for key, value in defaults.items() if key not in self.pinned}
+            self, **{key: value for key, value in defaults.items() if key not in self.explicit}
         )
 
     def with_overrides(self, **choices: Any) -> "Settings":
-        return dataclasses.replace(self, **choices, pinned=self.pinned | set(choices))
+        return dataclasses.replace(self, **choices, explicit=self.explicit | set(choices))
 
     def without(self, names: Set[str]) -> "Settings":
         """As if nobody had chosen these."""
         defaults = {key: getattr(Settings(), key) for key in names}
         return dataclasses.replace(
-            self, **defaults, pinned=self.pinned - names, inherited=self.inherited - names
+            self, **defaults, explicit=self.explicit - names, inherited=self.inherited - names
         )
 
     def examples_per_step(self, processes: int) -> int:

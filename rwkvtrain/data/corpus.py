@@ -84,7 +84,7 @@ class Corpus:
     indexed: binidx.IndexedDataset
     metadata: CorpusMetadata
     mask: np.ndarray | None = None
-    answers: np.ndarray | None = None
+    answer_starts: np.ndarray | None = None
     pair_index: np.ndarray | None = None  # shaped (examples, 3)
     cached: bool = True
     window_start: int | None = None  # the tokenizer's BOS, which every window of text starts with
@@ -110,15 +110,19 @@ def _is_ours(path: Path) -> bool:
     return isinstance(record, dict) and record.get("made_by") == "rwkvtrain"
 
 
-def open_corpus(pair: binidx.IndexedDataset, metadata: CorpusMetadata) -> Corpus:
+def open_corpus(indexed: binidx.IndexedDataset, metadata: CorpusMetadata) -> Corpus:
     if not metadata.chat:
-        return Corpus(pair, metadata)
-    mask = _side_file(pair.data_file.with_suffix(".mask"), np.dtype(bool), len(pair.tokens))
-    answers = _side_file(pair.data_file.with_suffix(".answers"), np.dtype("<i4"), pair.documents)
+        return Corpus(indexed, metadata)
+    mask = _side_file(indexed.data_file.with_suffix(".mask"), np.dtype(bool), len(indexed.tokens))
+    answer_starts = _side_file(
+        indexed.data_file.with_suffix(".answers"), np.dtype("<i4"), indexed.documents
+    )
     if not metadata.has_pairs:
-        return Corpus(pair, metadata, mask, answers)
-    index = _side_file(pair.data_file.with_suffix(".pairs"), np.dtype("<i4"), 3 * pair.documents)
-    return Corpus(pair, metadata, mask, answers, index.reshape(-1, 3))
+        return Corpus(indexed, metadata, mask, answer_starts)
+    index = _side_file(
+        indexed.data_file.with_suffix(".pairs"), np.dtype("<i4"), 3 * indexed.documents
+    )
+    return Corpus(indexed, metadata, mask, answer_starts, index.reshape(-1, 3))
 
 
 def _side_file(path: Path, dtype: np.dtype, count: int) -> np.ndarray:

@@ -270,8 +270,8 @@ class Conversations:
                 yield kept, self._sequence_lengths(chunk)[kept] - 1
 
     def _are_kept(self, chunk: slice) -> np.ndarray:
-        assert self._subset.corpus.answers is not None
-        return self._subset.corpus.answers[chunk] <= self._ctx_len
+        assert self._subset.corpus.answer_starts is not None
+        return self._subset.corpus.answer_starts[chunk] <= self._ctx_len
 
     def _sequence_lengths(self, chunk: slice) -> np.ndarray:
         return self._subset.corpus.indexed.lengths[chunk, None].astype(np.int64)

@@ -50,7 +50,7 @@ def split(
     if not valid:
         raise UserError(
             "All that --valid_fraction holds out of one source is trained on in another. Name each "
-            "file in only one word of --data_file, or pass --valid_file."
+            "file in only one entry of --data_file, or pass --valid_file."
         )
     return trained, valid
 

@@ -81,23 +81,25 @@ class GroupedByLength:
 
     def _pool_of(self, position: int) -> range:
         """Within a pass, borders lie between steps. The last pool takes up what is left over."""
-        step, size = self._global_batch, pool_size(self._global_batch)
+        global_batch, size = self._global_batch, pool_size(self._global_batch)
         pass_start = position - position % len(self.examples)
-        pass_stop, origin = pass_start + len(self.examples), pass_start - pass_start % step
+        pass_stop, origin = pass_start + len(self.examples), pass_start - pass_start % global_batch
         last = max(0, (pass_stop - origin) // size - 1)
         number = min(last, (position - origin) // size)
         stop = pass_stop if number == last else origin + (number + 1) * size
         return range(max(pass_start, origin + number * size), stop)
 
     def _arrange(self, pool: range) -> list[Draw]:
-        step = self._global_batch
+        global_batch = self._global_batch
         draws = [self._shuffled.locate(position) for position in pool]
         draws.sort(key=lambda draw: len(self.examples.example(*draw)[0]), reverse=True)
         # The step that two passes share gets the shortest examples of both.
-        opening = min(len(pool), -pool.start % step)
-        whole = (len(pool) - opening) // step
-        steps = [draws[number * step : (number + 1) * step] for number in range(whole)]
-        left_over = draws[whole * step :]
+        opening = min(len(pool), -pool.start % global_batch)
+        whole = (len(pool) - opening) // global_batch
+        steps = [
+            draws[number * global_batch : (number + 1) * global_batch] for number in range(whole)
+        ]
+        left_over = draws[whole * global_batch :]
         # The run's first step is its longest, so that a lack of memory shows at once.
         leading, others = (steps[:1], steps[1:]) if pool.start == 0 else ([], steps)
         key = f"{self._seed}/pool {pool.start}"

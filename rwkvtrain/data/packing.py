@@ -29,7 +29,7 @@ class PackedShape(NamedTuple):
     """The sizes of a packed batch's tensors. A CUDA graph serves only one such shape."""
 
     tokens: int
-    lm_head_tokens: int  # room for the scored tokens; or all tokens, where few could be skipped
+    lm_head_tokens: int  # the scored tokens and a margin; or all, if that would save under 5%
     sequences: int
     max_seqlen: int
 
@@ -161,9 +161,9 @@ def plan_packing(
         length_stats.max_tokens(batch_size, grouped), _example_limit(batch_size, global_batch)
     )
     batches = [
-        step[own]
-        for step in length_stats.steps(global_batch, grouped)
-        for own in packer.assign_microbatches(length_stats.tokens[step].tolist(), processes)
+        indices[own]
+        for indices in length_stats.steps(global_batch, grouped)
+        for own in packer.assign_microbatches(length_stats.tokens[indices].tolist(), processes)
     ]
     packer = replace(packer, max_examples=max(batch_size, *map(len, batches)))
     if not fixed_shapes:
@@ -191,9 +191,11 @@ def plan_packing(
 
 def _token_counts(tokens: np.ndarray, max_tokens: int) -> list[int]:
     """Greedily: start with the largest, then add whichever size removes the most padding."""
-    step = _rounded_up(max_tokens / _MAX_CANDIDATES, _ALIGNMENT)
+    multiple = _rounded_up(max_tokens / _MAX_CANDIDATES, _ALIGNMENT)
     sizes = [_rounded_up(max_tokens, _ALIGNMENT)]
-    candidates = {min(_rounded_up(count, step), sizes[0]) for count in tokens.tolist()} - {*sizes}
+    candidates = {min(_rounded_up(count, multiple), sizes[0]) for count in tokens.tolist()} - {
+        *sizes
+    }
     while (
         candidates
         and len(sizes) < MAX_SHAPES
@@ -214,5 +216,5 @@ def _lm_head_tokens(scored_tokens: int, tokens: int) -> int:
     return scored_tokens if scored_tokens < _WORTH_SKIPPING * tokens else tokens
 
 
-def _rounded_up(number: float, step: int) -> int:
-    return step * math.ceil(number / step)
+def _rounded_up(number: float, multiple: int) -> int:
+    return multiple * math.ceil(number / multiple)

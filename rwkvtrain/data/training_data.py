@@ -25,7 +25,7 @@ from rwkvtrain.data.readers import sources, versions
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
-Words = tuple[str, ...]
+Entries = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -52,23 +52,23 @@ class TrainingData:
         ]
 
 
-def corpora_in(config: DataConfig, flag: str) -> dict[str, Words]:
-    """By a short name, the words that are tokenised together. In a mixture, each stands alone."""
-    words = getattr(config, flag)
+def corpora_in(config: DataConfig, flag: str) -> dict[str, Entries]:
+    """Group a flag's entries into named corpora: one in all, or one each in a mixture."""
+    entries = getattr(config, flag)
     if not config.data_weights or flag == "test_file":
-        return {"": words} if words else {}
+        return {"": entries} if entries else {}
     if len(config.data_weights) != len(config.data_file):
         raise UserError(
             f"--data_weights has {console.count(len(config.data_weights), 'weight')}, and "
-            f"--data_file {console.count(len(config.data_file), 'word')}. Give one for each. A "
-            "folder or a glob in quotes is one word."
+            f"--data_file {console.count(len(config.data_file), 'entry', 'entries')}. Give "
+            "one for each. A folder or a glob in quotes is one entry."
         )
     if not any(config.data_weights):
         raise UserError("--data_weights are all 0, which leaves nothing to train on. Raise one.")
-    names = [Path(os.path.normpath(Path(word).absolute())).name for word in words]
+    names = [Path(os.path.normpath(Path(entry).absolute())).name for entry in entries]
     if len(set(names)) < len(names):
         names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
-    return {name: (word,) for name, word in zip(names, words, strict=True)}
+    return {name: (entry,) for name, entry in zip(names, entries, strict=True)}
 
 
 def load(
@@ -117,8 +117,8 @@ def _subsets(config: DataConfig, tokenizer: Tokenizer) -> dict[str, dict[str, Su
     """By flag, and by source."""
     listed = {
         flag: {
-            name: versions.find_sources(words, config, split)
-            for name, words in corpora_in(config, flag).items()
+            name: versions.find_sources(entries, config, split)
+            for name, entries in corpora_in(config, flag).items()
         }
         for flag, split in SPLITS.items()
     }

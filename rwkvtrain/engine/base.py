@@ -69,7 +69,7 @@ class Engine(ABC):
         self._timer = StepTimer(self.device)
         self.objective = objective.train()
         self.calls_finished = 0  # stands still while this process waits for another
-        # By the weights' names. Each is its own parameter until it is flattened.
+        # By each weight's name, its slice of the parameter that the optimizer steps.
         self.views = {
             name: ParameterView(weight, 0, weight.shape)
             for name, weight in objective.model.trainable_parameters().items()
@@ -122,14 +122,14 @@ class Engine(ABC):
         grad_accum = accelerator.gradient_accumulation_steps
         loss_weight = self.world.size / max(1, data.denominator)
         loss_scale = self.loss_scale()
-        grad_output = loss_weight * loss_scale.scale if loss_scale else loss_weight
+        loss_multiplier = loss_weight * loss_scale.scale if loss_scale else loss_weight
         sums: list[Tensor] = []
         for batch in data.batches:  # packed examples may make more or fewer than --grad_accum
             accelerator.sync_gradients = is_last = len(sums) + 1 == len(data.batches)
             # ZeRO-2 and 3 keep no whole gradient, so they reduce each micro-batch regardless.
             with nullcontext() if is_last else accelerator.no_sync(self._wrapped):
                 self._timer.start()
-                loss = self._forward(batch._replace(grad_output=grad_output))
+                loss = self._forward(batch._replace(loss_multiplier=loss_multiplier))
                 self._backward(loss.total * (loss_weight * grad_accum))
             sums.append(loss.sums)
         norm = self._update()

@@ -2,7 +2,7 @@
 
 During a run the layers own only their frozen weights. For the trainable ones, an eager forward
 binds views to them as plain attributes, and backward concatenates the views' gradients. Under
-autocast, the views are of a 16-bit copy of the flat parameter.
+autocast, the matrices' views are of a 16-bit copy of the flat parameter.
 """
 
 import re

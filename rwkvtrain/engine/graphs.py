@@ -39,7 +39,7 @@ def capture(
         # The warm-up: on first use, kernels are compiled and cuBLAS allocates its workspace.
         for static_batch in static_batches if warm_up_all else static_batches[:1]:
             with without_hooks(module), syncs_forbidden():
-                module(static_batch).total.backward(torch.as_tensor(static_batch.grad_output))
+                module(static_batch).total.backward(torch.as_tensor(static_batch.loss_multiplier))
         release_memory()
         return [
             CapturedBatch(module, static_batch, pool, grad_buffers)
@@ -56,7 +56,7 @@ class CapturedBatch:
         grad_buffers: dict[nn.Parameter, Tensor],
     ) -> None:
         self._static_batch = static_batch
-        self._static_grad_loss = torch.as_tensor(static_batch.grad_output).clone()
+        self._static_grad_loss = torch.as_tensor(static_batch.loss_multiplier).clone()
         self._backward_graphs: list[_BackwardGraph] = []
         self._grad_buffers = grad_buffers
         self._capture(module, pool)
@@ -100,9 +100,9 @@ class CapturedBatch:
         return Loss(total, self._static_loss.sums.clone())
 
     def replay_without_hooks(self, batch: Batch) -> tuple[Tensor, dict[nn.Parameter, Tensor]]:
-        """The loss, and the gradients of `batch.grad_output` times it. No parameter gets them."""
+        """The loss, and the gradients of `batch.loss_multiplier` times it. No parameter gets them."""
         self._static_batch.copy_(batch)
-        self._static_grad_loss.fill_(batch.grad_output)
+        self._static_grad_loss.fill_(batch.loss_multiplier)
         self._replay_forward()
         grads: dict[nn.Parameter, Tensor] = {}
         for graph in self._backward_graphs:
@@ -112,7 +112,7 @@ class CapturedBatch:
 
 
 class _ReplayInBackward(torch.autograd.Function):
-    """The identity on the loss. Its backward replays one graph, and returns what that finished."""
+    """The identity on the loss. Its backward replays one graph, and returns its gradients."""
 
     @staticmethod
     def forward(

@@ -46,7 +46,7 @@ class PlainEngine(Engine):
     def _rebuild_buckets(self) -> None:
         """DDP rebuilds its buckets in its second forward, which changes the order of its sums.
 
-        Forcing that before the first step makes a resumed run add like an unbroken one.
+        With that forced before the first step, a resumed run reduces in an unbroken one's order.
         """
         empty = self.objective.collate([])
         self._forward(empty).total.backward()

@@ -24,7 +24,8 @@ class TrainModule(nn.Module):
         self.objective, self.flats = objective, nn.ModuleList(flats)
         self._flats, self._autocast_dtype = flats, autocast_dtype
         self.views = {name: view for flat in flats for name, view in flat.views.items()}
-        self.captured: dict[PackedShape | None, CapturedBatch] = {}  # under None, padded batches
+        # CUDA graphs by packed shape. The key None is for padded batches.
+        self.captured: dict[PackedShape | None, CapturedBatch] = {}
 
     def forward(self, batch: Batch | Callable[[], Any]) -> Any:
         """A batch's `Loss`; or the result of a function that runs the model by itself."""

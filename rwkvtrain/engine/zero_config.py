@@ -100,17 +100,17 @@ class DeepSpeedConfig:
     def apply(self, settings: Settings, processes: int) -> Settings:
         """Take the values that the flags left open, and refuse those that contradict them."""
         origins: dict[str, str] = {}
-        for name, text, where in self._pinned():
+        for name, text, where in self._external_settings():
             value = flags.convert(name, [text], where)
             rivals = next((group for group in ALTERNATIVES if name in group), (name,))
             settings = settings.without(settings.inherited.intersection(rivals))
-            for rival in settings.pinned.intersection(rivals):
+            for rival in settings.explicit.intersection(rivals):
                 found = "auto" if _is_auto(settings, rival) else getattr(settings, rival)
                 if found != "auto" and (rival, found) != (name, value):
                     raise _conflict(
                         f"{where} is {text}", f"{origins.get(rival, f'--{rival}')} is {found}"
                     )
-            if name not in settings.pinned or _is_auto(settings, name):
+            if name not in settings.explicit or _is_auto(settings, name):
                 console.say(f"Taking --{name} {value} from {where}")
                 settings, origins[name] = settings.with_overrides(**{name: value}), where
         for precision, key, enabled in self._precision_switches():
@@ -174,7 +174,7 @@ class DeepSpeedConfig:
         zero |= {key: value for key, value in automatic.items() if zero.get(key) == "auto"}
         return zero_json.without_auto(config)
 
-    def _pinned(self) -> Iterator[tuple[str, str, str]]:
+    def _external_settings(self) -> Iterator[tuple[str, str, str]]:
         """(setting, value, where) for each value that is fixed outside the flags."""
         for variable, name in _LAUNCHER_SETTINGS.items():
             if text := _from_launcher(variable):
@@ -209,10 +209,10 @@ class DeepSpeedConfig:
     def _apply_global_batch(self, settings: Settings, processes: int) -> Settings:
         if not (global_batch := settings.global_batch) or settings.batch_size == AUTO_BATCH:
             return settings
-        if "batch_size" not in settings.pinned:
+        if "batch_size" not in settings.explicit:
             size = max(1, global_batch // (processes * settings.grad_accum))
             settings = settings.with_overrides(batch_size=size)
-        if "grad_accum" not in settings.pinned:
+        if "grad_accum" not in settings.explicit:
             grad_accum = max(1, global_batch // (processes * settings.batch_size))
             settings = settings.with_overrides(grad_accum=grad_accum)
         if (made := settings.examples_per_step(processes)) == global_batch:

@@ -135,6 +135,6 @@ def _last_turn(model: Model, subset: Subset, index: int, settings: Settings) -> 
     end = int(np.flatnonzero(scored)[-1]) + 1
     begin = int(np.flatnonzero(~scored[:end])[-1]) + 1
     request = answer_request(model, tokens[:begin], settings)
-    if "max_new_tokens" not in settings.pinned:  # room for any spelling of the answer and its end
+    if "max_new_tokens" not in settings.explicit:  # room for any spelling of the answer and its end
         request = replace(request, max_new_tokens=2 * (end - begin) + 16)
     return request, "".join(request.text(tokens[begin:end]))

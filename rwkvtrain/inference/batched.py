@@ -26,7 +26,7 @@ Draw = Callable[[int, Tensor], int | None]
 
 def batch_size_of(settings: Settings) -> int:
     """A decoding step holds far less than a window of training, so the default is larger."""
-    return (settings.batch_size if "batch_size" in settings.pinned else 0) or DEFAULT_BATCH
+    return (settings.batch_size if "batch_size" in settings.explicit else 0) or DEFAULT_BATCH
 
 
 @torch.no_grad()

@@ -146,7 +146,7 @@ def _score(
     def eval_step(batch: Batch) -> torch.Tensor:
         nonlocal state
         counter.expect(batch)
-        loss, after = objective.from_state(batch.to(device), state)
+        loss, after = objective.segment_loss(batch.to(device), state)
         state = after if settings.carry_state else None
         return loss.sums
 

@@ -36,7 +36,7 @@ def as_trained(settings: Settings, stored: StoredModel) -> Settings:
     if run.get("objective") == settings.objective:
         own = {name: run[name] for name in _OWN_SETTINGS if name in run}
         settings = settings.with_overrides(
-            **{k: x for k, x in own.items() if k not in settings.pinned}
+            **{k: x for k, x in own.items() if k not in settings.explicit}
         )
     return with_objective_defaults(settings)
 

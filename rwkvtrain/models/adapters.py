@@ -16,7 +16,7 @@ from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import keys
 from rwkvtrain.models.layers import MultiHeadTimeMix
 from rwkvtrain.models.linear import is_transposed
-from rwkvtrain.models.spec import Adapter, Base
+from rwkvtrain.models.spec import Adapter, Base, ModelSpec
 
 
 def new_adapter(
@@ -36,6 +36,13 @@ def new_adapter(
     )
 
 
+def check_state_is_tunable(spec: ModelSpec) -> None:
+    if not family_of(spec).has_heads:
+        raise UserError(
+            f"--tune_state is for RWKV-5, 6 and 7, not {spec.model_type}. Try --lora_rank."
+        )
+
+
 def attach(model: Model, adapter: Adapter, seed: int = 0, stored: Collection[str] = ()) -> None:
     """Freeze the model, and add weights that change nothing yet.
 
@@ -50,11 +57,7 @@ def attach(model: Model, adapter: Adapter, seed: int = 0, stored: Collection[str
             torch.default_generator.manual_seed(seed)
             inject_adapter_in_model(lora_config(model, adapter, stored), model.network)
     if adapter.state:
-        if not family_of(model.spec).has_heads:
-            raise UserError(
-                f"--tune_state is for RWKV-5, 6 and 7, not {model.spec.model_type}. "
-                "Try --lora_rank."
-            )
+        check_state_is_tunable(model.spec)
         model.spec = dataclasses.replace(model.spec, tuned_state=True)
         for mixer in model.modules():
             if isinstance(mixer, MultiHeadTimeMix):

@@ -25,7 +25,8 @@ class Batch(NamedTuple):
 
     input_ids: Tensor
     labels: Tensor  # the token that follows each input, or IGNORE where none is scored
-    grad_output: GradOutput = 1.0  # what backward will multiply the loss by; see `loss.py`
+    # The scalar that backward will start from: loss scale × ranks ÷ denominator. See `loss.py`.
+    loss_multiplier: GradOutput = 1.0
     dropout_seeds: Tensor | None = None  # without them, forward draws its own
     # Only in a packed batch, shaped (1, tokens). See `Packing` for the first three.
     cu_seqlens: Tensor | None = None
@@ -50,7 +51,8 @@ class Batch(NamedTuple):
     def pack(cls, examples: Sequence[Example], shape: PackedShape) -> "Batch":
         """Lay examples end to end. The shape's spare tokens are sequences that score nothing.
 
-        So every token gets finite values, which the weights' gradients need.
+        Outside any sequence, their activations would be uninitialised, and could put NaN into the
+        weights' gradients.
         """
         lengths = [len(inputs) for inputs, _ in examples]
         used = sum(lengths)
@@ -109,7 +111,7 @@ class Batch(NamedTuple):
         tokens = per_token.flatten(0, 1)
         if self.scored_indices is None:
             return tokens
-        # Unlike that of indexing, this backward is deterministic without a sync.
+        # A gather by `F.embedding`, whose backward is deterministic and needs no host sync.
         gathered = F.embedding(self.scored_indices, tokens.reshape(len(tokens), -1))
         return gathered.view(-1, *tokens.shape[1:])
 

@@ -232,5 +232,5 @@ class Model(nn.Module, ABC):
             choice.choose(self.kernel, self.t_max, like.device, dtype, self.ops_in_use).backend
         )
         recomputed_anyway = self.grad_cp or self.segment_len
-        recompute_mixes = torch.is_grad_enabled() and not recomputed_anyway
-        return ForwardContext(backend.packed(packing), dtype, recompute_mixes)
+        recompute_lerps = torch.is_grad_enabled() and not recomputed_anyway
+        return ForwardContext(backend.packed(packing), dtype, recompute_lerps)

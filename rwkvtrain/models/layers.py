@@ -26,7 +26,7 @@ class ForwardContext:
 
     backend: Backend
     dtype: torch.dtype  # of the matrix products; the residual stream is fp32 or better
-    recompute_mixes: bool = False  # in backward, instead of saving them
+    recompute_lerps: bool = False  # in backward, instead of saving them
 
 
 class Norm(nn.LayerNorm):
@@ -42,7 +42,7 @@ class TokenShiftNorm(nn.Module):
 
     x = dropout(x + delta)
     x̃ₜ = layer_norm(xₜ)
-    mixₜ = μ ⊙ x̃ₜ + (1 − μ) ⊙ x̃ₜ₋₁     for each μ in `mus`
+    lerpₜ = μ ⊙ x̃ₜ + (1 − μ) ⊙ x̃ₜ₋₁     for each μ in `mus`
     """
 
     def __init__(self, width: int) -> None:
@@ -57,37 +57,37 @@ class TokenShiftNorm(nn.Module):
         state: LayerState,
         context: ForwardContext,
     ) -> tuple[Tensor, list[Tensor], Tensor]:
-        """(x, each mix through its projection, the last token's x̃ as the next `shift`).
+        """(x, each lerp through its projection, the last token's x̃ as the next `shift`).
 
-        The projections run in here, so that they need not save the mixes for backward.
+        The projections run in here, so that they need not save the lerps for backward.
         """
-        op, backend = catalogue.mix(len(mus), context.dtype), context.backend
+        op, backend = catalogue.token_shift(len(mus), context.dtype), context.backend
         params = stack_params(residual.x, self.weight, self.bias, *mus)
         shift = state.get("shift")
-        (x, *mixes), new_shift = backend.mix(op, params, residual, shift)
+        (x, *lerps), new_shift = backend.add_norm_token_shift(op, params, residual, shift)
         # They are recomputed from x, which backward saves anyway.
         unsaved = recompute_in_backward(
-            mixes, lambda: backend.run(op, params, x, state=shift)[0][1:]
+            lerps, lambda: backend.run(op, params, x, state=shift)[0][1:]
         )
-        with unsaved if context.recompute_mixes else nullcontext():
-            outputs = [project(mix) for project, mix in zip(projections, mixes, strict=True)]
+        with unsaved if context.recompute_lerps else nullcontext():
+            outputs = [project(lerp) for project, lerp in zip(projections, lerps, strict=True)]
         return x, outputs, new_shift
 
 
-class HeadNorm(nn.Module):
+class GroupNormParams(nn.Module):
     """The weights of `ln_x`, the group norm over each head. A fused op applies them."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weight, self.bias = empty_parameter(width), nn.Parameter(torch.zeros(width))
 
-    def forward(self, like: Tensor, bonus: Tensor) -> Tensor:
+    def forward(self, bonus: Tensor, dtype_of: Tensor) -> Tensor:
         """Stack weight, bias and bonus for that op. As a `forward`, it has ZeRO-3 gather them."""
-        return stack_params(like, self.weight, self.bias, bonus)
+        return stack_params(dtype_of, self.weight, self.bias, bonus)
 
 
 class MultiHeadTimeMix(nn.Module):
-    """What the time mixes of RWKV-5, 6 and 7 have in common: a matrix state for each head."""
+    """What the time lerps of RWKV-5, 6 and 7 have in common: a matrix state for each head."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -96,7 +96,7 @@ class MultiHeadTimeMix(nn.Module):
         self.key = nn.Linear(spec.n_embd, spec.n_att, bias=False)
         self.value = nn.Linear(spec.n_embd, spec.n_att, bias=False)
         self.output = nn.Linear(spec.n_att, spec.n_embd, bias=False)
-        self.ln_x = HeadNorm(spec.n_att)
+        self.ln_x = GroupNormParams(spec.n_att)
         self.time_state: nn.Parameter | None
         self.register_parameter("time_state", None)
         if spec.tuned_state:
@@ -136,11 +136,11 @@ class MultiHeadTimeMix(nn.Module):
         self.ln_x.weight.fill_(((layer + 1) / spec.n_layer) ** 0.7)
 
 
-def stack_params(like: Tensor, *rows: Tensor) -> Tensor:
-    """Per-channel parameters as the rows of the one tensor that a fused op takes, in fp32."""
+def stack_params(dtype_of: Tensor, *rows: Tensor) -> Tensor:
+    """Per-channel parameters as the rows of the one tensor that a fused op takes."""
     if all(map(_are_adjacent, rows, rows[1:])) and all(map(Tensor.is_contiguous, rows)):
-        return _AdjacentStack.apply(*rows).to(like.dtype)
-    return torch.stack([row.flatten() for row in rows]).to(like.dtype)
+        return _AdjacentStack.apply(*rows).to(dtype_of.dtype)
+    return torch.stack([row.flatten() for row in rows]).to(dtype_of.dtype)
 
 
 def _are_adjacent(first: Tensor, second: Tensor) -> bool:
@@ -169,7 +169,7 @@ def empty_parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
 
 
-def mix_parameter(spec: ModelSpec) -> nn.Parameter:
+def shift_parameter(spec: ModelSpec) -> nn.Parameter:
     return empty_parameter(1, 1, spec.n_embd)
 
 

@@ -43,9 +43,9 @@ class Objective(nn.Module, ABC):
         self,
         examples: Sequence[Example],
         shape: PackedShape | None = None,
-        step: ExampleCounts | None = None,
+        step_counts: ExampleCounts | None = None,
     ) -> Batch:
-        """Packed into the shape, or else padded. `step` counts all examples that share a mean."""
+        """Packed into the shape, or else padded. `step_counts` are of the whole global batch."""
         return Batch.pack(examples, shape) if shape else Batch.collate(examples)
 
     def dummy_batch(self, batch_size: int, length: int, seed: int = 0) -> Batch:
@@ -62,17 +62,17 @@ class Objective(nn.Module, ABC):
         return Batch.pack(list(examples), shape)
 
     def over_segments(
-        self, from_state: Callable[[Batch, Any], tuple[Result, Any]], batch: Batch
+        self, of_segment: Callable[[Batch, Any], tuple[Result, Any]], batch: Batch
     ) -> list[Result]:
         """One result for each stretch of --segment_len, which follows the state of the last."""
         segment_len = self.model.segment_len or batch.length
         if segment_len >= batch.length:
-            return [from_state(batch, None)[0]]
+            return [of_segment(batch, None)[0]]
         # Backward recomputes each segment from its first state, so only those states are kept.
         # The gradient flows back through them, and so is exact.
         state, results = None, []
         for segment in batch.split(segment_len):
-            result, state = checkpoint(from_state, segment, state, use_reentrant=False)
+            result, state = checkpoint(of_segment, segment, state, use_reentrant=False)
             results.append(result)
         return results
 
@@ -91,12 +91,12 @@ class NextTokenObjective(Objective):
         return counts.scored_tokens
 
     def forward(self, batch: Batch) -> Loss:
-        losses = self.over_segments(self.from_state, batch)
+        losses = self.over_segments(self.segment_loss, batch)
         if len(losses) == 1:
             return losses[0]
         return Loss(*(torch.stack(parts).sum(0) for parts in zip(*losses, strict=True)))
 
-    def from_state(self, batch: Batch, state: Any) -> tuple[Loss, Any]:
+    def segment_loss(self, batch: Batch, state: Any) -> tuple[Loss, Any]:
         """The loss of a batch that follows a recurrent state, and the state after it."""
         model, penalty = self.model, self.logit_penalty
         if not model.has_linear_head:
@@ -107,6 +107,11 @@ class NextTokenObjective(Objective):
         backend = model.forward_context(hidden).backend
         hidden, weight = loss.fold_bias(batch.select_scored(hidden), model.head)
         total, nll_sum = loss.linear_cross_entropy(
-            backend, hidden, weight, batch.select_scored(batch.labels), penalty, batch.grad_output
+            backend,
+            hidden,
+            weight,
+            batch.select_scored(batch.labels),
+            penalty,
+            batch.loss_multiplier,
         )
         return Loss(total, nll_sum[None]), state

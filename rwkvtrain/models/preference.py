@@ -60,10 +60,10 @@ class PreferenceObjective(Objective):
 
     def sequence_logps(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """(L, n), in float64."""
-        logps, counts = torch.stack(self.over_segments(self._from_state, batch)).sum(0)
+        logps, counts = torch.stack(self.over_segments(self._segment_logps, batch)).sum(0)
         return logps.view(-1, 2), counts.detach().view(-1, 2)
 
-    def _from_state(self, batch: Batch, state: Any) -> tuple[Tensor, Any]:
+    def _segment_logps(self, batch: Batch, state: Any) -> tuple[Tensor, Any]:
         model, labels = self.model, batch.select_scored(batch.labels)
         if model.has_linear_head:
             hidden, state = model.hidden(batch.input_ids, state, batch.dropout_seeds, batch.packing)
@@ -85,13 +85,13 @@ class PreferenceObjective(Objective):
         self,
         examples: Sequence[Example],
         shape: PackedShape | None = None,
-        step: ExampleCounts | None = None,
+        step_counts: ExampleCounts | None = None,
     ) -> Batch:
-        batch, step = (
+        batch, step_counts = (
             super().collate(sequences_of(examples), shape),
-            step or ExampleCounts.of(examples),
+            step_counts or ExampleCounts.of(examples),
         )
-        batch = _with_pair_fields(batch, step.examples / max(1, step.chosen_tokens))
+        batch = _with_pair_fields(batch, step_counts.examples / max(1, step_counts.chosen_tokens))
         assert batch.reference_logps is not None
         for index, example in enumerate(examples):
             assert isinstance(example, PairExample)

@@ -17,7 +17,7 @@ from rwkvtrain.models.layers import (
     TokenShiftNorm,
     channel_ramp,
     init_orthogonal,
-    mix_parameter,
+    shift_parameter,
 )
 from rwkvtrain.models.spec import RWKV4, SPIKEGPT, ModelSpec
 from rwkvtrain.ops.backend import Residual
@@ -36,7 +36,9 @@ class TimeMix(nn.Module):
         self.spiking = spec.spiking
         self.time_decay = nn.Parameter(torch.empty(spec.n_att))
         self.time_first = nn.Parameter(torch.empty(spec.n_att))
-        self.time_mix_k, self.time_mix_v, self.time_mix_r = (mix_parameter(spec) for _ in range(3))
+        self.time_mix_k, self.time_mix_v, self.time_mix_r = (
+            shift_parameter(spec) for _ in range(3)
+        )
         self.key = nn.Linear(spec.n_embd, spec.n_att, bias=False)
         self.value = nn.Linear(spec.n_embd, spec.n_att, bias=False)
         self.receptance = nn.Linear(spec.n_embd, spec.n_att, bias=False)
@@ -83,7 +85,7 @@ class ChannelMix(nn.Module):
         super().__init__()
         self.spiking = spec.spiking
         for name in self.TIME_MIX_NAMES:
-            self.register_parameter(name, mix_parameter(spec))
+            self.register_parameter(name, shift_parameter(spec))
         self.key = nn.Linear(spec.n_embd, spec.n_ffn, bias=False)
         self.receptance = nn.Linear(spec.n_embd, spec.n_embd, bias=False)
         self.value = nn.Linear(spec.n_ffn, spec.n_embd, bias=False)

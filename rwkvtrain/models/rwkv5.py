@@ -24,7 +24,7 @@ from rwkvtrain.models.layers import (
     channel_ramp,
     empty_parameter,
     init_orthogonal,
-    mix_parameter,
+    shift_parameter,
     stack_params,
 )
 from rwkvtrain.models.spec import RWKV5, RWKV6, ModelSpec
@@ -41,7 +41,8 @@ class _GatedTimeMix(MultiHeadTimeMix):
         self, x: Tensor, y: Tensor, rkvg: list[Tensor], context: ForwardContext
     ) -> Residual:
         """The WKV kernel gives y = r · S. This op adds the current token's term, with u."""
-        gated = self._fused("gated_group_norm6", context, self.ln_x(x, self.time_faaaa), y, *rkvg)
+        norm_params = self.ln_x(bonus=self.time_faaaa, dtype_of=x)
+        gated = self._fused("gated_group_norm6", context, norm_params, y, *rkvg)
         return Residual(x, self.output(gated))
 
     def _init_common(self, layer: int, spec: ModelSpec) -> tuple[Tensor, list[Tensor]]:
@@ -62,8 +63,8 @@ class TimeMix5(_GatedTimeMix):
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__(spec)
         self.time_decay = empty_parameter(*self.time_faaaa.shape)
-        self.time_mix_k, self.time_mix_v = mix_parameter(spec), mix_parameter(spec)
-        self.time_mix_r, self.time_mix_g = mix_parameter(spec), mix_parameter(spec)
+        self.time_mix_k, self.time_mix_v = shift_parameter(spec), shift_parameter(spec)
+        self.time_mix_r, self.time_mix_g = shift_parameter(spec), shift_parameter(spec)
 
     def forward(
         self, residual: Residual, norm: TokenShiftNorm, state: LayerState, context: ForwardContext
@@ -91,7 +92,7 @@ class TimeMix6(_GatedTimeMix):
         super().__init__(spec)
         mix_rank, decay_rank = spec.low_rank_dims
         for letter in "xwkvrg":
-            self.register_parameter(f"time_maa_{letter}", mix_parameter(spec))
+            self.register_parameter(f"time_maa_{letter}", shift_parameter(spec))
         self.time_maa_w1 = empty_parameter(spec.n_embd, 5 * mix_rank)
         self.time_maa_w2 = empty_parameter(5, mix_rank, spec.n_embd)
         self.time_decay = empty_parameter(1, 1, spec.n_att)

@@ -23,7 +23,7 @@ from rwkvtrain.models.layers import (
     channel_ramp,
     empty_parameter,
     init_orthogonal,
-    mix_parameter,
+    shift_parameter,
     stack_params,
 )
 from rwkvtrain.models.spec import RWKV7, ModelSpec
@@ -45,8 +45,8 @@ def _low_rank_pair(spec: ModelSpec, rank: int) -> tuple[nn.Parameter, nn.Paramet
 class TimeMix(MultiHeadTimeMix):
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__(spec)
-        self.x_r, self.x_w, self.x_k = (mix_parameter(spec) for _ in range(3))
-        self.x_v, self.x_a, self.x_g = (mix_parameter(spec) for _ in range(3))
+        self.x_r, self.x_w, self.x_k = (shift_parameter(spec) for _ in range(3))
+        self.x_v, self.x_a, self.x_g = (shift_parameter(spec) for _ in range(3))
         w_rank, a_rank, v_rank, g_rank = spec.low_rank_dims
         self.w0, self.w1, self.w2 = _bias(spec), *_low_rank_pair(spec, w_rank)
         self.a0, self.a1, self.a2 = _bias(spec), *_low_rank_pair(spec, a_rank)
@@ -67,8 +67,8 @@ class TimeMix(MultiHeadTimeMix):
             return self._fused("value_residual", context, v0, self.value(xv), v_first, v_gate)
 
         # x□ = lerp(xₜ, xₜ₋₁, x_□): these weigh the previous token, so μ = 1 − x_□.
-        mixes = self.x_r, self.x_k, self.x_v, self.x_w, self.x_a, self.x_g
-        mus = (1 - stack_params(residual.x, *mixes)).unbind()
+        shift_weights = self.x_r, self.x_k, self.x_v, self.x_w, self.x_a, self.x_g
+        mus = (1 - stack_params(residual.x, *shift_weights)).unbind()
         projections = (
             self.receptance,
             self.key,
@@ -85,7 +85,8 @@ class TimeMix(MultiHeadTimeMix):
         w0 = stack_params(x, self.w0)
         y, wkv_state = self._wkv("wkv7", w0, [r, k, v, w, kk, kk_a], state, context)
         # gated = g ⊙ (GroupNorm(y) + (Σ r ⊙ k ⊙ r_k) v)
-        gated = self._fused("gated_group_norm7", context, self.ln_x(x, self.r_k), y, r, k, v, g)
+        norm_params = self.ln_x(bonus=self.r_k, dtype_of=x)
+        gated = self._fused("gated_group_norm7", context, norm_params, y, r, k, v, g)
         v_first = {} if V_FIRST in state else {V_FIRST: v}
         return Residual(x, self.output(gated)), {"shift": shift, "wkv": wkv_state} | v_first
 
@@ -123,7 +124,7 @@ class TimeMix(MultiHeadTimeMix):
 class ChannelMix(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.x_k = mix_parameter(spec)
+        self.x_k = shift_parameter(spec)
         self.key = nn.Linear(spec.n_embd, spec.n_ffn, bias=False)
         self.value = nn.Linear(spec.n_ffn, spec.n_embd, bias=False)
 

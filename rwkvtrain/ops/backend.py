@@ -79,7 +79,7 @@ class Backend:
         output, state = op.formula(*inputs, state)
         return output, state
 
-    def mix(
+    def add_norm_token_shift(
         self, op: Op, params: Tensor, residual: Residual, state: Tensor | None
     ) -> tuple[Any, Any]:
         """`run` after `add_residual`. Compiled backends do both in one kernel."""

@@ -41,7 +41,7 @@ class Op:
     state_dim: int = 0  # a state is shaped (batch, state_dim, channels)
     initial_state: tuple[float, ...] = ()  # each row's value at a sequence's start, if not zero
     by_head: bool = False  # it works on heads of `size` channels
-    size: int = 0  # a compile-time constant: the head size, or the number of mixes
+    size: int = 0  # a compile-time constant: the head size, or the number of lerps
     # Turns random inputs, by name, into ones that a model could produce.
     constrain: Callable[["Op", dict[str, Tensor]], None] | None = None
 
@@ -71,7 +71,7 @@ class OpsInUse:
     """What a model runs besides the loss, with its sizes that the kernels' builds depend on."""
 
     names: tuple[str, ...] = ()
-    num_lerps: tuple[int, ...] = ()  # in each of a block's calls of `mix`
+    num_lerps: tuple[int, ...] = ()  # in each of a block's calls of `token_shift`
     n_embd: int = 0
     n_att: int = 0
     n_ffn: int = 0
@@ -122,12 +122,12 @@ def rope(head_size: int) -> Op:
 
 
 @functools.cache
-def mix(count: int, dtype: torch.dtype) -> Op:
-    """For `count` mixes in the type `dtype`."""
+def token_shift(count: int, dtype: torch.dtype) -> Op:
+    """For `count` lerps in the type `dtype`."""
     return Op(
-        "mix",
+        "token_shift",
         inputs=(Input("params", InputKind.PARAM_STACK), _RESIDUAL),
-        formula=functools.partial(reference.mix, dtype=dtype),
+        formula=functools.partial(reference.token_shift, dtype=dtype),
         output_type=dtype,
         num_params=2 + count,
         state_dim=1,
@@ -205,7 +205,7 @@ def head_ops(size: int) -> tuple[Op, ...]:
 
 def every_op(dtype: torch.dtype) -> tuple[Op, ...]:
     """One of each op that `Backend.run` takes, but for the head ops."""
-    return WKV4, LIF, GATED_LIF, GATED_ADD, SQUARED_RELU, SWIGLU, mix(3, dtype)
+    return WKV4, LIF, GATED_LIF, GATED_ADD, SQUARED_RELU, SWIGLU, token_shift(3, dtype)
 
 
 def random_inputs(

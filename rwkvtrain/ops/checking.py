@@ -78,9 +78,9 @@ def every_op_in_use(width: int, head_size: int) -> OpsInUse:
 
 def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tuple[Op, Shape]]:
     for op in (*catalogue.every_op(dtype), DROPOUT):
-        if op.name == "mix":  # which is built for the very width
+        if op.name == "token_shift":  # which is built for the very width
             for count in in_use.num_lerps:
-                yield catalogue.mix(count, dtype), (2, 37, in_use.n_embd)
+                yield catalogue.token_shift(count, dtype), (2, 37, in_use.n_embd)
         elif op.name in in_use.names:
             widths = {
                 catalogue.WKV4: in_use.n_att,
@@ -130,12 +130,14 @@ def _results(backend: Backend, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     if op.name == "rope":
         angles = _whole_numbers(inputs[0].new_empty(1, inputs[0].shape[1], op.size)).float()
         output = backend.rope(inputs[0], angles.cos(), angles.sin())
-    elif op.name == "mix":
+    elif op.name == "token_shift":
         params, base = inputs
         delta = (4 * base.detach()).round().to(op.output_type).requires_grad_()
         shift = base.detach()[:1, -sequences:].transpose(0, 1).clone().requires_grad_()
         seed = torch.tensor(7, dtype=torch.int32, device=base.device)
-        output, _ = backend.mix(op, params, Residual(base, delta, 0.3, seed), shift)
+        output, _ = backend.add_norm_token_shift(
+            op, params, Residual(base, delta, 0.3, seed), shift
+        )
         leaves += [delta, shift]
     elif op.by_head and op.state_dim:
         state = backend.empty_state(op, inputs[-1].detach())

@@ -60,7 +60,7 @@ class CompiledBackend(Backend, ABC):
         self._check(op, inputs, state)
         return self._glue(op)(self, op, inputs, state)
 
-    def mix(
+    def add_norm_token_shift(
         self, op: Op, params: Tensor, residual: Residual, state: Tensor | None
     ) -> tuple[Any, Any]:
         base, delta, p, seed = residual

@@ -16,7 +16,7 @@ SAVE_EVERY = 16
 # A source is a folder of cuda/ that makes one library. That of the heads is built for each size.
 _CHANNELS, _HEADS = "cpu", "cpu/heads"
 KERNELS = {
-    "mix": Kernel(_CHANNELS, glue.mix),
+    "token_shift": Kernel(_CHANNELS, glue.token_shift),
     "wkv4": Kernel(_CHANNELS, glue.saving_inputs),
     "lif": Kernel(_CHANNELS, glue.saving_inputs),
     "gated_lif": Kernel(_CHANNELS, glue.saving_inputs),

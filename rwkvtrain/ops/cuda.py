@@ -23,7 +23,7 @@ CHUNKS = 16
 THREADS = 256  # in a block of the kernels that are no recurrences
 BACKWARD_SLICE = 16  # tokens whose parameter gradients a thread keeps in registers
 WARP = 32
-VECTOR = 4  # channels per thread in mix.cu and per_token.cu
+VECTOR = 4  # channels per thread in token_shift.cu and per_token.cu
 MAX_VECTOR = 8  # 16 bytes of fp16
 PER_TOKEN_THREADS = 64
 PER_TOKEN_FORWARD_SLICE = 2
@@ -44,7 +44,7 @@ class Problem(NamedTuple):
     batch: int
     time: int
     channels: int
-    op_size: int  # the head size, or the number of mixes
+    op_size: int  # the head size, or the number of lerps
     t_max: int
     direction: str = "forward"
     aligned: bool = True
@@ -70,9 +70,9 @@ def _by_whole_tokens(problem: Problem) -> Geometry:
     return Geometry(problem.batch * problem.time, THREADS)
 
 
-def _mix_constants(mixes: int, layout: Layout) -> dict[str, int]:
+def _token_shift_constants(num_lerps: int, layout: Layout) -> dict[str, int]:
     # More threads would leave each too few registers for its parameters and their gradients.
-    max_warps = 8 if mixes > 3 else 16 if layout.aligned else 12
+    max_warps = 8 if num_lerps > 3 else 16 if layout.aligned else 12
     warps = math.ceil(layout.channels / (WARP * VECTOR))
     slabs = math.ceil(warps / max_warps)
     threads = WARP * math.ceil(warps / slabs)
@@ -85,7 +85,7 @@ def _mix_constants(mixes: int, layout: Layout) -> dict[str, int]:
 
 
 def _by_token_slices(problem: Problem) -> Geometry:
-    constants = _mix_constants(problem.op_size, Layout(problem.channels, problem.aligned))
+    constants = _token_shift_constants(problem.op_size, Layout(problem.channels, problem.aligned))
     slice_length = constants["FORWARD_SLICE"] if problem.direction == "forward" else BACKWARD_SLICE
     return Geometry(problem.batch * math.ceil(problem.time / slice_length), constants["THREADS"])
 
@@ -160,7 +160,13 @@ _PER_TOKEN = CudaKernel(
     constants=_per_token_constants,
 )
 KERNELS = {
-    "mix": CudaKernel("mix", glue.mix, _by_token_slices, vector=VECTOR, constants=_mix_constants),
+    "token_shift": CudaKernel(
+        "token_shift",
+        glue.token_shift,
+        _by_token_slices,
+        vector=VECTOR,
+        constants=_token_shift_constants,
+    ),
     "wkv4": _scan("wkv4", save_every=STEPS * CHUNKS),
     "lif": _scan("lif", save_every=STEPS),
     "gated_lif": _scan("lif", save_every=STEPS),

@@ -8,8 +8,8 @@ A kernel takes the shape, then:
 
 Only ops with a state have the three in brackets. The first state, and the last one's gradient, may
 be null. The residual stream passes its gradient straight through, so backward leaves it out.
-Gradients of parameters come per sequence, and are summed here. `mix`, `rope` and `dropout` have
-arguments of their own.
+Gradients of parameters come per sequence, and are summed here. `token_shift`, `rope` and
+`dropout` have arguments of their own.
 """
 
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def saving_output(
     return _Channelwise.apply(backend, op, True, state, *inputs)
 
 
-def mix(
+def token_shift(
     backend: CompiledBackend,
     op: Op,
     inputs: Sequence[Tensor],
@@ -48,7 +48,7 @@ def mix(
     p: float = 0.0,
     seed: Tensor | None = None,
 ) -> Result:
-    *outputs, state = _Mix.apply(backend, op, p, seed, state, *inputs, delta)
+    *outputs, state = _TokenShift.apply(backend, op, p, seed, state, *inputs, delta)
     return outputs, state
 
 
@@ -130,8 +130,8 @@ class _Channelwise(torch.autograd.Function):
         )
 
 
-class _Mix(torch.autograd.Function):
-    """The stream is an output too, so that its two gradients are added inside the kernel."""
+class _TokenShift(torch.autograd.Function):
+    """The residual stream is an output too, so the kernel adds up its two gradients."""
 
     @staticmethod
     def forward(
@@ -152,14 +152,14 @@ class _Mix(torch.autograd.Function):
         shift, delta = _optional(shift, torch.float32), _optional(delta, element)
         params, base = contiguous_as(params, torch.float32), contiguous_as(x, torch.float32)
         new_x = None if delta is None and seed is None else torch.empty_like(base)
-        mixed = [torch.empty_like(base, dtype=element) for _ in range(op.size)]
+        lerps = [torch.empty_like(base, dtype=element) for _ in range(op.size)]
         last = base.new_empty(backend.sequences_in(op, base)[0], 1, base.shape[2])
         norm_stats = base.new_empty(*base.shape[:2], 2)
-        arguments = [shift, params, base, delta, *ctx.mask, new_x, mixed, last, norm_stats]
-        backend.launch(op, "forward", mixed[0], arguments)
+        arguments = [shift, params, base, delta, *ctx.mask, new_x, lerps, last, norm_stats]
+        backend.launch(op, "forward", lerps[0], arguments)
         ctx.save_for_backward(shift, params, base if new_x is None else new_x, norm_stats)
-        mixed = [contiguous_as(tensor, op.output_type) for tensor in mixed]
-        return x if new_x is None else new_x, *mixed, last
+        lerps = [contiguous_as(tensor, op.output_type) for tensor in lerps]
+        return x if new_x is None else new_x, *lerps, last
 
     @staticmethod
     @once_differentiable
@@ -167,8 +167,8 @@ class _Mix(torch.autograd.Function):
         shift, params, x, norm_stats = ctx.saved_tensors
         backend, op = ctx.backend, ctx.op
         element = backend.element_type(op.output_type)
-        mixed = [_optional(grad, element) for grad in grads[1:-1]]
-        grad_outputs = _optional(grads[0], x.dtype), mixed, _optional(grads[-1], x.dtype)
+        lerps = [_optional(grad, element) for grad in grads[1:-1]]
+        grad_outputs = _optional(grads[0], x.dtype), lerps, _optional(grads[-1], x.dtype)
         grad_shift = None if shift is None else backend.new_grad_buffer(*shift.shape)
         num_partials, params_want_grad = (
             backend.num_slices(op, x, backend.backward_slice_length),
@@ -178,11 +178,11 @@ class _Mix(torch.autograd.Function):
             num_partials, *params.shape, needs_zeroing=params_want_grad
         )
         grad_x = torch.empty_like(x)
-        # The delta has the stream's gradient, which the kernel narrows where the types differ.
+        # The delta has the residual's gradient, which the kernel casts where the types differ.
         needs_cast = ctx.has_delta and element != x.dtype
         grad_in_16_bits = torch.empty_like(x, dtype=element) if needs_cast else None
         grad_inputs = grad_shift, partial_grads, grad_x, grad_in_16_bits
-        like = torch.empty_like(x, dtype=element) if mixed[0] is None else mixed[0]
+        like = torch.empty_like(x, dtype=element) if lerps[0] is None else lerps[0]
         backend.launch(
             op,
             "backward",

@@ -115,7 +115,7 @@ def _fmix32(bits: Tensor) -> Tensor:
     return bits ^ bits >> 16
 
 
-def mix(
+def token_shift(
     params: Tensor, residual: Tensor, state: Tensor, dtype: torch.dtype
 ) -> tuple[list[Tensor], Tensor]:
     """Layer norm and token shift: the stream itself, then μ ⊙ x̃ₜ + (1 − μ) ⊙ x̃ₜ₋₁ for each μ.
@@ -127,8 +127,8 @@ def mix(
     normed = F.layer_norm(residual, weight.shape, weight, bias, NORM_EPS)
     before = torch.cat([state, normed[:, :-1]], dim=1)
     shift_delta = normed - before
-    mixes = [(before + shift_delta * mu).to(dtype) for mu in mus]
-    return [residual, *mixes], normed[:, -1:].clone()  # a view would keep the sequence alive
+    lerps = [(before + shift_delta * mu).to(dtype) for mu in mus]
+    return [residual, *lerps], normed[:, -1:].clone()  # a view would keep the sequence alive
 
 
 def cross_entropy(

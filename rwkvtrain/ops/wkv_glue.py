@@ -35,7 +35,7 @@ class _Tensors(NamedTuple):
     end: Tensor | None = None  # and where it leaves it, if anywhere
     y: Tensor | None = None
     grad_y: Tensor | None = None
-    sa: Tensor | None = None  # RWKV-7: minus the state, read at the unit key
+    sa: Tensor | None = None  # RWKV-7: −kk · S, as in RWKV-LM's kernel
     grad_sa: Tensor | None = None
     span_states: Tensor | None = None  # (spans, head, value, key); None without backward
     grad_span_states: Tensor | None = None
@@ -115,10 +115,12 @@ class _Tiled(torch.autograd.Function):
             decay_grad_at_span_ends=torch.empty_like(partial_grads),
             grad_params=partial_grads,
         )
-        # All three compute gradients. Their direction is the one in which they walk through time.
-        backend.launch(ctx.by_value, "backward", like, list(tensors))
-        backend.launch(ctx.by_key, "forward", like, list(tensors))
-        backend.launch(ctx.by_key, "backward", like, list(tensors))
+        # Each pass also gives the gradients that are read off the same way; see the source.
+        grad_v_pass = ctx.by_value, "backward"
+        grad_r_pass = ctx.by_key, "forward"
+        grad_k_pass = ctx.by_key, "backward"
+        for kernel, direction_in_time in (grad_v_pass, grad_r_pass, grad_k_pass):
+            backend.launch(kernel, direction_in_time, like, list(tensors))
         return (
             None,
             None,

@@ -90,7 +90,7 @@ def _lr(forecast: Forecast) -> Iterator[Advice]:
     usual, highest = usual_lr.default, usual_lr.highest_sound
     if settings.load_model and settings.lr_init > highest:
         cure = {"lr_init": usual}
-        if "lr_final" in settings.pinned and (settings.lr_final or 0) > usual:
+        if "lr_final" in settings.explicit and (settings.lr_final or 0) > usual:
             cure["lr_final"] = default_lr_final(usual)
         problem = f"A rate of {settings.lr_init:g} is high for fine-tuning"
         yield Advice(f"{problem}, and may erase what the model knows.", cure)
@@ -136,10 +136,10 @@ def _memory(forecast: Forecast) -> Iterator[Advice]:
 def _leaner_setups(costs: Costs) -> Iterator[str]:
     """Only those that the run could take, and that would save a twentieth of its memory."""
     settings, cluster = costs.settings, costs.cluster
-    if settings.load_model and not costs.work.is_adapted:
+    if settings.load_model and not costs.model_stats.is_adapted:
         yield "--lora_rank 16"
     if settings.load_model and settings.quant != NF4 and cluster.zero_stage < 3:
-        yield "--quant nf4" if costs.work.is_adapted else "--lora_rank 16 --quant nf4"
+        yield "--quant nf4" if costs.model_stats.is_adapted else "--lora_rank 16 --quant nf4"
     others = {}
     if settings.quant != NF4 and settings.optimizer != "muon":
         more = max(8, 2 * cluster.processes)
@@ -175,7 +175,7 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
         cure = {"batch_size": size}
         if settings.grad_accum > 1:
             cure["grad_accum"] = max(1, round(settings.batch_size * settings.grad_accum / size))
-        if "global_batch" in settings.pinned:  # which would otherwise contradict the new batch
+        if "global_batch" in settings.explicit:  # which would otherwise contradict the new batch
             cure["global_batch"] = size * cure.get("grad_accum", 1) * costs.cluster.processes
         yield Advice(problem, cure)
     elif costs.cluster.zero_stage == 3:
@@ -184,7 +184,7 @@ def _waiting(forecast: Forecast) -> Iterator[Advice]:
 
 def _schedule(forecast: Forecast) -> Iterator[Advice]:
     schedule, settings = forecast.schedule, forecast.settings
-    chosen_last = settings.lr_final if "lr_final" in settings.pinned else 0  # a default follows
+    chosen_last = settings.lr_final if "lr_final" in settings.explicit else 0  # a default follows
     if (chosen_last or 0) > settings.lr_init and settings.lr_schedule != "constant":
         problem = f"The rate will rise, from {settings.lr_init:g} to {settings.lr_final:g}."
         yield Advice(problem, {"lr_final": default_lr_final(settings.lr_init)})

@@ -1,23 +1,20 @@
-"""How a run lays out its batches: packed or padded, and replayed as CUDA graphs or eager.
-
-The run and its plan both take the answer from here.
-"""
+"""How a run lays out its batches: packed or padded, and in which shapes."""
 
 from dataclasses import dataclass
 
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.data.packing import LengthStats, Packer, plan_packing
-from rwkvtrain.engine.capture import why_graphs_unsupported
+from rwkvtrain.engine.graph_setup import why_graphs_unsupported
 from rwkvtrain.engine.packing import why_packing_unsupported
 from rwkvtrain.models import packed_attention
 from rwkvtrain.planning.cluster import Cluster
-from rwkvtrain.planning.workload import Workload
+from rwkvtrain.planning.model_stats import ModelStats
 
 
 @dataclass(frozen=True)
 class BatchLayout:
     settings: Settings
-    work: Workload
+    model_stats: ModelStats
     cluster: Cluster
     length_stats: LengthStats | None  # if the examples differ in length
 
@@ -30,8 +27,8 @@ class BatchLayout:
         """None if the examples are packed, or all of one length."""
         if not self.is_variable_length:
             return None
-        model_reason = self.work.why_packing_unsupported
-        if self.settings.dropout and self.work.attention_heads and self.cluster.has_gpus:
+        model_reason = self.model_stats.why_packing_unsupported
+        if self.settings.dropout and self.model_stats.attention_heads and self.cluster.has_gpus:
             model_reason = model_reason or packed_attention.WHY_NO_DROPOUT
         return why_packing_unsupported(self.settings, model_reason)
 
@@ -51,9 +48,10 @@ class BatchLayout:
 
     @property
     def uses_graphs(self) -> bool:
+        """As expected. The capture itself may still fail."""
         cluster, is_padded = self.cluster, bool(self.why_padded)
         return not why_graphs_unsupported(
-            self.settings, self.work.spec, cluster.has_gpus, cluster.zero_stage, is_padded
+            self.settings, self.model_stats.spec, cluster.has_gpus, cluster.zero_stage, is_padded
         )
 
     @property

@@ -19,7 +19,7 @@ from rwkvtrain.planning import cards
 from rwkvtrain.planning.advice import MAX_AUTO_BATCH
 from rwkvtrain.planning.cluster import Cluster
 from rwkvtrain.planning.costs import Costs
-from rwkvtrain.planning.workload import Workload
+from rwkvtrain.planning.model_stats import ModelStats
 
 _NCCL_BYTES = 256 << 20
 _FRAGMENTATION = 0.05  # the fraction of a card that the allocator holds but cannot hand out
@@ -61,7 +61,7 @@ def agreed_for_scoring(
 
 def largest_for_scoring(model: Model, settings: Settings, device: torch.device) -> int:
     """Scoring holds less than training a frozen model with --grad_cp would."""
-    frozen = dataclasses.replace(Workload.of(model), trainable_numel=0)
+    frozen = dataclasses.replace(ModelStats.of(model), trainable_numel=0)
     costs = Costs(settings, frozen, Cluster(cards.detect(device), 1, 0, False))
     return max(
         1, costs.with_settings(grad_cp=True, cuda_graphs="off").largest_batch(MAX_AUTO_BATCH)
@@ -94,8 +94,9 @@ def _headroom(costs: Costs) -> int:
 
 
 def try_batch(objective: Objective, costs: Costs, device: torch.device) -> None:
-    """Run a real batch on a copy of the weights, beside a ballast for all that is still to come.
+    """Run a real batch on a copy of the weights, beside a dummy allocation for the rest.
 
+    The rest is the gradients, the optimizer's state and the graphs.
     The copy has the types that the engine will give it. ZeRO casts every weight, while plain
     training uses autocast, under which a transformer keeps more of its activations in fp32.
     """

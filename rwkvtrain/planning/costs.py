@@ -15,7 +15,7 @@ from rwkvtrain.models import nf4
 from rwkvtrain.models.loss import chunk_size
 from rwkvtrain.planning.batch_layout import BatchLayout
 from rwkvtrain.planning.cluster import Cluster
-from rwkvtrain.planning.workload import Workload
+from rwkvtrain.planning.model_stats import ModelStats
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class StepTime:
 @dataclass(frozen=True)
 class Costs:
     settings: Settings
-    work: Workload
+    model_stats: ModelStats
     cluster: Cluster
     length_stats: LengthStats | None = None  # if the examples differ in length
 
@@ -78,7 +78,7 @@ class Costs:
 
     @property
     def layout(self) -> BatchLayout:
-        return BatchLayout(self.settings, self.work, self.cluster, self.length_stats)
+        return BatchLayout(self.settings, self.model_stats, self.cluster, self.length_stats)
 
     @property
     def fits(self) -> bool:
@@ -110,7 +110,7 @@ class Costs:
 
     @property
     def _gradient_buffers(self) -> int:
-        return self.work.trainable_numel * (self._itemsize if self.cluster.zero_stage else 4)
+        return self.model_stats.trainable_numel * (self._itemsize if self.cluster.zero_stage else 4)
 
     def _scratch_outside_graphs(self) -> float:
         """Without graphs, updates and validations work in what backward has freed."""
@@ -120,27 +120,33 @@ class Costs:
         # ZeRO concatenates its shard of the gradient and casts it to fp32. One such copy may be
         # counted already.
         copies = 2 if self._has_fp32_gradients else 1
-        return max(scoring, 4 * copies * self.work.trainable_numel / self.cluster.processes)
+        return max(scoring, 4 * copies * self.model_stats.trainable_numel / self.cluster.processes)
 
     def _model_memory(self) -> dict[str, float]:
-        work, cluster, itemsize = self.work, self.cluster, self._itemsize
+        model_stats, cluster, itemsize = self.model_stats, self.cluster, self._itemsize
         # One layer at a time is unpacked for its product.
-        quantized = nf4.BYTES_PER_WEIGHT * work.quantized + itemsize * work.largest_quantized
+        quantized = (
+            nf4.BYTES_PER_WEIGHT * model_stats.quantized + itemsize * model_stats.largest_quantized
+        )
         if not cluster.zero_stage:  # autocast keeps a 16-bit copy beside each fp32 weight
-            masters = 4 * work.trainable_numel if itemsize < 4 else 0
+            masters = 4 * model_stats.trainable_numel if itemsize < 4 else 0
             return {
-                "weights": (work.parameters - work.quantized) * itemsize + quantized + masters,
-                "gradients": 4 * work.trainable_numel,
+                "weights": (model_stats.parameters - model_stats.quantized) * itemsize
+                + quantized
+                + masters,
+                "gradients": 4 * model_stats.trainable_numel,
                 "optimizer": self.moment_bytes + self._muon_scratch(),
             }
-        held: float = work.parameters - work.quantized
-        bucket = automatic_bucket(work.parameters, work.largest_tensor)
+        held: float = model_stats.parameters - model_stats.quantized
+        bucket = automatic_bucket(model_stats.parameters, model_stats.largest_tensor)
         if cluster.zero_stage == 3:
             # Gathered weights exist as they arrive and in their own shapes, and the allocator
             # keeps both for each of two streams.
-            held = held / cluster.processes + 4 * min(held, bucket + work.largest_tensor)
-        shard = work.trainable_numel / cluster.processes
-        gradients = self._zero_gradients(shard, buckets=2 * min(work.trainable_numel, bucket))
+            held = held / cluster.processes + 4 * min(held, bucket + model_stats.largest_tensor)
+        shard = model_stats.trainable_numel / cluster.processes
+        gradients = self._zero_gradients(
+            shard, buckets=2 * min(model_stats.trainable_numel, bucket)
+        )
         # Masters, moments, and the gradient's fp32 copy during the update.
         optimizer = (
             4 if self._has_fp32_gradients else 8
@@ -158,12 +164,12 @@ class Costs:
 
     @property
     def _muon_matrices(self) -> tuple[torch.Size, ...]:
-        return self.work.block_matrices if self.settings.optimizer == "muon" else ()
+        return self.model_stats.block_matrices if self.settings.optimizer == "muon" else ()
 
     @property
     def moment_bytes(self) -> int:
         """AdamW keeps two numbers for a weight, and Muon one."""
-        return 8 * self.work.trainable_numel - 4 * sum(
+        return 8 * self.model_stats.trainable_numel - 4 * sum(
             shape.numel() for shape in self._muon_matrices
         )
 
@@ -183,7 +189,7 @@ class Costs:
         )
         if zero_stage == 1:  # it adds up the whole gradient, and exchanges that once
             fp32_shard = shard if accumulated > itemsize else 0
-            return (self.work.trainable_numel + buckets + fp32_shard) * accumulated
+            return (self.model_stats.trainable_numel + buckets + fp32_shard) * accumulated
         if zero_stage == 3 and self._optimizer_on_host:  # the sum is on the host too
             return (shard + buckets) * itemsize
         return shard * accumulated + buckets * itemsize
@@ -201,18 +207,21 @@ class Costs:
         return ACCUMULATION_BYTES[dtype]
 
     def activation_bytes_per_token_and_block(self) -> float:
-        work, settings = self.work, self.settings
-        saved = 4 * work.fp32_activations + self._itemsize * work.compute_activations
-        if work.fusable_activations and settings.fuses_layers:
-            saved -= self._itemsize * work.fusable_activations
-            saved -= (4 - self._residual_itemsize) * work.fp32_activations
+        model_stats, settings = self.model_stats, self.settings
+        saved = 4 * model_stats.fp32_activations + self._itemsize * model_stats.compute_activations
+        if model_stats.fusable_activations and settings.fuses_layers:
+            saved -= self._itemsize * model_stats.fusable_activations
+            saved -= (4 - self._residual_itemsize) * model_stats.fp32_activations
         if (
             settings.lora_dropout and self.cluster.zero_stage == 3
         ):  # peft's code keeps what it drops
-            saved += self._itemsize * work.lora_inputs
-        if not work.fused_attention or (settings.dropout and not self.cluster.has_gpus):
+            saved += self._itemsize * model_stats.lora_inputs
+        if not model_stats.fused_attention or (settings.dropout and not self.cluster.has_gpus):
             saved += (
-                4 * (3 if settings.dropout else 1) * work.attention_heads * self.layout.max_length
+                4
+                * (3 if settings.dropout else 1)
+                * model_stats.attention_heads
+                * self.layout.max_length
             )
         return saved
 
@@ -234,10 +243,10 @@ class Costs:
 
     def _bytes_per_sequence_slot(self) -> float:
         """Some buffers give each sequence of a packed batch room for the longest."""
-        spec = self.work.spec
+        spec = self.model_stats.spec
         if spec.spiking:  # two layers of neurons in each block save their membranes
             return 4 * spec.n_embd * 2 * spec.n_layer / _STEPS_BETWEEN_SAVED_STATES
-        if self.work.attention_heads:  # the workspace of attention's backward
+        if self.model_stats.attention_heads:  # the workspace of attention's backward
             return 4 * spec.n_embd
         is_tiled = spec.head_size == 64 and (self.cluster.card.capability or (0, 0)) >= (7, 0)
         return 0 if is_tiled else 4 * spec.n_embd * spec.head_size / _STEPS_BETWEEN_SAVED_STATES
@@ -258,12 +267,14 @@ class Costs:
     @property
     def _residual_itemsize(self) -> int:
         """Our own models keep the residual stream in fp32. A transformer's is as its embedding."""
-        in_16_bits = self.work.attention_heads and (self.cluster.zero_stage or self.work.is_adapted)
+        in_16_bits = self.model_stats.attention_heads and (
+            self.cluster.zero_stage or self.model_stats.is_adapted
+        )
         return self._itemsize if in_16_bits else 4
 
     def _activations(self) -> float:
         spec, block, settings = (
-            self.work.spec,
+            self.model_stats.spec,
             self.activation_bytes_per_token_and_block(),
             self.settings,
         )
@@ -277,15 +288,16 @@ class Costs:
         return self._tokens_at_once * (saved + block) + segments * states + by_sequence
 
     def _loss(self) -> float:
-        spec, tokens = self.work.spec, self._most_tokens
-        if not self.work.has_linear_head:
+        spec, tokens = self.model_stats.spec, self._most_tokens
+        if not self.model_stats.has_linear_head:
             return 14 * tokens * spec.vocab_size
         chunk = min(tokens, chunk_size(tokens, spec.vocab_size))
         trains_head = (
-            self.work.trainable_numel == self.work.parameters or self.work.extended_embedding_numel
+            self.model_stats.trainable_numel == self.model_stats.parameters
+            or self.model_stats.extended_embedding_numel
         )
         head_gradient = 4 * spec.n_embd if trains_head else 0
-        copies = self._itemsize * self.work.extended_embedding_numel
+        copies = self._itemsize * self.model_stats.extended_embedding_numel
         return spec.vocab_size * (self._itemsize * chunk + head_gradient) + copies
 
     def step_time(self, efficiency: Efficiency, length: float) -> StepTime:
@@ -295,10 +307,12 @@ class Costs:
         if not card.capability:  # a CPU launches its own work
             device, host = device + host, 0.0
         update = (
-            32 * self.work.trainable_numel / (card.bandwidth * efficiency.bandwidth_utilization)
+            32
+            * self.model_stats.trainable_numel
+            / (card.bandwidth * efficiency.bandwidth_utilization)
         )
         if self._optimizer_on_host:
-            update = self.work.trainable_numel * (
+            update = self.model_stats.trainable_numel * (
                 2 * self._itemsize / _HOST_LINK + 1 / _HOST_UPDATES
             )
         peak = (card.tensor_flops if self._itemsize == 2 else 0) or card.flops
@@ -312,48 +326,55 @@ class Costs:
 
     def _batch_time(self, efficiency: Efficiency, length: float) -> tuple[float, float]:
         """Seconds on the device, and on the host that feeds it."""
-        settings, work, card, spec = self.settings, self.work, self.cluster.card, self.work.spec
+        settings, model_stats, card, spec = (
+            self.settings,
+            self.model_stats,
+            self.cluster.card,
+            self.model_stats.spec,
+        )
         segments = math.ceil(length / (settings.segment_len or length))
         recomputes = [settings.grad_cp, segments > 1].count(True)  # each runs forward once more
         recompute_factor = 1 + recomputes / 3
-        flops = (4 + 2 * recomputes) * work.matmul_params + 2 * work.trainable_matmul_params
+        flops = (
+            4 + 2 * recomputes
+        ) * model_stats.matmul_params + 2 * model_stats.trainable_matmul_params
         if settings.reads_pairs:  # backward computes the logits again
             flops += 2 * spec.vocab_size * spec.n_embd
-        if work.attention_heads:
+        if model_stats.attention_heads:
             flops += round(recompute_factor * 7 * spec.n_layer * spec.n_embd * length)
         peak = (card.tensor_flops if self._itemsize == 2 else 0) or card.flops
-        per_token = flops / peak + recompute_factor * work.recurrence_flops / card.flops
+        per_token = flops / peak + recompute_factor * model_stats.recurrence_flops / card.flops
         per_token /= efficiency.flops_utilization
         touched = recompute_factor * spec.n_layer * self.activation_bytes_per_token_and_block()
         traffic = _TRAFFIC_PER_SAVED_BYTE * (touched + self._itemsize * spec.vocab_size)
         per_token += traffic / (card.bandwidth * efficiency.bandwidth_utilization)
         device = settings.batch_size * settings.sequences_per_example * length * per_token
         # Each product unpacks its layer, and reads it back.
-        unpacked = (2 + recomputes) * segments * work.quantized * (1 + 2 * self._itemsize)
+        unpacked = (2 + recomputes) * segments * model_stats.quantized * (1 + 2 * self._itemsize)
         device += unpacked / (card.bandwidth * efficiency.bandwidth_utilization)
         if spec.head_size and card.capability:
             step = _TILED_STEP_SECONDS if spec.head_size == 64 else _RECURRENCE_STEP_SECONDS
             device += recompute_factor * spec.n_layer * length * step
-        launches = recompute_factor * segments * work.launches
+        launches = recompute_factor * segments * model_stats.launches
         if self.layout.uses_graphs:
             return device + launches * _REPLAYED_LAUNCH_SECONDS, 0.0
         return device, launches * efficiency.launch_seconds
 
     def _exchange_time(self, efficiency: Efficiency, batch_seconds: float) -> float:
         """What backward does not hide. In a ring, each process sends nearly all of the bytes."""
-        cluster, work, grad_accum = self.cluster, self.work, self.settings.grad_accum
+        cluster, model_stats, grad_accum = self.cluster, self.model_stats, self.settings.grad_accum
         link = min(cluster.card.link, efficiency.slowest_link)
         per_number = (
             (self._itemsize if cluster.zero_stage else 4) * (1 - 1 / cluster.processes) / link
         )
-        gradients = 2 * work.trainable_numel * per_number
+        gradients = 2 * model_stats.trainable_numel * per_number
         if (
             cluster.zero_stage == 2 and cluster.processes > 1
         ):  # a reduce: each link has each byte once
-            gradients = work.trainable_numel * self._itemsize / link
+            gradients = model_stats.trainable_numel * self._itemsize / link
         gradients -= efficiency.comm_overlap * min(gradients, batch_seconds)
         if cluster.zero_stage == 3:  # gathered for every forward and backward
-            weights = 2 * grad_accum * work.parameters
+            weights = 2 * grad_accum * model_stats.parameters
         else:  # under ZeRO, gathered once after the update
-            weights = work.trainable_numel if cluster.zero_stage else 0
+            weights = model_stats.trainable_numel if cluster.zero_stage else 0
         return gradients * (grad_accum if cluster.zero_stage > 1 else 1) + weights * per_number

@@ -161,7 +161,7 @@ class Forecast:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return 4 * self.costs.work.trainable_numel + self.costs.moment_bytes
+        return 4 * self.costs.model_stats.trainable_numel + self.costs.moment_bytes
 
     @property
     def snapshot_fits(self) -> bool:
@@ -186,7 +186,7 @@ class Forecast:
         saves, keep = self._max_saves, self.settings.keep_last
         best = 1 if self.data.valid_examples else 0
         kept = min(saves, keep + best + 1) if keep else saves
-        return kept * self.checkpoint_bytes + 4 * self.costs.work.trainable_numel
+        return kept * self.checkpoint_bytes + 4 * self.costs.model_stats.trainable_numel
 
     @property
     def _steps_left(self) -> int:
@@ -215,7 +215,7 @@ class Forecast:
             # The next save waits for what is left of this one's write.
             unhidden = max(0.0, write - working / saves)
             midway = self.checkpoint_bytes / _COPIED_BYTES_PER_SECOND + unhidden
-        final = 4 * self.costs.work.trainable_numel / _DISK_BYTES_PER_SECOND
+        final = 4 * self.costs.model_stats.trainable_numel / _DISK_BYTES_PER_SECOND
         return (saves - 1) * midway + write + final
 
     def _saves(self, seconds: float) -> int:

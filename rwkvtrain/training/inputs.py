@@ -37,20 +37,26 @@ def metadata_of(stored: StoredModel) -> ModelMetadata:
 
 
 def load_data(
-    settings: Settings, known: ModelVocabulary | None, resume_from: Checkpoint | None
+    settings: Settings, model_vocabulary: ModelVocabulary | None, resume_from: Checkpoint | None
 ) -> tuple[ExtendedTokenizer, TrainingData]:
-    """`known` is what the stored model says of its tokenizer, if there is such a model."""
-    if resume_from and known and known.tokenizer:
-        resume.check_tokenizer(settings, known.tokenizer, resume_from)
-        vocabulary = ExtendedTokenizer(known.tokenizer)
+    """`model_vocabulary` is what a stored model says of its tokenizer."""
+    if resume_from and model_vocabulary and model_vocabulary.tokenizer:
+        resume.check_tokenizer(settings, model_vocabulary.tokenizer, resume_from)
+        extended_tokenizer = ExtendedTokenizer(model_vocabulary.tokenizer)
     else:
-        tokenizer = loading.choose_tokenizer(settings.data, known)
-        vocabulary = loading.with_added_tokens(settings.data, tokenizer, has_model=bool(known))
-    embedding_size_needed = vocabulary.embedding_size_needed(known.size if known else None)
+        tokenizer = loading.choose_tokenizer(settings.data, model_vocabulary)
+        extended_tokenizer = loading.with_added_tokens(
+            settings.data, tokenizer, has_model=bool(model_vocabulary)
+        )
+    embedding_size_needed = extended_tokenizer.embedding_size_needed(
+        model_vocabulary.size if model_vocabulary else None
+    )
     with resume.inheritance_explained(settings):
-        data = training_data.load(settings.data, vocabulary.tokenizer, embedding_size_needed)
+        data = training_data.load(
+            settings.data, extended_tokenizer.tokenizer, embedding_size_needed
+        )
     if resume_from:
         resume.check_data(data.fingerprints, resume_from)
     if resume_from and settings.needs_ref_logps:
         ref_logps_store.check_resumable(data, resume_from)
-    return vocabulary, data
+    return extended_tokenizer, data

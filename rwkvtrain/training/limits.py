@@ -5,7 +5,7 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import NF4
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.data import loading, training_data
-from rwkvtrain.engine import capture, packing
+from rwkvtrain.engine import graph_setup, packing
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.ops import choice
@@ -139,8 +139,8 @@ def check_speed_flags(
     """--kernel, --cuda_graphs on and --compile fail rather than fall back."""
     on_gpu = capability is not None
     choice.check_name(settings.kernel, "cuda" if on_gpu else "cpu")
-    why_not = capture.why_graphs_unsupported(settings, spec, on_gpu, zero_stage)
-    capture.refuse_if_required(settings, why_not)
+    why_not = graph_setup.why_graphs_unsupported(settings, spec, on_gpu, zero_stage)
+    graph_setup.refuse_if_required(settings, why_not)
     if not settings.compile:
         return
     if family_of(spec).is_native:

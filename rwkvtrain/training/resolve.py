@@ -15,7 +15,7 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.flags import Arguments
 from rwkvtrain.config.learning_rates import default_lr_final, finetuning_lr
 from rwkvtrain.config.objectives import check_objective, with_objective_defaults
-from rwkvtrain.config.schedule import NEW_RUN
+from rwkvtrain.config.schedule import NEW_RUN, Schedule
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.readers import hub_sets, named, versions
@@ -23,16 +23,18 @@ from rwkvtrain.data.readers.prompts import Prompt
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.engine.zero_config import DeepSpeedConfig
 from rwkvtrain.inference import model_loading
+from rwkvtrain.models import adapters
 from rwkvtrain.models.families import family_of, new_spec
 from rwkvtrain.models.io import opening
 from rwkvtrain.models.io.stored import address
 from rwkvtrain.models.spec import Adapter, ModelSpec
 from rwkvtrain.planning import batching
+from rwkvtrain.planning.batch_layout import BatchLayout
 from rwkvtrain.planning.cards import Card
 from rwkvtrain.planning.cluster import Cluster
 from rwkvtrain.planning.costs import Costs
 from rwkvtrain.planning.forecast import DataSize, Forecast
-from rwkvtrain.planning.workload import Workload
+from rwkvtrain.planning.model_stats import ModelStats
 from rwkvtrain.training import limits, resume, samples
 from rwkvtrain.training.checkpoint import Checkpoint
 from rwkvtrain.training.run_folder import RunFolder
@@ -48,9 +50,9 @@ class ModelMetadata:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SizesAndDevice:
     data: DataSize
-    work: Workload
+    model_stats: ModelStats
     card: Card
 
 
@@ -69,7 +71,7 @@ class Environment(Protocol):
 
     def load_data_and_model(
         self, settings: Settings, spec: ModelSpec, resume_from: Checkpoint | None
-    ) -> Sizes:
+    ) -> SizesAndDevice:
         """The slow part. `spec` lacks the vocabulary of a new model, which the data decides."""
 
     def largest_batch(self, costs: Costs, limit: int) -> int:
@@ -79,7 +81,9 @@ class Environment(Protocol):
 @dataclass(frozen=True)
 class Resolved:
     settings: Settings
-    forecast: Forecast  # with the schedule and the batch layout that follow from them
+    schedule: Schedule
+    layout: BatchLayout
+    forecast: Forecast  # of memory and time
     ds_config: DeepSpeedConfig
     # Before a resume changed the batch's split. The next resume compares its flags with these.
     asked: Settings
@@ -120,23 +124,24 @@ def resolve(
     check_objective(settings)
     limits.check_auto_batch(settings, processes)
     limits.check_combinations(settings, ds_config.zero_stage)
+    if settings.tune_state:
+        adapters.check_state_is_tunable(spec)
     limits.check_speed_flags(settings, spec, capability, ds_config.zero_stage)
     model_loading.check_ctx_len(spec, settings)
 
     # The sizes of the data and the model. All that needs neither has been checked by now.
     sizes = environment.load_data_and_model(settings, spec, resume_from)
-    settings = _with_model_defaults(settings, sizes.work.spec)
+    settings = _with_model_defaults(settings, sizes.model_stats.spec)
     settings = _with_absolute_paths(settings, ds_config)
     cluster = Cluster.of(sizes.card, processes, ds_config)
-    costs = Costs(settings, sizes.work, cluster, sizes.data.length_stats)
+    costs = Costs(settings, sizes.model_stats, cluster, sizes.data.length_stats)
     limits.check_packing(costs)
 
     # The split of the batch.
     if settings.batch_size == AUTO_BATCH:
         limit = batching.max_useful_batch(settings, processes, sizes.data.num_examples)
-        if (
-            resume_from and resume_from.identity.processes == processes
-        ):  # the same split gives the same bits
+        if resume_from and resume_from.identity.processes == processes:
+            # With the saved micro-batch size, the resume is bitwise identical.
             limit = min(limit, resume_from.settings.batch_size)
         settings = batching.with_batch(settings, environment.largest_batch(costs, limit), processes)
     # --batch_size and --grad_accum now give the global batch. If it were recorded as well, a resume
@@ -152,7 +157,15 @@ def resolve(
         resume.check_best_is_kept(forecast.schedule, resume_from, sizes.data)
         resume.review_changes(forecast.schedule, resume_from, processes)
     limits.check_activation_memory(forecast)
-    return Resolved(settings, forecast, ds_config, asked, sample_prompts)
+    return Resolved(
+        settings,
+        forecast.schedule,
+        forecast.costs.layout,
+        forecast,
+        ds_config,
+        asked,
+        sample_prompts,
+    )
 
 
 def continued_adapter(settings: Settings, standalone: Adapter | None) -> Adapter | None:
@@ -219,9 +232,11 @@ def _with_absolute_paths(settings: Settings, ds_config: DeepSpeedConfig) -> Sett
     return dataclasses.replace(settings, **paths)
 
 
-def _absolute_source(word: str, split: str, settings: Settings) -> str:
-    path = Path(word).expanduser()
-    is_named = not path.is_file() and named.parse(word, "train")
-    if not path.exists() and word.startswith(hub_sets.PREFIX):
-        return versions.reader_of(settings.data_version).pinned(word, split, settings.cache)
-    return word if is_named else str(path.absolute())
+def _absolute_source(entry: str, split: str, settings: Settings) -> str:
+    path = Path(entry).expanduser()
+    is_named = not path.is_file() and named.parse(entry, "train")
+    if not path.exists() and entry.startswith(hub_sets.PREFIX):
+        return versions.reader_of(settings.data_version).pinned_to_commit(
+            entry, split, settings.cache
+        )
+    return entry if is_named else str(path.absolute())

@@ -43,7 +43,7 @@ _NOTABLE_LIFT = 1.5  # of the learning rate, from one step to the next
 def over_saved(arguments: Arguments, resume_from: Checkpoint) -> Settings:
     """The run's own settings wherever none is given.
 
-    A command that names the data is a whole one, so it describes its machine afresh.
+    If the command names its data, the `per_launch` settings are not inherited.
     """
     asked, saved = arguments.settings, resume_from.recipe | _scored_since(resume_from)
     of_the_run = {name: typed for name, typed in saved.items() if not FLAGS[name].per_launch}
@@ -54,7 +54,7 @@ def over_saved(arguments: Arguments, resume_from: Checkpoint) -> Settings:
             "This run began under an earlier release, and goes on reading its data as it did then. "
             f"Newer runs read differently: they {what_changed}."
         )
-    inherited = (settings.pinned - asked.pinned) & {*of_the_run, "base_model"}
+    inherited = (settings.explicit - asked.explicit) & {*of_the_run, "base_model"}
     return dataclasses.replace(
         settings,
         inherited=inherited,
@@ -99,7 +99,7 @@ def inherit(settings: Settings, resume_from: Checkpoint, spec: ModelSpec) -> Set
     saved = resume_from.settings
     for name in _FIXED:
         now, before = (_in_effect(name, found, spec) for found in (settings, saved))
-        if name in settings.pinned and now != before:
+        if name in settings.explicit and now != before:
             raise _changed(f"--{name} is {now}", resume_from, before)
     if settings.vocab_size not in (None, spec.vocab_size):
         raise _changed(f"--vocab_size is {settings.vocab_size}", resume_from, spec.vocab_size)
@@ -177,7 +177,7 @@ def keep_global_batch(settings: Settings, resume_from: Checkpoint, processes: in
     """Adjust accumulation to a new process count or batch size, unless the user changed it."""
     before, identity = resume_from.global_batch, resume_from.identity
     deliberate = (
-        "grad_accum" in settings.pinned and settings.grad_accum != identity.asked_grad_accum
+        "grad_accum" in settings.explicit and settings.grad_accum != identity.asked_grad_accum
     )
     if settings.batch_size == AUTO_BATCH:
         kept = None if deliberate else math.ceil(before / processes) * processes
@@ -185,7 +185,7 @@ def keep_global_batch(settings: Settings, resume_from: Checkpoint, processes: in
     if deliberate or settings.global_batch or before % processes:
         return settings
     per_process, size = before // processes, settings.batch_size
-    is_new_size = "batch_size" in settings.pinned and size != identity.asked_batch_size
+    is_new_size = "batch_size" in settings.explicit and size != identity.asked_batch_size
     if per_process % size and (processes != identity.processes or not is_new_size):
         size = largest_divisor(per_process, size)
     if per_process % size:

@@ -17,7 +17,7 @@ from rwkvtrain.inference import scoring
 from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import out_of_memory, summary
 from rwkvtrain.planning.watch import SpeedWatch
-from rwkvtrain.training import callbacks, job, signals, tensorboard_log, verdict
+from rwkvtrain.training import batch_setup, callbacks, job, signals, tensorboard_log, verdict
 from rwkvtrain.training.checkpoint import Checkpoint, CheckpointWriter
 from rwkvtrain.training.metrics import Reporter
 from rwkvtrain.training.ref_logps_store import RefLogpsStore
@@ -55,7 +55,9 @@ def train(arguments: Arguments, started: float, user_callbacks: Sequence[object]
         if resume_from:
             resume_from.restore(engine)
         _announce(engine, schedule, resume_from)
-        prefetcher = job.start_batches(prepared, engine)
+        packer = batch_setup.check_packing(prepared, engine)
+        batch_setup.capture_graphs(prepared, engine, packer)
+        prefetcher = batch_setup.make_prefetcher(prepared, packer)
         if world.rank == 0 and prepared.model.adapter:
             keep_for_adapter(Path(prepared.model.adapter.base), folder.path)
         ref_logps, prompts = None, prepared.sample_prompts

@@ -29,7 +29,7 @@ class RunFolder(RunRecord):
     @classmethod
     def named_by(cls, settings: Settings) -> "RunFolder":
         """Where the run is written: --proj_dir, or else the run that --resume names."""
-        if settings.resume and settings.resume != LATEST and "proj_dir" not in settings.pinned:
+        if settings.resume and settings.resume != LATEST and "proj_dir" not in settings.explicit:
             folder = cls.holding(Path(settings.resume).expanduser())
             if folder.steps():
                 return folder

@@ -113,7 +113,7 @@ def _compare_validations(progress: Progress, forecast: Forecast, folder: RunFold
 
 def _causes(forecast: Forecast, held_out: str) -> list[str]:
     settings, passes, causes = forecast.settings, forecast.schedule.passes, []
-    family_defaults = family_of(forecast.costs.work.spec).defaults
+    family_defaults = family_of(forecast.costs.model_stats.spec).defaults
     if settings.logit_penalty and family_defaults.get("logit_penalty") == 0:
         causes.append("--logit_penalty, which this family was not trained with (try 0)")
     if passes > 2:

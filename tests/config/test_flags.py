@@ -43,7 +43,7 @@ def test_dumped_settings_read_back_the_same(tmp_path, name, separator, rate):
     settings = Settings(data_file=(name,), doc_separator=separator, lr_init=rate, grad_cp=True)
     dumped = recipe_file.dump(recipe_file.as_record(settings))
     found = parse("--config", written(tmp_path, "config.yaml", dumped))
-    assert dataclasses.replace(found, pinned=frozenset()) == settings
+    assert dataclasses.replace(found, explicit=frozenset()) == settings
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_flag_outdates_only_what_followed_from_its_old_value(tmp_path):
     assert parse("--config", derived, "--lr_init", 1e-5).lr_final is None
     assert parse("--config", chosen, "--lr_init", 1e-5).lr_final == 1e-6
     assert parse("--config", derived, "--model_type", "RWKV-7").spike_embedding is None
-    assert "n_layer" not in parse("--config", derived, "--load_model", "a.pth").pinned
+    assert "n_layer" not in parse("--config", derived, "--load_model", "a.pth").explicit
 
 
 def test_two_dashes_can_be_a_value():

@@ -3,7 +3,7 @@
 import pytest
 
 from rwkvtrain.config.flags import parse
-from rwkvtrain.engine import capture
+from rwkvtrain.engine import graph_setup
 from rwkvtrain.models.spec import GPT, ModelSpec
 from tests.runs import as_flags
 
@@ -20,6 +20,6 @@ from tests.runs import as_flags
 )
 def test_the_run_says_why_not(flags, given, said):
     usual = {"on_gpu": True, "zero_stage": 2, "spec": ModelSpec(GPT, 2, 8, 256)}
-    assert capture.why_graphs_unsupported(parse("finetune", []), **usual) is None
+    assert graph_setup.why_graphs_unsupported(parse("finetune", []), **usual) is None
     settings = parse("finetune", as_flags(**flags))
-    assert said in capture.why_graphs_unsupported(settings, **usual | given)
+    assert said in graph_setup.why_graphs_unsupported(settings, **usual | given)

@@ -6,7 +6,7 @@ import torch
 from tests import simulator, worker
 from tests.runs import assert_same_bits, curve
 
-# One width for all, since `mix` is built for it; and one head of 64, which runs in tiles.
+# One width for all, since `token_shift` is built for it; and one head of 64, which runs in tiles.
 SMALL = {"n_layer": 2, "n_embd": 64, "ctx_len": 16, "batch_size": 2, "max_steps": 4}
 SMALL |= {"lr_init": 3e-3, "kernel": "cuda"}
 LOADED = {"n_layer": None, "n_embd": None}

@@ -9,7 +9,7 @@ import torch
 
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.flags import parse
-from rwkvtrain.engine import capture, graphs
+from rwkvtrain.engine import graph_setup, graphs
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.graph_pool import GraphPool
 from rwkvtrain.engine.train_module import TrainModule
@@ -33,13 +33,13 @@ CASES = {
 @pytest.fixture
 def checked_gradients(monkeypatch):
     """The samples of the eager step that each replay is compared with."""
-    samples, real = [], capture._agree
+    samples, real = [], graph_setup._agree
 
     def agree(expected, found):
         samples.extend(expected.values())
         return real(expected, found)
 
-    monkeypatch.setattr(capture, "_agree", agree)
+    monkeypatch.setattr(graph_setup, "_agree", agree)
     return samples
 
 
@@ -73,8 +73,8 @@ def test_gradients_reach_the_engine_while_backward_goes_on(monkeypatch):
     train_module = TrainModule(NextTokenObjective(live_model(settings, card)), [], torch.float16)
     replays, real_replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(real_replay(g)))
-    batch = capture._static_batch(train_module, settings, card, 1)
-    capture._eager_probes(train_module, batch)  # as in a run: the self-check has to sync
+    batch = graph_setup._static_batch(train_module, settings, card, 1)
+    graph_setup._eager_samples(train_module, batch)  # as in a run: the self-check has to sync
     captured = graphs.capture(train_module, [batch], GraphPool(card))[0]
     replays_before = set()
     for parameter in train_module.parameters():
@@ -163,7 +163,7 @@ def test_auto_goes_on_without_them(fault, said, eager, monkeypatch, tmp_path, te
 @pytest.mark.xdist_group("failed graphs")
 def test_a_frozen_seed_would_fail_the_comparison_of_runs(eager, monkeypatch, tmp_path, text_file):
     monkeypatch.setattr(TrainModule, "forward", with_a_frozen_seed)
-    monkeypatch.setattr(capture, "_agree", lambda *_: True)
+    monkeypatch.setattr(graph_setup, "_agree", lambda *_: True)
     run(tmp_path / "frozen", text_file, cuda_graphs="on", **SPIKING)
     with pytest.raises(AssertionError):
         assert_replays_follow(tmp_path / "frozen", eager)

@@ -15,7 +15,7 @@ from rwkvtrain.ops.choice import build_backend
 from rwkvtrain.planning import batching, cards
 from rwkvtrain.planning.cluster import Cluster
 from rwkvtrain.planning.costs import Costs
-from rwkvtrain.planning.workload import Workload
+from rwkvtrain.planning.model_stats import ModelStats
 from rwkvtrain.tools.bench.steps import live_model
 from tests import forking, simulator
 from tests.runs import json_of
@@ -121,7 +121,7 @@ def test_a_lora_under_zero_gets_buckets_of_its_own_size(tmp_path):
 def costs_of_a_small_model():
     settings = Settings(n_layer=2, n_embd=64, ctx_len=1024, precision="fp16")
     model = live_model(settings, torch.device("cpu"))
-    costs = Costs(settings, Workload.of(model), Cluster(cards.detect(CARD), 1, 0, False))
+    costs = Costs(settings, ModelStats.of(model), Cluster(cards.detect(CARD), 1, 0, False))
     return NextTokenObjective(model), costs
 
 

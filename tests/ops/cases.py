@@ -5,7 +5,14 @@ import itertools
 import torch
 
 from rwkvtrain.ops.backend import Backend, Packing, Residual, outputs_of
-from rwkvtrain.ops.catalogue import SQUARED_RELU, WKV4, InputKind, every_op, mix, random_inputs
+from rwkvtrain.ops.catalogue import (
+    SQUARED_RELU,
+    WKV4,
+    InputKind,
+    every_op,
+    random_inputs,
+    token_shift,
+)
 
 FP32_ERROR = 2e-5  # what a thousand steps of fp32 may add up to
 OPS = every_op(torch.float32)
@@ -46,7 +53,9 @@ def assert_close(name, found, expected):
 
 
 def assert_matches_float64(backend, op, shape, dtype=torch.float32, carried=True, **options):
-    exact, op = (mix(op.size, t) if op.name == "mix" else op for t in (torch.float64, dtype))
+    exact, op = (
+        token_shift(op.size, t) if op.name == "token_shift" else op for t in (torch.float64, dtype)
+    )
     inputs, state = random_inputs(op, shape, dtype, **options), None
     if op is SQUARED_RELU:  # its gradient comes from the rounded square, so keep that exact
         inputs = [(4 * x).round() / 4 for x in inputs]
@@ -72,7 +81,7 @@ def packing_of(lengths, device="cpu", slack=0):
 
 def assert_packed_matches_float64(backend, op, lengths, channels, slack=0, carried=True):
     """Against each sequence in a batch of its own. `slack` is added to the bound on lengths."""
-    exact = mix(op.size, torch.float64) if op.name == "mix" else op
+    exact = token_shift(op.size, torch.float64) if op.name == "token_shift" else op
     inputs, state = random_inputs(op, (1, sum(lengths), channels), torch.float32), None
     if carried:
         state = Backend().run(
@@ -117,14 +126,14 @@ def assert_packed_matches_float64(backend, op, lengths, channels, slack=0, carri
 
 
 def assert_fused_residual_matches_float64(
-    backend, mixes, shape, dtype=torch.float32, delta=True, dropout=0.25
+    backend, lerps, shape, dtype=torch.float32, delta=True, dropout=0.25
 ):
-    """Against an addition, dropout and a mix, one after the other."""
+    """Against an addition, dropout and a token_shift, one after the other."""
     generator = torch.Generator().manual_seed(2)
-    inputs = random_inputs(mix(mixes, dtype), shape, dtype)
+    inputs = random_inputs(token_shift(lerps, dtype), shape, dtype)
     inputs.append(torch.randn(shape[0], 1, shape[2], generator=generator))
     inputs += [torch.randn(shape, generator=generator).to(dtype)] if delta else []
-    weights = [torch.randn(shape, generator=generator).to(dtype) for _ in range(1 + mixes)]
+    weights = [torch.randn(shape, generator=generator).to(dtype) for _ in range(1 + lerps)]
 
     def settled_and_mixed(on, op, tensors):
         device = getattr(on, "device", "cpu")
@@ -133,12 +142,14 @@ def assert_fused_residual_matches_float64(
         residual = Residual(
             base, added[0] if delta else None, dropout, seeds[1] if dropout else None
         )
-        outputs, last = on.mix(op, params, residual, shift)
+        outputs, last = on.add_norm_token_shift(op, params, residual, shift)
         grads = [weight.to(y) for weight, y in zip(weights, outputs, strict=True)]
         return [*outputs, last, *torch.autograd.grad(outputs, leaves, grads)]
 
-    expected = settled_and_mixed(Backend(), mix(mixes, torch.float64), [x.double() for x in inputs])
-    found = settled_and_mixed(backend, mix(mixes, dtype), inputs)
+    expected = settled_and_mixed(
+        Backend(), token_shift(lerps, torch.float64), [x.double() for x in inputs]
+    )
+    found = settled_and_mixed(backend, token_shift(lerps, dtype), inputs)
     for index, (ours, truth) in enumerate(zip(found, expected, strict=True)):
         assert_close(f"result {index}", ours, truth)
     assert torch.equal(found[0].cpu() == 0, expected[0] == 0)

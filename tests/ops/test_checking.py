@@ -83,12 +83,12 @@ def test_a_card_s_rounding_flips_no_spike_in_it(width, dtype):
 
 def test_a_fault_in_one_build_fails_it():
     class WrongWithOneMix(Backend):
-        def mix(self, op, *arguments):
-            outputs, state = super().mix(op, *arguments)
+        def add_norm_token_shift(self, op, *arguments):
+            outputs, state = super().add_norm_token_shift(op, *arguments)
             return [y * (1.01 if op.size == 1 else 1) for y in outputs], state
 
     spec = new_spec(Settings(model_type="RWKV-7", n_embd=16, head_size=8).model, 256)
-    with pytest.raises(BackendError, match="mix is off"):
+    with pytest.raises(BackendError, match="token_shift is off"):
         checking.self_check(
             WrongWithOneMix(), CPU, torch.float32, 0, LanguageModel(spec).ops_in_use
         )

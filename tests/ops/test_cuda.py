@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from rwkvtrain.ops.backend import Backend, BackendError
-from rwkvtrain.ops.catalogue import CROSS_ENTROPY, LIF, WKV4, head_op, mix, random_inputs
+from rwkvtrain.ops.catalogue import CROSS_ENTROPY, LIF, WKV4, head_op, random_inputs, token_shift
 from rwkvtrain.tools.bench.kernels import CLASSIC, ClassicWkv
 from tests.conftest import cuda_backend
 from tests.ops.cases import (
@@ -28,7 +28,7 @@ emulator = pytest.importorskip("tests.emulator")
 
 each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 emulated = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
-SOURCES = {(cuda.source_of(op), op.size): op for op in (*OPS, mix(2, None), CROSS_ENTROPY)}
+SOURCES = {(cuda.source_of(op), op.size): op for op in (*OPS, token_shift(2, None), CROSS_ENTROPY)}
 PER_TOKEN = head_op("gated_group_norm7", 64)
 NO_BARRIER = ("__syncthreads();  // pieces written", "")
 OVERRUN = ("return step < length ?", "return step <= length ?")
@@ -57,13 +57,13 @@ def test_compiles_without_stack_or_spills(op, dtype, arch):
     ("op", "width", "dtype", "arch"),
     [
         *((op, 771, torch.float16, 70) for op in SOURCES.values()),
-        (mix(3, None), 2048, torch.float16, 70),
-        (mix(3, None), 4096, torch.float32, 80),
-        (mix(1, None), 768, torch.bfloat16, 80),
-        (mix(6, None), 512, torch.bfloat16, 80),
-        (mix(6, None), 1024, torch.float16, 70),
-        (mix(6, None), 2048, torch.bfloat16, 80),
-        (mix(6, None), 4096, torch.bfloat16, 80),
+        (token_shift(3, None), 2048, torch.float16, 70),
+        (token_shift(3, None), 4096, torch.float32, 80),
+        (token_shift(1, None), 768, torch.bfloat16, 80),
+        (token_shift(6, None), 512, torch.bfloat16, 80),
+        (token_shift(6, None), 1024, torch.float16, 70),
+        (token_shift(6, None), 2048, torch.bfloat16, 80),
+        (token_shift(6, None), 4096, torch.bfloat16, 80),
         (PER_TOKEN, 768, torch.float16, 70),
         (PER_TOKEN, 768, torch.bfloat16, 80),
         (PER_TOKEN, 768, torch.float32, 90),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rwkvtrain.ops.backend import Backend
-from rwkvtrain.ops.catalogue import head_op, mix, random_inputs
+from rwkvtrain.ops.catalogue import head_op, random_inputs, token_shift
 from tests.conftest import cuda_backend
 from tests.ops.cases import (
     OPS,
@@ -36,7 +36,7 @@ def test_wide_loads(op, dtype):
 @pytest.mark.parametrize("op", [*OPS, head_op("gated_group_norm7", 12)], ids=lambda op: op.name)
 def test_each_input_may_start_anywhere(op):
     backend, inputs = cuda_backend(), random_inputs(op, (1, 9, 24), torch.float32)
-    exact = mix(op.size, torch.float64) if op.name == "mix" else op
+    exact = token_shift(op.size, torch.float64) if op.name == "token_shift" else op
     expected = results(Backend(), exact, inputs, None, in_float64=True)
     for index, tensor in enumerate(inputs):
         moved = [*inputs[:index], off_by_one(tensor, backend.device), *inputs[index + 1 :]]
@@ -57,9 +57,9 @@ def test_logits_may_start_anywhere_and_the_first_of_equal_tops_is_penalised(back
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize(("mixes", "width"), [(6, 1027), (6, 4096)])
-def test_mixes_too_wide_for_one_pass(mixes, width):
-    assert_fused_residual_matches_float64(cuda_backend(), mixes, (2, 18, width))
+@pytest.mark.parametrize(("lerps", "width"), [(6, 1027), (6, 4096)])
+def test_mixes_too_wide_for_one_pass(lerps, width):
+    assert_fused_residual_matches_float64(cuda_backend(), lerps, (2, 18, width))
 
 
 @pytest.mark.gpu

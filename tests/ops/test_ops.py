@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rwkvtrain.ops import catalogue
 from rwkvtrain.ops.backend import Backend, outputs_of
-from rwkvtrain.ops.catalogue import LIF, SQUARED_RELU, WKV4, mix
+from rwkvtrain.ops.catalogue import LIF, SQUARED_RELU, WKV4, token_shift
 from tests.conftest import cpu_backend
 from tests.ops.cases import (
     FP32_ERROR,
@@ -92,7 +92,7 @@ def test_slow_decay_under_a_large_key_does_not_drift(backend):
 @settings(max_examples=15)
 @given(st.integers(1, 3), st.integers(1, 140), st.integers(1, 70), st.integers(0, 999))
 def test_any_shape(backend, op, batch, time, channels, seed):
-    channels += 3 * (op.name == "mix")  # the norm of a few channels is ill-conditioned
+    channels += 3 * (op.name == "token_shift")  # the norm of a few channels is ill-conditioned
     assert_matches_float64(backend, op, (batch, time, channels), seed=seed)
 
 
@@ -143,15 +143,15 @@ def test_a_wrong_shape_never_reaches_a_kernel():
 @pytest.mark.slow
 @pytest.mark.parametrize(("count", "width"), [(1, 5), (2, 700), (6, 257)])
 def test_any_number_of_mixes_at_any_width(backend, count, width):
-    assert_matches_float64(backend, mix(count, torch.float32), (2, 67, width))
+    assert_matches_float64(backend, token_shift(count, torch.float32), (2, 67, width))
 
 
 def test_the_norm_survives_a_large_mean(backend):
-    op = mix(3, torch.float32)
+    op = token_shift(3, torch.float32)
     params, residual = random_inputs(op, (1, 5, 64))
-    expected = Backend().run(mix(3, torch.float64), params.double(), (residual + 300).double())[0][
-        1
-    ]
+    expected = Backend().run(
+        token_shift(3, torch.float64), params.double(), (residual + 300).double()
+    )[0][1]
     found = backend.run(op, *on(backend, [params, residual + 300]))[0][1]
     assert (found.cpu() - expected).abs().max() < 1e-3 * expected.abs().max()
 

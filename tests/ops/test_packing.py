@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from rwkvtrain.ops import catalogue
 from rwkvtrain.ops.backend import Backend
-from rwkvtrain.ops.catalogue import GATED_LIF, LIF, WKV4, head_op, mix, random_inputs
+from rwkvtrain.ops.catalogue import GATED_LIF, LIF, WKV4, head_op, random_inputs, token_shift
 from tests.conftest import cuda_backend
 from tests.ops.cases import assert_close, assert_packed_matches_float64, packing_of
 
-RECURRENT = {op.name: op for op in (WKV4, LIF, GATED_LIF, mix(3, torch.float32))}
+RECURRENT = {op.name: op for op in (WKV4, LIF, GATED_LIF, token_shift(3, torch.float32))}
 RECURRENT |= {f"{name} by heads": head_op(name, 12) for name in ("wkv5", "wkv6", "wkv7")}
 TILED = {f"{name} in tiles": head_op(name, 64) for name in ("wkv5", "wkv6", "wkv7")}
 # Empty, single, and around the borders of a chunk, a task, and a tile or span.

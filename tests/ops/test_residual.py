@@ -1,4 +1,4 @@
-"""The residual addition and dropout inside `mix`, and the small calls that the glue avoids."""
+"""The residual addition and dropout inside `token_shift`, and the calls that the glue avoids."""
 
 from collections import Counter
 
@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rwkvtrain.inference.firing_rates import SpikeCounter
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.ops.backend import Residual
-from rwkvtrain.ops.catalogue import mix, random_inputs
+from rwkvtrain.ops.catalogue import random_inputs, token_shift
 from tests.conftest import cpu_backend
 from tests.models.live import live_model, random_tokens
 from tests.ops.cases import assert_fused_residual_matches_float64
@@ -43,11 +43,13 @@ def test_against_float64(backend, delta, dropout, dtype, width):
 
 @pytest.mark.parametrize("update_type", [torch.float16, torch.float32], ids=str)
 def test_fusing_changes_no_bit_of_the_stream_or_the_mixes(backend, update_type):
-    op, device = mix(3, torch.float16), getattr(backend, "device", "cpu")
+    op, device = token_shift(3, torch.float16), getattr(backend, "device", "cpu")
     params, base = (x.to(device) for x in random_inputs(op, (2, 70, 24), torch.float16))
     residual = Residual(base, base.flip(1).to(update_type), 0.1, SEEDS.to(device)[1])
     apart = backend.run(op, params, backend.dropout(base + residual.delta, 0.1, 12))
-    torch.testing.assert_close(backend.mix(op, params, residual, None), apart, rtol=0, atol=0)
+    torch.testing.assert_close(
+        backend.add_norm_token_shift(op, params, residual, None), apart, rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("model_type", ["SpikeGPT", "RWKV-4", "RWKV-7"])

@@ -29,7 +29,7 @@ from rwkvtrain.planning import batching, cards, watch
 from rwkvtrain.planning.cluster import Cluster
 from rwkvtrain.planning.costs import OPTIMISTIC, PESSIMISTIC, Costs
 from rwkvtrain.planning.forecast import DataSize, Forecast, Timing
-from rwkvtrain.planning.workload import Workload
+from rwkvtrain.planning.model_stats import ModelStats
 from rwkvtrain.tools.bench import memory, steps
 from rwkvtrain.tools.plan import trial
 from tests import worker
@@ -47,7 +47,7 @@ MISTRAL |= {"num_hidden_layers": 32, "num_key_value_heads": 8, "vocab_size": 320
 def costs_of(model, gpus="V100", **choices):
     processes, card = cards.parse(gpus)
     settings = Settings(precision="fp32").with_overrides(**choices)
-    return Costs(settings, Workload.of(model), Cluster(card, processes, 0, False))
+    return Costs(settings, ModelStats.of(model), Cluster(card, processes, 0, False))
 
 
 @pytest.mark.parametrize(
@@ -71,9 +71,9 @@ def test_the_range_holds_steps_that_were_timed_on_an_h100(
     settings = Settings(model_type=model_type, precision="bf16", cuda_graphs=graphs, **shape)
     with torch.device("meta"):
         model = LanguageModel(new_spec(settings.model, vocab_size))
-    work = Workload.of(model)
-    work = dataclasses.replace(work, launches=launches or work.launches)
-    costs = Costs(settings, work, Cluster(cards.parse("H100")[1], 1, stage, False))
+    model_stats = ModelStats.of(model)
+    model_stats = dataclasses.replace(model_stats, launches=launches or model_stats.launches)
+    costs = Costs(settings, model_stats, Cluster(cards.parse("H100")[1], 1, stage, False))
     good, poor = (1000 * costs.step_time(case, ctx_len).total for case in (OPTIMISTIC, PESSIMISTIC))
     assert good <= measured_ms <= poor
     assert ("graphs" in costs.memory()) == bool(stage)
@@ -82,8 +82,8 @@ def test_the_range_holds_steps_that_were_timed_on_an_h100(
 def test_the_largest_batch_leaves_room_for_graphs():
     settings = Settings(model_type="SpikeGPT", n_layer=18, n_embd=768, precision="fp16")
     with torch.device("meta"):
-        work = Workload.of(LanguageModel(new_spec(settings.model, 50277)))
-    costs = Costs(settings, work, Cluster(cards.parse("V100-16GB")[1], 4, 2, False))
+        model_stats = ModelStats.of(LanguageModel(new_spec(settings.model, 50277)))
+    costs = Costs(settings, model_stats, Cluster(cards.parse("V100-16GB")[1], 4, 2, False))
     without = costs.with_settings(cuda_graphs="off").largest_batch(256)
     assert 12 <= costs.largest_batch(256) < without
     full_chats = LengthStats(
@@ -352,9 +352,11 @@ def test_bytes_per_weight_follow_the_type_of_zero_s_sum(
 ):
     costs = costs_of(live_model(), "4xV100", precision="fp16", batch_size=1, **choices)
     weights = 10**12  # so many that the buckets are a rounding error
-    work = dataclasses.replace(costs.work, parameters=weights, trainable_numel=weights)
+    model_stats = dataclasses.replace(
+        costs.model_stats, parameters=weights, trainable_numel=weights
+    )
     parts = Costs(
-        costs.settings, work, Cluster(costs.cluster.card, 4, stage, offload, named)
+        costs.settings, model_stats, Cluster(costs.cluster.card, 4, stage, offload, named)
     ).memory()
     assert parts["gradients"] / weights == pytest.approx(gradient, abs=0.01)
     assert parts["optimizer"] / weights == optimizer

@@ -23,7 +23,7 @@ SPLIT_NAMES = {
     "valid": ("validation", "valid", "val", "dev"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
-_WORD = re.compile(rf"{PREFIX}(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(?::([^:]*))?(?::(.+))?")
+_ENTRY = re.compile(rf"{PREFIX}(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(?::([^:]*))?(?::(.+))?")
 _SLICE = re.compile(r"\[[^\]]*\]")
 _ROWS, _COMMIT = "rows.jsonl", "commit"
 _SAVED_SET_FILES = ("dataset_dict.json", "state.json")
@@ -33,26 +33,26 @@ _LARGE_DOWNLOAD = 100 << 20
 
 @dataclass(frozen=True)
 class _Request:
-    word: str
+    entry: str
     repository: str  # or a folder
     revision: str | None
     config: str | None
     split: str
 
     @classmethod
-    def of(cls, word: str, default_split: str) -> "_Request":
-        if not (parts := _WORD.fullmatch(word)):
-            raise UserError(f"{word} names no data set. Write {FORM}.")
-        return cls(word, parts[1], parts[2], parts[3] or None, parts[4] or default_split)
+    def of(cls, entry: str, default_split: str) -> "_Request":
+        if not (parts := _ENTRY.fullmatch(entry)):
+            raise UserError(f"{entry} names no data set. Write {FORM}.")
+        return cls(entry, parts[1], parts[2], parts[3] or None, parts[4] or default_split)
 
     def folder(self, cache: Path, revision: str | None) -> Path:
         key = files.digest(revision, self.config, self.split)
         return cache / "datasets" / "hub" / self.repository / f"rows-{key}"
 
 
-def fetch(word: str, default_split: str, cache: Path) -> Path:
+def fetch(entry: str, default_split: str, cache: Path) -> Path:
     """A branch is followed only once. After that, it stands for the commit that it had."""
-    request = _Request.of(word, default_split)
+    request = _Request.of(entry, default_split)
     if not (commit := _known_commit(request, cache)):
         with _explained(request), _builder(request, request.revision, cache) as builder:
             commit = builder.hash
@@ -66,12 +66,12 @@ def fetch(word: str, default_split: str, cache: Path) -> Path:
     return folder / _ROWS
 
 
-def pinned(word: str, default_split: str, cache: Path) -> str:
+def pinned_to_commit(entry: str, default_split: str, cache: Path) -> str:
     """With the commit that was read, for config.yaml."""
-    request = _Request.of(word, default_split)
+    request = _Request.of(entry, default_split)
     if not (commit := _known_commit(request, cache)):
-        return word
-    rest = word.removeprefix(PREFIX).partition(":")
+        return entry
+    rest = entry.removeprefix(PREFIX).partition(":")
     return f"{PREFIX}{request.repository}@{commit}{rest[1]}{rest[2]}"
 
 
@@ -146,18 +146,18 @@ def _split_of(request: _Request, splits: Collection[str], is_said: bool = False)
     synonyms = next((known for known in SPLIT_NAMES.values() if request.split in known), ())
     choices = (request.split, *synonyms, *(["+".join(offered)] if request.split == "all" else []))
     if not (split := next((x for x in choices if {*_names_in(x)} <= {*offered}), None)):
-        cure = f"Name one's folder, or its files, as in '{request.word}/**/{offered[0]}*'"
-        if request.word.startswith(PREFIX):
+        cure = f"Name one's folder, or its files, as in '{request.entry}/**/{offered[0]}*'"
+        if request.entry.startswith(PREFIX):
             cure = (
                 f"Name one, as in {PREFIX}{request.repository}:{request.config or ''}:{offered[0]}"
             )
         if request.split in SPLIT_NAMES["valid"]:
             cure += ", or hold data out with --valid_fraction"
         raise UserError(
-            f"{request.word} has no split {request.split}, only {', '.join(offered)}. {cure}."
+            f"{request.entry} has no split {request.split}, only {', '.join(offered)}. {cure}."
         )
     if is_said and (left_out := [name for name in offered if name not in _names_in(split)]):
-        console.say(f"{request.word}: taking the split {split}, and not {', '.join(left_out)}")
+        console.say(f"{request.entry}: taking the split {split}, and not {', '.join(left_out)}")
     return split
 
 
@@ -173,10 +173,10 @@ def _announce(request: _Request, commit: str, urls: list[str]) -> None:
         tree = HfApi().list_repo_tree(
             request.repository, recursive=True, revision=commit, repo_type="dataset"
         )
-        size = sum(getattr(entry, "size", 0) for entry in tree if entry.path in paths)
+        size = sum(getattr(file, "size", 0) for file in tree if file.path in paths)
         what += f" ({console.size(size)})"
     whole = " A slice needs them all." if "[" in request.split and size > _LARGE_DOWNLOAD else ""
-    console.say(f"Downloading {what} of {request.word}, at commit {commit}.{whole}")
+    console.say(f"Downloading {what} of {request.entry}, at commit {commit}.{whole}")
 
 
 def _write_rows(request: _Request, rows: Any, draft: Path) -> None:
@@ -187,9 +187,9 @@ def _write_rows(request: _Request, rows: Any, draft: Path) -> None:
         if "binary" in str(rows.features.arrow_schema.field(name).type)
     ]
     if media:
-        console.warn(f"{request.word}: these columns are not text, and are left out: {media}")
+        console.warn(f"{request.entry}: these columns are not text, and are left out: {media}")
     with (draft / _ROWS).open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(json_lines.encode(request.word, rows.remove_columns(media)))
+        file.writelines(json_lines.encode(request.entry, rows.remove_columns(media)))
 
 
 @contextmanager
@@ -207,8 +207,8 @@ def _explained(request: _Request) -> Iterator[None]:
             cure = "One of its files is malformed. Download the data, mend it, and pass its files."
         elif "Dataset scripts are" in problem:
             cure = "A data set's own script is never run. Download the data, and pass its files."
-        if not request.word.startswith(PREFIX):
+        if not request.entry.startswith(PREFIX):
             cure = "Name the data's own files in place of the folder."
         raise UserError(
-            f"{request.word} does not load ({problem[:400] or first_line(error)}). {cure}"
+            f"{request.entry} does not load ({problem[:400] or first_line(error)}). {cure}"
         ) from None

@@ -34,15 +34,15 @@ ENWIK8_MD5 = "a1fa5ffddb56f4953e226637dabbb36a"
 ENWIK8_BYTES = {"train": 90_000_000, "valid": 5_000_000, "test": 5_000_000}
 
 
-def parse(word: str, default_split: str) -> tuple[str, str] | None:
-    """(name, split) if `word` names a data set."""
-    name, _, split = word.lower().partition(":")
+def parse(entry: str, default_split: str) -> tuple[str, str] | None:
+    """(name, split) if `entry` names a data set."""
+    name, _, split = entry.lower().partition(":")
     name = name.removesuffix("-raw")
     if name not in NAMES:
         return None
     split = {"": default_split, "validation": "valid"}.get(split, split)
     if split not in SPLITS:
-        raise UserError(f"{word}: there is no such split. Use :train, :valid or :test.")
+        raise UserError(f"{entry}: there is no such split. Use :train, :valid or :test.")
     return name, split
 
 

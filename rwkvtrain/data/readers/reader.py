@@ -21,11 +21,11 @@ class Reader(FileRules):
     chat_form = chat.TODAY
     what_changed = ""  # since this version, as the end of "Newer runs read differently: they ..."
 
-    def fetch_hub_set(self, word: str, split: str, cache: Path) -> list[Path]:
-        return [hub_sets.fetch(word, split, cache)]
+    def fetch_hub_set(self, entry: str, split: str, cache: Path) -> list[Path]:
+        return [hub_sets.fetch(entry, split, cache)]
 
-    def pinned(self, word: str, split: str, cache: Path) -> str:
-        return hub_sets.pinned(word, split, cache)
+    def pinned_to_commit(self, entry: str, split: str, cache: Path) -> str:
+        return hub_sets.pinned_to_commit(entry, split, cache)
 
     def read(self, stream: Stream, config: DataConfig) -> Iterator[TextPart | Conversation | Pair]:
         if config.reads_pairs:

@@ -48,11 +48,13 @@ def format_of(name: str) -> str:
     return _FORMATS.get(path.suffix, "text")
 
 
-def expand(words: Sequence[str], config: DataConfig, split: str, rules: FileRules) -> list[Source]:
+def expand(
+    entries: Sequence[str], config: DataConfig, split: str, rules: FileRules
+) -> list[Source]:
     """Sorted by path, whatever order they were given in. A file reached twice counts once."""
     by_path: dict[Path, Source] = {}
-    for word in words:
-        for source in _expand_one(word, config, split, rules):
+    for entry in entries:
+        for source in _expand_one(entry, config, split, rules):
             if source.named_directly or source.path.absolute() not in by_path:
                 by_path[source.path.absolute()] = source
     found = _only_data(list(by_path.values()), rules)
@@ -97,20 +99,20 @@ def _listed(found: list[Source]) -> str:
     return f"{shown} and {more:,} more" if more > 0 else shown
 
 
-def _expand_one(word: str, config: DataConfig, split: str, rules: FileRules) -> list[Source]:
-    path = Path(word).expanduser()
+def _expand_one(entry: str, config: DataConfig, split: str, rules: FileRules) -> list[Source]:
+    path = Path(entry).expanduser()
     # A folder with a set's name may hold all its splits, so only a file hides the name.
-    if not path.is_file() and (chosen := named.parse(word, split)):
+    if not path.is_file() and (chosen := named.parse(entry, split)):
         encoding = "raw" if chosen[0] == "enwik8" else None
         return [Source(named.fetch(*chosen, config.cache), "text", encoding)]
-    if word.startswith(hub_sets.PREFIX) and not path.exists():
+    if entry.startswith(hub_sets.PREFIX) and not path.exists():
         encoding = None if rules.reads_local_sets else config.encoding  # our own rows are UTF-8
-        downloaded = rules.fetch_hub_set(word, split, config.cache)
+        downloaded = rules.fetch_hub_set(entry, split, config.cache)
         return [Source(file, format_of(file.name), encoding) for file in downloaded]
     is_for_plain_files = config.doc_separator is not None or config.encoding is not None
     if rules.reads_local_sets and path.is_dir() and hub_sets.is_local_set(path, is_for_plain_files):
         console.say_once(
-            f"{word} is read as a data set. To read its files as they are, name those."
+            f"{entry} is read as a data set. To read its files as they are, name those."
         )
         return [Source(hub_sets.read_local(path, split, config.cache), "jsonl")]
     if not path.is_dir() and (pair := _pair(path)):
@@ -120,24 +122,24 @@ def _expand_one(word: str, config: DataConfig, split: str, rules: FileRules) -> 
             raise UserError(f"{path} has no .bin beside it. A Megatron data set needs both files.")
         return [Source(path, format_of(path.name), config.encoding)]
     if path.exists() and not path.is_dir():
-        raise UserError(f"{word} is not a regular file. Save its contents to one, and pass that.")
+        raise UserError(f"{entry} is not a regular file. Save its contents to one, and pass that.")
     sources = list(_find(path, config, rules))
     if sources:
-        _warn_of_held_out_splits(word, sources if split == "train" else [])
+        _warn_of_held_out_splits(entry, sources if split == "train" else [])
         return sources
     if path.is_dir():
-        raise UserError(f"The folder {word} holds no data files. Check the path.")
+        raise UserError(f"The folder {entry} holds no data files. Check the path.")
     for half, other in ((".bin", ".idx"), (".idx", ".bin")):
         if Path(f"{path}{half}").exists():
             raise UserError(f"{path}{half} has no {other} beside it. A Megatron set needs both.")
     nearby = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
     hint = did_you_mean(str(path), [*nearby[:5000], *named.NAMES])
     raise UserError(
-        f"No file, folder or named data set matches {word}.{hint or ' Check the path.'}"
+        f"No file, folder or named data set matches {entry}.{hint or ' Check the path.'}"
     )
 
 
-def _warn_of_held_out_splits(word: str, found: list[Source]) -> None:
+def _warn_of_held_out_splits(entry: str, found: list[Source]) -> None:
     """Where only some files of a folder are named so, it is likely a data set with its splits."""
     names = {*hub_sets.SPLIT_NAMES["valid"], *hub_sets.SPLIT_NAMES["test"]}
     root = os.path.commonpath([source.path.absolute().parent for source in found] or [Path("/")])
@@ -145,7 +147,7 @@ def _warn_of_held_out_splits(word: str, found: list[Source]) -> None:
     held_out = [source for source in found if names & {*re.split("[^a-z]+", inner[source])}]
     if 0 < len(held_out) < len(found):
         console.warn_once(
-            f"{word} holds what looks like test or validation data, and it is trained on: "
+            f"{entry} holds what looks like test or validation data, and it is trained on: "
             f"{_listed(held_out)}. To leave it out, name only the files for training."
         )
 

@@ -12,8 +12,8 @@ class SecondReader(Reader):
     reads_local_sets = False
     what_changed = "read data sets through `datasets`, and write tools as RWKV-7 G1 does"
 
-    def fetch_hub_set(self, word: str, split: str, cache: Path) -> list[Path]:
-        return hub_sets_version2.fetch(word, split, cache)
+    def fetch_hub_set(self, entry: str, split: str, cache: Path) -> list[Path]:
+        return hub_sets_version2.fetch(entry, split, cache)
 
-    def pinned(self, word: str, split: str, cache: Path) -> str:
-        return word
+    def pinned_to_commit(self, entry: str, split: str, cache: Path) -> str:
+        return entry

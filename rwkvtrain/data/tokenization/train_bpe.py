@@ -15,7 +15,7 @@ SAMPLE_CHARACTERS = 32 << 20
 DISTINCT_WORD_BYTES = 4 << 20
 _PIECE = 1 << 14
 _END = "<|endoftext|>"
-# Words keep their combining marks, which Indic scripts need, and have a bounded length.
+# Entries keep their combining marks, which Indic scripts need, and have a bounded length.
 _WORD = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{1,32}(?!\S)|\s"
 _ROUGH_WORD = re.compile(r"\w{1,32}|[^\w\s]{1,32}")
 

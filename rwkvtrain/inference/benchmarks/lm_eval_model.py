@@ -246,7 +246,7 @@ class LmEvalModel(TemplateLM):
 
 def _window(model: Model, settings: Settings) -> int:
     """The most tokens that a request is given; 0 is all."""
-    if "ctx_len" in settings.pinned:
+    if "ctx_len" in settings.explicit:
         return settings.ctx_len
     if family_of(model.spec).is_recurrent:
         return 0

@@ -31,7 +31,7 @@ def check_flags(config: ModelConfig, spec: ModelSpec) -> None:
     """`spec` is that of --load_model."""
     for name in ("n_layer", "n_embd", "vocab_size", "head_size"):
         asked, found = getattr(config, name), getattr(spec, name)
-        if name in config.pinned and found and asked != found:
+        if name in config.explicit and found and asked != found:
             raise UserError(
                 f"--{name} is {asked}, but {config.load_model} has {found}. "
                 "Leave the flag out: sizes are read from the file."

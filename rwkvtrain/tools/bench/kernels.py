@@ -16,6 +16,7 @@ CLASSIC = Op("classic", WKV4.inputs[:4], reference.wkv4)
 LOSS_VOCABULARY = 50304
 # Programs read --json, so its rows keep the names under which these ops were released.
 _RELEASED_NAMES = {
+    "token_shift": "mix",
     "ddlerp": "mix6",
     "k_update": "keys7",
     "value_residual": "values7",
@@ -63,7 +64,7 @@ def bytes_moved(op: Op, inputs: list[Tensor]) -> int:
     residual = inputs[-1].numel() * 4
     if op is DROPOUT:
         return 4 * residual
-    if op.output_type:  # the norm and mixes of the stream
+    if op.output_type:  # the norm and lerps of the stream
         return 4 * residual + 2 * op.size * inputs[-1].numel() * op.output_type.itemsize
     sequence, count = inputs[-1].nbytes, op.kinds.count(InputKind.ACTIVATION)
     if op.by_head:

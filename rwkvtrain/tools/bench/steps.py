@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rwkvtrain.base import console, hardware
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.engine.base import StepResult
-from rwkvtrain.engine.capture import start_graphs
+from rwkvtrain.engine.graph_setup import start_graphs
 from rwkvtrain.engine.optimizers import make_optimizer, parameter_groups
 from rwkvtrain.engine.prefetch import StepData
 from rwkvtrain.engine.rendezvous import World
@@ -21,7 +21,7 @@ from rwkvtrain.models.families import family_of, new_spec
 from rwkvtrain.models.linear import is_low_rank
 from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.models.stack import LanguageModel
-from rwkvtrain.planning.workload import matrices_of
+from rwkvtrain.planning.model_stats import matrices_of
 from rwkvtrain.tools.bench.timing import Work
 
 LR = 1e-5

@@ -22,10 +22,10 @@ from rwkvtrain.models.spec import RWKV4, ModelSpec
 from rwkvtrain.planning import cards
 from rwkvtrain.planning.costs import Costs
 from rwkvtrain.planning.forecast import DataSize, Forecast
-from rwkvtrain.planning.workload import Workload
+from rwkvtrain.planning.model_stats import ModelStats
 from rwkvtrain.training import inputs, resolve
 from rwkvtrain.training.checkpoint import Checkpoint
-from rwkvtrain.training.resolve import ModelMetadata, Sizes
+from rwkvtrain.training.resolve import ModelMetadata, SizesAndDevice
 
 # The .pth files that recipes name, by the start of their name: they have no config to ask.
 _PUBLISHED = {
@@ -90,7 +90,7 @@ class HypotheticalEnvironment:
 
     def load_data_and_model(
         self, settings: Settings, spec: ModelSpec, resume_from: Checkpoint | None
-    ) -> Sizes:
+    ) -> SizesAndDevice:
         is_new = not (resume_from or settings.load_model)
         if settings.data_tokens:
             vocab_size = _vocabulary_size(settings) if is_new else spec.vocab_size
@@ -109,7 +109,7 @@ class HypotheticalEnvironment:
             spec = new_spec(settings.model, vocab_size)
         model = self._skeleton(settings, spec, new_ids)
         console.say(f"Model: {opening.describe(model)}")
-        return Sizes(data, Workload.of(model), self._card)
+        return SizesAndDevice(data, ModelStats.of(model), self._card)
 
     def largest_batch(self, costs: Costs, limit: int) -> int:
         return costs.largest_batch(limit)
@@ -118,7 +118,7 @@ class HypotheticalEnvironment:
         for resume_from, sizes in _PUBLISHED.items():
             if name.startswith(resume_from):
                 return ModelMetadata(new_spec(sizes.model, sizes.vocab_size or 0))
-        if {"n_layer", "n_embd"} <= settings.pinned:
+        if {"n_layer", "n_embd"} <= settings.explicit:
             return ModelMetadata(new_spec(settings.model, _vocabulary_size(settings)))
         repository, filename = hub.split_id(name) or ("", "")
         if repository and not filename:

@@ -17,33 +17,37 @@ from rwkvtrain.engine.start import start_engine
 from rwkvtrain.ops import cpu_runtime
 from rwkvtrain.planning import out_of_memory
 from rwkvtrain.planning.forecast import Forecast, Timing, Trial
-from rwkvtrain.training import job
+from rwkvtrain.training import batch_setup, job
 from rwkvtrain.training.checkpoint import Checkpoint
 
 TIMED_SECONDS = 8.0
 _EXIT_SECONDS = 1.0
 
 
-def forecast(arguments: Arguments, start: Checkpoint | None) -> tuple[Forecast, Trial | None]:
+def forecast(arguments: Arguments, resume_from: Checkpoint | None) -> tuple[Forecast, Trial | None]:
     """There is no trial of a run that would get a CPU process killed for memory."""
     settings, world = arguments.settings, World.from_environment()
     with Rendezvous(world, settings.timeout) as rendezvous:
-        ready = job.prepare(arguments, start, rendezvous, training=False)
-        safe = ready.forecast.costs.fits or ready.device.type == "cuda"
+        prepared = job.prepare(arguments, resume_from, rendezvous, training=False)
+        safe = prepared.forecast.costs.fits or prepared.device.type == "cuda"
         if not all(rendezvous.all_gather("trial", safe)):
-            return ready.forecast, None
-    settings, objective = ready.settings, ready.objective
+            return prepared.forecast, None
+    settings, objective = prepared.settings, prepared.objective
     with (
         out_of_memory.memory_explained(settings),
-        start_engine(objective, settings, ready.ds_config, world, ready.device) as engine,
-        job.start_batches(ready, engine) as prefetcher,
-        cpu_runtime.tuned(ready.backend),
+        start_engine(objective, settings, prepared.ds_config, world, prepared.device) as engine,
     ):
-        return ready.forecast, _time_steps(ready, engine, prefetcher)
+        packer = batch_setup.check_packing(prepared, engine)
+        batch_setup.capture_graphs(prepared, engine, packer)
+        with (
+            batch_setup.make_prefetcher(prepared, packer) as prefetcher,
+            cpu_runtime.tuned(prepared.backend),
+        ):
+            return prepared.forecast, _time_steps(prepared, engine, prefetcher)
 
 
-def _time_steps(ready: job.Job, engine: Engine, prefetcher: Prefetcher) -> Trial:
-    schedule, times = ready.schedule, list[float]()
+def _time_steps(prepared: job.Job, engine: Engine, prefetcher: Prefetcher) -> Trial:
+    schedule, times = prepared.schedule, list[float]()
     # The run will find the kernels and tokens that were built just now.
     first = psutil.Process(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None)
     start = time.time() - first.create_time() - sum(files.BUILD_SECONDS)
@@ -63,20 +67,20 @@ def _time_steps(ready: job.Job, engine: Engine, prefetcher: Prefetcher) -> Trial
         over = engine.train_step(data, 0.0, vote_to_stop).votes
         times.append(time.perf_counter() - began)
     step, batch_seconds = sum(times[1:]) / len(times[1:]), []
-    if examples := ready.data.valid or ready.data.test:
-        indices = range(ready.settings.batch_size)
+    if examples := prepared.data.valid or prepared.data.test:
+        indices = range(prepared.settings.batch_size)
         chosen, packer = (
             [examples.example(index % len(examples)) for index in indices],
             prefetcher.sampler.packer,
         )
-        batch = ready.objective.collate(chosen, packer.shape_for(chosen) if packer else None)
+        batch = prepared.objective.collate(chosen, packer.shape_for(chosen) if packer else None)
         for _ in range(3):
             began = time.perf_counter()
             engine.eval_step(batch).tolist()
             batch_seconds.append(time.perf_counter() - began)
     start += max(0.0, times[0] - step) + _EXIT_SECONDS
     timing = Timing(step, min(batch_seconds, default=0.0), start)
-    return Trial(timing, len(times) - 1, _peak_bytes(ready.device))
+    return Trial(timing, len(times) - 1, _peak_bytes(prepared.device))
 
 
 def _peak_bytes(device: torch.device) -> int:

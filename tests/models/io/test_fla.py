@@ -107,7 +107,7 @@ def test_an_early_folder_loads_and_its_code_is_not_run(tmp_path):
         (folder / name).unlink()
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     configure(folder, auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
-    own = {"tokenizer_class": "RwkvTokenizer", "auto_map": {"AutoTokenizer": ["own.Words", None]}}
+    own = {"tokenizer_class": "RwkvTokenizer", "auto_map": {"AutoTokenizer": ["own.Entries", None]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(own))
     assert torch.equal(logits_of(folder), logits_of(source))
     assert read_model(str(folder)).tokenizer.kind == "world"

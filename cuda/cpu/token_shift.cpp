@@ -33,11 +33,11 @@ struct Tokens {
   bool starts_sequence, ends_sequence;
 };
 
-// Calls `work(mixes, tokens)`, with the number of mixes as a compile-time constant.
-template <int MIXES = 6, typename Work>
+// Calls `work(lerps, tokens)`, with the number of lerps as a compile-time constant.
+template <int LERPS = 6, typename Work>
 void for_each_slice(Shape shape, Work work) {
-  if constexpr (MIXES > 1)
-    if (shape.size < MIXES) return for_each_slice<MIXES - 1>(shape, work);
+  if constexpr (LERPS > 1)
+    if (shape.size < LERPS) return for_each_slice<LERPS - 1>(shape, work);
   const int per_row = ceil_div(shape.time, BACKWARD_SLICE);
   for_each_task(int64_t(shape.batch) * per_row, shape, [=](int64_t task) {
     const Sequence sequence = shape.sequence(task / per_row);
@@ -50,7 +50,7 @@ void for_each_slice(Shape shape, Work work) {
                            sequence.first + stop,
                            start == 0,
                            stop == sequence.length};
-    work(std::integral_constant<int, MIXES>{}, tokens);
+    work(std::integral_constant<int, LERPS>{}, tokens);
   });
 }
 
@@ -80,10 +80,10 @@ inline void add(float* to, int n, Vec x) { store(to, n, load(to, n) + x); }
 }  // namespace
 
 // `shift`, `delta` and `seed` may be null. `new_residual` is null if the last two both are.
-extern "C" void mix_forward(Shape shape, const float* shift, const float* params,
-                            const float* residual, const float* delta, const uint32_t* seed,
-                            int drop_below, float keep_scale, float* new_residual,
-                            float* const* mixes, float* last, Moments* moments) {
+extern "C" void token_shift_forward(Shape shape, const float* shift, const float* params,
+                                    const float* residual, const float* delta, const uint32_t* seed,
+                                    int drop_below, float keep_scale, float* new_residual,
+                                    float* const* lerps, float* last, Moments* moments) {
   const int channels = shape.channels;
   const DropoutMask mask = {seed ? *seed : 0, drop_below, keep_scale};
   // The token as the norm takes it, written to `buffer` if it differs from the stream's.
@@ -114,7 +114,7 @@ extern "C" void mix_forward(Shape shape, const float* shift, const float* params
         const Vec before = load(previous + c, n);
         for (int j = 0; j < count; ++j) {
           const Vec mu = load(params + (2 + j) * channels + c, n);
-          store(mixes[j] + t * channels + c, n, before + (normed - before) * mu);
+          store(lerps[j] + t * channels + c, n, before + (normed - before) * mu);
         }
         store(previous + c, n, normed);
       });
@@ -126,11 +126,12 @@ extern "C" void mix_forward(Shape shape, const float* shift, const float* params
 // `residual` is what forward normalised. `grad_params` gets one copy per task, which the caller
 // adds up. `shift`, `seed`, `grad_shift` and every incoming gradient may be null. In fp32, delta's
 // gradient is `grad_input` itself.
-extern "C" void mix_backward(Shape shape, const float* shift, const float* params,
-                             const float* residual, const Moments* moments, const uint32_t* seed,
-                             int drop_below, float keep_scale, const float* grad_residual,
-                             const float* const* grads, const float* grad_last, float* grad_shift,
-                             float* grad_params, float* grad_input, float* /* grad_delta */) {
+extern "C" void token_shift_backward(Shape shape, const float* shift, const float* params,
+                                     const float* residual, const Moments* moments,
+                                     const uint32_t* seed, int drop_below, float keep_scale,
+                                     const float* grad_residual, const float* const* grads,
+                                     const float* grad_last, float* grad_shift, float* grad_params,
+                                     float* grad_input, float* /* grad_delta */) {
   const int channels = shape.channels;
   const DropoutMask mask = {seed ? *seed : 0, drop_below, keep_scale};
   for_each_slice(shape, [=](auto count, const Tokens tokens) {
@@ -143,7 +144,7 @@ extern "C" void mix_backward(Shape shape, const float* shift, const float* param
     const auto mu = [=](int j, int c, int n) {
       return load(params + (2 + j) * channels + c, n);
     };
-    // What the mixes of token t pass to the norm of the token before.
+    // What the lerps of token t pass to the norm of the token before.
     const auto passed_back = [=](int64_t t, int c, int n) {
       Vec sum = {};
       for (int j = 0; j < count; ++j)

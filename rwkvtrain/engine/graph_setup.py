@@ -21,11 +21,11 @@ from rwkvtrain.models.spec import ModelSpec
 
 _NOISE_STD = 0.02  # in place of weights of zero, during the check
 _CHECK_SEED = 2
-_PROBE_SIZE = 4096  # numbers of each gradient that are compared, evenly spread
+_GRAD_SAMPLE_SIZE = 4096  # numbers of each gradient that are compared, evenly spread
 _TOLERANCE = 1e-2  # above the noise of atomic adds in 16 bits; far below another batch or mask
 
 # A few numbers of each parameter's gradient; and under None, the loss.
-GradProbes = dict[nn.Parameter | None, Tensor]
+GradSamples = dict[nn.Parameter | None, Tensor]
 
 
 def why_graphs_unsupported(
@@ -98,14 +98,14 @@ def _try_capture(
     others = [_static_batch(module, settings, device, 2, shape) for shape in checked]
     try:
         with _without_zero_weights(module), hardware.allocator_capped(device, left_free=0):
-            expected = [_eager_probes(module, other) for other in others]
+            expected = [_eager_samples(module, other) for other in others]
             graphs.release_memory()
             # torch.compile would build for each new shape, which a capture does not allow.
             each = graphs.capture(
                 module, static_batches, GraphPool(device), warm_up_all=settings.compile
             )
             captured = dict(zip(largest_first, each, strict=True))
-            found = [_replayed_probes(captured[other.packed_shape], other) for other in others]
+            found = [_replayed_samples(captured[other.packed_shape], other) for other in others]
             if not all(map(_agree, expected, found)):
                 return "a replay gave other gradients than an eager step. Please report it"
         graphs.release_memory()
@@ -121,7 +121,7 @@ def _try_capture(
 
 @contextmanager
 def _without_zero_weights(module: TrainModule) -> Iterator[None]:
-    """New models and LoRAs have zero matrices, behind which gradients would prove nothing."""
+    """Fill zero weights, such as LoRA's B, with noise. Gradients of zero would match trivially."""
     weights = module.forward_weights()
     are_nonzero = torch.stack([weight.any() for weight in weights]).tolist()
     zeros = [weight for weight, nonzero in zip(weights, are_nonzero, strict=True) if not nonzero]
@@ -147,27 +147,29 @@ def _static_batch(
         batch = module.objective.dummy_packed_batch(shape, seed)
     else:
         batch = module.objective.dummy_batch(settings.batch_size, settings.ctx_len, seed)
-    grad_output = torch.tensor(64 * seed / batch.input_ids.numel())  # in fp16's range
+    loss_multiplier = torch.tensor(64 * seed / batch.input_ids.numel())  # in fp16's range
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return module.with_dropout_seeds(batch._replace(grad_output=grad_output)).to(device)
+        return module.with_dropout_seeds(batch._replace(loss_multiplier=loss_multiplier)).to(device)
 
 
-def _eager_probes(module: TrainModule, batch: Batch) -> GradProbes:
-    probes: GradProbes = {}
+def _eager_samples(module: TrainModule, batch: Batch) -> GradSamples:
+    samples: GradSamples = {}
     with (
-        graphs.without_hooks(module, lambda owner, grad: probes.update({owner: _probe(grad)})),
+        graphs.without_hooks(
+            module, lambda owner, grad: samples.update({owner: _grad_sample(grad)})
+        ),
         _same_dropout(batch.input_ids.device),
     ):
         loss = module(batch).total
-        loss.backward(batch.grad_output)
-    return probes | {None: _probe(loss)}
+        loss.backward(batch.loss_multiplier)
+    return samples | {None: _grad_sample(loss)}
 
 
-def _replayed_probes(captured: CapturedBatch, batch: Batch) -> GradProbes:
+def _replayed_samples(captured: CapturedBatch, batch: Batch) -> GradSamples:
     with _same_dropout(batch.input_ids.device):
         loss, grads = captured.replay_without_hooks(batch)
-    return {owner: _probe(grad) for owner, grad in grads.items()} | {None: _probe(loss)}
+    return {owner: _grad_sample(grad) for owner, grad in grads.items()} | {None: _grad_sample(loss)}
 
 
 @contextmanager
@@ -178,13 +180,13 @@ def _same_dropout(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _probe(tensor: Tensor) -> Tensor:
-    stride = tensor.numel() // _PROBE_SIZE | 1  # odd, so as not to stay in one column
+def _grad_sample(tensor: Tensor) -> Tensor:
+    stride = tensor.numel() // _GRAD_SAMPLE_SIZE | 1  # odd, so as not to stay in one column
     return tensor.detach().flatten()[::stride].double().nan_to_num(0, 0, 0).cpu()
 
 
-def _agree(expected: GradProbes, found: GradProbes) -> bool:
+def _agree(expected: GradSamples, found: GradSamples) -> bool:
     return expected.keys() == found.keys() and all(
-        (found[owner] - probe).norm() <= _TOLERANCE * probe.norm()
-        for owner, probe in expected.items()
+        (found[owner] - sample).norm() <= _TOLERANCE * sample.norm()
+        for owner, sample in expected.items()
     )

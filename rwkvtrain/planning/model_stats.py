@@ -13,7 +13,7 @@ from rwkvtrain.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
-class Workload:
+class ModelStats:
     spec: ModelSpec
     parameters: int
     trainable_numel: int
@@ -39,7 +39,7 @@ class Workload:
     why_packing_unsupported: str | None
 
     @classmethod
-    def of(cls, model: Model) -> "Workload":
+    def of(cls, model: Model) -> "ModelStats":
         spec, sizes = model.spec, [parameter.numel() for parameter in model.parameters()]
         matrices = matrices_of(model)
         block = family_of(spec).cost

@@ -1,4 +1,4 @@
-// The residual addition, dropout, layer norm, token shift and SIZE mixes in one pass. The formulas
+// The residual addition, dropout, layer norm, token shift and SIZE lerps in one pass. The formulas
 // are in rwkvtrain/ops/reference.py.
 //
 // A block takes a slice of tokens. A thread takes four channels of each, and keeps their parameters
@@ -18,7 +18,7 @@ constexpr int FORWARD_BLOCKS = SIZE > 3 ? BLOCKS_AT_168_REGISTERS : 0;
 constexpr int BACKWARD_BLOCKS =
     SIZE == 1 || (SIZE > 3 && THREADS > 192) ? BLOCKS_AT_168_REGISTERS : 0;
 
-struct Mixes {
+struct Lerps {
   Element* at[6];
 };
 
@@ -78,11 +78,11 @@ __device__ inline void sum_over_block(float (&x)[N], float (&partials)[N][WARPS]
 
 // `shift`, `delta` and `seed` may be null. `new_residual` is null if the last two both are.
 extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
-    mix_forward(LaunchRange launch, const float* __restrict__ shift,
-                const float* __restrict__ params, const float* __restrict__ residual,
-                const Element* __restrict__ delta, const unsigned* __restrict__ seed,
-                unsigned drop_below, float keep_scale, float* __restrict__ new_residual,
-                Mixes mixes, float* __restrict__ last, float* __restrict__ norm_stats) {
+    token_shift_forward(LaunchRange launch, const float* __restrict__ shift,
+                        const float* __restrict__ params, const float* __restrict__ residual,
+                        const Element* __restrict__ delta, const unsigned* __restrict__ seed,
+                        unsigned drop_below, float keep_scale, float* __restrict__ new_residual,
+                        Lerps lerps, float* __restrict__ last, float* __restrict__ norm_stats) {
   constexpr int ROWS = FORWARD_SLICE + 1;
   __shared__ float partials[2][ROWS][WARPS];
   const TokenSlice slice(launch, FORWARD_SLICE);
@@ -140,11 +140,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
     if (slice.starts_sequence) load_optional(before, shift, slice.in_state(slab), left);
     EACH(row, ROWS) {
       if (row == 0 || row > slice.count) continue;
-      float normed[VECTOR], mix[VECTOR];
+      float normed[VECTOR], lerp[VECTOR];
       EACH(i, VECTOR) normed[i] = x[row][slab][i] * rstds[row] * p[WEIGHT][i] + p[BIAS][i];
       EACH(j, SIZE) {
-        EACH(i, VECTOR) mix[i] = before[i] + (normed[i] - before[i]) * p[MU + j][i];
-        store(mixes.at[j] + slice.at(row, slab), mix, left);
+        EACH(i, VECTOR) lerp[i] = before[i] + (normed[i] - before[i]) * p[MU + j][i];
+        store(lerps.at[j] + slice.at(row, slab), lerp, left);
       }
       EACH(i, VECTOR) before[i] = normed[i];
     }
@@ -169,13 +169,14 @@ struct Token {
 // `residual` is what forward normalised. `grad_params` gets one copy per block, which the caller
 // adds up. `shift`, `seed`, `grad_shift`, `grad_delta` and every incoming gradient may be null.
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
-    mix_backward(LaunchRange launch, const float* __restrict__ shift,
-                 const float* __restrict__ params, const float* __restrict__ residual,
-                 const float* __restrict__ norm_stats, const unsigned* __restrict__ seed,
-                 unsigned drop_below, float keep_scale, const float* __restrict__ grad_residual,
-                 Mixes grads, const float* __restrict__ grad_last, float* __restrict__ grad_shift,
-                 float* __restrict__ grad_params, float* __restrict__ grad_input,
-                 Element* __restrict__ grad_delta) {
+    token_shift_backward(LaunchRange launch, const float* __restrict__ shift,
+                         const float* __restrict__ params, const float* __restrict__ residual,
+                         const float* __restrict__ norm_stats, const unsigned* __restrict__ seed,
+                         unsigned drop_below, float keep_scale,
+                         const float* __restrict__ grad_residual, Lerps grads,
+                         const float* __restrict__ grad_last, float* __restrict__ grad_shift,
+                         float* __restrict__ grad_params, float* __restrict__ grad_input,
+                         Element* __restrict__ grad_delta) {
   // For each token and warp: the sum of x_hat's gradient, and of that times x_hat.
   __shared__ float grad_sums[BACKWARD_SLICE][WARPS], grad_dots[BACKWARD_SLICE][WARPS];
   const TokenSlice slice(launch, BACKWARD_SLICE);
@@ -214,10 +215,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
     }
 
     Token before;
-    Vector<Element, VECTOR> grad_mixes[SIZE];
+    Vector<Element, VECTOR> grad_lerps[SIZE];
     const auto fetch = [&](int row) {
       EACH(j, SIZE)
-        grad_mixes[j] =
+        grad_lerps[j] =
             read_vector<VECTOR>(grads.at[j] + slice.at(row, slab), grads.at[j] ? left : 0);
       before.fetch(residual, norm_stats, slice, max(row - 1, int(slice.starts_sequence)), slab);
     };
@@ -244,7 +245,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
       float own[VECTOR] = {}, whole[VECTOR] = {};
       EACH(j, SIZE) {
         float g[VECTOR];
-        from_vector(g, grad_mixes[j]);
+        from_vector(g, grad_lerps[j]);
         EACH(i, VECTOR) {
           grad_p[MU + j][i] += g[i] * shift_delta[i];
           own[i] += g[i] * p[MU + j][i];

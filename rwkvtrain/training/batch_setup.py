@@ -1,0 +1,50 @@
+"""The last of the set-up, which needs the running engine: packing, CUDA graphs and prefetching."""
+
+import dataclasses
+
+from rwkvtrain.base import console
+from rwkvtrain.data.packing import Packer
+from rwkvtrain.engine import packing
+from rwkvtrain.engine.base import Engine
+from rwkvtrain.engine.graph_setup import start_graphs
+from rwkvtrain.engine.prefetch import Prefetcher
+from rwkvtrain.training.job import Job
+
+
+def check_packing(job: Job, engine: Engine) -> Packer | None:
+    """The job's packer, if the model keeps packed examples apart on all ranks."""
+    layout, settings = job.layout, job.settings
+    if not (packer := layout.packer):
+        if layout.why_padded:
+            console.say(f"Packing: off; {layout.why_padded}")
+        return None
+    why_not = packing.why_check_fails(
+        job.model, settings, layout.max_length, job.device, engine.infer
+    )
+    if engine.all_reduce_sum(why_not is not None)[0]:
+        why_not = why_not or "another process could not pack"
+        packing.refuse_if_required(settings, why_not)
+        console.warn(
+            f"Packing: off; {why_not}. Padding takes more memory than was planned: to plan for it, "
+            "pass --packing off."
+        )
+        return None
+    shapes = ""
+    if packer.shapes:
+        shapes = f", in {console.count(len(packer.shapes), 'shape')}"
+        shapes += f"; about {packer.padding_fraction:.1%} of the positions are spare"
+    console.say(f"Packing: on; up to {packer.max_tokens:,} tokens in a batch{shapes}")
+    return packer
+
+
+def capture_graphs(job: Job, engine: Engine, packer: Packer | None) -> None:
+    if job.device.type != "cuda":
+        return
+    packed_shapes = packer.shapes if packer else ()
+    is_padded = job.layout.is_variable_length and not packer
+    outside_bytes = job.forecast.costs.bytes_outside_graphs()
+    console.say(start_graphs(engine, job.settings, packed_shapes, is_padded, outside_bytes))
+
+
+def make_prefetcher(job: Job, packer: Packer | None) -> Prefetcher:
+    return Prefetcher(dataclasses.replace(job.sampler, packer=packer), job.objective, job.device)

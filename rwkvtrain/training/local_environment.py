@@ -1,0 +1,190 @@
+"""Load a run's kernels, data and model on this machine, as `resolve` asks for them."""
+
+import dataclasses
+
+from rwkvtrain.base import console, hardware
+from rwkvtrain.config.sections import DENSE, NF4
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.data.examples import Examples
+from rwkvtrain.data.tokenization.tokenizers import Tokenizer
+from rwkvtrain.engine.rendezvous import Rendezvous
+from rwkvtrain.inference import model_loading
+from rwkvtrain.models import (
+    adapters,
+    building,
+    lora,
+    new_embeddings,
+    nf4,
+    quantization,
+    untrained_tokens,
+)
+from rwkvtrain.models.families import new_spec
+from rwkvtrain.models.interface import Model
+from rwkvtrain.models.io import opening
+from rwkvtrain.models.objective import Objective
+from rwkvtrain.models.preference import objective_for
+from rwkvtrain.models.spec import ModelSpec
+from rwkvtrain.planning import batching, cards
+from rwkvtrain.planning.costs import Costs
+from rwkvtrain.planning.forecast import DataSize
+from rwkvtrain.planning.model_stats import ModelStats
+from rwkvtrain.planning.out_of_memory import memory_explained
+from rwkvtrain.training import inputs, limits, resolve
+from rwkvtrain.training.checkpoint import Checkpoint
+from rwkvtrain.training.resolve import ModelMetadata, SizesAndDevice
+
+_MAX_TRAINED_EMBEDDINGS = 1024  # an adapter holds one range of ids, so also those in between
+
+
+class LocalEnvironment:
+    """It keeps the model and the data that it loads, for `job.prepare`."""
+
+    def __init__(self, rendezvous: Rendezvous, training: bool) -> None:
+        self._rendezvous, self._training = rendezvous, training
+        self.processes = rendezvous.world.size
+        self._objective: Objective | None = None
+
+    def capability(self, settings: Settings) -> hardware.Capability | None:
+        self.device = hardware.choose_device(settings.device)
+        return hardware.capability(self.device)
+
+    def model_metadata(
+        self, settings: Settings, resume_from: Checkpoint | None
+    ) -> ModelMetadata | None:
+        self.stored = inputs.read_stored(settings, resume_from)
+        return inputs.metadata_of(self.stored) if self.stored else None
+
+    def load_data_and_model(
+        self, settings: Settings, spec: ModelSpec, resume_from: Checkpoint | None
+    ) -> SizesAndDevice:
+        if settings.quant == NF4:
+            nf4.library()  # if it is missing, say so before any wait
+        if not self.stored:
+            trains_on_host = self._training and self.device.type == "cpu"
+            limits.check_new_model(spec, self.processes if trains_on_host else None)
+        self.backend = model_loading.start_kernels(settings, self.device, spec)
+        model_vocabulary = opening.vocabulary_of(self.stored) if self.stored else None
+        self.extended_tokenizer, self.data = inputs.load_data(
+            settings, model_vocabulary, resume_from
+        )
+        standalone = inputs.metadata_of(self.stored).standalone_adapter if self.stored else None
+        self.continues_adapter = bool(resolve.continued_adapter(settings, standalone))
+        with memory_explained(settings):
+            self.model = self._load_model(settings, bool(resume_from) or self.continues_adapter)
+        console.say(f"Model: {opening.describe(self.model)}; {self.tokenizer.kind} tokenizer")
+        for part in self.model.left_out():
+            console.warn(f"This run and its exports will lack {part}.")
+        for part in self.model.not_trained():
+            console.say(f"Not trained: {part}")
+        self._rendezvous.agree(self._inputs_by_name(settings, resume_from))
+        return SizesAndDevice(
+            DataSize.of(self.data, settings.seed),
+            ModelStats.of(self.model),
+            cards.detect(self.device),
+        )
+
+    def largest_batch(self, costs: Costs, limit: int) -> int:
+        objective = self.objective(costs.settings, costs.cluster.zero_stage)
+        own_largest = batching.largest_local_batch(objective, costs, self.device, limit)
+        return min(self._rendezvous.all_gather("batch", own_largest))
+
+    def objective(self, settings: Settings, zero_stage: int) -> Objective:
+        """The run's one objective, from settings that have the model's defaults."""
+        if not self._objective:
+            self.model.configure(settings.runtime)
+            self._fuse(settings, zero_stage)
+            self._objective = objective_for(self.model, settings.objective_config)
+        return self._objective
+
+    def _fuse(self, settings: Settings, zero_stage: int) -> None:
+        if not settings.with_overrides(kernel=self.backend.name).fuses_layers:
+            return
+        names = self.model.fuse(self.backend, self.device, hardware.DTYPES[settings.precision])
+        if zero_stage < 3 and lora.fuse(self.model.network):
+            names = [*names, "LoRA"]
+        if names:
+            console.say(f"Fused: {', '.join(names)}; checked against the model's own code")
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.extended_tokenizer.tokenizer
+
+    def first_weights(self, resume_from: Checkpoint | None) -> str | None:
+        if resume_from:
+            return resume_from.identity.first_weights
+        return self.stored.hash if self.stored else None
+
+    def _load_model(self, settings: Settings, has_its_adapter: bool) -> Model:
+        stored, new_tokens = self.stored, self.extended_tokenizer.old_ids_by_new_id
+        if not stored:
+            spec = new_spec(settings.model, self.tokenizer.vocab_size)
+            return building.from_scratch(spec, settings.model)
+
+        def variant_examples() -> Examples:
+            if new_tokens:  # the data has ids that the model lacks as yet
+                return opening.english_examples(model_loading.tokenizer_of(stored, settings))
+            return self.data.examples
+
+        dense = settings.with_overrides(quant=DENSE)  # peft needs the layers as they came
+        model = model_loading.open_stored(
+            stored, dense, self.device, variant_examples, keep_adapter=has_its_adapter
+        )
+        if new_tokens:
+            new_embeddings.add(model, new_tokens)
+        if not has_its_adapter and settings.adapter_config.wanted:
+            may_train = bool(settings.lora_rank) and not settings.lora_targets
+            trained_token_ids = [*new_tokens, *self._untrained_special_tokens(model, may_train)]
+            adapter = adapters.new_adapter(
+                settings.adapter_config, stored.lineage, trained_token_ids
+            )
+            adapters.attach(model, adapter, settings.seed)
+        elif model.adapter and self.continues_adapter and not model.adapter.new_ids:
+            self._untrained_special_tokens(model, may_train=False)
+        if settings.quant == NF4 and model.adapter:
+            quantization.quantize(model, self.device)
+            model.adapter = dataclasses.replace(model.adapter, quant=NF4)
+        return model
+
+    def _untrained_special_tokens(self, model: Model, may_train: bool) -> list[int]:
+        """Their embeddings have to train beside a LoRA, or the model could not end a turn."""
+        if not (chat := self.data.first_chat):
+            return []
+        untrained = untrained_tokens.find(model, self.tokenizer, chat[0].tolist())
+        if not (
+            untrained := [
+                token
+                for token in untrained
+                if token not in self.extended_tokenizer.old_ids_by_new_id
+            ]
+        ):
+            return []
+        names, all_ids = (
+            self.tokenizer.decode(untrained),
+            [*untrained, *self.extended_tokenizer.old_ids_by_new_id],
+        )
+        if may_train and max(all_ids) - min(all_ids) - len(all_ids) < _MAX_TRAINED_EMBEDDINGS:
+            console.say(
+                f"The base never learned {names}, so their embeddings train beside the LoRA, which "
+                "then exports only merged. With --lora_targets, they do not."
+            )
+            return untrained
+        console.warn(
+            f"The base never learned {names}, and this adapter cannot teach it to end its answers "
+            "so. Start from a model that was tuned for chat, or train in full."
+        )
+        return []
+
+    def _inputs_by_name(self, settings: Settings, resume_from: Checkpoint | None) -> dict[str, str]:
+        """What all processes must have in common."""
+        found = {
+            "the checkpoint to resume": f"step {resume_from.progress.step}"
+            if resume_from
+            else "none"
+        }
+        found["the tokenizer"] = self.tokenizer.fingerprint
+        found |= {f"the data of --{flag}": x for flag, x in self.data.fingerprints.items()}
+        found["the weights of --load_model"] = str(self.first_weights(resume_from))
+        found["the kind of model"] = self.model.spec.variant
+        # If only some ranks had `auto`, they would wait for the others in the batch search.
+        found["--batch_size"] = str(settings.batch_size)
+        return found
