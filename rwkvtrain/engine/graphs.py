@@ -100,7 +100,7 @@ class CapturedBatch:
         return Loss(total, self._static_loss.sums.clone())
 
     def replay_without_hooks(self, batch: Batch) -> tuple[Tensor, dict[nn.Parameter, Tensor]]:
-        """The loss, and the gradients of `batch.loss_multiplier` times it. No parameter gets them."""
+        """The loss, and the gradients of the multiplied loss. No parameter gets them."""
         self._static_batch.copy_(batch)
         self._static_grad_loss.fill_(batch.loss_multiplier)
         self._replay_forward()
