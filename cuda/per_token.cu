@@ -52,7 +52,7 @@ DEVICE float sum(const V& x) {
 
 #include "pointwise.h"
 
-// Tensors, in the order that rwkvtrain/ops/head_glue.py gives them.
+// Tensors, in the order that rwkvtrain/ops/multihead_glue.py gives them.
 struct Pointers {
   void* at[10];
 

@@ -1,4 +1,4 @@
-// WKV-5, 6 and 7 for heads of 64. The formulas are in rwkvtrain/ops/head_reference.py.
+// WKV-5, 6 and 7 for heads of 64. The formulas are in rwkvtrain/ops/multihead_reference.py.
 //
 // Forward and backward are four passes of one shape. Each walks through time with a head's
 // 64 x 64 matrix in registers: the state S, or its gradient G.
@@ -15,7 +15,7 @@
 // The warps are specialised. Producers load a chunk of steps ahead into shared memory, and store
 // the results of the chunk before. Consumers hold the matrix, and touch only shared memory.
 //
-// One build holds both directions of one `Passes` of rwkvtrain/ops/wkv_tiles.py, which defines:
+// One build holds both directions of one `TiledBuild` of rwkvtrain/ops/wkv_tiles.py, which defines:
 //   VERSION         5, 6 or 7
 //   BY_KEY          1 or 0
 //   SUMMED, OWNED   a consumer's tile: its entries along the side that is summed, and the other

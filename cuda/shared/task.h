@@ -1,5 +1,5 @@
 // The recurrences of RWKV-5, 6 and 7, written once for CUDA (heads.cu) and CPUs (cpu/heads). The
-// formulas are in rwkvtrain/ops/head_reference.py.
+// formulas are in rwkvtrain/ops/multihead_reference.py.
 //
 // A task is one head of SIZE channels over a slice of tokens. The including file supplies:
 //   V                 a value for each of the head's channels, with arithmetic. On CUDA it is one
@@ -8,7 +8,7 @@
 //   load, store, gather, exp_of, sigmoid, where_below
 #pragma once
 
-// Tensors, in the order that rwkvtrain/ops/head_glue.py gives them.
+// Tensors, in the order that rwkvtrain/ops/multihead_glue.py gives them.
 struct Pointers {
   void* at[10];
 

@@ -115,7 +115,7 @@ def copy_to(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> t
 
 @contextmanager
 def allocator_capped(device: torch.device, left_free: int) -> Iterator[None]:
-    """Running out of memory is then quiet: torch warns only when the driver refuses it."""
+    """Keep `left_free` bytes of the card free. Under the cap, an OOM prints no warning."""
     if device.type != "cuda":
         yield
         return

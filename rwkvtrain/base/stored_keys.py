@@ -8,7 +8,9 @@ _KEYS = {
     "data_version": "reading",
     "grouping_batch_size": "grouped_rows",
     "low_rank_dims": "ranks",
+    "new_id_range": "new_tokens",
     "read_warnings": "findings",
+    "tunes_state": "state",
 }
 _NAMES = {key: name for name, key in _KEYS.items()}
 

@@ -191,7 +191,7 @@ class Settings:
         on_resume=FIXED)
     grad_clip: float = flag("optimizer", 1.0, number(), "Largest gradient norm; 0 is off.",
         metavar="X", on_resume=REPORTED)
-    weight_decay: float = flag("optimizer", 0.0, number(), "For the large matrices only.",
+    weight_decay: float = flag("optimizer", 0.0, number(), "For the weight matrices only.",
         metavar="X", on_resume=REPORTED)
     beta1: float = flag("optimizer", 0.9, number(below=1), "AdamW's beta 1.", metavar="X",
         on_resume=REPORTED)

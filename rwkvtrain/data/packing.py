@@ -20,7 +20,7 @@ MAX_SHAPES = 12  # each costs a capture at the start, and the driver's memory fo
 _ENOUGH_PADDING = 0.03  # of the positions; no further shape is added below this
 # If the LM head needs less than this fraction of the tokens, it takes only those.
 _WORTH_SKIPPING = 0.95
-_SCORED_MARGIN = 1.02  # over the most that the sample has
+_SCORED_MARGIN = 1.02  # headroom over the most scored tokens in a sampled batch of that size
 _ALIGNMENT, _MAX_CANDIDATES = 8, 256  # tensor cores need sizes that divide by 8
 _SAMPLED_EXAMPLES, _SAMPLED_PASSES = 4096, 8
 
@@ -75,7 +75,7 @@ class LengthStats:
         )
 
     def steps(self, global_batch: int, grouped: bool) -> np.ndarray:
-        """Indices of the sampled examples, shaped (steps, global batch). Few are repeated."""
+        """Indices of the sampled examples, as (steps, global batch). They repeat to fill a step."""
         count = global_batch * max(1, len(self.tokens) // global_batch)
         indices = np.arange(count) % len(self.tokens)
         if grouped:

@@ -70,21 +70,21 @@ class Engine(ABC):
         self.objective = objective.train()
         self.calls_finished = 0  # stands still while this process waits for another
         # By each weight's name, its slice of the parameter that the optimizer steps.
-        self.views = {
+        self.parameter_views = {
             name: ParameterView(weight, 0, weight.shape)
             for name, weight in objective.model.trainable_parameters().items()
         }
-        self.shapes = {name: tuple(view.shape) for name, view in self.views.items()}
+        self.shapes = {name: tuple(view.shape) for name, view in self.parameter_views.items()}
 
     def _adopt(self, placed: Placed) -> Groups:
         self.train_module = placed.train_module
-        self.views |= self.train_module.views
+        self.parameter_views |= self.train_module.parameter_views
         return placed.groups
 
     @property
     def parameters(self) -> list[nn.Parameter]:
         """Those that the optimizer steps, in the model's order."""
-        return list(dict.fromkeys(view.parameter for view in self.views.values()))
+        return list(dict.fromkeys(view.parameter for view in self.parameter_views.values()))
 
     def train_step(
         self, data: StepData, lr: float, poll_votes: Callable[[], Mapping[str, bool]] = dict
@@ -122,17 +122,17 @@ class Engine(ABC):
         grad_accum = accelerator.gradient_accumulation_steps
         loss_weight = self.world.size / max(1, data.denominator)
         loss_scale = self.loss_scale()
-        loss_multiplier = loss_weight * loss_scale.scale if loss_scale else loss_weight
+        expected_grad_output = loss_weight * loss_scale.scale if loss_scale else loss_weight
         sums: list[Tensor] = []
         for batch in data.batches:  # packed examples may make more or fewer than --grad_accum
             accelerator.sync_gradients = is_last = len(sums) + 1 == len(data.batches)
             # ZeRO-2 and 3 keep no whole gradient, so they reduce each micro-batch regardless.
             with nullcontext() if is_last else accelerator.no_sync(self._wrapped):
                 self._timer.start()
-                loss = self._forward(batch._replace(loss_multiplier=loss_multiplier))
+                loss = self._forward(batch._replace(expected_grad_output=expected_grad_output))
                 self._backward(loss.total * (loss_weight * grad_accum))
             sums.append(loss.sums)
-        norm = self._update()
+        norm = self._finish_step()
         self.train_module.cast_weights()
         return torch.stack(sums).sum(0), norm
 
@@ -170,7 +170,7 @@ class Engine(ABC):
 
     def _register_timing_hooks(self) -> None:
         """Compute time is forward, backward and the optimizer, without the wait for other ranks."""
-        # Backward reaches the first two parameters last: the embedding, or a LoRA's first pair.
+        # Backward reaches these last: the embedding, or the first blocks' flat parameters.
         for parameter in self.parameters[:2]:
             parameter.register_hook(self._timer.stop)
         self.optimizer.inner.register_step_pre_hook(self._timer.start)
@@ -183,7 +183,7 @@ class Engine(ABC):
         self._accelerator.backward(loss)
 
     @abstractmethod
-    def _update(self) -> Tensor:
+    def _finish_step(self) -> Tensor:
         """Finish the step, and return the gradient's norm; it is not finite if it was skipped."""
 
     def _after_step(self, skipped: bool) -> None:  # noqa: B027
@@ -195,12 +195,12 @@ class Engine(ABC):
 
     def load_weights(self, weights: Iterable[Tensor]) -> None:
         """In the order of `views`, for forward and for `gather`."""
-        for name, weight in zip(self.views, weights, strict=True):
+        for name, weight in zip(self.parameter_views, weights, strict=True):
             self._load_weight(name, weight)
         self.train_module.cast_weights()
 
     def _load_weight(self, name: str, weight: Tensor) -> None:
-        view = self.views[name]
+        view = self.parameter_views[name]
         view.of(view.parameter).copy_(weight)
 
     @abstractmethod

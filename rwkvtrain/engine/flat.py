@@ -19,7 +19,7 @@ from rwkvtrain.engine.optimizers import Groups
 from rwkvtrain.models.interface import Model
 
 ALIGNMENT = 64  # of each weight, for the matrix products and the kernels' vector loads
-_IN_A_BLOCK = re.compile(r"(.*?)\.\d+\.")  # the group is the name of the stack of blocks
+_IN_A_BLOCK = re.compile(r"(.*?)\.\d+\.")  # captures the ModuleList's name, such as `blocks`
 _TOP_PRIORITY = 1 << 62  # of the nodes that are ready, autograd runs the highest number first
 
 
@@ -45,7 +45,8 @@ class FlatOptions:
     device: torch.device
     dtype: torch.dtype
     max_numel: int
-    first_bucket_numel: int = 0  # if set, the cap of the first, whose gradient is ready last
+    # If set, a smaller cap for the first flat parameter, whose gradient is ready last.
+    first_bucket_numel: int = 0
 
 
 class FlatParameter(nn.Module):
@@ -63,12 +64,12 @@ class FlatParameter(nn.Module):
         self.flat_param = nn.Parameter(
             torch.zeros(sum(sizes), device=options.device, dtype=options.dtype)
         )
-        self.views: dict[str, ParameterView] = {}
+        self.parameter_views: dict[str, ParameterView] = {}
         self._owners: list[tuple[nn.Module, str]] = []  # each weight's layer and attribute
         self._compute_dtype, start = compute_dtype, 0
         for name, weight, size in zip(names, weights, sizes, strict=True):
-            self.views[name] = ParameterView(self.flat_param, start, weight.shape)
-            self.views[name].of(self.flat_param).copy_(weight.detach())
+            self.parameter_views[name] = ParameterView(self.flat_param, start, weight.shape)
+            self.parameter_views[name].of(self.flat_param).copy_(weight.detach())
             path, _, attribute = name.rpartition(".")
             self._owners.append((layer := network.get_submodule(path), attribute))
             layer._parameters[attribute] = None  # unlike `del`, this keeps the parameters' order
@@ -81,7 +82,9 @@ class FlatParameter(nn.Module):
         """The first call must follow the engine's start, since ZeRO moves a parameter's data."""
         if self._compute_copy is None:
             self._compute_copy = self.flat_param.detach().to(self._compute_dtype)
-            self.compute_views = [view.of(self._compute_copy) for view in self.views.values()]
+            self.compute_views = [
+                view.of(self._compute_copy) for view in self.parameter_views.values()
+            ]
         elif self._compute_dtype != self.flat_param.dtype:  # otherwise it is the same memory
             self._compute_copy.copy_(self.flat_param.detach())
 
@@ -103,7 +106,9 @@ class FlatParameter(nn.Module):
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def unflatten(self) -> None:
-        for (layer, attribute), view in zip(self._owners, self.views.values(), strict=True):
+        for (layer, attribute), view in zip(
+            self._owners, self.parameter_views.values(), strict=True
+        ):
             vars(layer).pop(attribute, None)
             layer._parameters[attribute] = nn.Parameter(view.of(self.flat_param))
 

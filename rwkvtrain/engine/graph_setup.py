@@ -13,7 +13,7 @@ from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.engine import graphs
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.graph_pool import GraphPool
-from rwkvtrain.engine.graphs import CapturedBatch
+from rwkvtrain.engine.graphs import CapturedGraphs
 from rwkvtrain.engine.train_module import TrainModule
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.families import family_of
@@ -94,18 +94,20 @@ def _try_capture(
     engine.set_training(True)
     largest_first: list[PackedShape | None] = [*reversed(packed_shapes)] or [None]
     static_batches = [_static_batch(module, settings, device, 1, shape) for shape in largest_first]
-    checked = dict.fromkeys([largest_first[0], largest_first[-1]])
-    others = [_static_batch(module, settings, device, 2, shape) for shape in checked]
+    check_shapes = dict.fromkeys([largest_first[0], largest_first[-1]])
+    check_batches = [_static_batch(module, settings, device, 2, shape) for shape in check_shapes]
     try:
         with _without_zero_weights(module), hardware.allocator_capped(device, left_free=0):
-            expected = [_eager_samples(module, other) for other in others]
+            expected = [_eager_samples(module, batch) for batch in check_batches]
             graphs.release_memory()
             # torch.compile would build for each new shape, which a capture does not allow.
-            each = graphs.capture(
+            captured_graphs = graphs.capture(
                 module, static_batches, GraphPool(device), warm_up_all=settings.compile
             )
-            captured = dict(zip(largest_first, each, strict=True))
-            found = [_replayed_samples(captured[other.packed_shape], other) for other in others]
+            captured = dict(zip(largest_first, captured_graphs, strict=True))
+            found = [
+                _replayed_samples(captured[batch.packed_shape], batch) for batch in check_batches
+            ]
             if not all(map(_agree, expected, found)):
                 return "a replay gave other gradients than an eager step. Please report it"
         graphs.release_memory()
@@ -147,10 +149,12 @@ def _static_batch(
         batch = module.objective.dummy_packed_batch(shape, seed)
     else:
         batch = module.objective.dummy_batch(settings.batch_size, settings.ctx_len, seed)
-    loss_multiplier = torch.tensor(64 * seed / batch.input_ids.numel())  # in fp16's range
+    expected_grad_output = torch.tensor(64 * seed / batch.input_ids.numel())  # in fp16's range
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return module.with_dropout_seeds(batch._replace(loss_multiplier=loss_multiplier)).to(device)
+        return module.with_dropout_seeds(
+            batch._replace(expected_grad_output=expected_grad_output)
+        ).to(device)
 
 
 def _eager_samples(module: TrainModule, batch: Batch) -> GradSamples:
@@ -162,11 +166,11 @@ def _eager_samples(module: TrainModule, batch: Batch) -> GradSamples:
         _same_dropout(batch.input_ids.device),
     ):
         loss = module(batch).total
-        loss.backward(batch.loss_multiplier)
+        loss.backward(batch.expected_grad_output)
     return samples | {None: _grad_sample(loss)}
 
 
-def _replayed_samples(captured: CapturedBatch, batch: Batch) -> GradSamples:
+def _replayed_samples(captured: CapturedGraphs, batch: Batch) -> GradSamples:
     with _same_dropout(batch.input_ids.device):
         loss, grads = captured.replay_without_hooks(batch)
     return {owner: _grad_sample(grad) for owner, grad in grads.items()} | {None: _grad_sample(loss)}

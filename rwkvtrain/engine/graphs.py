@@ -28,7 +28,7 @@ class _BackwardGraph:
 
 def capture(
     module: nn.Module, static_batches: Sequence[Batch], pool: GraphPool, warm_up_all: bool = False
-) -> list["CapturedBatch"]:
+) -> list["CapturedGraphs"]:
     """Capture each batch's graphs. Pass the largest first, and every field on the device.
 
     The others reuse its memory and its gradients' buffers, so only one may be under way at a time.
@@ -39,15 +39,17 @@ def capture(
         # The warm-up: on first use, kernels are compiled and cuBLAS allocates its workspace.
         for static_batch in static_batches if warm_up_all else static_batches[:1]:
             with without_hooks(module), syncs_forbidden():
-                module(static_batch).total.backward(torch.as_tensor(static_batch.loss_multiplier))
+                module(static_batch).total.backward(
+                    torch.as_tensor(static_batch.expected_grad_output)
+                )
         release_memory()
         return [
-            CapturedBatch(module, static_batch, pool, grad_buffers)
+            CapturedGraphs(module, static_batch, pool, grad_buffers)
             for static_batch in static_batches
         ]
 
 
-class CapturedBatch:
+class CapturedGraphs:
     def __init__(
         self,
         module: nn.Module,
@@ -56,7 +58,7 @@ class CapturedBatch:
         grad_buffers: dict[nn.Parameter, Tensor],
     ) -> None:
         self._static_batch = static_batch
-        self._static_grad_loss = torch.as_tensor(static_batch.loss_multiplier).clone()
+        self._static_grad_loss = torch.as_tensor(static_batch.expected_grad_output).clone()
         self._backward_graphs: list[_BackwardGraph] = []
         self._grad_buffers = grad_buffers
         self._capture(module, pool)
@@ -102,7 +104,7 @@ class CapturedBatch:
     def replay_without_hooks(self, batch: Batch) -> tuple[Tensor, dict[nn.Parameter, Tensor]]:
         """The loss, and the gradients of the multiplied loss. No parameter gets them."""
         self._static_batch.copy_(batch)
-        self._static_grad_loss.fill_(batch.loss_multiplier)
+        self._static_grad_loss.fill_(batch.expected_grad_output)
         self._replay_forward()
         grads: dict[nn.Parameter, Tensor] = {}
         for graph in self._backward_graphs:
@@ -166,7 +168,7 @@ def without_hooks(
 
 
 def release_memory() -> None:
-    """Graphs allocate from a pool of their own, which cannot draw on what torch has cached."""
+    """Collect garbage and empty torch's cache, which the graphs' own pool cannot draw on."""
     # A backward that failed on this thread leaves its tasks queued, with their tensors. Any later
     # backward drains that queue.
     with torch.enable_grad():

@@ -18,7 +18,7 @@ _ADAMW_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer(ABC):
-    """A subclass builds `inner` and names its state; unscaling, clipping and skipping are given."""
+    """A subclass builds `inner` and names its state. The engine supplies the clipping factor."""
 
     inner: torch.optim.Optimizer  # its groups have an `lr_scale`
 
@@ -132,8 +132,8 @@ def parameter_groups(model: Model, settings: Settings) -> Groups:
     groups: dict[tuple[float, float, bool], dict[str, nn.Parameter]] = {}
     for name, parameter in model.trainable_parameters().items():
         kind = name.rpartition(".")[2]
-        is_large_matrix = kind == "weight" and parameter.ndim == 2
-        decay = settings.weight_decay if is_large_matrix else 0.0
+        is_2d_weight = kind == "weight" and parameter.ndim == 2
+        decay = settings.weight_decay if is_2d_weight else 0.0
         groups.setdefault((scales.get(kind, 1.0), decay, name in for_muon), {})[name] = parameter
     return [
         {

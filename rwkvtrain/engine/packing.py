@@ -48,7 +48,7 @@ def why_check_fails(
             else Batch.collate(examples)
         )
         tokens, packing = (batch := batch.to(device)).input_ids, batch.packing
-        if model.has_linear_head:
+        if model.has_linear_lm_head:
             return infer(lambda: model.hidden(tokens, packing=packing)[0])[0].cpu().float()
         return infer(lambda: model.logits(tokens, packing=packing))[0].cpu().float()
 

@@ -64,7 +64,7 @@ class PlainEngine(Engine):
         return super().device_step(data)
 
     def _matrix_shard(self, name: str) -> MatrixShard:
-        view = self.views[name]
+        view = self.parameter_views[name]
         return MatrixShard(view.shape, view.parameter, view.start, slice(0, view.shape.numel()))
 
     def _create_optimizer_state(self, updates: int) -> None:
@@ -74,7 +74,7 @@ class PlainEngine(Engine):
     def _backward(self, loss: Tensor) -> None:
         self._accelerator.backward(loss * self._scale.scale if self._scale else loss)
 
-    def _update(self) -> Tensor:
+    def _finish_step(self) -> Tensor:
         self._timer.start()
         scale = self._scale.scale if self._scale else 1.0
         gradients = [p.grad for p in self.parameters if p.grad is not None]
@@ -96,12 +96,12 @@ class PlainEngine(Engine):
             self._scale = LossScale(now.scale, now.good_steps + 1)
 
     def gather(self, name: str, moment: str | None = None) -> Tensor:
-        view, state = self.views[name], self.optimizer.inner.state
+        view, state = self.parameter_views[name], self.optimizer.inner.state
         return view.of(state[view.parameter][moment] if moment else view.parameter)
 
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
         self._create_optimizer_state(updates)
-        for name in self.views:
+        for name in self.parameter_views:
             for moment in self.optimizer.state_names(name):
                 self.gather(name, moment).copy_(read(name, moment))
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.engine.flat import FlatParameter
-from rwkvtrain.engine.graphs import CapturedBatch
+from rwkvtrain.engine.graphs import CapturedGraphs
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import Objective
 
@@ -23,9 +23,11 @@ class TrainModule(nn.Module):
         super().__init__()
         self.objective, self.flats = objective, nn.ModuleList(flats)
         self._flats, self._autocast_dtype = flats, autocast_dtype
-        self.views = {name: view for flat in flats for name, view in flat.views.items()}
+        self.parameter_views = {
+            name: view for flat in flats for name, view in flat.parameter_views.items()
+        }
         # CUDA graphs by packed shape. The key None is for padded batches.
-        self.captured: dict[PackedShape | None, CapturedBatch] = {}
+        self.captured: dict[PackedShape | None, CapturedGraphs] = {}
 
     def forward(self, batch: Batch | Callable[[], Any]) -> Any:
         """A batch's `Loss`; or the result of a function that runs the model by itself."""

@@ -71,7 +71,7 @@ class ZeroEngine(Engine):
     ) -> None:
         super().__init__(accelerator, world, objective)
         # DeepSpeed rounds the parameters to 16 bits first, and copies its masters from those.
-        unrounded = {name: view.parameter.data for name, view in self.views.items()}
+        unrounded = {name: view.parameter.data for name, view in self.parameter_views.items()}
         config = accelerator.state.deepspeed_plugin.deepspeed_config
         self.zero_stage = config["zero_optimization"]["stage"]
         groups = self._adopt(self._place_weights(config, settings))
@@ -121,7 +121,7 @@ class ZeroEngine(Engine):
 
     def _matrix_shard(self, name: str) -> MatrixShard:
         """Under stages 1 and 2, where each process has one shard of each group."""
-        view, own = self.views[name], _own_fragment(self.views[name], None)
+        view, own = self.parameter_views[name], _own_fragment(self.parameter_views[name], None)
         groups = self.optimizer.inner.param_groups
         (shard,) = next(group["params"] for group in groups if name in group["matrices"])
         is_split = self.all_reduce_sum(own is not None)[0] > 1
@@ -147,14 +147,14 @@ class ZeroEngine(Engine):
             batch = batch.pad(int(longest))
         return super()._forward(batch)
 
-    def _update(self) -> Tensor:
+    def _finish_step(self) -> Tensor:
         # Accelerate's backward has already made DeepSpeed take the step.
         if getattr(self._zero, "overflow", False):
             return torch.tensor(math.inf)
         return torch.as_tensor(self._deepspeed.get_global_grad_norm())
 
     def gather(self, name: str, moment: str | None = None) -> Tensor:
-        view = self.views[name]
+        view = self.parameter_views[name]
         if self.zero_stage == 3 and moment:
             return fragments.safe_get_full_optimizer_state(view.parameter, moment).detach()
         if self.zero_stage == 3:
@@ -173,7 +173,7 @@ class ZeroEngine(Engine):
 
     def _load_weight(self, name: str, weight: Tensor) -> None:
         if self.zero_stage == 3:
-            parameter = self.views[name].parameter
+            parameter = self.parameter_views[name].parameter
             with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
                 parameter.data.copy_(weight)
         else:
@@ -182,7 +182,7 @@ class ZeroEngine(Engine):
 
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
         self._create_optimizer_state(updates)
-        for name in self.views:
+        for name in self.parameter_views:
             for moment in self.optimizer.state_names(name):
                 self._scatter(name, moment, read(name, moment))
 
@@ -222,9 +222,9 @@ class ZeroEngine(Engine):
             self._zero._lazy_init_hp_params_optimizer_state()
 
     def _scatter(self, name: str, moment: str | None, value: Tensor) -> None:
-        parameter: Any = self.views[name].parameter
+        parameter: Any = self.parameter_views[name].parameter
         if self.zero_stage != 3:
-            if own := _own_fragment(self.views[name], moment):
+            if own := _own_fragment(self.parameter_views[name], moment):
                 own.values.copy_(value.flatten()[own.elements])
             return
         # The stage 3 setter for whole tensors fails when their size does not divide evenly.

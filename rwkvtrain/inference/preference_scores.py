@@ -24,7 +24,8 @@ from rwkvtrain.models import new_embeddings, quantization
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.weights import StoredModel
-from rwkvtrain.models.preference import Dpo, objective_for
+from rwkvtrain.models.objectives import make_objective
+from rwkvtrain.models.preference import Dpo
 from rwkvtrain.planning import batching
 
 _OWN_SETTINGS = ("preference_beta", "simpo_margin", "nll_weight")
@@ -115,7 +116,7 @@ def measure(
     model: Model, text: EvalText, settings: Settings, size: int, rendezvous: Rendezvous
 ) -> dict[str, Any]:
     objective, device = (
-        objective_for(model, settings.objective_config),
+        make_objective(model, settings.objective_config),
         next(model.parameters()).device,
     )
     packer = perplexity.packer_for(model, text.examples, settings, size)

@@ -16,34 +16,34 @@ from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import keys
 from rwkvtrain.models.layers import MultiHeadTimeMix
 from rwkvtrain.models.linear import is_transposed
-from rwkvtrain.models.spec import Adapter, Base, ModelSpec
+from rwkvtrain.models.spec import AdapterSpec, Base, ModelSpec
 
 
 def new_adapter(
     config: AdapterConfig, lineage: Sequence[Base], new_ids: Collection[int] = ()
-) -> Adapter:
+) -> AdapterSpec:
     """`lineage` is the model that it will lie on, and any under that."""
     (base, base_hash), *deeper_bases = lineage
-    return Adapter(
+    return AdapterSpec(
         base=base,
         base_hash=base_hash,
         rank=config.lora_rank,
         alpha=config.alpha,
         targets=config.lora_targets,
-        state=config.tune_state,
-        new_tokens=(min(new_ids), max(new_ids) + 1 - min(new_ids)) if new_ids else (),
+        tunes_state=config.tune_state,
+        new_id_range=(min(new_ids), max(new_ids) + 1 - min(new_ids)) if new_ids else (),
         deeper_bases=deeper_bases,
     )
 
 
 def check_state_is_tunable(spec: ModelSpec) -> None:
-    if not family_of(spec).has_heads:
+    if not family_of(spec).is_multihead:
         raise UserError(
             f"--tune_state is for RWKV-5, 6 and 7, not {spec.model_type}. Try --lora_rank."
         )
 
 
-def attach(model: Model, adapter: Adapter, seed: int = 0, stored: Collection[str] = ()) -> None:
+def attach(model: Model, adapter: AdapterSpec, seed: int = 0, stored: Collection[str] = ()) -> None:
     """Freeze the model, and add weights that change nothing yet.
 
     If the adapter's weights are `stored` already, their names decide which layers get a LoRA.
@@ -56,7 +56,7 @@ def attach(model: Model, adapter: Adapter, seed: int = 0, stored: Collection[str
         with torch.random.fork_rng(devices=()):
             torch.default_generator.manual_seed(seed)
             inject_adapter_in_model(lora_config(model, adapter, stored), model.network)
-    if adapter.state:
+    if adapter.tunes_state:
         check_state_is_tunable(model.spec)
         model.spec = dataclasses.replace(model.spec, tuned_state=True)
         for mixer in model.modules():
@@ -91,7 +91,7 @@ def merge(model: Model) -> None:
     model.adapter = None
 
 
-def lora_config(model: Model, adapter: Adapter, stored: Collection[str] = ()) -> Any:
+def lora_config(model: Model, adapter: AdapterSpec, stored: Collection[str] = ()) -> Any:
     from peft import LoraConfig
 
     layers = model.linear_layers()
@@ -111,7 +111,7 @@ def lora_config(model: Model, adapter: Adapter, stored: Collection[str] = ()) ->
     )
 
 
-def _new_targets(model: Model, adapter: Adapter, layers: Collection[str]) -> list[str]:
+def _new_targets(model: Model, adapter: AdapterSpec, layers: Collection[str]) -> list[str]:
     named = [x for x in layers if any(f".{x}".endswith(f".{target}") for target in adapter.targets)]
     refused = {name: why for name in named or layers if (why := model.why_no_lora(name))}
     targets = [name for name in named or layers if name not in refused]

@@ -26,13 +26,13 @@ class Batch(NamedTuple):
     input_ids: Tensor
     labels: Tensor  # the token that follows each input, or IGNORE where none is scored
     # The scalar that backward will start from: loss scale × ranks ÷ denominator. See `loss.py`.
-    loss_multiplier: GradOutput = 1.0
+    expected_grad_output: GradOutput = 1.0
     dropout_seeds: Tensor | None = None  # without them, forward draws its own
     # Only in a packed batch, shaped (1, tokens). See `Packing` for the first three.
     cu_seqlens: Tensor | None = None
     position_ids: Tensor | None = None
     max_seqlen: int = 0
-    scored_indices: Tensor | None = None  # if the head may skip all other tokens
+    lm_head_indices: Tensor | None = None  # if the head may skip all other tokens
     # Only for preference pairs; see `preference.py`.
     reference_logps: Tensor | None = None
     pairs_per_chosen_token: Tensor | None = None  # over the whole step
@@ -72,7 +72,7 @@ class Batch(NamedTuple):
             cu_seqlens=torch.from_numpy(cu_seqlens),
             position_ids=torch.from_numpy(position_ids[None]),
             max_seqlen=shape.max_seqlen,
-            scored_indices=torch.from_numpy(scored_first) if shape.skips_tokens else None,
+            lm_head_indices=torch.from_numpy(scored_first) if shape.skips_tokens else None,
         )
 
     @classmethod
@@ -96,7 +96,7 @@ class Batch(NamedTuple):
     def packed_shape(self) -> PackedShape | None:
         if not self.packing:
             return None
-        scored = self.length if self.scored_indices is None else len(self.scored_indices)
+        scored = self.length if self.lm_head_indices is None else len(self.lm_head_indices)
         return PackedShape(self.length, scored, self.packing.sequences, self.max_seqlen)
 
     def sequence_ids(self) -> Tensor:
@@ -109,10 +109,10 @@ class Batch(NamedTuple):
     def select_scored(self, per_token: Tensor) -> Tensor:
         """Of a tensor shaped (batch, time, ...), the tokens that the LM head takes, flattened."""
         tokens = per_token.flatten(0, 1)
-        if self.scored_indices is None:
+        if self.lm_head_indices is None:
             return tokens
         # A gather by `F.embedding`, whose backward is deterministic and needs no host sync.
-        gathered = F.embedding(self.scored_indices, tokens.reshape(len(tokens), -1))
+        gathered = F.embedding(self.lm_head_indices, tokens.reshape(len(tokens), -1))
         return gathered.view(-1, *tokens.shape[1:])
 
     def tensors(self) -> dict[str, Tensor]:

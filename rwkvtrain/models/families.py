@@ -41,7 +41,7 @@ def new_spec(config: ModelConfig, tokenizer_size: int) -> ModelSpec:
         n_ffn=family.ffn_width(width),
         ffn_pre=(config.model_type or "").endswith("ffnPre"),
         binary_embedding=spiking and config.spike_embedding != "real",
-        head_size=new_head_size(config) if family.has_heads else 0,
+        head_size=new_head_size(config) if family.is_multihead else 0,
         low_rank_dims=family.low_rank_dims(width),
         positions=0 if family.is_recurrent else config.ctx_len,
     )

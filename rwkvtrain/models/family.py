@@ -62,7 +62,7 @@ class Family:
         return self.time_mix is not None
 
     @property
-    def has_heads(self) -> bool:
+    def is_multihead(self) -> bool:
         return self.head_size_key is not None
 
     def ops_in_use(self, spec: ModelSpec) -> OpsInUse:

@@ -18,7 +18,7 @@ _TOKENS = ((3, 4, 5), (3, 4, 6))
 class Trial:
     """The defaults are for a model on the meta device, which cannot be tried."""
 
-    has_linear_head: bool = True  # whether the logits are exactly `head(hidden)`
+    has_linear_lm_head: bool = True  # whether the logits are exactly `head(hidden)`
     is_causal: bool = True
     # By name: the modules that a text never calls, and those that give anything but a plain result.
     idle: frozenset[str] = frozenset()
@@ -47,12 +47,12 @@ def run(inner: Any) -> Trial:
                 stack.enter_context(module.register_forward_hook(note))
             logits = inner(input_ids=tokens, use_cache=False).logits
         keeps_logits = len(at_head) == 3 and torch.equal(at_head[2].to(logits), logits)
-        has_linear_head = keeps_logits and _gives_hidden(inner, tokens, at_head[0])
+        has_linear_lm_head = keeps_logits and _gives_hidden(inner, tokens, at_head[0])
     first, second = (at_head[1] if at_head else logits).float()
     # Rounding may differ between two rows of a batch, but far less than another token's effect.
     leak, effect = (first - second)[:-1].norm(), (first - second)[-1].norm()
     return Trial(
-        has_linear_head=has_linear_head,
+        has_linear_lm_head=has_linear_lm_head,
         is_causal=not leak > _leak_tolerance(logits.dtype) * effect,
         idle=frozenset(name for module, name in names.items() if module not in outputs),
         giving_more=frozenset(names[module] for module, is_one in outputs.items() if not is_one),

@@ -74,8 +74,8 @@ class HuggingFaceModel(Model):
         self._trial = (
             hf_trial.Trial() if inner.device.type == "meta" else hf_trial.run(inner.eval())
         )
-        self.has_linear_head = self._trial.has_linear_head
-        if not self.has_linear_head:
+        self.has_linear_lm_head = self._trial.has_linear_lm_head
+        if not self.has_linear_lm_head:
             console.say_once(
                 "This model alters its logits, so the loss holds a whole batch of them"
             )

@@ -15,12 +15,12 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.sections import DATA_VERSION, RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.layers import ForwardContext
-from rwkvtrain.models.linear import is_linear, is_low_rank
+from rwkvtrain.models.linear import is_linear, is_rwkv_low_rank
 from rwkvtrain.models.lora import SeededDropout
 from rwkvtrain.models.nf4 import Nf4Linear
-from rwkvtrain.models.spec import Adapter, ModelSpec
+from rwkvtrain.models.spec import AdapterSpec, ModelSpec
 from rwkvtrain.ops import choice
-from rwkvtrain.ops.backend import Backend, Packing
+from rwkvtrain.ops.backend import Backend, Packing, ReferenceBackend
 from rwkvtrain.ops.catalogue import OpsInUse
 
 
@@ -39,7 +39,7 @@ class Model(nn.Module, ABC):
 
     head: nn.Linear
     # Whether the logits are exactly `head(hidden)`, so that the loss may be fused with the head.
-    has_linear_head = True
+    has_linear_lm_head = True
     attention_heads, has_fused_attention = 0, True
     end_tokens: frozenset[int] = frozenset()  # those at which its authors stop generating
     ops_in_use = OpsInUse()
@@ -51,10 +51,10 @@ class Model(nn.Module, ABC):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.kernel, self.t_max = "auto", 1024
+        self.kernel, self.t_max = "auto", 1024  # `kernel` names a backend, as --kernel does
         self.dropout, self.grad_cp, self.segment_len = 0.0, False, 0
         self._lora_dropouts: list[SeededDropout] = []
-        self.adapter: Adapter | None = None
+        self.adapter: AdapterSpec | None = None
         self.backend: Backend | None = None  # if set, it overrules `kernel`
         self.find_tokenizer: Callable[[], Tokenizer] | None = None
 
@@ -82,7 +82,7 @@ class Model(nn.Module, ABC):
         return [min(length, longest) for length in (7, 13, 5)]
 
     def library_patches(self) -> AbstractContextManager[None]:
-        """Each forward applies them itself. Enter this around a backward that recomputes one."""
+        """Patches to transformers. Forward applies them; enter this if backward recomputes one."""
         return nullcontext()
 
     def compile_blocks(self) -> None:
@@ -147,7 +147,7 @@ class Model(nn.Module, ABC):
         seeds = seeds.to(device, non_blocking=True)
         for index, dropout in enumerate(self._lora_dropouts, self.spec.n_layer):
             # torch.compile cannot trace a kernel's launch. The reference draws the same mask.
-            dropout.reseed(Backend() if self.is_compiled else backend, seeds[index])
+            dropout.reseed(ReferenceBackend() if self.is_compiled else backend, seeds[index])
         return seeds
 
     def cast(self, device: torch.device, dtype: torch.dtype) -> Self:
@@ -213,7 +213,7 @@ class Model(nn.Module, ABC):
         return {
             weight: autocast_dtype
             for name, weight in self.network.named_parameters()
-            if is_low_rank(name) or self.is_matmul_weight(name)
+            if is_rwkv_low_rank(name) or self.is_matmul_weight(name)
         }
 
     def is_matmul_weight(self, name: str) -> bool:

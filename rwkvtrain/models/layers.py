@@ -87,7 +87,7 @@ class GroupNormParams(nn.Module):
 
 
 class MultiHeadTimeMix(nn.Module):
-    """What the time lerps of RWKV-5, 6 and 7 have in common: a matrix state for each head."""
+    """What the time mixes of RWKV-5, 6 and 7 have in common: a matrix state for each head."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -119,7 +119,7 @@ class MultiHeadTimeMix(nn.Module):
         state: LayerState,
         context: ForwardContext,
     ) -> tuple[Tensor, Tensor]:
-        op, wkv_state = catalogue.head_op(name, self.head_size), state.get("wkv")
+        op, wkv_state = catalogue.multihead_op(name, self.head_size), state.get("wkv")
         if wkv_state is None and self.time_state is not None:
             # From upstream's layout to the kernels' (key, heads × value).
             initial = self.time_state.permute(2, 0, 1).flatten(1).to(w0.dtype, copy=True)
@@ -128,7 +128,7 @@ class MultiHeadTimeMix(nn.Module):
 
     def _fused(self, name: str, context: ForwardContext, *inputs: Tensor) -> Any:
         """An op that works on each head of each token by itself."""
-        return context.backend.run(catalogue.head_op(name, self.head_size), *inputs)[0]
+        return context.backend.run(catalogue.multihead_op(name, self.head_size), *inputs)[0]
 
     def init_weights(self, layer: int, spec: ModelSpec) -> None:
         for linear, gain in ((self.receptance, 1.0), (self.key, 0.1), (self.value, 1.0)):

@@ -16,7 +16,7 @@ def is_transposed(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
 
 
-def is_low_rank(name: str) -> bool:
+def is_rwkv_low_rank(name: str) -> bool:
     """Whether a parameter is half of a low-rank pair of RWKV-6 or 7, such as `att.w1`."""
     return ".att." in name and name.endswith(("1", "2"))
 

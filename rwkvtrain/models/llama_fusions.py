@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from rwkvtrain.base import hardware
 from rwkvtrain.base.patches import replaced
 from rwkvtrain.models.equivalence import are_equivalent
-from rwkvtrain.ops.backend import Backend
+from rwkvtrain.ops.backend import Backend, ReferenceBackend
 from rwkvtrain.ops.catalogue import SWIGLU, OpsInUse
 
 _ROTATE = "apply_rotary_pos_emb"  # the function that each model's source file has
@@ -128,7 +128,7 @@ def _mlp_is_equivalent(mlp: Any) -> bool:
     twin = _stand_in(mlp)
     twin.act_fn = copy.deepcopy(mlp.act_fn)
     twin.gate_proj, twin.up_proj, twin.down_proj = (nn.Linear(8, 8) for _ in _PROJECTIONS)
-    return are_equivalent(twin, functools.partial(_gated_mlp, Backend(), twin), (2, 3, 8))
+    return are_equivalent(twin, functools.partial(_gated_mlp, ReferenceBackend(), twin), (2, 3, 8))
 
 
 def _gated_mlp(backend: Backend, mlp: Any, x: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ def _rotation_is_equivalent(original: Callable[..., Any]) -> bool:
     tables = angles.cos(), angles.sin()
     return are_equivalent(
         lambda q, k: original(q, k, *tables),
-        lambda q, k: _rotate(Backend(), head_size, None, q, k, *tables),
+        lambda q, k: _rotate(ReferenceBackend(), head_size, None, q, k, *tables),
         (2, 4, 3, head_size),
         (2, 2, 3, head_size),
     )

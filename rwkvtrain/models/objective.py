@@ -99,7 +99,7 @@ class NextTokenObjective(Objective):
     def segment_loss(self, batch: Batch, state: Any) -> tuple[Loss, Any]:
         """The loss of a batch that follows a recurrent state, and the state after it."""
         model, penalty = self.model, self.logit_penalty
-        if not model.has_linear_head:
+        if not model.has_linear_lm_head:
             logits = model.logits(batch.input_ids, batch.dropout_seeds, batch.packing)
             total, nll_sum = loss.cross_entropy(logits, batch.labels, penalty)
             return Loss(total, nll_sum[None]), None
@@ -112,6 +112,6 @@ class NextTokenObjective(Objective):
             weight,
             batch.select_scored(batch.labels),
             penalty,
-            batch.loss_multiplier,
+            batch.expected_grad_output,
         )
         return Loss(total, nll_sum[None]), state

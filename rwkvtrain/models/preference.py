@@ -18,7 +18,7 @@ from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.models import loss
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.objective import Loss, NextTokenObjective, Objective
+from rwkvtrain.models.objective import Loss, Objective
 
 _CERTAIN = -1e-12  # a mean log-probability of exactly 0 would have infinite odds
 
@@ -65,7 +65,7 @@ class PreferenceObjective(Objective):
 
     def _segment_logps(self, batch: Batch, state: Any) -> tuple[Tensor, Any]:
         model, labels = self.model, batch.select_scored(batch.labels)
-        if model.has_linear_head:
+        if model.has_linear_lm_head:
             hidden, state = model.hidden(batch.input_ids, state, batch.dropout_seeds, batch.packing)
             backend = model.forward_context(hidden).backend
             hidden, weight = loss.fold_bias(batch.select_scored(hidden), model.head)
@@ -137,12 +137,6 @@ class Orpo(PreferenceObjective):
 
 
 OBJECTIVES: dict[str, type[Dpo | Simpo | Orpo]] = {"dpo": Dpo, "simpo": Simpo, "orpo": Orpo}
-
-
-def objective_for(model: Model, config: ObjectiveConfig) -> Objective:
-    if config.objective in OBJECTIVES:
-        return OBJECTIVES[config.objective](model, config)
-    return NextTokenObjective(model, config.logit_penalty)
 
 
 def _difference(of_both_sides: Tensor) -> Tensor:

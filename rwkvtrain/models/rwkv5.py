@@ -6,7 +6,7 @@ Each head has a matrix state S, of keys by values:
     Sₜ = diag(exp(−exp(wₜ))) Sₜ₋₁ + kₜᵀ vₜ
     output = W_o · (SiLU(g) ⊙ GroupNorm(y))
 
-`ops/head_reference.py` has each fused op in plain torch.
+`ops/multihead_reference.py` has each fused op in plain torch.
 """
 
 from collections.abc import Collection

@@ -6,7 +6,7 @@ removes what it holds at the unit key kk, at the rate a, and then adds the new v
     Sₜ = (diag(decayₜ) − (kkₜ ⊙ aₜ)ᵀ kkₜ) Sₜ₋₁ + kₜᵀ vₜ
     yₜ = rₜ · Sₜ
 
-`ops/head_reference.py` has each fused op in plain torch.
+`ops/multihead_reference.py` has each fused op in plain torch.
 """
 
 from collections.abc import Collection

@@ -70,17 +70,17 @@ class ModelSpec:
 
 
 @dataclass(frozen=True)
-class Adapter:
-    """Weights that were trained beside those of a base model, and are stored without them."""
+class AdapterSpec:
+    """Describes an adapter: its base model, its LoRA's shape, and whether it tunes a state."""
 
     base: str  # as --load_model takes it
     base_hash: str
     rank: int  # of LoRA; 0 is none
     alpha: float
     targets: Sequence[str]  # none means every linear layer but the head
-    state: bool
+    tunes_state: bool
     quant: str | None = None  # of the base, while it was trained
-    new_tokens: Sequence[int] = ()  # the first id and the count of those whose rows it holds
+    new_id_range: Sequence[int] = ()  # the first id and the count of those whose rows it holds
     deeper_bases: Sequence[Base] = ()  # if its base is an adapter too: that one's, and so on
 
     @property
@@ -88,13 +88,13 @@ class Adapter:
         """From the one that it lies on down to the whole model."""
         return [(self.base, self.base_hash), *((name, hash) for name, hash in self.deeper_bases)]
 
-    def on(self, bases: Sequence[Base]) -> "Adapter":
+    def on(self, bases: Sequence[Base]) -> "AdapterSpec":
         (base, base_hash), *deeper = bases
         return dataclasses.replace(self, base=base, base_hash=base_hash, deeper_bases=deeper)
 
     @property
     def new_ids(self) -> range:
-        first, count = self.new_tokens or (0, 0)
+        first, count = self.new_id_range or (0, 0)
         return range(first, first + count)
 
 

@@ -39,6 +39,8 @@ class Packing(NamedTuple):
 
 
 class Backend:
+    """By default each op runs its formula in plain torch. Compiled backends override that."""
+
     name = "reference"
     description = "plain torch"
     # Only a GPU's backend has these: its architecture (70 for sm_70), its number of SMs, and the
@@ -62,7 +64,7 @@ class Backend:
 
     def sequences_in(self, op: Op, tensor: Tensor) -> tuple[int, int]:
         """(number of sequences, max length). An op without a state ignores any packing."""
-        if self.packing and op.state_dim:
+        if self.packing and op.is_stateful:
             return self.packing.sequences, self.packing.max_seqlen
         return tensor.shape[0], tensor.shape[1]
 
@@ -71,7 +73,7 @@ class Backend:
 
     def run(self, op: Op, *inputs: Tensor, state: Tensor | None = None) -> tuple[Any, Any]:
         """(output, new state). An op without a state gives None for it."""
-        if not op.state_dim:
+        if not op.is_stateful:
             return op.formula(*inputs), None
         state = self.empty_state(op, inputs[-1]) if state is None else state
         if self.packing:
@@ -107,6 +109,10 @@ class Backend:
     ) -> Tensor:
         """See `reference.cross_entropy`."""
         return reference.cross_entropy(logits, labels, vocab_size, penalty, grad_output)
+
+
+class ReferenceBackend(Backend):
+    """Only the formulas: `--kernel reference`, and what the kernels are checked against."""
 
 
 def _one_by_one(

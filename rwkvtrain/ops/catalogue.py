@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rwkvtrain.ops import head_reference, reference
+from rwkvtrain.ops import multihead_reference, reference
 
 
 class InputKind(Enum):
@@ -40,10 +40,14 @@ class Op:
     num_params: int = 0
     state_dim: int = 0  # a state is shaped (batch, state_dim, channels)
     initial_state: tuple[float, ...] = ()  # each row's value at a sequence's start, if not zero
-    by_head: bool = False  # it works on heads of `size` channels
+    is_multihead: bool = False  # it works on heads of `size` channels
     size: int = 0  # a compile-time constant: the head size, or the number of lerps
     # Turns random inputs, by name, into ones that a model could produce.
     constrain: Callable[["Op", dict[str, Tensor]], None] | None = None
+
+    @property
+    def is_stateful(self) -> bool:
+        return self.state_dim > 0
 
     @functools.cached_property
     def kinds(self) -> tuple[InputKind, ...]:
@@ -149,12 +153,12 @@ _NORM_INPUTS = (
 _DDLERP_OFFSETS = _activations("m_w", "m_k", "m_v", "m_r", "m_g")
 # The ops of RWKV-5, 6 and 7, still without a head size. Recurrences give their output in fp32.
 _RECURRENCES = (
-    Op("wkv5", (_W0, *_activations("r", "k", "v")), head_reference.wkv5, num_params=1),
-    Op("wkv6", (_W0, *_activations("r", "k", "v", "w")), head_reference.wkv6, num_params=1),
+    Op("wkv5", (_W0, *_activations("r", "k", "v")), multihead_reference.wkv5, num_params=1),
+    Op("wkv6", (_W0, *_activations("r", "k", "v", "w")), multihead_reference.wkv6, num_params=1),
     Op(
         "wkv7",
         inputs=(_W0, *_activations("r", "k", "v", "w", "kk", "kk_a")),
-        formula=head_reference.wkv7,
+        formula=multihead_reference.wkv7,
         num_params=1,
         constrain=_normalized_kk,
     ),
@@ -163,48 +167,48 @@ _PER_TOKEN = (
     Op(
         "ddlerp",
         inputs=(_PARAMS, *_activations("x", "x_prev"), *_DDLERP_OFFSETS),
-        formula=head_reference.ddlerp,
+        formula=multihead_reference.ddlerp,
         outputs=5,
         num_params=5,
     ),
     Op(
         "k_update",
         (_PARAMS, *_activations("k", "a")),
-        head_reference.k_update,
+        multihead_reference.k_update,
         outputs=3,
         num_params=3,
     ),
     Op(
         "value_residual",
         (_PARAMS, *_activations("v", "v_first", "v_gate")),
-        head_reference.value_residual,
+        multihead_reference.value_residual,
         num_params=1,
     ),
-    Op("gated_group_norm6", _NORM_INPUTS, head_reference.gated_group_norm6, num_params=3),
-    Op("gated_group_norm7", _NORM_INPUTS, head_reference.gated_group_norm7, num_params=3),
+    Op("gated_group_norm6", _NORM_INPUTS, multihead_reference.gated_group_norm6, num_params=3),
+    Op("gated_group_norm7", _NORM_INPUTS, multihead_reference.gated_group_norm7, num_params=3),
 )
-_HEAD_OPS = {op.name: op for op in (*_RECURRENCES, *_PER_TOKEN)}
+_MULTIHEAD_OPS = {op.name: op for op in (*_RECURRENCES, *_PER_TOKEN)}
 
 
 @functools.cache
-def head_op(name: str, size: int) -> Op:
+def multihead_op(name: str, size: int) -> Op:
     """An op of RWKV-5, 6 or 7, for heads of `size` channels."""
-    op = _HEAD_OPS[name]
+    op = _MULTIHEAD_OPS[name]
     return replace(
         op,
         formula=functools.partial(op.formula, size),
         state_dim=size if op in _RECURRENCES else 0,
-        by_head=True,
+        is_multihead=True,
         size=size,
     )
 
 
-def head_ops(size: int) -> tuple[Op, ...]:
-    return tuple(head_op(name, size) for name in _HEAD_OPS)
+def multihead_ops(size: int) -> tuple[Op, ...]:
+    return tuple(multihead_op(name, size) for name in _MULTIHEAD_OPS)
 
 
-def every_op(dtype: torch.dtype) -> tuple[Op, ...]:
-    """One of each op that `Backend.run` takes, but for the head ops."""
+def channelwise_ops(dtype: torch.dtype) -> tuple[Op, ...]:
+    """One of each op that `Backend.run` takes, but for the multi-head ops."""
     return WKV4, LIF, GATED_LIF, GATED_ADD, SQUARED_RELU, SWIGLU, token_shift(3, dtype)
 
 

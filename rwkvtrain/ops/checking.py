@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.ops import catalogue, wkv_tiles
-from rwkvtrain.ops.backend import Backend, BackendError, Packing, Residual, outputs_of
+from rwkvtrain.ops.backend import (
+    Backend,
+    BackendError,
+    Packing,
+    ReferenceBackend,
+    Residual,
+    outputs_of,
+)
 from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, SQUARED_RELU, SWIGLU, Op, OpsInUse
 
 Shape = tuple[int, int, int]  # batch, time and channels
@@ -41,7 +48,9 @@ def self_check(
             _packing(shape, x) if is_packed else None for x in (device, torch.device("cpu"))
         ]
         found = _results(backend.packed(packings[0]), op, [x.to(device, copy=True) for x in inputs])
-        expected = _results(Backend().packed(packings[1]), op, [x.double() for x in inputs])
+        expected = _results(
+            ReferenceBackend().packed(packings[1]), op, [x.double() for x in inputs]
+        )
         for ours, truth in zip(found, expected, strict=True):
             error = float((ours.cpu() - truth).abs().max() / truth.abs().max())
             if not error <= tolerance:
@@ -58,7 +67,7 @@ def _both_layouts(all_cases: Iterable[tuple[Op, Shape]]) -> Iterator[tuple[Op, S
     packed = set()
     for op, shape in all_cases:
         yield op, shape, False
-        if op.state_dim and op.name not in packed:
+        if op.is_stateful and op.name not in packed:
             packed.add(op.name)
             yield op, (1, min(shape[1], _TIME), shape[2]), True
 
@@ -71,13 +80,16 @@ def _packing(shape: Shape, device: torch.device) -> Packing:
 
 
 def every_op_in_use(width: int, head_size: int) -> OpsInUse:
-    ops = *catalogue.every_op(torch.float32), *(catalogue.head_ops(head_size) if head_size else ())
+    ops = (
+        *catalogue.channelwise_ops(torch.float32),
+        *(catalogue.multihead_ops(head_size) if head_size else ()),
+    )
     names = tuple(op.name for op in (*ops, DROPOUT))
     return OpsInUse(names, (1, 3, 6), width, width, width, head_size, rope_size=head_size)
 
 
 def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tuple[Op, Shape]]:
-    for op in (*catalogue.every_op(dtype), DROPOUT):
+    for op in (*catalogue.channelwise_ops(dtype), DROPOUT):
         if op.name == "token_shift":  # which is built for the very width
             for count in in_use.num_lerps:
                 yield catalogue.token_shift(count, dtype), (2, 37, in_use.n_embd)
@@ -88,11 +100,11 @@ def cases(backend: Backend, dtype: torch.dtype, in_use: OpsInUse) -> Iterator[tu
                 SWIGLU: in_use.n_ffn,
             }
             width = _SCALAR_LOADS if widths.get(op, in_use.n_embd) % 8 else _VECTOR_LOADS
-            yield op, (2, _time_of_scans(backend) if op.state_dim else _TIME, width)
-    for op in catalogue.head_ops(in_use.head_size) if in_use.head_size else ():
+            yield op, (2, _time_of_scans(backend) if op.is_stateful else _TIME, width)
+    for op in catalogue.multihead_ops(in_use.head_size) if in_use.head_size else ():
         if op.name in in_use.names:
-            yield op, (1, _TIME if op.state_dim else 19, 2 * op.size)
-            if op.state_dim and op.size == wkv_tiles.HEAD_SIZE and backend.sm_count:
+            yield op, (1, _TIME if op.is_stateful else 19, 2 * op.size)
+            if op.is_stateful and op.size == wkv_tiles.HEAD_SIZE and backend.sm_count:
                 heads = wkv_tiles.min_heads_to_fill_sms(backend.sm_count)
                 yield op, (math.ceil(heads / 2), _TIME, 2 * op.size)
     if in_use.rope_size:
@@ -139,7 +151,7 @@ def _results(backend: Backend, op: Op, inputs: list[Tensor]) -> list[Tensor]:
             op, params, Residual(base, delta, 0.3, seed), shift
         )
         leaves += [delta, shift]
-    elif op.by_head and op.state_dim:
+    elif op.is_multihead and op.is_stateful:
         state = backend.empty_state(op, inputs[-1].detach())
         state = (state + _whole_numbers(state) / 8).requires_grad_()
         output, _ = backend.run(op, *inputs, state=state)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from rwkvtrain.base.errors import UserError, first_line
-from rwkvtrain.ops.backend import Backend, BackendError
+from rwkvtrain.ops.backend import Backend, BackendError, ReferenceBackend
 from rwkvtrain.ops.catalogue import OpsInUse
 from rwkvtrain.ops.checking import self_check
 from rwkvtrain.ops.cpu import CpuBackend
@@ -35,7 +35,7 @@ def choose(
         if name != "auto":
             raise UserError(f"--kernel {name} cannot be used: {error}.") from None
         reason = f"many times slower; the {native} backend cannot be used: {error}"
-        return Choice(Backend(), f"reference ({reason})", fell_back=True)
+        return Choice(ReferenceBackend(), f"reference ({reason})", fell_back=True)
     why = f"the fastest on {device.type.upper()}" if name == "auto" else "as asked"
     return Choice(backend, f"{backend.name} ({backend.description}; {why})")
 
@@ -53,7 +53,7 @@ def check_name(name: str, device_type: str) -> None:
 
 def build_backend(name: str, t_max: int, device: torch.device) -> Backend:
     if name == "reference":
-        return Backend()
+        return ReferenceBackend()
     check_name(name, device.type)
     return CpuBackend() if name == "cpu" else _open_cuda(device, t_max)
 

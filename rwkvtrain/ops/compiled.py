@@ -91,7 +91,7 @@ class CompiledBackend(Backend, ABC):
     def num_slices(self, op: Op, like: Tensor, slice_length: int) -> int:
         """How many slices of that length all sequences make. See cuda/shared/sequence.h."""
         batch, time = self.sequences_in(op, like)
-        if self.packing and op.state_dim:
+        if self.packing and op.is_stateful:
             return like.shape[1] // slice_length + batch
         return batch * math.ceil(time / slice_length)
 
@@ -101,7 +101,7 @@ class CompiledBackend(Backend, ABC):
         return new(shape, dtype=torch.float32, device=self.device)
 
     def cu_seqlens_address(self, op: Op) -> int:
-        return self.packing.cu_seqlens.data_ptr() if self.packing and op.state_dim else 0
+        return self.packing.cu_seqlens.data_ptr() if self.packing and op.is_stateful else 0
 
     def _glue(self, op: Op) -> Glue:
         glue = kernel_of(op, self.kernels).glue
@@ -158,9 +158,9 @@ class CompiledBackend(Backend, ABC):
         found = [tuple(tensor.shape) for tensor in tensors]
         if found != shapes or not batch * time * channels:
             raise ValueError(f"{op.name} needs non-empty tensors shaped {shapes}, got {found}")
-        if op.by_head and channels % op.size:
+        if op.is_multihead and channels % op.size:
             raise ValueError(f"{op.name} needs whole heads of {op.size}, not {channels} channels")
-        if self.packing and op.state_dim:
+        if self.packing and op.is_stateful:
             tensors.append(cu_seqlens := self.packing.cu_seqlens)
             if self.packing.position_ids.shape != (batch, time) or cu_seqlens.dtype != torch.int32:
                 raise ValueError(f"{op.name} got the packing of another batch, or not in int32")

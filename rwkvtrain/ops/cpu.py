@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkvtrain.ops import compiler, glue, head_glue
+from rwkvtrain.ops import compiler, glue, multihead_glue
 from rwkvtrain.ops.catalogue import Op
 from rwkvtrain.ops.compiled import CompiledBackend, Kernel, as_c, kernel_of
 
@@ -26,14 +26,14 @@ KERNELS = {
     "rope": Kernel(_CHANNELS, glue.rope),
     "dropout": Kernel(_CHANNELS, glue.dropout),
     "cross_entropy": Kernel(_CHANNELS, None),
-    "wkv5": Kernel(_HEADS, head_glue.WKV6),
-    "wkv6": Kernel(_HEADS, head_glue.WKV6),
-    "wkv7": Kernel(_HEADS, head_glue.WKV7),
-    "ddlerp": Kernel(_HEADS, head_glue.per_token),
-    "k_update": Kernel(_HEADS, head_glue.per_token),
-    "value_residual": Kernel(_HEADS, head_glue.per_token),
-    "gated_group_norm6": Kernel(_HEADS, head_glue.per_token),
-    "gated_group_norm7": Kernel(_HEADS, head_glue.per_token),
+    "wkv5": Kernel(_HEADS, multihead_glue.WKV6),
+    "wkv6": Kernel(_HEADS, multihead_glue.WKV6),
+    "wkv7": Kernel(_HEADS, multihead_glue.WKV7),
+    "ddlerp": Kernel(_HEADS, multihead_glue.per_token),
+    "k_update": Kernel(_HEADS, multihead_glue.per_token),
+    "value_residual": Kernel(_HEADS, multihead_glue.per_token),
+    "gated_group_norm6": Kernel(_HEADS, multihead_glue.per_token),
+    "gated_group_norm7": Kernel(_HEADS, multihead_glue.per_token),
 }
 
 
@@ -61,7 +61,7 @@ class CpuBackend(CompiledBackend):
 
         @functools.cache
         def library(source: str, head_size: int) -> ctypes.CDLL:
-            sizes = head_glue.DEFINES | {"SIZE": head_size} if head_size else {}
+            sizes = multihead_glue.DEFINES | {"SIZE": head_size} if head_size else {}
             defines = [f"-D{name}={size}" for name, size in sizes.items()]
             return compiler.load(source, command, [*flags, *defines], macros)
 
@@ -79,7 +79,7 @@ class CpuBackend(CompiledBackend):
         return (math.ceil(time / SAVE_EVERY) * state.numel(),)
 
     def launch(self, op: Op, direction: str, like: Tensor, arguments: list[Any]) -> None:
-        library = self._library(kernel_of(op, KERNELS).source, op.size if op.by_head else 0)
+        library = self._library(kernel_of(op, KERNELS).source, op.size if op.is_multihead else 0)
         kernel = getattr(library, f"{op.name}_{direction}")
         sizes = *self.sequences_in(op, like), like.shape[2], op.size
         shape = _Shape(*sizes, torch.get_num_threads(), self.cu_seqlens_address(op))

@@ -9,7 +9,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from rwkvtrain.ops import glue, head_glue, nvrtc, wkv_glue, wkv_tiles
+from rwkvtrain.ops import glue, multihead_glue, nvrtc, wkv_glue, wkv_tiles
 from rwkvtrain.ops.backend import BackendError
 from rwkvtrain.ops.build import read_sources
 from rwkvtrain.ops.catalogue import Op
@@ -28,7 +28,7 @@ MAX_VECTOR = 8  # 16 bytes of fp16
 PER_TOKEN_THREADS = 64
 PER_TOKEN_FORWARD_SLICE = 2
 MAX_LAUNCHES = 4096  # that stay prepared; scoring and generating may bring ever new shapes
-_SAVED = 2  # a scan's argument of which each launch has its own part
+_SAVED = 2  # the index of a scan's saved states; each launch of --t_max steps has its own part
 
 
 class Layout(NamedTuple):
@@ -136,12 +136,12 @@ class CudaKernel(Kernel):
     defines: tuple[str, ...] = ()  # where one source has several builds
 
 
-def _in_tiles(passes: wkv_tiles.Passes) -> CudaKernel:
+def _in_tiles(build: wkv_tiles.TiledBuild) -> CudaKernel:
     def by_tiles(problem: Problem) -> Geometry:
-        blocks = passes.tile.blocks(problem.batch, problem.time, problem.channels)
-        return Geometry(blocks, passes.tile.threads)
+        blocks = build.tile.blocks(problem.batch, problem.time, problem.channels)
+        return Geometry(blocks, build.tile.threads)
 
-    return CudaKernel("wkv_tiled", None, by_tiles, defines=passes.defines)
+    return CudaKernel("wkv_tiled", None, by_tiles, defines=build.defines)
 
 
 def _scan(source: str, save_every: int) -> CudaKernel:
@@ -154,7 +154,7 @@ def _pointwise(how: Glue) -> CudaKernel:
 
 _PER_TOKEN = CudaKernel(
     "per_token",
-    head_glue.per_token,
+    multihead_glue.per_token,
     _by_heads_and_slices,
     vector=VECTOR,
     constants=_per_token_constants,
@@ -176,10 +176,10 @@ KERNELS = {
     "rope": CudaKernel("rope", glue.rope, _by_whole_tokens),
     "dropout": _pointwise(glue.dropout),
     "cross_entropy": CudaKernel("loss", None, _by_tokens, vector=MAX_VECTOR),
-    "wkv5": CudaKernel("heads", wkv_glue.Tiled(head_glue.WKV6), _by_heads),
-    "wkv6": CudaKernel("heads", wkv_glue.Tiled(head_glue.WKV6), _by_heads),
-    "wkv7": CudaKernel("heads", wkv_glue.Tiled(head_glue.WKV7), _by_heads),
-    **{passes.op.name: _in_tiles(passes) for passes in wkv_tiles.PASSES.values()},
+    "wkv5": CudaKernel("heads", wkv_glue.Tiled(multihead_glue.WKV6), _by_heads),
+    "wkv6": CudaKernel("heads", wkv_glue.Tiled(multihead_glue.WKV6), _by_heads),
+    "wkv7": CudaKernel("heads", wkv_glue.Tiled(multihead_glue.WKV7), _by_heads),
+    **{build.op.name: _in_tiles(build) for build in wkv_tiles.TILED_BUILDS.values()},
     "ddlerp": _PER_TOKEN,
     "k_update": _PER_TOKEN,
     "value_residual": _PER_TOKEN,
@@ -194,7 +194,7 @@ def source_of(op: Op) -> str:
 
 
 def layout_of(op: Op, channels: int, aligned_pointers: bool = True) -> Layout:
-    vector, width = kernel_of(op, KERNELS).vector, op.size if op.by_head else channels
+    vector, width = kernel_of(op, KERNELS).vector, op.size if op.is_multihead else channels
     return Layout(channels, bool(vector) and aligned_pointers and width % vector == 0)
 
 
@@ -205,7 +205,7 @@ def defines(op: Op, dtype: torch.dtype, t_max: int, layout: Layout | None = None
         "THREADS": THREADS,
         "BACKWARD_SLICE": BACKWARD_SLICE,
         "SIZE": op.size,
-    } | head_glue.DEFINES
+    } | multihead_glue.DEFINES
     sizes |= {"ALIGNED": int(layout.aligned)} | kernel_of(op, KERNELS).constants(op.size, layout)
     element = str(dtype).removeprefix("torch.").upper()
     own = kernel_of(op, KERNELS).defines
@@ -225,7 +225,7 @@ class _Launch(NamedTuple):
 
     kernel: Any
     sizes: tuple[int, ...]  # of the grid, the block and the dynamic shared memory
-    ranges: list[tuple[int, tuple[int, ...]]]  # with their numbers, in the order in which they run
+    ranges: list[tuple[int, tuple[int, ...]]]  # (index, LaunchRange's sizes), in launch order
     arguments: ArgumentBlock
 
 

@@ -76,7 +76,7 @@ class _Channelwise(torch.autograd.Function):
         arguments = backend.as_kernel_inputs(op.kinds, inputs)
         like, states = arguments[-1], []
         output = torch.empty_like(arguments[0] if ctx.adds_to_residual else like)
-        if op.state_dim:
+        if op.is_stateful:
             (batch, time), channels = backend.sequences_in(op, like), like.shape[2]
             first = _optional(state, torch.float32)
             state = like.new_empty((batch, op.state_dim, channels), dtype=torch.float32)
@@ -105,7 +105,7 @@ class _Channelwise(torch.autograd.Function):
             if grad is None
             else contiguous_as(grad, grad_type)
         )
-        if op.state_dim:
+        if op.is_stateful:
             grad_last = _optional(grad_state, torch.float32)
             grad_state = ctx.backend.new_grad_buffer(
                 batch, op.state_dim, channels, needs_zeroing=ctx.has_state

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from rwkvtrain.ops.catalogue import Op
 from rwkvtrain.ops.compiled import CompiledBackend, Glue
-from rwkvtrain.ops.wkv_tiles import HEAD_SIZE, PASSES, SPAN, choose_tiles, runs_in_tiles
+from rwkvtrain.ops.wkv_tiles import HEAD_SIZE, SPAN, TILED_BUILDS, choose_tiles, runs_in_tiles
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class _Tiled(torch.autograd.Function):
         batch, channels = backend.sequences_in(op, like)[0], like.shape[2]
         heads = channels // HEAD_SIZE
         tiles = choose_tiles(batch * heads, backend.sm_count, backend.arch)
-        ctx.by_value, ctx.by_key = (PASSES[op.name, tile].op for tile in tiles)
+        ctx.by_value, ctx.by_key = (TILED_BUILDS[op.name, tile].op for tile in tiles)
 
         y, last = params.new_empty(like.shape), params.new_empty(batch, HEAD_SIZE, channels)
         sa = torch.empty_like(y) if op.name == "wkv7" else None
@@ -115,7 +115,7 @@ class _Tiled(torch.autograd.Function):
             decay_grad_at_span_ends=torch.empty_like(partial_grads),
             grad_params=partial_grads,
         )
-        # Each pass also gives the gradients that are read off the same way; see the source.
+        # Three scans: dv and d sa; dr and d kk; dk, d kk_a and dw. Here, "forward" is in time.
         grad_v_pass = ctx.by_value, "backward"
         grad_r_pass = ctx.by_key, "forward"
         grad_k_pass = ctx.by_key, "backward"

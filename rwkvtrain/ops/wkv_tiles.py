@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from rwkvtrain.ops.catalogue import Op, head_op
+from rwkvtrain.ops.catalogue import Op, multihead_op
 
 HEAD_SIZE = 64
 SPAN = 128  # steps between the states that forward keeps
@@ -60,7 +60,7 @@ def runs_in_tiles(head_size: int, arch: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Passes:
+class TiledBuild:
     """One build: a recurrence's pass forwards and its pass backwards, in one tile."""
 
     recurrence: str
@@ -70,7 +70,7 @@ class Passes:
     def op(self) -> Op:
         """What the backend launches them as."""
         name = f"{self.recurrence}_{self.tile.name}"
-        return replace(head_op(self.recurrence, HEAD_SIZE), name=name, by_head=False)
+        return replace(multihead_op(self.recurrence, HEAD_SIZE), name=name, is_multihead=False)
 
     @property
     def defines(self) -> tuple[str, ...]:
@@ -88,4 +88,6 @@ class Passes:
         return tuple(f"-D{name}={value}" for name, value in values.items())
 
 
-PASSES = {(name, tile): Passes(name, tile) for name in ("wkv5", "wkv6", "wkv7") for tile in TILES}
+TILED_BUILDS = {
+    (name, tile): TiledBuild(name, tile) for name in ("wkv5", "wkv6", "wkv7") for tile in TILES
+}

@@ -42,7 +42,7 @@ class BatchLayout:
             self.examples_per_step,
             self.cluster.processes,
             grouped=self.settings.group_by_length,
-            # Also without graphs: the allocator would cache memory for ever new shapes.
+            # Even without graphs, or the caching allocator would grow with each new shape.
             fixed_shapes=self.cluster.has_gpus,
         )
 

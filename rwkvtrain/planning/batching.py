@@ -89,7 +89,7 @@ def largest_by_trial(objective: Objective, costs: Costs, device: torch.device, l
 
 
 def _headroom(costs: Costs) -> int:
-    """For what a run takes beyond its trial: NCCL's buffers, and blocks that fit no tensor."""
+    """Memory that a real run needs beyond its trial: NCCL's buffers, and fragmentation."""
     return _NCCL_BYTES + round(_FRAGMENTATION * costs.cluster.card.memory)
 
 

@@ -289,7 +289,7 @@ class Costs:
 
     def _loss(self) -> float:
         spec, tokens = self.model_stats.spec, self._most_tokens
-        if not self.model_stats.has_linear_head:
+        if not self.model_stats.has_linear_lm_head:
             return 14 * tokens * spec.vocab_size
         chunk = min(tokens, chunk_size(tokens, spec.vocab_size))
         trains_head = (

@@ -7,7 +7,7 @@ import torch
 from rwkvtrain.models import llama_fusions, quantization
 from rwkvtrain.models.families import family_of
 from rwkvtrain.models.interface import Model
-from rwkvtrain.models.linear import is_linear, is_low_rank, matrix_of
+from rwkvtrain.models.linear import is_linear, is_rwkv_low_rank, matrix_of
 from rwkvtrain.models.nf4 import Nf4Linear
 from rwkvtrain.models.spec import ModelSpec
 
@@ -35,7 +35,7 @@ class ModelStats:
     recurrence_flops: int  # per token
     attention_heads: int
     fused_attention: bool
-    has_linear_head: bool
+    has_linear_lm_head: bool
     why_packing_unsupported: str | None
 
     @classmethod
@@ -77,7 +77,7 @@ class ModelStats:
             recurrence_flops=block.recurrence_flops * spec.n_layer * spec.n_att * spec.head_size,
             attention_heads=model.attention_heads,
             fused_attention=model.has_fused_attention,
-            has_linear_head=model.has_linear_head,
+            has_linear_lm_head=model.has_linear_lm_head,
             why_packing_unsupported=model.why_packing_unsupported(),
         )
 
@@ -86,7 +86,7 @@ def matrices_of(model: Model) -> list[torch.Tensor]:
     """Every matrix that the tokens are multiplied with, as (outputs, inputs)."""
     found = [matrix_of(layer) for layer in model.modules() if is_linear(layer)]
     for name, parameter in model.named_parameters():
-        if is_low_rank(name):
+        if is_rwkv_low_rank(name):
             found += parameter.view(-1, *parameter.shape[-2:]).mT.unbind()
     return found
 

@@ -11,7 +11,7 @@ from rwkvtrain.engine.prefetch import Prefetcher
 from rwkvtrain.training.job import Job
 
 
-def check_packing(job: Job, engine: Engine) -> Packer | None:
+def verified_packer(job: Job, engine: Engine) -> Packer | None:
     """The job's packer, if the model keeps packed examples apart on all ranks."""
     layout, settings = job.layout, job.settings
     if not (packer := layout.packer):

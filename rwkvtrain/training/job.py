@@ -26,7 +26,7 @@ from rwkvtrain.planning.batch_layout import BatchLayout
 from rwkvtrain.planning.forecast import Forecast
 from rwkvtrain.training import resolve, resume
 from rwkvtrain.training.checkpoint import Checkpoint, Progress, RunIdentity
-from rwkvtrain.training.local_environment import LocalEnvironment
+from rwkvtrain.training.local_machine import LocalMachine
 from rwkvtrain.training.resolve import Resolved
 
 
@@ -61,29 +61,29 @@ def prepare(
     training: bool = True,
 ) -> Job:
     """Every process calls this, and all end up with the same job."""
-    environment, world = LocalEnvironment(rendezvous, training), rendezvous.world
-    resolved = resolve.resolve(arguments, resume_from, environment)
+    machine, world = LocalMachine(rendezvous, training), rendezvous.world
+    resolved = resolve.resolve(arguments, resume_from, machine)
     rendezvous.agree(_settings_by_name(resolved), topic="resolved")
     # config.yaml leaves the device and the kernels open, for the next machine.
-    in_use = {"device": environment.device.type, "kernel": environment.backend.name}
+    in_use = {"device": machine.device.type, "kernel": machine.backend.name}
     settings = resolved.settings.with_overrides(**in_use)
     schedule = dataclasses.replace(resolved.schedule, settings=settings)
-    objective = environment.objective(settings, resolved.ds_config.zero_stage)
-    environment.model.kernel, environment.model.tokenizer = settings.kernel, environment.tokenizer
-    environment.model.data_version = settings.data_version
+    objective = machine.objective(settings, resolved.ds_config.zero_stage)
+    machine.model.kernel, machine.model.tokenizer = settings.kernel, machine.tokenizer
+    machine.model.data_version = settings.data_version
     if settings.compile:  # after the batch search, whose other shapes would each be compiled
-        environment.model.compile_blocks()
+        machine.model.compile_blocks()
     saved = resume_from.identity if resume_from else None
-    added_tokens = environment.extended_tokenizer.added_tokens_fingerprint
+    added_tokens = machine.extended_tokenizer.added_tokens_fingerprint
     identity = RunIdentity(
-        data=environment.data.fingerprints,
-        first_weights=environment.first_weights(resume_from),
+        data=machine.data.fingerprints,
+        first_weights=machine.initial_weights_hash(resume_from),
         processes=world.size,
         asked_batch_size=resolved.asked.batch_size,
         asked_grad_accum=resolved.asked.grad_accum,
         data_version=settings.data_version,
-        grouping_batch_size=_grouping_batch_size(schedule, environment.data, resume_from),
-        from_adapter=saved.from_adapter if saved else environment.continues_adapter,
+        grouping_batch_size=_grouping_batch_size(schedule, machine.data, resume_from),
+        from_adapter=saved.from_adapter if saved else machine.continues_adapter,
         added_tokens=saved.added_tokens if saved else added_tokens,
     )
     provenance = Provenance(
@@ -101,13 +101,13 @@ def prepare(
         layout=dataclasses.replace(resolved.layout, settings=settings),
         forecast=resolved.forecast.with_settings(**in_use),
         ds_config=resolved.ds_config,
-        device=environment.device,
-        backend=environment.backend,
+        device=machine.device,
+        backend=machine.backend,
         objective=objective,
-        tokenizer=environment.tokenizer,
-        data=environment.data,
+        tokenizer=machine.tokenizer,
+        data=machine.data,
         sampler=Sampler(
-            environment.data.examples,
+            machine.data.examples,
             settings.seed,
             batch_size=settings.batch_size,
             grad_accum=settings.grad_accum,

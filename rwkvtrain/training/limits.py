@@ -108,7 +108,7 @@ def check_new_model(spec: ModelSpec, processes_on_host: int | None) -> None:
         )
 
 
-def check_packing(costs: Costs) -> None:
+def check_packing_flags(costs: Costs) -> None:
     settings = costs.settings
     packing.refuse_if_required(settings, costs.layout.why_padded)
     if costs.layout.why_padded and settings.group_by_length and settings.cuda_graphs == "on":

@@ -1,6 +1,6 @@
 """Decide a run's settings. `resolve` is the whole of it, from the top, with every check.
 
-It has no side effects of its own. What it cannot know by itself, it asks of an `Environment`.
+It has no side effects of its own. What it cannot know by itself, it asks of a `Machine`.
 For `finetune` and `plan` that is this machine, which loads data and weights for its answers and
 fills the caches. For `plan --gpus` it is other hardware, known from its data sheet.
 """
@@ -27,7 +27,7 @@ from rwkvtrain.models import adapters
 from rwkvtrain.models.families import family_of, new_spec
 from rwkvtrain.models.io import opening
 from rwkvtrain.models.io.stored import address
-from rwkvtrain.models.spec import Adapter, ModelSpec
+from rwkvtrain.models.spec import AdapterSpec, ModelSpec
 from rwkvtrain.planning import batching
 from rwkvtrain.planning.batch_layout import BatchLayout
 from rwkvtrain.planning.cards import Card
@@ -46,7 +46,7 @@ class ModelMetadata:
 
     spec: ModelSpec
     ctx_len: int | None = None
-    standalone_adapter: Adapter | None = None  # one that came without its run
+    standalone_adapter: AdapterSpec | None = None  # one that came without its run
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,13 @@ class SizesAndDevice:
     card: Card
 
 
-class Environment(Protocol):
+class Machine(Protocol):
     """Where a run would take place. `resolve` asks each question once, in this order."""
 
     processes: int
 
-    def capability(self, settings: Settings) -> hardware.Capability | None:
-        """Of the GPU, or None for a CPU."""
+    def choose_device(self, settings: Settings) -> hardware.Capability | None:
+        """Returns the GPU's compute capability, or None for a CPU."""
 
     def model_metadata(
         self, settings: Settings, resume_from: Checkpoint | None
@@ -85,14 +85,12 @@ class Resolved:
     layout: BatchLayout
     forecast: Forecast  # of memory and time
     ds_config: DeepSpeedConfig
-    # Before a resume changed the batch's split. The next resume compares its flags with these.
+    # Before `auto` or a resume changed --batch_size and --grad_accum. A resume compares these.
     asked: Settings
     sample_prompts: list[Prompt]
 
 
-def resolve(
-    arguments: Arguments, resume_from: Checkpoint | None, environment: Environment
-) -> Resolved:
+def resolve(arguments: Arguments, resume_from: Checkpoint | None, machine: Machine) -> Resolved:
     """`resume_from` is the checkpoint to resume. Only --device and --kernel may still be `auto`."""
     # The flags, laid over the saved run's settings.
     settings = resume.over_saved(arguments, resume_from) if resume_from else arguments.settings
@@ -102,7 +100,7 @@ def resolve(
         sample_prompts = samples.read(settings)
 
     # The hardware, the DeepSpeed JSON and the launcher.
-    processes, capability = environment.processes, environment.capability(settings)
+    processes, capability = machine.processes, machine.choose_device(settings)
     ds_config = DeepSpeedConfig.read(settings, on_cpu=capability is None)
     limits.check_examples_per_step(settings, processes)
     settings = asked = ds_config.apply(settings, processes)
@@ -112,11 +110,11 @@ def resolve(
     settings = _with_precision(settings, ds_config, capability)
 
     # The model's metadata.
-    metadata = environment.model_metadata(settings, resume_from)
+    metadata = machine.model_metadata(settings, resume_from)
     if resume_from and metadata:
         settings = resume.inherit(settings, resume_from, metadata.spec)
         settings = resume.keep_global_batch(settings, resume_from, processes)
-        # The JSON may fix another accumulation than the one that was just chosen.
+        # Only a check: the JSON's accumulation may conflict with the one that was just chosen.
         ds_config.apply(settings.with_overrides(grad_accum=settings.grad_accum), processes)
     elif metadata:
         settings = _with_stored_model(settings, metadata)
@@ -130,12 +128,12 @@ def resolve(
     model_loading.check_ctx_len(spec, settings)
 
     # The sizes of the data and the model. All that needs neither has been checked by now.
-    sizes = environment.load_data_and_model(settings, spec, resume_from)
+    sizes = machine.load_data_and_model(settings, spec, resume_from)
     settings = _with_model_defaults(settings, sizes.model_stats.spec)
     settings = _with_absolute_paths(settings, ds_config)
     cluster = Cluster.of(sizes.card, processes, ds_config)
     costs = Costs(settings, sizes.model_stats, cluster, sizes.data.length_stats)
-    limits.check_packing(costs)
+    limits.check_packing_flags(costs)
 
     # The split of the batch.
     if settings.batch_size == AUTO_BATCH:
@@ -143,7 +141,7 @@ def resolve(
         if resume_from and resume_from.identity.processes == processes:
             # With the saved micro-batch size, the resume is bitwise identical.
             limit = min(limit, resume_from.settings.batch_size)
-        settings = batching.with_batch(settings, environment.largest_batch(costs, limit), processes)
+        settings = batching.with_batch(settings, machine.largest_batch(costs, limit), processes)
     # --batch_size and --grad_accum now give the global batch. If it were recorded as well, a resume
     # on another number of processes would find the three in conflict.
     settings = dataclasses.replace(settings, global_batch=None)
@@ -168,7 +166,7 @@ def resolve(
     )
 
 
-def continued_adapter(settings: Settings, standalone: Adapter | None) -> Adapter | None:
+def continued_adapter(settings: Settings, standalone: AdapterSpec | None) -> AdapterSpec | None:
     """The standalone adapter that this run goes on training: a LoRA, or a state if so asked."""
     tunes_only_a_state = settings.tune_state and not settings.lora_rank
     return standalone if standalone and (standalone.rank or tunes_only_a_state) else None
@@ -192,7 +190,7 @@ def _with_stored_model(settings: Settings, metadata: ModelMetadata) -> Settings:
     if not (adapter := continued_adapter(settings, metadata.standalone_adapter)):
         return settings
     console.say(f"Training goes on with the adapter {settings.load_model}, over {adapter.base}")
-    own: dict[str, Any] = {"lora_rank": adapter.rank, "tune_state": adapter.state}
+    own: dict[str, Any] = {"lora_rank": adapter.rank, "tune_state": adapter.tunes_state}
     own |= {"lora_alpha": adapter.alpha or None, "lora_targets": tuple(adapter.targets)}
     for name, value in (own | {"add_tokens": None}).items():
         if getattr(settings, name) and getattr(settings, name) != value:

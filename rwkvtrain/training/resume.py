@@ -75,7 +75,7 @@ def _scored_since(resume_from: Checkpoint) -> RawFlags:
 
 @contextmanager
 def inheritance_explained(settings: Settings) -> Iterator[None]:
-    """A file that has moved may be one that the command does not mention."""
+    """If a missing file came from the saved run's settings, say so in the error."""
     try:
         yield
     except UserError as error:

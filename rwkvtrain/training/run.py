@@ -21,7 +21,7 @@ from rwkvtrain.training import batch_setup, callbacks, job, signals, tensorboard
 from rwkvtrain.training.checkpoint import Checkpoint, CheckpointWriter
 from rwkvtrain.training.metrics import Reporter
 from rwkvtrain.training.ref_logps_store import RefLogpsStore
-from rwkvtrain.training.run_folder import RunFolder, keep_for_adapter
+from rwkvtrain.training.run_folder import RunFolder, protect_base_from_pruning
 from rwkvtrain.training.samples import Samples
 from rwkvtrain.training.saver import Saver
 from rwkvtrain.training.trainer import Result, Trainer
@@ -55,11 +55,11 @@ def train(arguments: Arguments, started: float, user_callbacks: Sequence[object]
         if resume_from:
             resume_from.restore(engine)
         _announce(engine, schedule, resume_from)
-        packer = batch_setup.check_packing(prepared, engine)
+        packer = batch_setup.verified_packer(prepared, engine)
         batch_setup.capture_graphs(prepared, engine, packer)
         prefetcher = batch_setup.make_prefetcher(prepared, packer)
         if world.rank == 0 and prepared.model.adapter:
-            keep_for_adapter(Path(prepared.model.adapter.base), folder.path)
+            protect_base_from_pruning(Path(prepared.model.adapter.base), folder.path)
         ref_logps, prompts = None, prepared.sample_prompts
         if settings.needs_ref_logps:
             ref_logps = RefLogpsStore(

@@ -199,7 +199,7 @@ class RunFolder(RunRecord):
                 files.remove_folder(folder)
 
 
-def keep_for_adapter(base: Path, adapter_run: Path) -> None:
+def protect_base_from_pruning(base: Path, adapter_run: Path) -> None:
     """Have a checkpoint's run spare it, since an adapter cannot be opened without its base."""
     if not (base / STATE).is_file() or RunRecord.holding(base).path == base.absolute():
         return

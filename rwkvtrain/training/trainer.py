@@ -177,7 +177,7 @@ class Trainer:
             console.warn(f"The best checkpoint is damaged or gone ({damage}): final is the last.")
             return
         best = Checkpoint.read(folder)
-        self.engine.load_weights(best.weights(self.engine.views))
+        self.engine.load_weights(best.weights(self.engine.parameter_views))
         provenance.last_step, provenance.step = progress.step, best.progress.step
         provenance.changes = [x for x in provenance.changes if x.step < provenance.step]
         provenance.settings = resume.as_trained(provenance.settings, best.provenance.settings)

@@ -11,7 +11,7 @@ import torch
 
 from rwkvtrain.ops import cuda, nvrtc
 from rwkvtrain.ops.build import cached_build
-from rwkvtrain.ops.catalogue import head_ops
+from rwkvtrain.ops.catalogue import multihead_ops
 
 HERE = Path(__file__).parent
 ORDERS = ("ascending", "reversed", "shuffled")
@@ -66,9 +66,9 @@ def twin_of(t_max, op, dtype, layout=None, sanitizer=None, sabotage=None):
     kernels = re.findall(
         r"__launch_bounds__\(([^,)]*).*\)\s+(\w+)\(", sources[f"{cuda.source_of(op)}.cu"]
     )
-    if op.by_head:  # a macro defines its kernels
+    if op.is_multihead:  # a macro defines its kernels
         source = cuda.source_of(op)
-        names = (other.name for other in head_ops(op.size) if cuda.source_of(other) == source)
+        names = (other.name for other in multihead_ops(op.size) if cuda.source_of(other) == source)
         bound = "THREADS" if source == "per_token" else "SIZE"
         kernels = [(bound, f"{name}_{way}") for name in names for way in ("forward", "backward")]
     defines = cuda.defines(op, dtype, t_max, layout)

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from rwkvtrain.ops.build import read_sources
-from rwkvtrain.ops.catalogue import head_op, head_ops
+from rwkvtrain.ops.catalogue import multihead_op, multihead_ops
 from tests.emulator import EmulatedBackend
 from tests.ops.cases import (
     OPS,
@@ -33,15 +33,15 @@ for width in (19, 24, 2052):  # the last takes two slabs
     assert_fused_residual_matches_float64(backend, 3, (1, 19, width), torch.float16)
 for padding in (12, 13):
     assert_loss_matches_float64(backend, 3, 2100, padding)
-for op in head_ops(12):
+for op in multihead_ops(12):
     assert_matches_float64(backend, op, (2, 19, 24))
 if not sabotage:
     PACKED = [3, 0, 171, 1, 17, 0]
-    for op in (*OPS, head_op("wkv7", 12)):
-        if op.state_dim:
+    for op in (*OPS, multihead_op("wkv7", 12)):
+        if op.is_stateful:
             assert_packed_matches_float64(backend, op, PACKED, 24, slack=9)
     for name in ("wkv6", "wkv7"):
-        assert_packed_matches_float64(backend, head_op(name, 64), PACKED, 64, slack=130)
+        assert_packed_matches_float64(backend, multihead_op(name, 64), PACKED, 64, slack=130)
     x = torch.ones(2, 3, 30, requires_grad=True)
     backend.rope(x, *torch.ones(2, 1, 3, 10)).sum().backward()
 print("all clean")

@@ -29,7 +29,7 @@ def flattened(model_type="RWKV-4", most=10_000, dtype=torch.float32, **shape):
     group_of = {names[p]: index for index, group in enumerate(groups) for p in group["params"]}
     flats, groups = flatten(model, groups, FlatOptions(CPU, torch.float32, most), dtype)
     for flat in flats:
-        (index,) = {group_of[name] for name in flat.views}
+        (index,) = {group_of[name] for name in flat.parameter_views}
         assert any(parameter is flat.flat_param for parameter in groups[index]["params"])
     train_module = TrainModule(NextTokenObjective(model), flats, dtype)
     assert {*train_module.parameters()} == {p for group in groups for p in group["params"]}
@@ -53,8 +53,8 @@ def test_loss_and_gradients_keep_their_bits(model_type, most, width, dtype):
     assert torch.equal(found, expected)
     (found + expected).backward()
     for flat in train_module.flats:
-        assert len(flat.views) == 1 or flat.flat_param.numel() <= most
-        for name, view in flat.views.items():
+        assert len(flat.parameter_views) == 1 or flat.flat_param.numel() <= most
+        for name, view in flat.parameter_views.items():
             assert view.start % ALIGNMENT == 0
             assert torch.equal(view.of(flat.flat_param.grad), plain.get_parameter(name).grad), name
 
@@ -62,7 +62,9 @@ def test_loss_and_gradients_keep_their_bits(model_type, most, width, dtype):
 def test_a_stage_s_gradient_is_ready_before_earlier_blocks_run_backward():
     _, train_module = flattened()
     events = []
-    last = next(flat for flat in train_module.flats if "blocks.2.att.value.weight" in flat.views)
+    last = next(
+        flat for flat in train_module.flats if "blocks.2.att.value.weight" in flat.parameter_views
+    )
     last.flat_param.register_post_accumulate_grad_hook(lambda _: events.append("last stage"))
     train_module.objective.model.blocks[0].ffn.value.register_full_backward_hook(
         lambda *_: events.append("first block")

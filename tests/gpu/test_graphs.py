@@ -137,7 +137,7 @@ def spoil_the_capture(self, *batch, real=NextTokenObjective.forward):
 )
 def test_auto_goes_on_without_them(fault, said, eager, monkeypatch, tmp_path, text_file, capsys):
     alive, pools = weakref.WeakSet(), []
-    real_capture, real_step = graphs.CapturedBatch._capture, Engine.train_step
+    real_capture, real_step = graphs.CapturedGraphs._capture, Engine.train_step
 
     def watched_capture(self, module, pool):
         alive.add(self)
@@ -150,7 +150,7 @@ def test_auto_goes_on_without_them(fault, said, eager, monkeypatch, tmp_path, te
         return real_step(self, *arguments)
 
     monkeypatch.setattr(*fault)
-    monkeypatch.setattr(graphs.CapturedBatch, "_capture", watched_capture)
+    monkeypatch.setattr(graphs.CapturedGraphs, "_capture", watched_capture)
     monkeypatch.setattr(Engine, "train_step", step)
     run(tmp_path / "auto", text_file, **SPIKING)
     assert f"CUDA graphs: off; {said}" in capsys.readouterr().out

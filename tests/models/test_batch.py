@@ -35,13 +35,13 @@ def test_padding_and_splitting_keep_every_token(sizes, segment, more):
 
 @given(lengths, lengths)
 def test_static_buffers_keep_nothing_of_the_batch_before(before, now):
-    static = Batch.random(4, 9, 256)._replace(loss_multiplier=torch.tensor(0.0))
+    static = Batch.random(4, 9, 256)._replace(expected_grad_output=torch.tensor(0.0))
     for scale, sizes in enumerate((before, now)):
-        static.copy_(Batch.collate(examples_of(sizes))._replace(loss_multiplier=scale))
+        static.copy_(Batch.collate(examples_of(sizes))._replace(expected_grad_output=scale))
     expected = Batch.collate(examples_of(now + [0] * (4 - len(now)))).pad(9)
     assert torch.equal(static.input_ids, expected.input_ids)
     assert torch.equal(static.labels, expected.labels)
-    assert static.loss_multiplier == 1
+    assert static.expected_grad_output == 1
 
 
 class FirstHiddenState(Objective):

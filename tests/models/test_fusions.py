@@ -10,7 +10,7 @@ from rwkvtrain.config.sections import RuntimeConfig
 from rwkvtrain.models import adapters, lora, quantization
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import NextTokenObjective
-from rwkvtrain.models.spec import Adapter
+from rwkvtrain.models.spec import AdapterSpec
 from tests.conftest import cpu_backend
 from tests.models.live import live_model
 from tests.models.test_architectures import ARCHITECTURES
@@ -37,7 +37,7 @@ def assert_same_results(fused, plain):
 
 
 def with_lora(model, **runtime):
-    adapters.attach(model, Adapter("", "", rank=2, alpha=5, targets=(), state=False))
+    adapters.attach(model, AdapterSpec("", "", rank=2, alpha=5, targets=(), state=False))
     for weight in model.trainable_parameters().values():
         weight.data.normal_(std=0.2)
     model.configure(RuntimeConfig(**runtime))

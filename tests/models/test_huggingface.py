@@ -43,7 +43,7 @@ def saved(folder, kind, dtype=torch.float32, **options):
 def test_loss_gradients_and_steps_are_the_model_s_own(tmp_path, kind):
     theirs, tokens = saved(tmp_path, kind), random_tokens(2, 13)
     ours, inputs, targets = rwkvtrain.load_model(tmp_path), tokens[:, :-1], tokens[:, 1:]
-    assert ours.has_linear_head == KINDS[kind][0]
+    assert ours.has_linear_lm_head == KINDS[kind][0]
     logits = theirs(inputs).logits
     expected = F.cross_entropy(logits.flatten(0, 1), targets.flatten())
     found = NextTokenObjective(ours)(Batch(inputs, targets))[0] / targets.numel()

@@ -9,7 +9,7 @@ from rwkvtrain.data.examples import IGNORE
 from rwkvtrain.models import loss
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import NextTokenObjective
-from rwkvtrain.ops.backend import Backend
+from rwkvtrain.ops.backend import ReferenceBackend
 from tests.conftest import cpu_backend
 from tests.models.live import live_model, random_tokens
 
@@ -30,7 +30,7 @@ def test_equals_the_loss_on_full_logits(monkeypatch, tokens, slice_logits, maske
     nll_sum = F.cross_entropy(logits[0], targets[0], reduction="sum")
     total = nll_sum + 0.01 * logits.amax(-1)[targets != IGNORE].square().sum()
 
-    found = loss.linear_cross_entropy(Backend(), hidden, head, targets, 0.01, 3.0)
+    found = loss.linear_cross_entropy(ReferenceBackend(), hidden, head, targets, 0.01, 3.0)
     torch.testing.assert_close(found, (total, nll_sum))
     torch.testing.assert_close(*(torch.autograd.grad(y, (hidden, head)) for y in (found[0], total)))
 
@@ -49,7 +49,9 @@ def test_the_gradient_follows_loss_scaling_penalty_included():
 def test_small_gradients_survive_fp16_when_scaled():
     hidden, head, targets = case(16, 5000, dtype=torch.float16)
     total, _ = loss.linear_cross_entropy(cpu_backend(), hidden, head, targets, 0, 1024.0)
-    exact, _ = loss.linear_cross_entropy(Backend(), hidden.double(), head.double(), targets, 0, 1.0)
+    exact, _ = loss.linear_cross_entropy(
+        ReferenceBackend(), hidden.double(), head.double(), targets, 0, 1.0
+    )
     found, expected = (torch.autograd.grad(y * 1024, head)[0].float() for y in (total, exact))
     assert ((found - expected).abs() / expected.abs()).median() < 0.01
 

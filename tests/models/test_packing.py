@@ -17,7 +17,7 @@ from rwkvtrain.engine import packing
 from rwkvtrain.models import adapters, packed_attention
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import NextTokenObjective
-from rwkvtrain.models.spec import Adapter
+from rwkvtrain.models.spec import AdapterSpec
 from tests import served
 from tests.models.live import live_model
 from tests.models.test_architectures import ARCHITECTURES
@@ -73,7 +73,7 @@ def assert_neighbours_are_unseen(model, lengths, device=CPU):
 def model_of(family, tuned_state=False):
     model = live_model(family)
     if tuned_state:
-        adapters.attach(model, Adapter("", "", rank=2, alpha=4, targets=(), state=True))
+        adapters.attach(model, AdapterSpec("", "", rank=2, alpha=4, targets=(), state=True))
         for weight in model.trainable_parameters().values():
             weight.data.normal_(std=0.3)
     return model

@@ -18,7 +18,7 @@ from rwkvtrain.data.examples import IGNORE, ExampleCounts, PairExample, Pairs
 from rwkvtrain.data.packing import PackedShape
 from rwkvtrain.data.subsets import Subset
 from rwkvtrain.models import loss
-from rwkvtrain.models.preference import objective_for
+from rwkvtrain.models.objectives import make_objective
 from tests import served
 from tests.data.helpers import corpus_of
 from tests.models.live import live_model
@@ -29,7 +29,7 @@ LENGTHS = st.lists(st.tuples(st.integers(1, 20), st.integers(1, 20)), min_size=1
 
 def objective_of(model, name, **choices):
     chosen = Settings().with_overrides(objective=name, **choices)
-    return objective_for(model, with_objective_defaults(chosen).objective_config)
+    return make_objective(model, with_objective_defaults(chosen).objective_config)
 
 
 def random_pairs(lengths):

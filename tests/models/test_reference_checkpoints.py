@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import rwkvtrain
 from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.objective import NextTokenObjective
-from rwkvtrain.ops.backend import Backend
+from rwkvtrain.ops.backend import ReferenceBackend
 from tests.runs import command, json_of
 
 TYPES = {
@@ -106,7 +106,7 @@ def test_gradients_match_float64(shared, tmp_path, backend, version):
     assert model.spec.model_type == f"RWKV-{version}"
     tokens = torch.randint(256, (2, 20), generator=torch.Generator().manual_seed(0))
     found = []
-    for each, on in ((model, backend), (copy.deepcopy(model).cpu().double(), Backend())):
+    for each, on in ((model, backend), (copy.deepcopy(model).cpu().double(), ReferenceBackend())):
         each.backend = on
         tokens = tokens.to(each.head.weight.device)
         NextTokenObjective(each, 5e-5)(Batch(tokens[:, :-1], tokens[:, 1:]))[0].backward()

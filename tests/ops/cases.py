@@ -4,18 +4,18 @@ import itertools
 
 import torch
 
-from rwkvtrain.ops.backend import Backend, Packing, Residual, outputs_of
+from rwkvtrain.ops.backend import Packing, ReferenceBackend, Residual, outputs_of
 from rwkvtrain.ops.catalogue import (
     SQUARED_RELU,
     WKV4,
     InputKind,
-    every_op,
+    channelwise_ops,
     random_inputs,
     token_shift,
 )
 
 FP32_ERROR = 2e-5  # what a thousand steps of fp32 may add up to
-OPS = every_op(torch.float32)
+OPS = channelwise_ops(torch.float32)
 
 
 def scale_free(op, state):
@@ -36,7 +36,7 @@ def results(backend, op, inputs, state, dtype=torch.float32, in_float64=False):
         state = (state.double() if in_float64 else state).detach().to(device).requires_grad_()
     output, new_state = backend.run(op, *leaves, state=state)
     found = {f"output {index}": y for index, y in enumerate(outputs_of(output))}
-    found |= {"state": scale_free(op, new_state)} if op.state_dim else {}
+    found |= {"state": scale_free(op, new_state)} if op.is_stateful else {}
     generator = torch.Generator().manual_seed(1)
     weights = [torch.randn(y.shape, generator=generator).to(dtype).to(y) for y in found.values()]
     leaves += [] if state is None else [state]
@@ -59,14 +59,14 @@ def assert_matches_float64(backend, op, shape, dtype=torch.float32, carried=True
     inputs, state = random_inputs(op, shape, dtype, **options), None
     if op is SQUARED_RELU:  # its gradient comes from the rounded square, so keep that exact
         inputs = [(4 * x).round() / 4 for x in inputs]
-    if carried and op.state_dim:
+    if carried and op.is_stateful:
         earlier = random_inputs(
             op, (shape[0], 5, shape[2]), torch.float32, **options | {"seed": 99}
         )
-        state = Backend().run(op, *earlier)[1]
-    expected = results(Backend(), exact, inputs, state, dtype, in_float64=True)
+        state = ReferenceBackend().run(op, *earlier)[1]
+    expected = results(ReferenceBackend(), exact, inputs, state, dtype, in_float64=True)
     found = results(backend, op, inputs, state, dtype)
-    is_fp32 = op.state_dim if op.by_head else InputKind.FP32_ACTIVATION in op.kinds
+    is_fp32 = op.state_dim if op.is_multihead else InputKind.FP32_ACTIVATION in op.kinds
     assert found["output 0"].dtype == (torch.float32 if is_fp32 else dtype)
     assert "state" not in found or found["state"].dtype == torch.float32
     for name, value in found.items():
@@ -84,7 +84,7 @@ def assert_packed_matches_float64(backend, op, lengths, channels, slack=0, carri
     exact = token_shift(op.size, torch.float64) if op.name == "token_shift" else op
     inputs, state = random_inputs(op, (1, sum(lengths), channels), torch.float32), None
     if carried:
-        state = Backend().run(
+        state = ReferenceBackend().run(
             op, *random_inputs(op, (len(lengths), 5, channels), torch.float32, 9)
         )[1]
 
@@ -107,7 +107,9 @@ def assert_packed_matches_float64(backend, op, lengths, channels, slack=0, carri
         ):
             own = [x[:, start:stop] if x.ndim == 3 else x for x in leaves]
             if start < stop:
-                found.append(Backend().run(exact, *own, state=states[[index]] if carried else None))
+                found.append(
+                    ReferenceBackend().run(exact, *own, state=states[[index]] if carried else None)
+                )
         outputs, last = zip(*found, strict=True)
         joined = [torch.cat(parts, dim=1) for parts in zip(*map(outputs_of, outputs), strict=True)]
         return [*joined, scale_free(op, torch.cat(last))]
@@ -147,7 +149,7 @@ def assert_fused_residual_matches_float64(
         return [*outputs, last, *torch.autograd.grad(outputs, leaves, grads)]
 
     expected = settled_and_mixed(
-        Backend(), token_shift(lerps, torch.float64), [x.double() for x in inputs]
+        ReferenceBackend(), token_shift(lerps, torch.float64), [x.double() for x in inputs]
     )
     found = settled_and_mixed(backend, token_shift(lerps, dtype), inputs)
     for index, (ours, truth) in enumerate(zip(found, expected, strict=True)):
@@ -160,7 +162,7 @@ def assert_loss_matches_float64(backend, rows, vocab_size, padding, dtype=torch.
     logits = (8 * torch.randn(rows, vocab_size + padding, generator=generator)).to(dtype)
     targets = torch.randint(-vocab_size // 3, vocab_size, (rows,), generator=generator)
     grad_logits, exact = logits.to(device, copy=True), logits.double()
-    expected = Backend().cross_entropy(exact, targets, vocab_size, 0.01, 64.0)
+    expected = ReferenceBackend().cross_entropy(exact, targets, vocab_size, 0.01, 64.0)
     for scale in (0.0, 64.0):
         assert torch.equal(grad_logits.cpu(), logits)
         found = backend.cross_entropy(grad_logits, targets.to(device), vocab_size, 0.01, scale)

@@ -9,7 +9,7 @@ from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.objective import NextTokenObjective
 from rwkvtrain.models.stack import LanguageModel
 from rwkvtrain.ops import checking, wkv_tiles
-from rwkvtrain.ops.backend import Backend, BackendError
+from rwkvtrain.ops.backend import Backend, BackendError, ReferenceBackend
 from rwkvtrain.ops.catalogue import GATED_LIF
 from rwkvtrain.ops.cuda_arguments import flattened
 
@@ -75,7 +75,7 @@ def test_a_card_s_rounding_flips_no_spike_in_it(width, dtype):
     inputs = checking.inputs_for(GATED_LIF, (2, 420, width), dtype)
     residual, current, gate = (x.double() for x in inputs)
     above, below = (
-        Backend().run(GATED_LIF, residual, current * (1 + error), gate)[0]
+        ReferenceBackend().run(GATED_LIF, residual, current * (1 + error), gate)[0]
         for error in (1e-5, -1e-5)
     )
     assert torch.equal(above, below)

@@ -106,7 +106,7 @@ def test_processes_share_one_build_and_import_builds_nothing(tmp_path, monkeypat
 @pytest.mark.parametrize("name", ["cpu", "cuda"])
 def test_each_backend_has_a_kernel_for_every_op_and_guesses_none(name):
     backend = {"cpu": cpu_backend, "cuda": cuda_backend}[name]()
-    every = (*OPS, *catalogue.head_ops(8), catalogue.DROPOUT, catalogue.CROSS_ENTROPY)
+    every = (*OPS, *catalogue.multihead_ops(8), catalogue.DROPOUT, catalogue.CROSS_ENTROPY)
     assert {op.name for op in every} <= set(backend.kernels)
     unknown = dataclasses.replace(catalogue.SQUARED_RELU, name="unknown")
     with pytest.raises(BackendError, match="no kernel for unknown"):

@@ -11,8 +11,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from rwkvtrain.ops.backend import Backend, BackendError
-from rwkvtrain.ops.catalogue import CROSS_ENTROPY, LIF, WKV4, head_op, random_inputs, token_shift
+from rwkvtrain.ops.backend import BackendError, ReferenceBackend
+from rwkvtrain.ops.catalogue import (
+    CROSS_ENTROPY,
+    LIF,
+    WKV4,
+    multihead_op,
+    random_inputs,
+    token_shift,
+)
 from rwkvtrain.tools.bench.kernels import CLASSIC, ClassicWkv
 from tests.conftest import cuda_backend
 from tests.ops.cases import (
@@ -29,7 +36,7 @@ emulator = pytest.importorskip("tests.emulator")
 each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 emulated = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
 SOURCES = {(cuda.source_of(op), op.size): op for op in (*OPS, token_shift(2, None), CROSS_ENTROPY)}
-PER_TOKEN = head_op("gated_group_norm7", 64)
+PER_TOKEN = multihead_op("gated_group_norm7", 64)
 NO_BARRIER = ("__syncthreads();  // pieces written", "")
 OVERRUN = ("return step < length ?", "return step <= length ?")
 
@@ -89,7 +96,7 @@ def test_the_benchmark_s_classic_kernel_is_right():
     backend, in_float64 = cuda_backend(), random_inputs(WKV4, (2, 70, 35), torch.float64)
     in_float64 = [x.double().requires_grad_() for x in in_float64[:4]]
     leaves = [x.detach().float().to(backend.device).requires_grad_() for x in in_float64]
-    expected = 2 * Backend().run(WKV4, *in_float64, torch.zeros_like(in_float64[3]))[0]
+    expected = 2 * ReferenceBackend().run(WKV4, *in_float64, torch.zeros_like(in_float64[3]))[0]
     found = ClassicWkv.apply(backend, *leaves)
     assert_close(CLASSIC.name, found, expected)
     gradients = (

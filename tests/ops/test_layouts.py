@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from rwkvtrain.ops.backend import Backend
-from rwkvtrain.ops.catalogue import head_op, random_inputs, token_shift
+from rwkvtrain.ops.backend import ReferenceBackend
+from rwkvtrain.ops.catalogue import multihead_op, random_inputs, token_shift
 from tests.conftest import cuda_backend
 from tests.ops.cases import (
     OPS,
@@ -33,11 +33,13 @@ def test_wide_loads(op, dtype):
 
 @pytest.mark.slow
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", [*OPS, head_op("gated_group_norm7", 12)], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [*OPS, multihead_op("gated_group_norm7", 12)], ids=lambda op: op.name
+)
 def test_each_input_may_start_anywhere(op):
     backend, inputs = cuda_backend(), random_inputs(op, (1, 9, 24), torch.float32)
     exact = token_shift(op.size, torch.float64) if op.name == "token_shift" else op
-    expected = results(Backend(), exact, inputs, None, in_float64=True)
+    expected = results(ReferenceBackend(), exact, inputs, None, in_float64=True)
     for index, tensor in enumerate(inputs):
         moved = [*inputs[:index], off_by_one(tensor, backend.device), *inputs[index + 1 :]]
         for name, value in results(backend, op, moved, None).items():
@@ -49,7 +51,7 @@ def test_logits_may_start_anywhere_and_the_first_of_equal_tops_is_penalised(back
     logits = torch.randn(2, 1024, generator=torch.Generator().manual_seed(0))
     logits[:, [13, 14, 290, 1000]] = 9.0
     expected = logits.double()
-    Backend().cross_entropy(expected, targets, 1020, 0.01, 2.0)
+    ReferenceBackend().cross_entropy(expected, targets, 1020, 0.01, 2.0)
     for grad_logits in (logits.to(device, copy=True), off_by_one(logits, device)):
         backend.cross_entropy(grad_logits, targets.to(device), 1020, 0.01, 2.0)
         assert_close("grad_logits", grad_logits, expected)
@@ -66,4 +68,4 @@ def test_mixes_too_wide_for_one_pass(lerps, width):
 @pytest.mark.slow
 def test_heads_that_are_no_whole_number_of_packs():
     for name in PER_TOKEN:
-        assert_matches_float64(cuda_backend(), head_op(name, 10), (2, 19, 170), torch.float16)
+        assert_matches_float64(cuda_backend(), multihead_op(name, 10), (2, 19, 170), torch.float16)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rwkvtrain.ops import catalogue
-from rwkvtrain.ops.backend import Backend, outputs_of
+from rwkvtrain.ops.backend import ReferenceBackend, outputs_of
 from rwkvtrain.ops.catalogue import LIF, SQUARED_RELU, WKV4, token_shift
 from tests.conftest import cpu_backend
 from tests.ops.cases import (
@@ -34,7 +34,7 @@ def on(backend, tensors):
 
 def test_reference_wkv_is_the_weighted_average():
     w, u, k, v, r = (x.double() for x in random_inputs(WKV4, (2, 9, 3)))
-    output, _ = Backend().run(WKV4, w, u, k, v, r)
+    output, _ = ReferenceBackend().run(WKV4, w, u, k, v, r)
     for t in range(9):
         weights = [((t - 1 - s) * w + k[:, s]).exp() for s in range(t)] + [(u + k[:, t]).exp()]
         average = sum(weight * v[:, s] for s, weight in enumerate(weights)) / sum(weights)
@@ -43,10 +43,10 @@ def test_reference_wkv_is_the_weighted_average():
 
 def test_reference_wkv_gradients_match_finite_differences():
     inputs = [x.double().requires_grad_() for x in random_inputs(WKV4, (1, 5, 2))]
-    state = Backend().run(WKV4, *inputs)[1].detach().requires_grad_()
+    state = ReferenceBackend().run(WKV4, *inputs)[1].detach().requires_grad_()
 
     def run(state, *inputs):
-        output, new_state = Backend().run(WKV4, *inputs, state=state)
+        output, new_state = ReferenceBackend().run(WKV4, *inputs, state=state)
         return output, scale_free(WKV4, new_state)
 
     assert torch.autograd.gradcheck(run, (state, *inputs))
@@ -83,7 +83,7 @@ def test_slow_decay_under_a_large_key_does_not_drift(backend):
     inputs[0] = -torch.logspace(-6, -2, 16)
     inputs[2] += 55
     inputs[2][:, 0] = 62
-    expected = Backend().run(WKV4, *(x.double() for x in inputs))[0]
+    expected = ReferenceBackend().run(WKV4, *(x.double() for x in inputs))[0]
     assert (backend.run(WKV4, *on(backend, inputs))[0].cpu() - expected).abs().max() < FP32_ERROR
 
 
@@ -149,7 +149,7 @@ def test_any_number_of_mixes_at_any_width(backend, count, width):
 def test_the_norm_survives_a_large_mean(backend):
     op = token_shift(3, torch.float32)
     params, residual = random_inputs(op, (1, 5, 64))
-    expected = Backend().run(
+    expected = ReferenceBackend().run(
         token_shift(3, torch.float64), params.double(), (residual + 300).double()
     )[0][1]
     found = backend.run(op, *on(backend, [params, residual + 300]))[0][1]
@@ -190,7 +190,7 @@ def test_a_broken_logit_shows_in_loss_and_gradient(backend, bad):
 def test_dropout_is_the_same_everywhere_and_fair(backend, p):
     (ones,) = on(backend, [torch.ones(3, 301, 111)])
     found, other = (backend.dropout(ones.requires_grad_(), p, seed) for seed in (2**31 - 1, 5))
-    assert torch.equal(found.cpu(), Backend().dropout(ones.cpu(), p, 2**31 - 1))
+    assert torch.equal(found.cpu(), ReferenceBackend().dropout(ones.cpu(), p, 2**31 - 1))
     assert torch.equal(torch.autograd.grad(found.sum(), ones)[0], found)
     assert found.mean().item() == pytest.approx(1, abs=0.01)
     dropped = found == 0

@@ -6,14 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rwkvtrain.ops import catalogue
-from rwkvtrain.ops.backend import Backend
-from rwkvtrain.ops.catalogue import GATED_LIF, LIF, WKV4, head_op, random_inputs, token_shift
+from rwkvtrain.ops.backend import ReferenceBackend
+from rwkvtrain.ops.catalogue import GATED_LIF, LIF, WKV4, multihead_op, random_inputs, token_shift
 from tests.conftest import cuda_backend
 from tests.ops.cases import assert_close, assert_packed_matches_float64, packing_of
 
 RECURRENT = {op.name: op for op in (WKV4, LIF, GATED_LIF, token_shift(3, torch.float32))}
-RECURRENT |= {f"{name} by heads": head_op(name, 12) for name in ("wkv5", "wkv6", "wkv7")}
-TILED = {f"{name} in tiles": head_op(name, 64) for name in ("wkv5", "wkv6", "wkv7")}
+RECURRENT |= {f"{name} by heads": multihead_op(name, 12) for name in ("wkv5", "wkv6", "wkv7")}
+TILED = {f"{name} in tiles": multihead_op(name, 64) for name in ("wkv5", "wkv6", "wkv7")}
 # Empty, single, and around the borders of a chunk, a task, and a tile or span.
 LENGTHS = st.lists(st.sampled_from([0, 1, 2, 7, 8, 9, 16, 17, 33, 65, 128, 131]), max_size=4)
 
@@ -52,7 +52,7 @@ def test_rope_and_its_gradient(backend, dtype, head_size, tables):
         y = on.rope(tensors[0].requires_grad_(), *tensors[2:])
         return y, *torch.autograd.grad(y, tensors[0], tensors[1])
 
-    expected = results(Backend(), *(tensor.double() for tensor in (x, grad, cos, sin)))
+    expected = results(ReferenceBackend(), *(tensor.double() for tensor in (x, grad, cos, sin)))
     found = results(backend, *(tensor.to(device) for tensor in (x, grad, cos, sin)))
     for ours, truth in zip(found, expected, strict=True):
         assert_close("rope", ours, truth)
@@ -62,4 +62,4 @@ def test_dropout_keeps_its_input_s_type_and_shape(backend):
     x = torch.ones(37, 24, dtype=torch.float16)
     found = backend.dropout(x.to(getattr(backend, "device", "cpu")), 0.5, 3)
     assert found.dtype == torch.float16
-    assert torch.equal(found.cpu(), Backend().dropout(x, 0.5, 3))
+    assert torch.equal(found.cpu(), ReferenceBackend().dropout(x, 0.5, 3))

@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rwkvtrain.ops import wkv_tiles
-from rwkvtrain.ops.backend import Backend
-from rwkvtrain.ops.catalogue import head_op, random_inputs
+from rwkvtrain.ops.backend import ReferenceBackend
+from rwkvtrain.ops.catalogue import multihead_op, random_inputs
 from tests.conftest import cuda_backend
 from tests.ops.cases import assert_close, assert_matches_float64, results
 from tests.ops.test_cuda import cuda, emulated, emulator, run_sanitized
@@ -31,7 +31,7 @@ def test_every_tile_and_type(name, case):
 @slow
 @each_recurrence
 def test_lengths_around_a_chunk_and_a_span(name):
-    backend, op = cuda_backend(), head_op(name, 64)
+    backend, op = cuda_backend(), multihead_op(name, 64)
     for time in (1, 2, 7, 8, 9, 16, 127, 128, 129, 136, 256):
         assert_matches_float64(backend, op, (1, time, 64), carried=time % 2, seed=time)
 
@@ -40,7 +40,7 @@ def test_lengths_around_a_chunk_and_a_span(name):
 @slow
 @each_recurrence
 def test_a_long_window_does_not_drift(name):
-    assert_matches_float64(cuda_backend(), head_op(name, 64), (1, 1100, 64))
+    assert_matches_float64(cuda_backend(), multihead_op(name, 64), (1, 1100, 64))
 
 
 @pytest.mark.gpu
@@ -55,9 +55,9 @@ def test_a_long_window_does_not_drift(name):
     ids=["from nothing to everything", "all strong"],
 )
 def test_extreme_decays(name, decays):
-    op = head_op(name, 64)
+    op = multihead_op(name, 64)
     inputs = [decays[None], *random_inputs(op, (1, 260, 64), torch.float32)[1:]]
-    expected = results(Backend(), op, inputs, None, in_float64=True)
+    expected = results(ReferenceBackend(), op, inputs, None, in_float64=True)
     for key, value in results(cuda_backend(), op, inputs, None).items():
         assert_close(key, value, expected[key])
 
@@ -72,11 +72,11 @@ def leaves_on(device, op, dtype=torch.float32):
 @each_recurrence
 @pytest.mark.parametrize("used", [0, 1], ids=["output", "state"])
 def test_a_loss_of_only_one_result(name, used):
-    backend, op = cuda_backend(), head_op(name, 64)
+    backend, op = cuda_backend(), multihead_op(name, 64)
     ours, exact = leaves_on(backend.device, op), leaves_on("cpu", op, torch.float64)
     found, expected = (
         torch.autograd.grad(on.run(op, *x)[used].sum(), x, materialize_grads=True)
-        for on, x in ((backend, ours), (Backend(), exact))
+        for on, x in ((backend, ours), (ReferenceBackend(), exact))
     )
     for item, value, truth in zip(op.inputs, found, expected, strict=True):
         assert_close(item.name, value, truth)
@@ -86,7 +86,7 @@ def test_a_loss_of_only_one_result(name, used):
 @slow
 @each_recurrence
 def test_inference_gives_the_same_bits(name):
-    backend, op = cuda_backend(), head_op(name, 64)
+    backend, op = cuda_backend(), multihead_op(name, 64)
     inputs = leaves_on(backend.device, op)
     with torch.inference_mode():
         found = backend.run(op, *inputs)
@@ -110,7 +110,7 @@ class TorchCalls(TorchDispatchMode):
 @slow
 @each_recurrence
 def test_the_glue_only_sums_the_table_s_gradient(name):
-    backend, op = cuda_backend(), head_op(name, 64)
+    backend, op = cuda_backend(), multihead_op(name, 64)
     inputs = leaves_on(backend.device, op)
     grad = torch.ones_like(inputs[-1])
     with TorchCalls() as calls:
@@ -148,7 +148,7 @@ def test_compiles_without_stack_or_spills(name, arch, dtype):
     if arch not in cuda.nvrtc.architectures():
         pytest.skip("CUDA 13 cannot target sm_70")
     for tile in {tile for heads in (1, 999) for tile in wkv_tiles.choose_tiles(heads, 80, arch)}:
-        op = wkv_tiles.PASSES[name, tile].op
+        op = wkv_tiles.TILED_BUILDS[name, tile].op
         options = cuda.defines(op, dtype, 1024)
         log = cuda.nvrtc.compile_cubin("wkv_tiled.cu", cuda.sources(op), options, arch).log
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill \w+)", log)) == {"0"}

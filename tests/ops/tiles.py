@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from rwkvtrain.ops import wkv_glue, wkv_tiles
-from rwkvtrain.ops.catalogue import head_op
+from rwkvtrain.ops.catalogue import multihead_op
 from tests.ops.cases import assert_matches_float64
 
 # Between them they have every tile and every type. Each further pairing would cost two builds.
@@ -19,5 +19,5 @@ CASES = {
 def assert_tiles_match_float64(backend, name, case, shape, **options):
     *tiles, dtype = CASES[case]
     with mock.patch.object(wkv_glue, "choose_tiles", return_value=tiles) as choose:
-        assert_matches_float64(backend, head_op(name, 64), shape, dtype, **options)
+        assert_matches_float64(backend, multihead_op(name, 64), shape, dtype, **options)
     assert choose.called

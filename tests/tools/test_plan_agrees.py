@@ -98,7 +98,7 @@ def test_a_measured_plan_has_the_true_size_of_the_weights(text_file, tmp_path):
     ],
 )
 def test_what_needs_no_data_is_refused_before_any_is_read(flags, variables, said, monkeypatch):
-    monkeypatch.setattr(offline.HypotheticalEnvironment, "load_data_and_model", None)
+    monkeypatch.setattr(offline.HypotheticalMachine, "load_data_and_model", None)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match=said):

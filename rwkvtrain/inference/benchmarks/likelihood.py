@@ -30,8 +30,8 @@ def score(model: Model, requests: Sequence[LikelihoodRequest]) -> list[list[tupl
     # Padding lies to the right, where no scored token sees it.
     batch = Batch.collate([(np.array(q.inputs), np.array(q.inputs)) for q in requests])
     tokens = batch.input_ids.to(next(model.parameters()).device)
-    outputs = model.hidden(tokens)[0] if model.has_linear_head else model.logits(tokens)
-    head = model.head if model.has_linear_head else torch.nn.Identity()
+    outputs = model.hidden(tokens)[0] if model.has_linear_lm_head else model.logits(tokens)
+    head = model.head if model.has_linear_lm_head else torch.nn.Identity()
     size, results = max(1, CHUNK_LOGITS // model.spec.vocab_size), []
     for request, inputs, output in zip(requests, tokens, outputs, strict=True):
         last = len(request.inputs) - 1

@@ -64,7 +64,7 @@ def spec_of(name: str, weights: Weights) -> ModelSpec:
     vocab_size, n_embd = size("emb.weight", 0), size("emb.weight", 1)
     n_layer = len({match[1] for key in weights if (match := re.match(r"blocks\.(\d+)\.", key))})
     last, head_size = f"blocks.{n_layer - 1}.att", 0
-    if family.has_heads:
+    if family.is_multihead:
         head_size = size(f"{last}.{family.head_size_key}", -1)
         if head_size not in HEAD_SIZES:
             raise UserError(f"{name} has heads of {head_size} channels; 8 to 128 are supported.")

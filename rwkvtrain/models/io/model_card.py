@@ -108,7 +108,7 @@ def _adapters(stored: StoredModel, export: Export) -> list[str]:
     lines, adapters = [], [adapter for adapter, _ in stages(stored)]
     for number, adapter in enumerate(adapters, 1):
         parts = [f"LoRA: rank {adapter.rank}, alpha {adapter.alpha:g}"] if adapter.rank else []
-        parts += ["tuned state"] if adapter.state else []
+        parts += ["tuned state"] if adapter.tunes_state else []
         parts += [] if export.model.adapter else ["merged in"]
         stage = f"Stage {number} of {len(adapters)}, " if len(adapters) > 1 else ""
         lines.append(stage + ", ".join(parts))

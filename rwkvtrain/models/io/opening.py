@@ -63,7 +63,7 @@ def open_stored(
 ) -> Model:
     """The model in the variant that scores best on `examples`, still mapped from its files.
 
-    In four bits, as asked or as its adapter was trained, it keeps that adapter apart.
+    With NF4, from --quant or from the adapter's record, the adapter stays unmerged.
     """
     in_four_bits = (config.quant or (stored.adapter and stored.adapter.quant)) == NF4
     if in_four_bits:

@@ -11,7 +11,7 @@ from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.models import adapters, hf_config
 from rwkvtrain.models.io import headers, hub_layouts, keys, tensor_files
 from rwkvtrain.models.io.contents import Export
-from rwkvtrain.models.io.standalone_adapters import PEFT_PREFIX, LooseAdapter
+from rwkvtrain.models.io.standalone_adapters import PEFT_PREFIX, StandaloneAdapter
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -37,7 +37,7 @@ def holds_adapter(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and any((folder / name).is_file() for name in WEIGHTS)
 
 
-def read(name: str, folder: Path, base_is_named: bool) -> LooseAdapter:
+def read(name: str, folder: Path, base_is_named: bool) -> StandaloneAdapter:
     config = hf_config.read(folder / CONFIG)
     revision = config.pop("revision", None)
     _refuse_other_options(name, config)
@@ -54,7 +54,7 @@ def read(name: str, folder: Path, base_is_named: bool) -> LooseAdapter:
     if not weights:
         raise UserError(f"{path} holds no weights. Save the adapter again.")
     _compare_targets(name, config, weights)
-    return LooseAdapter(
+    return StandaloneAdapter(
         name,
         path,
         weights,

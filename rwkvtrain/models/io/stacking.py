@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.models.io.stored import StoredModel
-from rwkvtrain.models.spec import Adapter
+from rwkvtrain.models.spec import AdapterSpec
 
 _A, _B = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
-def stages(stored: StoredModel) -> list[tuple[Adapter, dict[str, Tensor]]]:
+def stages(stored: StoredModel) -> list[tuple[AdapterSpec, dict[str, Tensor]]]:
     """Each adapter with its weights, in the order of their training."""
     if not (stored.adapter and stored.base):
         return []
@@ -41,6 +41,6 @@ def flattened(stored: StoredModel) -> StoredModel:
         rank=rank,
         alpha=float(rank),
         targets=layers,
-        state=any(adapter.state for adapter, _ in found),
+        tunes_state=any(adapter.tunes_state for adapter, _ in found),
     )
     return dataclasses.replace(stored, adapter=whole, weights=joined, base=stored.innermost)

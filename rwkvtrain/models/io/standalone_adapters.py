@@ -19,7 +19,7 @@ from rwkvtrain.models.io import hub_layouts, keys
 from rwkvtrain.models.io.headers import Header
 from rwkvtrain.models.io.stored import StoredModel, address
 from rwkvtrain.models.linear import matrix_of
-from rwkvtrain.models.spec import Adapter, ModelSpec
+from rwkvtrain.models.spec import AdapterSpec, ModelSpec
 
 PEFT_PREFIX = "base_model.model."
 _LORA = re.compile(r"(?P<layer>.+)\.lora_(?P<half>[AB])((\.default)?\.weight)?")
@@ -28,7 +28,7 @@ _STATE = ".time_state"
 
 
 @dataclass(frozen=True)
-class LooseAdapter:
+class StandaloneAdapter:
     name: str
     path: Path
     weights: keys.Weights  # under the file's names
@@ -65,20 +65,20 @@ def is_adapter(weights: keys.Weights) -> bool:
     return bool(weights) and all(".lora_" in key or key.endswith(_STATE) for key in weights)
 
 
-def on_base(found: LooseAdapter, base: StoredModel) -> StoredModel:
+def on_base(found: StandaloneAdapter, base: StoredModel) -> StoredModel:
     weights = _under_our_names(found, base.spec)
     state = {key: value for key, value in weights.items() if key.endswith(_STATE)}
     if state and not base.spec.head_size:
         raise _misfit(found, base, "a tuned state needs RWKV-5, 6 or 7")
     lora, targets = _lora(found, base, {k: v for k, v in weights.items() if k not in state})
     rank = _rank(found, lora)
-    adapter = Adapter(
+    adapter = AdapterSpec(
         base=address(base.name),
         base_hash=base.hash,
         rank=rank,
         alpha=_alpha(found, rank),
         targets=targets,
-        state=bool(state),
+        tunes_state=bool(state),
         deeper_bases=base.lineage[1:],
     )
     spec, header = base.spec, found.header
@@ -107,7 +107,7 @@ def on_base(found: LooseAdapter, base: StoredModel) -> StoredModel:
     )
 
 
-def _under_our_names(found: LooseAdapter, spec: ModelSpec) -> keys.Weights:
+def _under_our_names(found: StandaloneAdapter, spec: ModelSpec) -> keys.Weights:
     has_prefix = any(key.startswith(PEFT_PREFIX) for key in found.weights)
     if has_prefix and found.configured_alpha is None and not found.is_from_rwkv_peft:
         raise UserError(
@@ -119,7 +119,7 @@ def _under_our_names(found: LooseAdapter, spec: ModelSpec) -> keys.Weights:
 
 
 def _lora(
-    found: LooseAdapter, base: StoredModel, weights: keys.Weights
+    found: StandaloneAdapter, base: StoredModel, weights: keys.Weights
 ) -> tuple[keys.Weights, tuple[str, ...]]:
     """The weights as a model has them, and the layers that they are for unless that is all."""
     if not weights:
@@ -142,7 +142,7 @@ def _lora(
     return lora, () if targets == layers.keys() else tuple(n for n in layers if n in targets)
 
 
-def _rank(found: LooseAdapter, lora: keys.Weights) -> int:
+def _rank(found: StandaloneAdapter, lora: keys.Weights) -> int:
     ranks = {value.shape[0 if ".lora_A." in key else 1] for key, value in lora.items()}
     if found.configured_rank:
         ranks.add(found.configured_rank)
@@ -154,7 +154,7 @@ def _rank(found: LooseAdapter, lora: keys.Weights) -> int:
     return min(ranks, default=0)
 
 
-def _alpha(found: LooseAdapter, rank: int) -> float:
+def _alpha(found: StandaloneAdapter, rank: int) -> float:
     if found.configured_alpha is not None:
         return found.configured_alpha
     if found.header:
@@ -176,7 +176,7 @@ def _alpha(found: LooseAdapter, rank: int) -> float:
     return 2.0 * rank
 
 
-def _no_place_for(key: str, found: LooseAdapter, base: StoredModel, model: Model) -> UserError:
+def _no_place_for(key: str, found: StandaloneAdapter, base: StoredModel, model: Model) -> UserError:
     modules = dict(model.network.named_modules())
     layer = re.sub(r"(\.base_layer|\.lora_[AB]|\.lora_embedding_[AB]|\.weight)+$", "", key)
     if modules.get(layer) is model.head or isinstance(modules.get(layer), torch.nn.Embedding):
@@ -193,7 +193,7 @@ def _no_place_for(key: str, found: LooseAdapter, base: StoredModel, model: Model
     )
 
 
-def _misfit(found: LooseAdapter, base: StoredModel, reason: str) -> UserError:
+def _misfit(found: StandaloneAdapter, base: StoredModel, reason: str) -> UserError:
     return UserError(
         f"{found.name} does not fit {base.name}: {reason}. Pass --base_model with the model that "
         "it was trained on."

@@ -12,12 +12,12 @@ from rwkvtrain.config.sections import DATA_VERSION
 from rwkvtrain.data.tokenization.huggingface import HuggingFaceTokenizer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.io import keys
-from rwkvtrain.models.spec import Adapter, Base, ModelSpec
+from rwkvtrain.models.spec import AdapterSpec, Base, ModelSpec
 
 
 def address(name: str) -> str:
     """A model's name as it works from any folder: an absolute path, or a Hub id."""
-    path = resolve_best(Path(name).expanduser())  # which moves on as its run improves
+    path = resolve_best(Path(name).expanduser())  # the link moves as its run improves
     return str(path.absolute()) if path.exists() else name
 
 
@@ -27,10 +27,10 @@ class StoredModel:
     paths: list[Path]
     weights: keys.Weights  # mapped from the files; a GPT-style model's are left to transformers
     spec: ModelSpec
-    recorded: bool = False  # otherwise the keys may allow several variants, and `spec` is one
+    recorded: bool = False  # whether the files name their variant; if not, `spec` is a guess
     tokenizer: Tokenizer | None = None
     ctx_len: int | None = None
-    adapter: Adapter | None = None  # with one, `weights` are only its own
+    adapter: AdapterSpec | None = None  # with one, `weights` are only its own
     base: "StoredModel | None" = None
     data_version: int = DATA_VERSION  # of the data that it was trained on here
     standalone_adapter: bool = False  # a peft folder or a lone file, as opposed to a run's folder

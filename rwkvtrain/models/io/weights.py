@@ -11,7 +11,7 @@ import torch
 from rwkvtrain.base import checksums, console, files, hub, provenance
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.base.run_record import MODEL, RunRecord, resolve_best
-from rwkvtrain.base.stored_keys import to_stored
+from rwkvtrain.base.stored_keys import from_stored, to_stored
 from rwkvtrain.config.sections import FIRST_DATA_VERSION
 from rwkvtrain.data.tokenization import vocabulary
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
@@ -28,9 +28,9 @@ from rwkvtrain.models.io import (
     standalone_adapters,
     tensor_files,
 )
-from rwkvtrain.models.io.standalone_adapters import LooseAdapter
+from rwkvtrain.models.io.standalone_adapters import StandaloneAdapter
 from rwkvtrain.models.io.stored import StoredModel, address
-from rwkvtrain.models.spec import Adapter, Base, ModelSpec
+from rwkvtrain.models.spec import AdapterSpec, Base, ModelSpec
 
 FORMAT = 3
 _SUFFIXES = (".pth", ".pt", ".safetensors")
@@ -97,7 +97,7 @@ def write_record(
     record |= {"spec": to_stored(model.spec), "weights": list(shards), "step": step}
     record["reading"] = data_version
     if model.adapter:
-        record["adapter"] = dataclasses.asdict(model.adapter)
+        record["adapter"] = to_stored(model.adapter)
     else:
         model.write_configs(folder, torch.float32, tokenizer)
         model.write_index(folder, shards)
@@ -197,7 +197,7 @@ def _read_ours(name: str, folder: Path, search: _BaseSearch, checked: bool) -> S
     try:
         spec, ctx_len = ModelSpec(**record["spec"]), int(record["ctx_len"])
         paths = [folder / filename for filename in record["weights"]]
-        adapter = Adapter(**record["adapter"]) if "adapter" in record else None
+        adapter = AdapterSpec(**from_stored(record["adapter"])) if "adapter" in record else None
     except (KeyError, TypeError, ValueError):
         raise UserError(f"{folder / MODEL} is damaged. Restore it from a copy.") from None
     sums = None
@@ -280,7 +280,7 @@ def _read_lone_file(name: str, path: Path, search: _BaseSearch) -> StoredModel:
     weights, metadata = tensor_files.read_with_metadata(path)
     header = headers.read(path, metadata)
     if standalone_adapters.is_adapter(weights):
-        return _on_its_base(LooseAdapter(name, path, weights, header), search)
+        return _on_its_base(StandaloneAdapter(name, path, weights, header), search)
     if not header:
         weights = keys.unwrapped(weights)
         spec = keys.spec_of(name, weights)
@@ -298,7 +298,7 @@ def _read_lone_file(name: str, path: Path, search: _BaseSearch) -> StoredModel:
     )
 
 
-def _on_its_base(found: LooseAdapter, search: _BaseSearch) -> StoredModel:
+def _on_its_base(found: StandaloneAdapter, search: _BaseSearch) -> StoredModel:
     """Other weights than those of the training are allowed: they may be a converted copy."""
     if search.recorded_above:
         return standalone_adapters.on_base(found, _find_base(found.name, (), search))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rwkvtrain.ops import catalogue, reference
-from rwkvtrain.ops.backend import Backend, outputs_of
+from rwkvtrain.ops.backend import Backend, ReferenceBackend, outputs_of
 from rwkvtrain.ops.catalogue import CROSS_ENTROPY, DROPOUT, SQUARED_RELU, WKV4, InputKind, Op
 from rwkvtrain.ops.compiled import CompiledBackend
 from rwkvtrain.tools.bench.timing import Work, race
@@ -33,19 +33,24 @@ def measure(
     head_size: int,
     seconds: float,
 ) -> Iterator[dict[str, Any]]:
-    ops = (*catalogue.every_op(dtype), DROPOUT, CROSS_ENTROPY, *catalogue.head_ops(head_size))
+    ops = (
+        *catalogue.channelwise_ops(dtype),
+        DROPOUT,
+        CROSS_ENTROPY,
+        *catalogue.multihead_ops(head_size),
+    )
     for op in ops:
         batch, time, channels = shape
         sizes = {SQUARED_RELU: (batch, time, 4 * channels)}
         sizes[CROSS_ENTROPY] = 1, max(1, time // 2), LOSS_VOCABULARY
         size = sizes.get(op, shape)
-        if op.by_head and op.state_dim and device.type == "cpu":
+        if op.is_multihead and op.is_stateful and device.type == "cpu":
             size = 1, time // 2, channels  # the reference keeps several states per token
         inputs = [x.to(device) for x in catalogue.random_inputs(op, size, dtype)]
         moved = bytes_moved(op, inputs)
         source, target = torch.ones(2, moved // 8, device=device)
         rivals = {"ours": _both_ways(backend, op, inputs), "floor": _copy(source, target)}
-        rivals["reference"] = _both_ways(Backend(), op, inputs)
+        rivals["reference"] = _both_ways(ReferenceBackend(), op, inputs)
         if op is WKV4 and backend.name == "cuda" and time <= backend.t_max:
             assert isinstance(backend, CompiledBackend)
             rivals["classic"] = _classic(backend, inputs)
@@ -67,8 +72,8 @@ def bytes_moved(op: Op, inputs: list[Tensor]) -> int:
     if op.output_type:  # the norm and lerps of the stream
         return 4 * residual + 2 * op.size * inputs[-1].numel() * op.output_type.itemsize
     sequence, count = inputs[-1].nbytes, op.kinds.count(InputKind.ACTIVATION)
-    if op.by_head:
-        outputs = residual if op.state_dim else op.outputs * sequence
+    if op.is_multihead:
+        outputs = residual if op.is_stateful else op.outputs * sequence
         return 3 * sum(tensor.nbytes for tensor in inputs[1:]) + 2 * outputs
     if op is CROSS_ENTROPY:
         return 2 * sequence

@@ -57,11 +57,11 @@ _PUBLISHED = {
 
 def forecast(arguments: Arguments, resume_from: Checkpoint | None) -> Forecast:
     return resolve.resolve(
-        arguments, resume_from, HypotheticalEnvironment(arguments.settings.gpus or "")
+        arguments, resume_from, HypotheticalMachine(arguments.settings.gpus or "")
     ).forecast
 
 
-class HypotheticalEnvironment:
+class HypotheticalMachine:
     """For --gpus: cards from their data sheets, and the model on the meta device."""
 
     def __init__(self, gpus: str) -> None:
@@ -70,7 +70,7 @@ class HypotheticalEnvironment:
         self._config_folder: Path | None = None  # of a GPT-style model
         self._tokenizer_place: str | None = None  # of a model whose weights are not read
 
-    def capability(self, settings: Settings) -> hardware.Capability | None:
+    def choose_device(self, settings: Settings) -> hardware.Capability | None:
         return self._card.capability
 
     def model_metadata(

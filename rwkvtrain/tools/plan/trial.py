@@ -37,7 +37,7 @@ def forecast(arguments: Arguments, resume_from: Checkpoint | None) -> tuple[Fore
         out_of_memory.memory_explained(settings),
         start_engine(objective, settings, prepared.ds_config, world, prepared.device) as engine,
     ):
-        packer = batch_setup.check_packing(prepared, engine)
+        packer = batch_setup.verified_packer(prepared, engine)
         batch_setup.capture_graphs(prepared, engine, packer)
         with (
             batch_setup.make_prefetcher(prepared, packer) as prefetcher,

@@ -76,7 +76,7 @@ def test_all_that_a_run_needs_to_go_on_is_read(llama, tmp_path, monkeypatch):
     adapter = stored.adapter
     assert stored.standalone_adapter
     assert (adapter.base, adapter.base_hash) == (str(llama), weights.read_model(str(llama)).hash)
-    assert (adapter.rank, adapter.alpha, adapter.state) == (4, 6, False)
+    assert (adapter.rank, adapter.alpha, adapter.tunes_state) == (4, 6, False)
     assert adapter.targets == tuple(f"model.layers.{n}.self_attn.o_proj" for n in (0, 1))
 
 

@@ -22,7 +22,7 @@ from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening
 from rwkvtrain.models.objective import Objective
-from rwkvtrain.models.preference import objective_for
+from rwkvtrain.models.objectives import make_objective
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.planning import batching, cards
 from rwkvtrain.planning.costs import Costs
@@ -33,10 +33,11 @@ from rwkvtrain.training import inputs, limits, resolve
 from rwkvtrain.training.checkpoint import Checkpoint
 from rwkvtrain.training.resolve import ModelMetadata, SizesAndDevice
 
-_MAX_TRAINED_EMBEDDINGS = 1024  # an adapter holds one range of ids, so also those in between
+# An adapter trains one contiguous range of embeddings. This caps the unneeded ones inside it.
+_MAX_TRAINED_EMBEDDINGS = 1024
 
 
-class LocalEnvironment:
+class LocalMachine:
     """It keeps the model and the data that it loads, for `job.prepare`."""
 
     def __init__(self, rendezvous: Rendezvous, training: bool) -> None:
@@ -44,7 +45,7 @@ class LocalEnvironment:
         self.processes = rendezvous.world.size
         self._objective: Objective | None = None
 
-    def capability(self, settings: Settings) -> hardware.Capability | None:
+    def choose_device(self, settings: Settings) -> hardware.Capability | None:
         self.device = hardware.choose_device(settings.device)
         return hardware.capability(self.device)
 
@@ -93,7 +94,7 @@ class LocalEnvironment:
         if not self._objective:
             self.model.configure(settings.runtime)
             self._fuse(settings, zero_stage)
-            self._objective = objective_for(self.model, settings.objective_config)
+            self._objective = make_objective(self.model, settings.objective_config)
         return self._objective
 
     def _fuse(self, settings: Settings, zero_stage: int) -> None:
@@ -109,7 +110,7 @@ class LocalEnvironment:
     def tokenizer(self) -> Tokenizer:
         return self.extended_tokenizer.tokenizer
 
-    def first_weights(self, resume_from: Checkpoint | None) -> str | None:
+    def initial_weights_hash(self, resume_from: Checkpoint | None) -> str | None:
         if resume_from:
             return resume_from.identity.first_weights
         return self.stored.hash if self.stored else None
@@ -146,7 +147,7 @@ class LocalEnvironment:
         return model
 
     def _untrained_special_tokens(self, model: Model, may_train: bool) -> list[int]:
-        """Their embeddings have to train beside a LoRA, or the model could not end a turn."""
+        """Ids whose embeddings must train beside a LoRA, or the model could not end a turn."""
         if not (chat := self.data.first_chat):
             return []
         untrained = untrained_tokens.find(model, self.tokenizer, chat[0].tolist())
@@ -183,7 +184,7 @@ class LocalEnvironment:
         }
         found["the tokenizer"] = self.tokenizer.fingerprint
         found |= {f"the data of --{flag}": x for flag, x in self.data.fingerprints.items()}
-        found["the weights of --load_model"] = str(self.first_weights(resume_from))
+        found["the weights of --load_model"] = str(self.initial_weights_hash(resume_from))
         found["the kind of model"] = self.model.spec.variant
         # If only some ranks had `auto`, they would wait for the others in the batch search.
         found["--batch_size"] = str(settings.batch_size)

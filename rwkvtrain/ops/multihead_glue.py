@@ -30,7 +30,7 @@ def per_token(
 @dataclass(frozen=True)
 class Recurrence:
     save_every: int  # steps between the states that backward holds; see cuda/shared/recurrence.h
-    saves_sa: bool = False  # forward then keeps what it erased at each token
+    saves_sa: bool = False  # forward then also saves `sa`, the state read at kk, for each token
 
     def __call__(
         self, backend: CompiledBackend, op: Op, inputs: Sequence[Tensor], state: Tensor | None
