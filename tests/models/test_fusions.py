@@ -37,7 +37,7 @@ def assert_same_results(fused, plain):
 
 
 def with_lora(model, **runtime):
-    adapters.attach(model, AdapterSpec("", "", rank=2, alpha=5, targets=(), state=False))
+    adapters.attach(model, AdapterSpec("", "", rank=2, alpha=5, targets=(), tunes_state=False))
     for weight in model.trainable_parameters().values():
         weight.data.normal_(std=0.2)
     model.configure(RuntimeConfig(**runtime))

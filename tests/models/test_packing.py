@@ -73,7 +73,7 @@ def assert_neighbours_are_unseen(model, lengths, device=CPU):
 def model_of(family, tuned_state=False):
     model = live_model(family)
     if tuned_state:
-        adapters.attach(model, AdapterSpec("", "", rank=2, alpha=4, targets=(), state=True))
+        adapters.attach(model, AdapterSpec("", "", rank=2, alpha=4, targets=(), tunes_state=True))
         for weight in model.trainable_parameters().values():
             weight.data.normal_(std=0.3)
     return model
