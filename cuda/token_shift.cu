@@ -25,7 +25,7 @@ struct Lerps {
 // A block's tokens are its rows 1 to `count`. Row 0 is the token before.
 struct TokenSlice {
   long long batch, first;  // `first` is the index of row 0 among all tokens
-  long long slice_index;          // see shared/sequence.h
+  long long slice_index;   // see shared/sequence.h
   int count, channels;     // `count` is not positive past the sequence's end
   bool starts_sequence, ends_sequence;
 
