@@ -181,7 +181,7 @@ def test_our_own_come_back_without_flags(tmp_path, text_file, capsys, model_type
         assert "warning" not in capsys.readouterr().err
         assert (stored.spec, stored.ctx_len, stored.standalone_adapter) == (run.spec, 16, True)
         assert stored.weights.keys() == run.weights.keys()
-        for name in ("base", "base_hash", "rank", "alpha", "state"):
+        for name in ("base", "base_hash", "rank", "alpha", "tunes_state"):
             assert getattr(stored.adapter, name) == getattr(run.adapter, name)
         assert torch.equal(logits_of(output), expected)
 
