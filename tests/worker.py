@@ -91,7 +91,7 @@ def run(
         if faulty and step == stall_at:
             time.sleep(120)
         overflows = faulty and step in overflow_at
-        return loss._replace(total=loss.total * math.inf) if overflows else loss
+        return loss._replace(loss_sum=loss.loss_sum * math.inf) if overflows else loss
 
     def slow_build(*arguments, real=building.build_corpus):
         if slow_tokenising:

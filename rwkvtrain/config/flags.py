@@ -29,7 +29,7 @@ class _Parser(argparse.ArgumentParser):
 
 @dataclass(frozen=True)
 class Arguments:
-    """What a command was given, parsed: its recipe, its flags and its keywords, in that order."""
+    """What a command was given, as text: its recipe, its flags and its keywords, in that order."""
 
     command: str
     layers: tuple[RawFlags, ...]  # an empty value resets that setting to its default

@@ -128,8 +128,8 @@ class Settings:
         on_resume=FIXED)
 
     batch_size: int = flag("batch", 4, values.batch_size,
-        "Examples per process at a time; auto is the most that fit. Answers are generated 64 at a "
-        "time unless this is set.", metavar="N|auto",
+        "Examples per process at a time, or if packed, room for that many; auto is the most that "
+        "fit. Answers are generated 64 at a time unless this is set.", metavar="N|auto",
         aliases=("micro_bsz",), per_launch=True)
 
     packing: str = choice("packing", "auto", ("auto", "on", "off"),
@@ -149,8 +149,8 @@ class Settings:
         "auto takes the best that works; a named backend fails rather than falls back.",
         per_launch=True, per_node=True)
     t_max: int = flag("device", 1024, integer(1, 2**24),
-        "Most time steps in one CUDA launch. Longer sequences run as several.", aliases=("T_MAX",),
-        per_launch=True, per_node=True)
+        "Most time steps in one CUDA launch of WKV-4 or LIF. Longer sequences run as several.",
+        aliases=("T_MAX",), per_launch=True, per_node=True)
 
     n_epoch: int | None = flag("length", None, integer(), "Mini-epochs to train.",
         on_resume=REPORTED)
@@ -181,8 +181,8 @@ class Settings:
     lr_schedule: str = choice("optimizer", "cosine", SCHEDULES,
         "The decay. wsd holds the rate, then falls linearly over the last fifth.",
         on_resume=REPORTED)
-    grad_accum: int = flag("optimizer", 1, integer(), "Batches per process in one step.",
-        per_launch=True)
+    grad_accum: int = flag("optimizer", 1, integer(),
+        "Batches per process in one step. Packed examples may take more or fewer.", per_launch=True)
     global_batch: int | None = flag("optimizer", None, integer(),
         "Examples in a step over all processes. --grad_accum is chosen to give it.",
         per_launch=True)

@@ -63,7 +63,7 @@ class IndexedDataset:
         yield len(self.tokens)
 
 
-def open_pair(data_file: Path, index_file: Path) -> IndexedDataset:
+def open_binidx(data_file: Path, index_file: Path) -> IndexedDataset:
     """Map a pair, after the checks that take constant time. `check_index` does the rest."""
     with index_file.open("rb") as file:
         head = file.read(_HEADER.size)

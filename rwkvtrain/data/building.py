@@ -20,7 +20,7 @@ from rwkvtrain.data.readers.messages import Conversation
 from rwkvtrain.data.readers.pairs import NO_PAIRS, Pair, place_of
 from rwkvtrain.data.readers.read_warnings import ReadWarnings, WarningKind
 from rwkvtrain.data.readers.shapes import TextPart
-from rwkvtrain.data.readers.sources import Source
+from rwkvtrain.data.readers.sources import DataFile
 from rwkvtrain.data.readers.streams import formats_inside, open_streams
 from rwkvtrain.data.readers.versions import reader_of
 from rwkvtrain.data.tokenization import chat
@@ -44,7 +44,7 @@ class _Encoded:
     left_out: list[tuple[WarningKind, str]] = field(default_factory=list)
 
 
-def read_texts(sources: list[Source], config: DataConfig, label: str) -> Iterator[str]:
+def read_texts(sources: list[DataFile], config: DataConfig, label: str) -> Iterator[str]:
     """All the text that a tokenizer will meet, for learning one."""
     with console.progress(label, total_bytes(sources), "B") as advance:
         for source in sources:
@@ -61,7 +61,7 @@ def read_texts(sources: list[Source], config: DataConfig, label: str) -> Iterato
 
 
 def build_corpus(
-    prefix: Path, sources: list[Source], tokenizer: Tokenizer, config: DataConfig
+    prefix: Path, sources: list[DataFile], tokenizer: Tokenizer, config: DataConfig
 ) -> None:
     with (
         binidx.IndexedDatasetBuilder(prefix, tokenizer.vocab_size) as writer,
@@ -91,11 +91,11 @@ def build_corpus(
         builder.finish()
 
 
-def total_bytes(sources: list[Source]) -> int:
+def total_bytes(sources: list[DataFile]) -> int:
     return sum(source.path.stat().st_size for source in sources)
 
 
-def describe(sources: list[Source]) -> str:
+def describe(sources: list[DataFile]) -> str:
     more = f" and {console.count(len(sources) - 1, 'more file')}" if len(sources) > 1 else ""
     return f"{sources[0].path}{more}"
 
@@ -127,7 +127,7 @@ class _Builder:
         self.read_warnings = ReadWarnings()
         tokenizer.unseen.clear()
 
-    def items(self, sources: list[Source], advance: Callable[[int], object]) -> Iterator[Item]:
+    def items(self, sources: list[DataFile], advance: Callable[[int], object]) -> Iterator[Item]:
         first_of_kind: dict[bool, Path] = {}
         for source in sources:
             for item in self._items_of(source, advance):
@@ -147,7 +147,7 @@ class _Builder:
                 self._all_text &= isinstance(item, Chunk)
                 yield item
 
-    def _items_of(self, source: Source, advance: Callable[[int], object]) -> Iterator[Item]:
+    def _items_of(self, source: DataFile, advance: Callable[[int], object]) -> Iterator[Item]:
         if source.format in ids.FORMATS:
             for item in ids.read_ids(source, self._tokenizer):
                 check_kind(source, item.pair_index is not None, self._config)
@@ -258,7 +258,7 @@ class _Builder:
         metadata.save(self._prefix)
 
 
-def check_kind(source: Source, has_pairs: bool, config: DataConfig) -> None:
+def check_kind(source: DataFile, has_pairs: bool, config: DataConfig) -> None:
     """Of a source that is token ids already."""
     if config.reads_pairs and not has_pairs:
         raise UserError(
@@ -295,7 +295,7 @@ def _joined(
 
 
 def _documents(
-    source: Source,
+    source: DataFile,
     config: DataConfig,
     advance: Callable[[int], object],
     metadata: CorpusMetadata,
@@ -316,7 +316,7 @@ def _documents(
         metadata.empty_files += 1
 
 
-def _is_one_text(sources: list[Source], config: DataConfig) -> bool:
+def _is_one_text(sources: list[DataFile], config: DataConfig) -> bool:
     if len(sources) > 1 or config.doc_separator is not None:
         return False
     return formats_inside(sources[0], reader_of(config.data_version)) == ["text"]

@@ -12,14 +12,14 @@ from rwkvtrain.config.sections import DataConfig
 from rwkvtrain.data import binidx, building, ids
 from rwkvtrain.data.corpus import Corpus, CorpusMetadata, open_corpus
 from rwkvtrain.data.readers import read_warnings
-from rwkvtrain.data.readers.sources import Source
+from rwkvtrain.data.readers.sources import DataFile
 from rwkvtrain.data.readers.versions import reader_of
 from rwkvtrain.data.tokenization import train_bpe, vocabulary
 from rwkvtrain.data.tokenization.chunking import MAX_CHUNK
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer, learn_characters
 
 
-def load_corpus(sources: list[Source], tokenizer: Tokenizer, config: DataConfig) -> Corpus:
+def load_corpus(sources: list[DataFile], tokenizer: Tokenizer, config: DataConfig) -> Corpus:
     """The sources as tokens, built now unless any process has built them before."""
     if len(sources) == 1 and sources[0].format == "binidx":
         corpus = _in_place(sources[0], tokenizer, config)
@@ -40,7 +40,7 @@ def load_corpus(sources: list[Source], tokenizer: Tokenizer, config: DataConfig)
 
 
 def learned_tokenizer(
-    name: str, sources: list[Source], config: DataConfig, model_vocab_size: int | None
+    name: str, sources: list[DataFile], config: DataConfig, model_vocab_size: int | None
 ) -> Tokenizer:
     bpe_size = config.vocab_size or train_bpe.DEFAULT_BPE_SIZE
 
@@ -58,7 +58,7 @@ def learned_tokenizer(
     return vocabulary.load(str(folder))
 
 
-def _from_cache(sources: list[Source], tokenizer: Tokenizer, config: DataConfig) -> Corpus:
+def _from_cache(sources: list[DataFile], tokenizer: Tokenizer, config: DataConfig) -> Corpus:
     hashed_at = _stamps(_files_of(sources))
     _check_prefixes(sources, tokenizer, config)
 
@@ -72,10 +72,10 @@ def _from_cache(sources: list[Source], tokenizer: Tokenizer, config: DataConfig)
             )
 
     def open_built() -> Corpus:
-        pair = binidx.open_pair(folder / "tokens.bin", folder / "tokens.idx")
+        indexed = binidx.open_binidx(folder / "tokens.bin", folder / "tokens.idx")
         if not (metadata := CorpusMetadata.beside(folder / "tokens")):
             raise UserError(f"{folder / 'tokens.json'} is missing or damaged.")
-        corpus = open_corpus(pair, metadata)
+        corpus = open_corpus(indexed, metadata)
         _check_intact(corpus, config)
         return corpus
 
@@ -99,7 +99,7 @@ def _from_cache(sources: list[Source], tokenizer: Tokenizer, config: DataConfig)
     return dataclasses.replace(corpus, cached=not built)
 
 
-def _in_place(source: Source, tokenizer: Tokenizer, config: DataConfig) -> Corpus:
+def _in_place(source: DataFile, tokenizer: Tokenizer, config: DataConfig) -> Corpus:
     """A single Megatron pair is checked once, and never copied."""
     corpus = ids.open_megatron(source, tokenizer)
     building.check_kind(source, corpus.metadata.has_pairs, config)
@@ -112,7 +112,7 @@ def _in_place(source: Source, tokenizer: Tokenizer, config: DataConfig) -> Corpu
     return corpus
 
 
-def _check_prefixes(sources: list[Source], tokenizer: Tokenizer, config: DataConfig) -> None:
+def _check_prefixes(sources: list[DataFile], tokenizer: Tokenizer, config: DataConfig) -> None:
     for source in sources:
         if source.format == "binidx":
             _check_intact(ids.open_megatron(source, tokenizer), config)
@@ -132,14 +132,14 @@ def _check_intact(corpus: Corpus, config: DataConfig) -> None:
         )
 
 
-def _content_key(sources: list[Source], config: DataConfig) -> str:
+def _content_key(sources: list[DataFile], config: DataConfig) -> str:
     formats = [(source.format, source.encoding) for source in sources]
     options = (config.doc_separator, config.text_key, *(["pairs"] if config.reads_pairs else []))
     hashes = _hashes(_files_of(sources), config)
     return files.digest(config.data_version, hashes, formats, options)
 
 
-def _files_of(sources: list[Source]) -> list[Path]:
+def _files_of(sources: list[DataFile]) -> list[Path]:
     return [path for source in sources for path in source.files]
 
 
@@ -186,7 +186,7 @@ def _build_once(folder: Path, build: Callable[[Path], None]) -> bool:
         ) from None
 
 
-def _show_foreign_sample(sources: list[Source], tokenizer: Tokenizer) -> None:
+def _show_foreign_sample(sources: list[DataFile], tokenizer: Tokenizer) -> None:
     for source in [source for source in sources if source.format in ids.FORMATS][:3]:
         if source.format == "npy":
             start = ids.open_array(source.path).flat[:40]

@@ -47,19 +47,25 @@ def sequences_of(examples: Sequence[Example]) -> list[Example]:
 class ExampleCounts(NamedTuple):
     examples: int
     tokens: int
-    scored_tokens: int
+    loss_tokens: int  # those with a label
     chosen_tokens: int = 0  # of those, the ones in the chosen answers of pairs
 
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "ExampleCounts":
-        count = tokens = scored = chosen = 0
+        count = tokens = with_loss = chosen = 0
         for example in examples:
-            count, tokens, scored = count + 1, tokens + len(example[1]), scored + _scored(example)
-            chosen += _scored(example.sides[0]) if isinstance(example, PairExample) else 0
-        return cls(count, tokens, scored, chosen)
+            count, tokens, with_loss = (
+                count + 1,
+                tokens + len(example[1]),
+                with_loss + _count_loss_tokens(example),
+            )
+            chosen += (
+                _count_loss_tokens(example.sides[0]) if isinstance(example, PairExample) else 0
+            )
+        return cls(count, tokens, with_loss, chosen)
 
 
-def _scored(example: Example) -> int:
+def _count_loss_tokens(example: Example) -> int:
     return int((example[1] != IGNORE).sum())
 
 

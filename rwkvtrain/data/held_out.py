@@ -12,15 +12,15 @@ from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
 from rwkvtrain.data import subsets
 from rwkvtrain.data.corpus import Corpus
-from rwkvtrain.data.readers.sources import Source
+from rwkvtrain.data.readers.sources import DataFile
 from rwkvtrain.data.subsets import Subset
 
-RealFile = tuple[int, int]  # see `Source.real_file`
+RealFile = tuple[int, int]  # see `DataFile.real_file`
 
 
 def split(
     corpora: Mapping[str, Corpus],
-    files: Mapping[str, Sequence[Source]],
+    files: Mapping[str, Sequence[DataFile]],
     fraction: float,
     drawn: Collection[str],
 ) -> tuple[dict[str, Subset], dict[str, Subset]]:
@@ -55,7 +55,7 @@ def split(
     return trained, valid
 
 
-def _regions(corpus: Corpus, files: Sequence[Source]) -> Iterator[tuple[RealFile, range]]:
+def _regions(corpus: Corpus, files: Sequence[DataFile]) -> Iterator[tuple[RealFile, range]]:
     """Where each file lies in the corpus."""
     ends = corpus.metadata.source_ends if len(files) > 1 else [Subset.whole(corpus).size]
     for source, (start, stop) in zip(files, itertools.pairwise([0, *ends]), strict=True):

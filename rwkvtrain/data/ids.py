@@ -10,7 +10,7 @@ from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.data import binidx
 from rwkvtrain.data.corpus import Corpus, CorpusMetadata, PairIndex, open_corpus
-from rwkvtrain.data.readers.sources import Source
+from rwkvtrain.data.readers.sources import DataFile
 from rwkvtrain.data.readers.streams import refuse_lfs_pointer
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 
@@ -27,10 +27,10 @@ class Ids:
     pair_index: PairIndex | None = None  # if the example is a preference pair
 
 
-def open_megatron(source: Source, tokenizer: Tokenizer) -> Corpus:
+def open_megatron(source: DataFile, tokenizer: Tokenizer) -> Corpus:
     assert source.index
     _refuse_lfs_pointers(*source.files)
-    pair = binidx.open_pair(source.path, source.index)
+    indexed = binidx.open_binidx(source.path, source.index)
     metadata = CorpusMetadata.beside(source.path.with_suffix("")) or CorpusMetadata()
     if metadata.tokenizer not in (None, tokenizer.fingerprint):
         raise UserError(
@@ -38,10 +38,10 @@ def open_megatron(source: Source, tokenizer: Tokenizer) -> Corpus:
             f"{tokenizer.fingerprint}). Run `rwkvtrain prepare` on the text with this one, or "
             f"pass --tokenizer {console.quoted(source.path.parent)}."
         )
-    return open_corpus(pair, metadata)
+    return open_corpus(indexed, metadata)
 
 
-def check_megatron(source: Source, corpus: Corpus, tokenizer: Tokenizer) -> None:
+def check_megatron(source: DataFile, corpus: Corpus, tokenizer: Tokenizer) -> None:
     assert source.index
     binidx.check_index(corpus.indexed, source.index)
     with source.path.open("rb") as file:
@@ -50,7 +50,7 @@ def check_megatron(source: Source, corpus: Corpus, tokenizer: Tokenizer) -> None
             _check_range(chunk, start, source.path, tokenizer)
 
 
-def read_ids(source: Source, tokenizer: Tokenizer) -> Iterator[Ids]:
+def read_ids(source: DataFile, tokenizer: Tokenizer) -> Iterator[Ids]:
     mask = None
     indices: Iterator[np.ndarray] = iter(())
     if source.format == "npy":

@@ -135,7 +135,7 @@ def scored_text_size(subset: Subset, tokenizer: Tokenizer) -> tuple[int | None, 
     return size - sum(map(operator.mul, sizes, counts)), words
 
 
-def _prepared_with(found: list[sources.Source], kind: str | None = None) -> Tokenizer | None:
+def _prepared_with(found: list[sources.DataFile], kind: str | None = None) -> Tokenizer | None:
     """The tokenizer beside a prefix that `rwkvtrain prepare` printed."""
     saved = vocabulary.saved_in(found[0].path.parent) if found[0].format == "binidx" else None
     return saved if saved and kind in (None, saved.kind) else None

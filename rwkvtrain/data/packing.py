@@ -20,7 +20,7 @@ MAX_SHAPES = 12  # each costs a capture at the start, and the driver's memory fo
 _ENOUGH_PADDING = 0.03  # of the positions; no further shape is added below this
 # If the LM head needs less than this fraction of the tokens, it takes only those.
 _WORTH_SKIPPING = 0.95
-_SCORED_MARGIN = 1.02  # headroom over the most scored tokens in a sampled batch of that size
+_LOSS_TOKENS_MARGIN = 1.02  # headroom over the most in a sampled batch of that size
 _ALIGNMENT, _MAX_CANDIDATES = 8, 256  # tensor cores need sizes that divide by 8
 _SAMPLED_EXAMPLES, _SAMPLED_PASSES = 4096, 8
 
@@ -29,7 +29,7 @@ class PackedShape(NamedTuple):
     """The sizes of a packed batch's tensors. A CUDA graph serves only one such shape."""
 
     tokens: int
-    lm_head_tokens: int  # the scored tokens and a margin; or all, if that would save under 5%
+    lm_head_tokens: int  # the loss tokens and a margin; or all, if that would save under 5%
     sequences: int
     max_seqlen: int
 
@@ -37,8 +37,8 @@ class PackedShape(NamedTuple):
     def exactly(cls, examples: Sequence[Example]) -> "PackedShape":
         counts, sequences = ExampleCounts.of(examples), sequences_of(examples)
         tokens, longest = max(1, counts.tokens), max((len(x[0]) for x in sequences), default=1)
-        scored = _lm_head_tokens(max(1, counts.scored_tokens), tokens)
-        return cls(tokens, scored, max(1, len(sequences)), longest)
+        with_loss = _lm_head_tokens(max(1, counts.loss_tokens), tokens)
+        return cls(tokens, with_loss, max(1, len(sequences)), longest)
 
     @property
     def skips_tokens(self) -> bool:
@@ -55,7 +55,7 @@ class LengthStats:
     """The sizes of a run's first examples, in its order before any grouping."""
 
     tokens: np.ndarray
-    scored_tokens: np.ndarray
+    loss_tokens: np.ndarray
     max_length: int  # of a sequence, in all the data
     examples_per_pass: int
     longest_held_out: int = 0
@@ -68,10 +68,10 @@ class LengthStats:
             ExampleCounts.of([examples.example(*x)])
             for x in map(Shuffled(examples, seed).locate, positions)
         ]
-        _, tokens, scored_tokens, _ = np.array(counts).T
+        _, tokens, loss_tokens, _ = np.array(counts).T
         per_example = 2 if pair_sets_in(examples) else 1
         return cls(
-            tokens, scored_tokens, examples.max_length, len(examples), longest_held_out, per_example
+            tokens, loss_tokens, examples.max_length, len(examples), longest_held_out, per_example
         )
 
     def steps(self, global_batch: int, grouped: bool) -> np.ndarray:
@@ -84,15 +84,15 @@ class LengthStats:
             indices = indices[np.lexsort((-self.tokens[indices], pools))]
         return indices.reshape(-1, global_batch)
 
-    def max_tokens(self, batch_size: int, grouped: bool) -> int:
-        """What a micro-batch must hold: `batch_size` examples, unless they are unusually long."""
+    def token_budget(self, batch_size: int, grouped: bool) -> int:
+        """The most tokens in `batch_size` consecutive examples of the sample, or in any one."""
         in_the_sample = int(self.tokens[self.steps(batch_size, grouped)].sum(1).max())
         return max(self.sequences_per_example * self.max_length, in_the_sample)
 
     def usual_examples(self, batch_size: int, global_batch: int, grouped: bool) -> int:
         """About the `Packer`'s `max_examples`, without the work of planning one."""
         length = self.tokens.min() if grouped else self.tokens.mean()
-        fitting = math.ceil(self.max_tokens(batch_size, grouped) / length)
+        fitting = math.ceil(self.token_budget(batch_size, grouped) / length)
         return min(fitting, _example_limit(batch_size, global_batch))
 
 
@@ -103,10 +103,10 @@ def _example_limit(batch_size: int, global_batch: int) -> int:
 
 @dataclass(frozen=True)
 class Packer:
-    max_tokens: int  # in a micro-batch, unless one example has more
+    token_budget: int  # in a micro-batch, unless one example has more
     max_examples: int
     shapes: tuple[PackedShape, ...] = ()  # smallest first; without any, each batch has its own
-    padding_fraction: float = 0.0  # of the positions computed, as expected
+    padding_fraction: float = 0.0  # the expected fraction of positions that are padding
 
     def batches_of(
         self, examples: Sequence[Example], rank: int, processes: int
@@ -119,11 +119,13 @@ class Packer:
 
         Rank r takes `[r::processes]`. Those that run at the same time have about equal tokens.
         """
-        needed = max(sum(lengths) / self.max_tokens, len(lengths) / self.max_examples)
+        needed = max(sum(lengths) / self.token_budget, len(lengths) / self.max_examples)
         most = max(1, math.ceil(len(lengths) / processes))  # an example each, which cannot fail
-        rounds = min(most, max(1, math.ceil(needed / processes)))
-        while not (batches := self._balanced(lengths, rounds * processes)):
-            rounds = min(most, rounds + 1 + rounds // 16)
+        microbatches_per_rank = min(most, max(1, math.ceil(needed / processes)))
+        while not (batches := self._balanced(lengths, microbatches_per_rank * processes)):
+            microbatches_per_rank = min(
+                most, microbatches_per_rank + 1 + microbatches_per_rank // 16
+            )
         return batches
 
     def _balanced(self, lengths: Sequence[int], count: int) -> list[list[int]] | None:
@@ -132,7 +134,7 @@ class Packer:
         with_room = [(0, number) for number in range(count)]
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
             tokens, number = heapq.heappop(with_room)
-            if tokens and tokens + lengths[index] > self.max_tokens:
+            if tokens and tokens + lengths[index] > self.token_budget:
                 return None
             batches[number].append(index)
             if len(batches[number]) < self.max_examples:
@@ -143,7 +145,7 @@ class Packer:
     def shape_for(self, examples: Sequence[Example]) -> PackedShape:
         """The smallest planned shape that fits. A longer batch of validation gets its own."""
         exact = PackedShape.exactly(examples)
-        needed = exact._replace(lm_head_tokens=ExampleCounts.of(examples).scored_tokens)
+        needed = exact._replace(lm_head_tokens=ExampleCounts.of(examples).loss_tokens)
         return next((shape for shape in self.shapes if shape.holds(needed)), exact)
 
 
@@ -158,7 +160,7 @@ def plan_packing(
 ) -> Packer:
     """A function of the data and the settings alone, so a resume finds the same shapes."""
     packer = Packer(
-        length_stats.max_tokens(batch_size, grouped), _example_limit(batch_size, global_batch)
+        length_stats.token_budget(batch_size, grouped), _example_limit(batch_size, global_batch)
     )
     batches = [
         indices[own]
@@ -169,8 +171,8 @@ def plan_packing(
     if not fixed_shapes:
         return packer
     tokens = np.array([length_stats.tokens[batch].sum() for batch in batches])
-    scored = np.array([length_stats.scored_tokens[batch].sum() for batch in batches])
-    sizes = _token_counts(tokens, packer.max_tokens)
+    with_loss = np.array([length_stats.loss_tokens[batch].sum() for batch in batches])
+    sizes = _choose_padded_sizes(tokens, packer.token_budget)
 
     def shape(size: int, lm_head_tokens: int) -> PackedShape:
         max_seqlen = min(size, length_stats.max_length)
@@ -181,18 +183,18 @@ def plan_packing(
 
     shapes = []
     for smaller, size in itertools.pairwise([0, *sizes]):
-        own = scored[(smaller < tokens) & (tokens <= size)]
-        most = _rounded_up(_SCORED_MARGIN * own.max(), _ALIGNMENT) if len(own) else size
+        own = with_loss[(smaller < tokens) & (tokens <= size)]
+        most = _rounded_up(_LOSS_TOKENS_MARGIN * own.max(), _ALIGNMENT) if len(own) else size
         shapes.append(shape(size, _lm_head_tokens(max(_ALIGNMENT, most), size)))
     if shapes[-1].skips_tokens:  # the last has to hold any batch
         shapes.append(shape(sizes[-1], sizes[-1]))
     return replace(packer, shapes=tuple(shapes), padding_fraction=_padding_fraction(tokens, sizes))
 
 
-def _token_counts(tokens: np.ndarray, max_tokens: int) -> list[int]:
+def _choose_padded_sizes(tokens: np.ndarray, token_budget: int) -> list[int]:
     """Greedily: start with the largest, then add whichever size removes the most padding."""
-    multiple = _rounded_up(max_tokens / _MAX_CANDIDATES, _ALIGNMENT)
-    sizes = [_rounded_up(max_tokens, _ALIGNMENT)]
+    multiple = _rounded_up(token_budget / _MAX_CANDIDATES, _ALIGNMENT)
+    sizes = [_rounded_up(token_budget, _ALIGNMENT)]
     candidates = {min(_rounded_up(count, multiple), sizes[0]) for count in tokens.tolist()} - {
         *sizes
     }
@@ -212,8 +214,8 @@ def _padding_fraction(tokens: np.ndarray, sizes: Sequence[int]) -> float:
     return float(1 - tokens.sum() / ordered[np.searchsorted(ordered, tokens)].sum())
 
 
-def _lm_head_tokens(scored_tokens: int, tokens: int) -> int:
-    return scored_tokens if scored_tokens < _WORTH_SKIPPING * tokens else tokens
+def _lm_head_tokens(loss_tokens: int, tokens: int) -> int:
+    return loss_tokens if loss_tokens < _WORTH_SKIPPING * tokens else tokens
 
 
 def _rounded_up(number: float, multiple: int) -> int:

@@ -143,7 +143,7 @@ def held_out_subsets(config: DataConfig, tokenizer: Tokenizer) -> dict[str, Subs
 
 
 def _split(
-    config: DataConfig, corpora: dict[str, Corpus], listed: dict[str, list[sources.Source]]
+    config: DataConfig, corpora: dict[str, Corpus], listed: dict[str, list[sources.DataFile]]
 ) -> tuple[dict[str, Subset], dict[str, Subset]]:
     weights = config.data_weights or [1.0]
     drawn = [name for name, weight in zip(corpora, weights, strict=True) if weight]
@@ -155,7 +155,7 @@ def fingerprint(named: dict[str, Subset]) -> str:
     return each[0] if len(each) == 1 else files.digest(each)
 
 
-def _warn_of_leaks(listed: dict[str, dict[str, list[sources.Source]]]) -> None:
+def _warn_of_leaks(listed: dict[str, dict[str, list[sources.DataFile]]]) -> None:
     paths = {
         flag: {source.real_file: source.path for found in named.values() for source in found}
         for flag, named in listed.items()

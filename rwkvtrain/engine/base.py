@@ -68,7 +68,7 @@ class Engine(ABC):
         self.device: torch.device = accelerator.device
         self._timer = StepTimer(self.device)
         self.objective = objective.train()
-        self.calls_finished = 0  # stands still while this process waits for another
+        self.calls_finished = 0  # a progress counter for the stall watchdog
         # By each weight's name, its slice of the parameter that the optimizer steps.
         self.parameter_views = {
             name: ParameterView(weight, 0, weight.shape)
@@ -130,8 +130,8 @@ class Engine(ABC):
             with nullcontext() if is_last else accelerator.no_sync(self._wrapped):
                 self._timer.start()
                 loss = self._forward(batch._replace(expected_grad_output=expected_grad_output))
-                self._backward(loss.total * (loss_weight * grad_accum))
-            sums.append(loss.sums)
+                self._backward(loss.loss_sum * (loss_weight * grad_accum))
+            sums.append(loss.metric_sums)
         norm = self._finish_step()
         self.train_module.cast_weights()
         return torch.stack(sums).sum(0), norm
@@ -140,12 +140,12 @@ class Engine(ABC):
     def eval_step(self, batch: Batch) -> Tensor:
         """The objective's sums over this rank's batch."""
         self.set_training(False)
-        sums = self._forward(batch).sums
+        sums = self._forward(batch).metric_sums
         self.calls_finished += 1
         return sums
 
     @torch.no_grad()
-    def infer(self, function: Callable[[], Result]) -> Result:
+    def call_in_eval(self, function: Callable[[], Result]) -> Result:
         """Call a function that runs the model. Under ZeRO-3, all ranks must make the same calls."""
         self.set_training(False)
         result = self._wrapped(function)
@@ -194,7 +194,7 @@ class Engine(ABC):
         """A weight's whole fp32 master copy, or one of the optimizer's tensors for it."""
 
     def load_weights(self, weights: Iterable[Tensor]) -> None:
-        """In the order of `views`, for forward and for `gather`."""
+        """In the order of `parameter_views`, for forward and for `gather`."""
         for name, weight in zip(self.parameter_views, weights, strict=True):
             self._load_weight(name, weight)
         self.train_module.cast_weights()

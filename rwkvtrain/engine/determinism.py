@@ -46,7 +46,7 @@ def _nondeterministic_op(engine: Engine, length: int) -> str | None:
                 engine.eval_step(engine.objective.collate([]))
             else:
                 with graphs.without_hooks(engine.train_module):
-                    engine.train_module(batch).total.backward()
+                    engine.train_module(batch).loss_sum.backward()
     except RuntimeError as error:
         if "deterministic" not in str(error):
             raise

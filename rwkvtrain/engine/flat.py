@@ -46,7 +46,7 @@ class FlatOptions:
     dtype: torch.dtype
     max_numel: int
     # If set, a smaller cap for the first flat parameter, whose gradient is ready last.
-    first_bucket_numel: int = 0
+    first_flat_numel: int = 0
 
 
 class FlatParameter(nn.Module):
@@ -151,11 +151,11 @@ def flatten(
         flattened: set[Tensor] = set()
         own_flats = []
         for (_, dtype), weights in alike.items():
-            for bucket in _buckets(weights, options):
-                if len(bucket) > 1 or dtype != options.dtype:
-                    ordered = model.in_kernel_order(bucket)
+            for members in _split_by_size(weights, options):
+                if len(members) > 1 or dtype != options.dtype:
+                    ordered = model.in_kernel_order(members)
                     own_flats.append(FlatParameter(model.network, ordered, options, dtype))
-                    flattened.update(weights[name] for name in bucket)
+                    flattened.update(weights[name] for name in members)
         # ZeRO concatenates a group's parameters. The flat ones go first, because only their sizes
         # are aligned.
         alone = [weight for weight in group["params"] if weight not in flattened]
@@ -170,16 +170,16 @@ def _names_of_untied(model: Model) -> dict[Tensor, str]:
     return {weight: name for name, weight in named if uses[weight] == 1}
 
 
-def _buckets(weights: Mapping[str, Tensor], options: FlatOptions) -> Iterator[list[str]]:
-    bucket: list[str] = []
-    size, max_numel = 0, options.first_bucket_numel or options.max_numel
+def _split_by_size(weights: Mapping[str, Tensor], options: FlatOptions) -> Iterator[list[str]]:
+    members: list[str] = []
+    size, max_numel = 0, options.first_flat_numel or options.max_numel
     for name, weight in weights.items():
-        if bucket and size + _aligned(weight.numel()) > max_numel:
-            yield bucket
-            bucket, size, max_numel = [], 0, options.max_numel
-        bucket.append(name)
+        if members and size + _aligned(weight.numel()) > max_numel:
+            yield members
+            members, size, max_numel = [], 0, options.max_numel
+        members.append(name)
         size += _aligned(weight.numel())
-    yield bucket
+    yield members
 
 
 def _aligned(size: int) -> int:

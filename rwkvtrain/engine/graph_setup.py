@@ -165,7 +165,7 @@ def _eager_samples(module: TrainModule, batch: Batch) -> GradSamples:
         ),
         _same_dropout(batch.input_ids.device),
     ):
-        loss = module(batch).total
+        loss = module(batch).loss_sum
         loss.backward(batch.expected_grad_output)
     return samples | {None: _grad_sample(loss)}
 

@@ -39,7 +39,7 @@ def capture(
         # The warm-up: on first use, kernels are compiled and cuBLAS allocates its workspace.
         for static_batch in static_batches if warm_up_all else static_batches[:1]:
             with without_hooks(module), syncs_forbidden():
-                module(static_batch).total.backward(
+                module(static_batch).loss_sum.backward(
                     torch.as_tensor(static_batch.expected_grad_output)
                 )
         release_memory()
@@ -86,20 +86,20 @@ class CapturedGraphs:
             loss = module(self._static_batch)
             self._replay_forward = pool.end_capture()
             pool.begin_capture()
-            loss.total.backward(self._static_grad_loss)
+            loss.loss_sum.backward(self._static_grad_loss)
             end_graph()
-        self._static_loss = Loss(loss.total.detach(), loss.sums.detach())
+        self._static_loss = Loss(loss.loss_sum.detach(), loss.metric_sums.detach())
 
     def replay(self, batch: Batch) -> Loss:
         """Like the module's forward: the loss's backward gives its parameters their gradients."""
         self._static_batch.copy_(batch)
         self._replay_forward()
-        total = self._static_loss.total.clone()
+        total = self._static_loss.loss_sum.clone()
         # A chain of autograd nodes, built from its far end, so that backward meets them in order.
         for graph in reversed(self._backward_graphs):
             grad_loss = self._static_grad_loss if graph is self._backward_graphs[0] else None
             total = _ReplayInBackward.apply(total, graph, grad_loss, *graph.grads)
-        return Loss(total, self._static_loss.sums.clone())
+        return Loss(total, self._static_loss.metric_sums.clone())
 
     def replay_without_hooks(self, batch: Batch) -> tuple[Tensor, dict[nn.Parameter, Tensor]]:
         """The loss, and the gradients of the multiplied loss. No parameter gets them."""
@@ -110,7 +110,7 @@ class CapturedGraphs:
         for graph in self._backward_graphs:
             graph.replay()
             grads |= graph.grads
-        return self._static_loss.total, grads
+        return self._static_loss.loss_sum, grads
 
 
 class _ReplayInBackward(torch.autograd.Function):

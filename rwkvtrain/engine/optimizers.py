@@ -46,7 +46,7 @@ class Optimizer(ABC):
             group["lr"] = lr * group["lr_scale"]
 
     def update(self, grad_scale: Tensor, found_inf: Tensor) -> None:
-        """Step on the gradients over `grad_scale`, which unscales and clips; or skip the step."""
+        """Divide the gradients by `grad_scale` (loss scale × clip factor); step unless inf."""
         if not found_inf:
             for group in self.inner.param_groups:
                 for parameter in group["params"]:

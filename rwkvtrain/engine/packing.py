@@ -15,7 +15,7 @@ from rwkvtrain.models.batch import Batch
 from rwkvtrain.models.interface import Model
 
 # Calls a function of the model, where its weights are ready for a forward.
-Infer = Callable[[Callable[[], Tensor]], Tensor]
+CallInEval = Callable[[Callable[[], Tensor]], Tensor]
 
 
 def why_packing_unsupported(settings: Settings, model_reason: str | None) -> str | None:
@@ -35,7 +35,7 @@ def why_check_fails(
     settings: Settings,
     max_length: int,
     device: torch.device,
-    infer: Infer = lambda function: function(),
+    call_in_eval: CallInEval = lambda function: function(),
 ) -> str | None:
     """Compare packed examples with each one alone, and with the same after another first one."""
     if not model.needs_packing_check:
@@ -49,8 +49,8 @@ def why_check_fails(
         )
         tokens, packing = (batch := batch.to(device)).input_ids, batch.packing
         if model.has_linear_lm_head:
-            return infer(lambda: model.hidden(tokens, packing=packing)[0])[0].cpu().float()
-        return infer(lambda: model.logits(tokens, packing=packing))[0].cpu().float()
+            return call_in_eval(lambda: model.hidden(tokens, packing=packing)[0])[0].cpu().float()
+        return call_in_eval(lambda: model.logits(tokens, packing=packing))[0].cpu().float()
 
     lengths, random = model.packing_check_lengths(max_length), np.random.default_rng(0)
     all_tokens = [random.integers(model.spec.vocab_size, size=n) for n in (lengths[0], *lengths)]

@@ -28,7 +28,7 @@ def for_autocast(objective: Objective, settings: Settings, device: torch.device)
     """Trained weights stay in fp32."""
     model, dtype = objective.model, hardware.DTYPES[settings.precision]
     # A CPU has no launches to save, and concatenating large gradients would cost it a memory pass.
-    max_numel = _SMALL_FLAT if device.type == "cpu" else _bucket_size(model)
+    max_numel = _SMALL_FLAT if device.type == "cpu" else _max_flat_numel(model)
     options, frozen = FlatOptions(device, torch.float32, max_numel), _frozen_matrices(model)
     flats, groups = flatten(model, parameter_groups(model, settings), options, dtype)
     for parameter in objective.parameters():
@@ -41,16 +41,16 @@ def for_zero(
 ) -> Placed:
     """For stages 1 and 2. A gradient that fits ZeRO's bucket is reduced while backward goes on."""
     model, dtype = objective.model, hardware.DTYPES[settings.precision]
-    max_numel = int(min(bucket, _bucket_size(model)))
+    max_numel = int(min(bucket, _max_flat_numel(model)))
     # The first blocks' gradient comes last, with no backward left to hide its reduction. So their
     # flat parameter is kept small.
-    options = FlatOptions(device, dtype, max_numel, first_bucket_numel=max_numel // 4)
+    options = FlatOptions(device, dtype, max_numel, first_flat_numel=max_numel // 4)
     flats, groups = flatten(model, parameter_groups(model, settings), options, dtype)
     model.cast(device, dtype)
     return Placed(TrainModule(objective, flats), groups)
 
 
-def _bucket_size(model: Model) -> int:
+def _max_flat_numel(model: Model) -> int:
     sizes = [weight.numel() for weight in model.trainable_parameters().values()]
     return max(_SMALL_FLAT, automatic_bucket(sum(sizes), max(sizes)))
 

@@ -49,9 +49,9 @@ class PlainEngine(Engine):
         With that forced before the first step, a resumed run reduces in an unbroken one's order.
         """
         empty = self.objective.collate([])
-        self._forward(empty).total.backward()
+        self._forward(empty).loss_sum.backward()
         self.optimizer.inner.zero_grad()  # or the gradients would keep the old buckets alive
-        self._forward(empty).total.backward()
+        self._forward(empty).loss_sum.backward()
         self._bucket_views = [parameter.grad for parameter in self.parameters]
         self.optimizer.inner.zero_grad()
 

@@ -88,7 +88,7 @@ class ZeroEngine(Engine):
         self._hooks: list[Any] = []
         if settings.precision != "fp32":
             for name, value in unrounded.items():
-                self._scatter(name, None, value.float())
+                self._set_local_shard(name, None, value.float())
         if settings.precision == "fp16":
             self._scaler = self._zero.loss_scaler
             self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
@@ -178,13 +178,13 @@ class ZeroEngine(Engine):
                 parameter.data.copy_(weight)
         else:
             super()._load_weight(name, weight)
-        self._scatter(name, None, weight)
+        self._set_local_shard(name, None, weight)
 
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
         self._create_optimizer_state(updates)
         for name in self.parameter_views:
             for moment in self.optimizer.state_names(name):
-                self._scatter(name, moment, read(name, moment))
+                self._set_local_shard(name, moment, read(name, moment))
 
     def loss_scale(self) -> LossScale | None:
         if not (scaler := self._scaler):
@@ -221,7 +221,7 @@ class ZeroEngine(Engine):
             self._zero._hp_optimizer_states_linked = False
             self._zero._lazy_init_hp_params_optimizer_state()
 
-    def _scatter(self, name: str, moment: str | None, value: Tensor) -> None:
+    def _set_local_shard(self, name: str, moment: str | None, value: Tensor) -> None:
         parameter: Any = self.parameter_views[name].parameter
         if self.zero_stage != 3:
             if own := _own_fragment(self.parameter_views[name], moment):

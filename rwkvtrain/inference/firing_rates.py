@@ -22,7 +22,7 @@ class SpikeCounter(ExitStack):
         super().__init__()
         blocks = [m for m in model.modules() if isinstance(m, Block) and model.spec.spiking]
         pairs = [pair for b in blocks for pair in zip((b.ln1, b.ln2), b.mixers, strict=True)]
-        self._n_embd, self._scored_tokens = model.spec.n_embd, 0
+        self._n_embd, self._loss_tokens = model.spec.n_embd, 0
         self._spikes: list[Tensor | int] = [0] * len(pairs)
         self._to_come: list[Tensor] = []  # for each layer, which tokens are scored
         self._streams: list[Tensor] = []  # the one that the running mixer adds its spikes to
@@ -35,11 +35,11 @@ class SpikeCounter(ExitStack):
         if self._spikes:
             scored = batch.labels != IGNORE
             self._to_come = [scored] * len(self._spikes)
-            self._scored_tokens += int(scored.sum())
+            self._loss_tokens += int(scored.sum())
 
     def numbers(self) -> list[float]:
         """To add up over the ranks, for `rates`."""
-        return [self._scored_tokens * self._n_embd, *map(int, self._spikes)]
+        return [self._loss_tokens * self._n_embd, *map(int, self._spikes)]
 
     def _note_stream(self, _: object, __: object, outputs: Any) -> None:
         self._streams.append(outputs[0])

@@ -76,14 +76,14 @@ def load_for_sampling(settings: Settings) -> Model:
     settings, device, stored = for_inference(settings)
     tokenizer = tokenizer_of(stored, settings)
 
-    def variant_examples() -> Examples:
+    def probe_examples() -> Examples:
         if not settings.data_file:
             return opening.english_examples(tokenizer)
         subset = Subset.whole(loading.load(settings.data, "data_file", tokenizer))
         return scoring_examples(subset, probe.LENGTH, probe.LENGTH, "--data_file")
 
     start_kernels(settings, device, stored.spec)
-    model = open_stored(stored, settings, device, variant_examples)
+    model = open_stored(stored, settings, device, probe_examples)
     model.tokenizer = tokenizer
     return model.cast(device, hardware.DTYPES[settings.precision]).eval()
 

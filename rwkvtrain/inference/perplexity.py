@@ -148,7 +148,7 @@ def _score(
         counter.expect(batch)
         loss, after = objective.segment_loss(batch.to(device), state)
         state = after if settings.carry_state else None
-        return loss.sums
+        return loss.metric_sums
 
     if world.rank == rendezvous.world.rank:
         with counter, console.progress("Scoring", len(examples)) as advance:

@@ -124,7 +124,7 @@ def measure(
         local = scoring.score_shard(
             text.examples,
             objective,
-            lambda batch: objective(batch.to(device)).sums,
+            lambda batch: objective(batch.to(device)).metric_sums,
             size,
             rendezvous.world,
             packer,

@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     cu_seqlens: Tensor | None = None
     position_ids: Tensor | None = None
     max_seqlen: int = 0
-    lm_head_indices: Tensor | None = None  # if the head may skip all other tokens
+    lm_head_indices: Tensor | None = None  # the labelled positions, then filler; None is all
     # Only for preference pairs; see `preference.py`.
     reference_logps: Tensor | None = None
     pairs_per_chosen_token: Tensor | None = None  # over the whole step
@@ -106,7 +106,7 @@ class Batch(NamedTuple):
         indices = torch.arange(len(self.input_ids), device=self.input_ids.device)
         return indices[:, None].expand_as(self.input_ids)
 
-    def select_scored(self, per_token: Tensor) -> Tensor:
+    def select_lm_head_tokens(self, per_token: Tensor) -> Tensor:
         """Of a tensor shaped (batch, time, ...), the tokens that the LM head takes, flattened."""
         tokens = per_token.flatten(0, 1)
         if self.lm_head_indices is None:

@@ -78,7 +78,7 @@ class Model(nn.Module, ABC):
         return None
 
     def packing_check_lengths(self, longest: int) -> list[int]:
-        """Of the sequences that `needs_packing_check` tries, for rows of up to `longest` tokens."""
+        """Of the test sequences in `engine/packing.py`'s check, each at most `longest`."""
         return [min(length, longest) for length in (7, 13, 5)]
 
     def library_patches(self) -> AbstractContextManager[None]:
@@ -233,4 +233,4 @@ class Model(nn.Module, ABC):
         )
         recomputed_anyway = self.grad_cp or self.segment_len
         recompute_lerps = torch.is_grad_enabled() and not recomputed_anyway
-        return ForwardContext(backend.packed(packing), dtype, recompute_lerps)
+        return ForwardContext(backend.with_packing(packing), dtype, recompute_lerps)

@@ -16,6 +16,7 @@ from rwkvtrain.ops.backend import Backend, Residual
 from rwkvtrain.ops.recompute import recompute_in_backward
 
 # What a layer carries from one call to the next. An empty one starts a sequence.
+# Within a call, RWKV-7 also passes `v_first` from layer to layer in it.
 LayerState = dict[str, Tensor]
 LARGE_MATRIX = 1 << 20  # elements; to make a smaller one orthogonal takes no time worth saving
 
@@ -24,7 +25,7 @@ LARGE_MATRIX = 1 << 20  # elements; to make a smaller one orthogonal takes no ti
 class ForwardContext:
     """How this forward runs."""
 
-    backend: Backend
+    backend: Backend  # which holds a packed batch's `cu_seqlens`
     dtype: torch.dtype  # of the matrix products; the residual stream is fp32 or better
     recompute_lerps: bool = False  # in backward, instead of saving them
 

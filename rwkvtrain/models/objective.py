@@ -21,8 +21,8 @@ Result = TypeVar("Result")
 class Loss(NamedTuple):
     """Sums over one batch. The engine divides them by the whole step's denominator."""
 
-    total: Tensor  # what backward starts from
-    sums: Tensor  # to report, in float64 and in the order of `Objective.sum_names`
+    loss_sum: Tensor  # what backward starts from
+    metric_sums: Tensor  # to report, in float64 and in the order of `Objective.sum_names`
 
 
 class Objective(nn.Module, ABC):
@@ -88,7 +88,7 @@ class NextTokenObjective(Objective):
         self.logit_penalty = logit_penalty
 
     def denominator(self, counts: ExampleCounts) -> int:
-        return counts.scored_tokens
+        return counts.loss_tokens
 
     def forward(self, batch: Batch) -> Loss:
         losses = self.over_segments(self.segment_loss, batch)
@@ -105,12 +105,12 @@ class NextTokenObjective(Objective):
             return Loss(total, nll_sum[None]), None
         hidden, state = model.hidden(batch.input_ids, state, batch.dropout_seeds, batch.packing)
         backend = model.forward_context(hidden).backend
-        hidden, weight = loss.fold_bias(batch.select_scored(hidden), model.head)
+        hidden, weight = loss.fold_bias(batch.select_lm_head_tokens(hidden), model.head)
         total, nll_sum = loss.linear_cross_entropy(
             backend,
             hidden,
             weight,
-            batch.select_scored(batch.labels),
+            batch.select_lm_head_tokens(batch.labels),
             penalty,
             batch.expected_grad_output,
         )

@@ -64,19 +64,19 @@ class PreferenceObjective(Objective):
         return logps.view(-1, 2), counts.detach().view(-1, 2)
 
     def _segment_logps(self, batch: Batch, state: Any) -> tuple[Tensor, Any]:
-        model, labels = self.model, batch.select_scored(batch.labels)
+        model, labels = self.model, batch.select_lm_head_tokens(batch.labels)
         if model.has_linear_lm_head:
             hidden, state = model.hidden(batch.input_ids, state, batch.dropout_seeds, batch.packing)
             backend = model.forward_context(hidden).backend
-            hidden, weight = loss.fold_bias(batch.select_scored(hidden), model.head)
+            hidden, weight = loss.fold_bias(batch.select_lm_head_tokens(hidden), model.head)
             nlls = loss.linear_token_nlls(backend, hidden, weight, labels)
         else:
             logits = model.logits(batch.input_ids, batch.dropout_seeds, batch.packing)
-            nlls = loss.token_nlls(batch.select_scored(logits), labels)
+            nlls = loss.token_nlls(batch.select_lm_head_tokens(logits), labels)
         assert batch.reference_logps is not None
         # A mask in place of a scatter, whose atomic additions would have no fixed order.
         sequences = torch.arange(batch.reference_logps.numel(), device=labels.device)
-        owners = batch.select_scored(batch.sequence_ids())
+        owners = batch.select_lm_head_tokens(batch.sequence_ids())
         is_own = (owners == sequences[:, None]) & (labels != IGNORE)
         logps = torch.where(is_own, -nlls.double(), 0).sum(1)
         return torch.stack([logps, is_own.sum(1).double()]), state

@@ -48,7 +48,7 @@ class Backend:
     arch = sm_count = t_max = 0
     packing: Packing | None = None
 
-    def packed(self, packing: Packing | None) -> Self:
+    def with_packing(self, packing: Packing | None) -> Self:
         """The same backend, whose ops with a state keep these sequences apart.
 
         There is then a state for each sequence. An empty one's new state is undefined.

@@ -47,9 +47,11 @@ def self_check(
         packings = [
             _packing(shape, x) if is_packed else None for x in (device, torch.device("cpu"))
         ]
-        found = _results(backend.packed(packings[0]), op, [x.to(device, copy=True) for x in inputs])
+        found = _results(
+            backend.with_packing(packings[0]), op, [x.to(device, copy=True) for x in inputs]
+        )
         expected = _results(
-            ReferenceBackend().packed(packings[1]), op, [x.double() for x in inputs]
+            ReferenceBackend().with_packing(packings[1]), op, [x.double() for x in inputs]
         )
         for ours, truth in zip(found, expected, strict=True):
             error = float((ours.cpu() - truth).abs().max() / truth.abs().max())

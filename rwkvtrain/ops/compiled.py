@@ -63,14 +63,14 @@ class CompiledBackend(Backend, ABC):
     def add_norm_token_shift(
         self, op: Op, params: Tensor, residual: Residual, state: Tensor | None
     ) -> tuple[Any, Any]:
-        base, delta, p, seed = residual
-        self._check(op, (params, base), state)
-        as_kernel_takes = base.shape, op.output_type, self.device
+        x, delta, p, seed = residual
+        self._check(op, (params, x), state)
+        as_kernel_takes = x.shape, op.output_type, self.device
         if delta is not None and (delta.shape, delta.dtype, delta.device) != as_kernel_takes:
-            base, delta = base + delta, None
-            self._check(op, (params, base), state)
+            x, delta = x + delta, None
+            self._check(op, (params, x), state)
         seed = None if seed is None else self._on_device(seed, torch.int32)
-        return self._glue(op)(self, op, (params, base), state, delta, p, seed)
+        return self._glue(op)(self, op, (params, x), state, delta, p, seed)
 
     def dropout(self, x: Tensor, p: float, seed: int | Tensor) -> Tensor:
         rows = x.reshape(1, -1, x.shape[-1])

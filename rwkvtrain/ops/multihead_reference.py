@@ -14,27 +14,37 @@ from torch import Tensor
 HEAD_NORM_EPS = 64e-5
 
 
-def wkv5(size: int, params: Tensor, r: Tensor, k: Tensor, v: Tensor, state: Tensor) -> list[Tensor]:
+def wkv5(
+    head_size: int, params: Tensor, r: Tensor, k: Tensor, v: Tensor, state: Tensor
+) -> list[Tensor]:
     """As `wkv6`, with a decay that does not depend on the token."""
-    return wkv6(size, params, r, k, v, 0.0, state)
+    return wkv6(head_size, params, r, k, v, 0.0, state)
 
 
 def wkv6(
-    size: int, params: Tensor, r: Tensor, k: Tensor, v: Tensor, w: Tensor | float, state: Tensor
+    head_size: int,
+    params: Tensor,
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor | float,
+    state: Tensor,
 ) -> list[Tensor]:
     """y = r S, and then S = diag(exp(−exp(w0 + w))) S + kᵀ v. The group norm adds the bonus."""
     (w0,) = params
     r, k, v = (x.to(params.dtype) for x in (r, k, v))
     decay = torch.exp(-torch.exp(w0 + w)).expand_as(r)
-    state, y = _heads(state, size), []
-    for (r_t, k_t, w_t), v_t in zip(_by_key(size, r, k, decay), _by_value(size, v), strict=True):
+    state, y = _heads(state, head_size), []
+    for (r_t, k_t, w_t), v_t in zip(
+        _by_key(head_size, r, k, decay), _by_value(head_size, v), strict=True
+    ):
         y.append((state * r_t).sum(1))
         state = state * w_t + k_t * v_t
     return [torch.stack(y, dim=1).flatten(2), state.flatten(2)]
 
 
 def wkv7(
-    size: int,
+    head_size: int,
     params: Tensor,
     r: Tensor,
     k: Tensor,
@@ -46,75 +56,82 @@ def wkv7(
 ) -> list[Tensor]:
     """S = (diag(decay) − kk_aᵀ kk) S + kᵀ v, and then y = r S.
 
-    RWKV-LM's kernel takes the same with a = −kk and b = kk_a.
+    RWKV-LM's kernel takes the same with a = −kk and b = kk_a. That `a` is not the learning rate.
     """
     (w0,) = params
     r, k, v, kk, kk_a = (x.to(params.dtype) for x in (r, k, v, kk, kk_a))
     decay = torch.exp(-math.exp(-0.5) * torch.sigmoid(w0 + w))
-    state, y = _heads(state, size), []
-    keys = _by_key(size, r, k, decay, kk, kk_a)
-    for (r_t, k_t, w_t, kk_t, kk_a_t), v_t in zip(keys, _by_value(size, v), strict=True):
+    state, y = _heads(state, head_size), []
+    keys = _by_key(head_size, r, k, decay, kk, kk_a)
+    for (r_t, k_t, w_t, kk_t, kk_a_t), v_t in zip(keys, _by_value(head_size, v), strict=True):
         stored_at_kk = (state * kk_t).sum(1, keepdim=True)
         state = state * w_t - stored_at_kk * kk_a_t + k_t * v_t
         y.append((state * r_t).sum(1))
     return [torch.stack(y, dim=1).flatten(2), state.flatten(2)]
 
 
-def ddlerp(size: int, params: Tensor, x: Tensor, x_prev: Tensor, *m: Tensor) -> list[Tensor]:
+def ddlerp(head_size: int, params: Tensor, x: Tensor, x_prev: Tensor, *m: Tensor) -> list[Tensor]:
     """RWKV-6's ddlerp: x + (x_prev − x) ⊙ (maa + m), for each of w, k, v, r and g."""
     x_float = x.to(params.dtype)
     xx = x_prev - x_float
     return [(x_float + xx * (maa + own)).to(x.dtype) for maa, own in zip(params, m, strict=True)]
 
 
-def k_update(size: int, params: Tensor, k: Tensor, a: Tensor) -> list[Tensor]:
+def k_update(head_size: int, params: Tensor, k: Tensor, a: Tensor) -> list[Tensor]:
     """(the replacement key, the removal key kk, kk ⊙ a). a is the in-context learning rate."""
     a0, k_k, k_a = params
     k_float, a = k.to(params.dtype), torch.sigmoid(a0 + a)
-    kk = F.normalize(_heads(k_float * k_k, size), dim=-1, eps=1e-12).flatten(2)
+    kk = F.normalize(_heads(k_float * k_k, head_size), dim=-1, eps=1e-12).flatten(2)
     return [y.to(k.dtype) for y in (k_float * (1 + (a - 1) * k_a), kk, kk * a)]
 
 
-def value_residual(size: int, params: Tensor, v: Tensor, v_first: Tensor, v_gate: Tensor) -> Tensor:
+def value_residual(
+    head_size: int, params: Tensor, v: Tensor, v_first: Tensor, v_gate: Tensor
+) -> Tensor:
     """RWKV-7's value residual: lerp(v, v_first, σ(v0 + v_gate))."""
     v_float = v.to(params.dtype)
     return (v_float + (v_first - v_float) * torch.sigmoid(params[0] + v_gate)).to(v.dtype)
 
 
-def gated_group_norm6(size: int, params: Tensor, y: Tensor, *rkvg: Tensor) -> Tensor:
+def gated_group_norm6(head_size: int, params: Tensor, y: Tensor, *rkvg: Tensor) -> Tensor:
     """GroupNorm(y + bonus) ⊙ SiLU(g). `params` are the norm's weight and bias, and u."""
     r, k, v, g = (x.to(params.dtype) for x in rkvg)
-    normed = _group_norm(size, params, y + _bonus(size, params, r, k, v))
+    normed = _group_norm(head_size, params, y + _bonus(head_size, params, r, k, v))
     return (normed * F.silu(g)).to(rkvg[0].dtype)
 
 
-def gated_group_norm7(size: int, params: Tensor, y: Tensor, *rkvg: Tensor) -> Tensor:
+def gated_group_norm7(head_size: int, params: Tensor, y: Tensor, *rkvg: Tensor) -> Tensor:
     """(GroupNorm(y) + bonus) ⊙ g. `params` are the norm's weight and bias, and r_k."""
     r, k, v, g = (x.to(params.dtype) for x in rkvg)
-    normed = _group_norm(size, params, y)
-    return ((normed + _bonus(size, params, r, k, v)) * g).to(rkvg[0].dtype)
+    normed = _group_norm(head_size, params, y)
+    return ((normed + _bonus(head_size, params, r, k, v)) * g).to(rkvg[0].dtype)
 
 
-def _group_norm(size: int, params: Tensor, y: Tensor) -> Tensor:
+def _group_norm(head_size: int, params: Tensor, y: Tensor) -> Tensor:
     weight, bias, _ = params
-    return F.layer_norm(_heads(y, size), (size,), eps=HEAD_NORM_EPS).flatten(2) * weight + bias
+    return (
+        F.layer_norm(_heads(y, head_size), (head_size,), eps=HEAD_NORM_EPS).flatten(2) * weight
+        + bias
+    )
 
 
-def _bonus(size: int, params: Tensor, r: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _bonus(head_size: int, params: Tensor, r: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The current token's own term: (Σ r ⊙ k ⊙ u) v, in each head."""
-    return (_heads(r * k * params[2], size).sum(-1, keepdim=True) * _heads(v, size)).flatten(2)
+    return (
+        _heads(r * k * params[2], head_size).sum(-1, keepdim=True) * _heads(v, head_size)
+    ).flatten(2)
 
 
-def _heads(x: Tensor, size: int) -> Tensor:
-    return x.unflatten(-1, (-1, size))
+def _heads(x: Tensor, head_size: int) -> Tensor:
+    return x.unflatten(-1, (-1, head_size))
 
 
-def _by_key(size: int, *activations: Tensor) -> list[tuple[Tensor, ...]]:
+def _by_key(head_size: int, *activations: Tensor) -> list[tuple[Tensor, ...]]:
     """For each step, each sequence as (batch, key, head, 1)."""
-    transposed = (_heads(x, size).transpose(2, 3)[..., None].unbind(1) for x in activations)
+    transposed = (_heads(x, head_size).transpose(2, 3)[..., None].unbind(1) for x in activations)
     return list(zip(*transposed, strict=True))
 
 
-def _by_value(size: int, like: Tensor) -> tuple[Tensor, ...]:
+def _by_value(head_size: int, like: Tensor) -> tuple[Tensor, ...]:
     """For each step: (batch, 1, head, value)."""
-    return _heads(like, size)[:, :, None].unbind(1)
+    return _heads(like, head_size)[:, :, None].unbind(1)

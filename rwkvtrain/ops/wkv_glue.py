@@ -115,7 +115,7 @@ class _Tiled(torch.autograd.Function):
             decay_grad_at_span_ends=torch.empty_like(partial_grads),
             grad_params=partial_grads,
         )
-        # Three scans: dv and d sa; dr and d kk; dk, d kk_a and dw. Here, "forward" is in time.
+        # Three scans: dv and d sa; dr and d kk; dk, d kk_a and dw. Directions are in time.
         grad_v_pass = ctx.by_value, "backward"
         grad_r_pass = ctx.by_key, "forward"
         grad_k_pass = ctx.by_key, "backward"

@@ -7,17 +7,17 @@ from functools import cached_property
 from rwkvtrain.ops.catalogue import Op, multihead_op
 
 HEAD_SIZE = 64
-SPAN = 128  # steps between the states that forward keeps
+SPAN = 128  # steps between the states that forward keeps, like CHUNK_LEN in RWKV-LM's kernel
 
 
 @dataclass(frozen=True)
 class Tile:
-    """How a head's matrix is dealt out to blocks and threads; the source explains the fields."""
+    """How a head's state matrix is dealt out to blocks and threads."""
 
-    by_key: bool
-    summed: int
-    owned: int
-    width: int = HEAD_SIZE
+    by_key: bool  # parallel over keys, and summing over values; or else the reverse
+    summed: int  # a thread's entries along the axis that is summed
+    owned: int  # and along the parallel one
+    width: int = HEAD_SIZE  # a block's part of the parallel axis
     unroll: int = 2
 
     @property

@@ -115,7 +115,7 @@ def try_batch(objective: Objective, costs: Costs, device: torch.device) -> None:
         # After a failure, autograd's own thread would free its tensors at a time of its choosing.
         torch.autograd.set_multithreading_enabled(False),
     ):
-        train_module(batch).total.backward()
+        train_module(batch).loss_sum.backward()
     del ballast
 
 

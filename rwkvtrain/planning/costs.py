@@ -229,7 +229,7 @@ class Costs:
     def _tokens_at_once(self) -> int:
         settings = self.settings
         if self.length_stats and not self.layout.why_padded:
-            return self.length_stats.max_tokens(settings.batch_size, settings.group_by_length)
+            return self.length_stats.token_budget(settings.batch_size, settings.group_by_length)
         sequences = settings.batch_size * settings.sequences_per_example
         return sequences * min(
             self.layout.max_length, settings.segment_len or self.layout.max_length

@@ -19,7 +19,7 @@ def verified_packer(job: Job, engine: Engine) -> Packer | None:
             console.say(f"Packing: off; {layout.why_padded}")
         return None
     why_not = packing.why_check_fails(
-        job.model, settings, layout.max_length, job.device, engine.infer
+        job.model, settings, layout.max_length, job.device, engine.call_in_eval
     )
     if engine.all_reduce_sum(why_not is not None)[0]:
         why_not = why_not or "another process could not pack"
@@ -33,7 +33,7 @@ def verified_packer(job: Job, engine: Engine) -> Packer | None:
     if packer.shapes:
         shapes = f", in {console.count(len(packer.shapes), 'shape')}"
         shapes += f"; about {packer.padding_fraction:.1%} of the positions are spare"
-    console.say(f"Packing: on; up to {packer.max_tokens:,} tokens in a batch{shapes}")
+    console.say(f"Packing: on; up to {packer.token_budget:,} tokens in a batch{shapes}")
     return packer
 
 

@@ -67,7 +67,7 @@ class Event:
             for x in prompts
         ]
         requests = answering.requests_for(model, asked, settings)
-        return self._engine.infer(
+        return self._engine.call_in_eval(
             lambda: batched.answer(model, requests, settings, self._batch_size)
         )
 

@@ -121,14 +121,14 @@ class LocalMachine:
             spec = new_spec(settings.model, self.tokenizer.vocab_size)
             return building.from_scratch(spec, settings.model)
 
-        def variant_examples() -> Examples:
+        def probe_examples() -> Examples:
             if new_tokens:  # the data has ids that the model lacks as yet
                 return opening.english_examples(model_loading.tokenizer_of(stored, settings))
             return self.data.examples
 
         dense = settings.with_overrides(quant=DENSE)  # peft needs the layers as they came
         model = model_loading.open_stored(
-            stored, dense, self.device, variant_examples, keep_adapter=has_its_adapter
+            stored, dense, self.device, probe_examples, keep_adapter=has_its_adapter
         )
         if new_tokens:
             new_embeddings.add(model, new_tokens)

@@ -63,7 +63,7 @@ class RefLogpsStore:
 
         def logps_of(examples: list[Example]) -> Tensor:
             batch = objective.collate(examples, packer.shape_for(examples) if packer else None)
-            return engine.infer(lambda: objective.sequence_logps(batch.to(engine.device))[0])
+            return engine.call_in_eval(lambda: objective.sequence_logps(batch.to(engine.device))[0])
 
         size, why_stopped = self._settings.batch_size, None
         began = saved_at = time.monotonic()

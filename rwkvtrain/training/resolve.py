@@ -1,8 +1,8 @@
 """Decide a run's settings. `resolve` is the whole of it, from the top, with every check.
 
-It has no side effects of its own. What it cannot know by itself, it asks of a `Machine`.
-For `finetune` and `plan` that is this machine, which loads data and weights for its answers and
-fills the caches. For `plan --gpus` it is other hardware, known from its data sheet.
+It writes nothing but a download of --sample_file. What it cannot know by itself, it asks of a
+`Machine`. For `finetune` and `plan` that is this one, which loads data and weights for its answers
+and fills the caches. For `plan --gpus` it is other hardware, known from its data sheet.
 """
 
 import dataclasses
@@ -72,7 +72,7 @@ class Machine(Protocol):
     def load_data_and_model(
         self, settings: Settings, spec: ModelSpec, resume_from: Checkpoint | None
     ) -> SizesAndDevice:
-        """The slow part. `spec` lacks the vocabulary of a new model, which the data decides."""
+        """The slow part, with the kernels' build. A new model's `spec` lacks its vocabulary."""
 
     def largest_batch(self, costs: Costs, limit: int) -> int:
         """Only for --batch_size auto."""
@@ -91,7 +91,10 @@ class Resolved:
 
 
 def resolve(arguments: Arguments, resume_from: Checkpoint | None, machine: Machine) -> Resolved:
-    """`resume_from` is the checkpoint to resume. Only --device and --kernel may still be `auto`."""
+    """`resume_from` is the checkpoint to resume.
+
+    --device, --kernel, --packing and --cuda_graphs may still be `auto`.
+    """
     # The flags, laid over the saved run's settings.
     settings = resume.over_saved(arguments, resume_from) if resume_from else arguments.settings
     settings = settings.with_overrides(proj_dir=str(RunFolder.named_by(arguments.settings).path))

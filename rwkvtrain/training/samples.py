@@ -43,7 +43,7 @@ class Samples:
     def write(self, progress: Progress, path: Path) -> None:
         """Every process answers them all, as ZeRO-3 needs, and rank 0 writes."""
         model = self._engine.objective.model
-        texts = self._engine.infer(
+        texts = self._engine.call_in_eval(
             lambda: batched.answer(model, self._requests, self._greedy, self._batch_size)
         )
         if self._engine.world.rank:

@@ -97,7 +97,8 @@ class Trainer:
             is_evaluated = is_finite and (self._is_over() or self._due_validation())
             is_best = is_evaluated and self._evaluate()
             is_over = self._is_over()
-            reasons = [vote for vote in result.votes if vote != _TIMER]  # that one only saves
+            # --save_interval votes for a save, and not for a stop.
+            reasons = [vote for vote in result.votes if vote != _TIMER]
             is_wanted = result.votes or is_best or callbacks.failure or self._due_save()
             if is_over or (is_finite and is_wanted):
                 self._save(run_goes_on=not (is_over or reasons or callbacks.failure))

@@ -50,7 +50,7 @@ def test_a_document_too_long_for_one_sequence_and_a_wide_vocabulary(tmp_path, mo
         writer.add(np.arange(69_990, 70_000))
         writer.end_document()
         writer.finish()
-    pair = binidx.open_pair(tmp_path / "x.bin", tmp_path / "x.idx")
+    pair = binidx.open_binidx(tmp_path / "x.bin", tmp_path / "x.idx")
     assert (pair.lengths.tolist(), pair.documents, pair.tokens[-1]) == ([4, 4, 2], 1, 69_999)
 
 
@@ -96,7 +96,7 @@ def test_a_fuzzed_index_is_refused_or_consistent(tmp_path, changes, size):
         index[position] = value
     path = written(tmp_path, "fuzzed.idx", bytes(index.ljust(size, b"\0")[:size]))
     try:
-        pair = binidx.open_pair(tmp_path / "set.v1.bin", path)
+        pair = binidx.open_binidx(tmp_path / "set.v1.bin", path)
         binidx.check_index(pair, path)
     except UserError as error:
         assert str(tmp_path) in str(error)

@@ -63,12 +63,14 @@ def test_a_step_keeps_its_rows_and_each_batch_fits_a_shape(lengths, split, group
         assert [x.tolist() for x in sequences[: len(batch)]] == [x.tolist() for x, _ in batch]
         assert packed.position_ids[0].tolist() == [n for x in sequences for n in range(len(x))]
         scored = [label for _, labels in batch for label in labels if label != IGNORE]
-        assert [x for x in packed.select_scored(packed.labels).tolist() if x != IGNORE] == scored
+        assert [
+            x for x in packed.select_lm_head_tokens(packed.labels).tolist() if x != IGNORE
+        ] == scored
 
 
 @given(lengths=st.lists(st.integers(1, 99), max_size=30), processes=st.integers(1, 4))
 def test_batches_differ_by_at_most_one_row_s_tokens(lengths, processes):
-    batches = Packer(max_tokens=150, max_examples=99).assign_microbatches(lengths, processes)
+    batches = Packer(token_budget=150, max_examples=99).assign_microbatches(lengths, processes)
     tokens = [sum(lengths[index] for index in batch) for batch in batches]
     assert len(batches) % processes == 0
     assert max(tokens) <= 150

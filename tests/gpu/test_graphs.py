@@ -113,7 +113,7 @@ def run_out_of_memory(*_):
 
 def read_a_value(self, *batch, real=NextTokenObjective.forward):
     loss = real(self, *batch)
-    loss.sums.item()
+    loss.metric_sums.item()
     return loss
 
 

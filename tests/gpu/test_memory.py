@@ -144,7 +144,7 @@ def test_a_trial_that_fails_in_backward_is_cleared_before_the_next(monkeypatch):
 
     def forward(*arguments):
         loss = real(*arguments)
-        loss.total.register_hook(run_out)
+        loss.loss_sum.register_hook(run_out)
         return loss
 
     monkeypatch.setattr(NextTokenObjective, "forward", forward)

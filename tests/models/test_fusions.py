@@ -25,7 +25,7 @@ FUSED |= {kind: ["RoPE"] for kind in ("gemma2", "gemma3_text", "gpt_neox", "falc
 def results(model):
     torch.manual_seed(0)
     with model.library_patches():
-        loss = NextTokenObjective(model.train())(Batch.random(2, 11, 256)).total
+        loss = NextTokenObjective(model.train())(Batch.random(2, 11, 256)).loss_sum
         return [loss, *torch.autograd.grad(loss, list(model.trainable_parameters().values()))]
 
 

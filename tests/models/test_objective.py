@@ -29,5 +29,7 @@ def test_the_score_of_padded_rows_is_that_of_their_own_logits(model):
         logs = model(torch.tensor(ids[None])).logits[0].log_softmax(-1)
         expected.append(sum(logs[at - 1, ids[at]].item() for at in range(2, len(ids))))
     objective = NextTokenObjective(model)
-    found = [-objective(Batch.collate(batch)).sums.item() for batch in ([examples[1]], examples)]
+    found = [
+        -objective(Batch.collate(batch)).metric_sums.item() for batch in ([examples[1]], examples)
+    ]
     assert found == pytest.approx([expected[1], sum(expected)], abs=1e-4)

@@ -48,7 +48,10 @@ def assert_packed_is_padded(model, lengths, spare, device=CPU):
 
     def results(batch):
         loss = objective(batch.to(device))
-        return [loss.sums, *torch.autograd.grad(loss.total, trained, materialize_grads=True)]
+        return [
+            loss.metric_sums,
+            *torch.autograd.grad(loss.loss_sum, trained, materialize_grads=True),
+        ]
 
     expected, found = (
         results(Batch.collate(examples)),

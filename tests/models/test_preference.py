@@ -101,7 +101,8 @@ def test_any_split_packed_or_padded_gives_the_formula(tmp_path, monkeypatch, fam
                     shape.tokens + 29, shape.lm_head_tokens + 3, 2 * len(part) + 3, 20
                 )
             total = (
-                total + objective(objective.collate(part, shape, ExampleCounts.of(examples))).total
+                total
+                + objective(objective.collate(part, shape, ExampleCounts.of(examples))).loss_sum
             )
         assert_agree(model, total / len(examples), expected)
 
@@ -194,7 +195,7 @@ def test_the_loss_and_its_gradients_are_trls(tmp_path, name, nll_weight):
             theirs.copy_(ours.add_(0.03 * torch.randn_like(ours)))
 
     examples = [pairs.example(0), pairs.example(1)]
-    found = objective(objective.collate(examples, PackedShape.exactly(examples))).total / 2
+    found = objective(objective.collate(examples, PackedShape.exactly(examples))).loss_sum / 2
     batch = trainer.data_collator(list(trainer.train_dataset))
     expected = trainer.compute_loss(trainer.model, batch)
     if name == "orpo":

@@ -116,7 +116,7 @@ def assert_packed_matches_float64(backend, op, lengths, channels, slack=0, carri
 
     def packed(leaves, states):
         packing = packing_of(lengths, leaves[0].device, slack)
-        output, last = backend.packed(packing).run(op, *leaves, state=states)
+        output, last = backend.with_packing(packing).run(op, *leaves, state=states)
         filled = torch.cat([last[index, None] for index, length in enumerate(lengths) if length])
         return [*outputs_of(output), scale_free(op, filled)]
 

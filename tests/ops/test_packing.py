@@ -35,7 +35,7 @@ def test_sequences_may_end_in_any_launch(op):
 
 
 def test_a_packing_must_be_that_of_the_batch():
-    packed = cuda_backend().packed(packing_of([3, 4], cuda_backend().device))
+    packed = cuda_backend().with_packing(packing_of([3, 4], cuda_backend().device))
     inputs = [x.to(packed.device) for x in random_inputs(WKV4, (1, 9, 8), torch.float32)]
     with pytest.raises(ValueError, match="packing of another batch"):
         packed.run(WKV4, *inputs)

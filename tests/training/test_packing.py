@@ -73,7 +73,7 @@ def test_every_engine_follows_the_padded_run(tmp_path, chats):
 def test_a_step_that_outgrows_its_batch_takes_another(tmp_path, chats, monkeypatch, deepspeed):
     train(tmp_path / "padded", chats, **CHATS, packing="off")
     counts, real = [], Packer.assign_microbatches
-    monkeypatch.setattr(LengthStats, "max_tokens", lambda sample, *_: sample.max_length)
+    monkeypatch.setattr(LengthStats, "token_budget", lambda sample, *_: sample.max_length)
     monkeypatch.setattr(
         Packer, "assign_microbatches", lambda *x: counts.append(len(real(*x))) or real(*x)
     )

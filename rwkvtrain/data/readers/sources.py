@@ -21,7 +21,7 @@ _NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Source:
+class DataFile:
     path: Path  # for a Megatron pair, the .bin
     format: str
     encoding: str | None = None
@@ -50,9 +50,9 @@ def format_of(name: str) -> str:
 
 def expand(
     entries: Sequence[str], config: DataConfig, split: str, rules: FileRules
-) -> list[Source]:
+) -> list[DataFile]:
     """Sorted by path, whatever order they were given in. A file reached twice counts once."""
-    by_path: dict[Path, Source] = {}
+    by_path: dict[Path, DataFile] = {}
     for entry in entries:
         for source in _expand_one(entry, config, split, rules):
             if source.named_directly or source.path.absolute() not in by_path:
@@ -63,9 +63,9 @@ def expand(
     return sorted(found, key=lambda source: walking.sort_key(str(source.path.absolute())))
 
 
-def _only_data(found: list[Source], rules: FileRules) -> list[Source]:
-    kept: list[Source] = []
-    skipped: list[Source] = []
+def _only_data(found: list[DataFile], rules: FileRules) -> list[DataFile]:
+    kept: list[DataFile] = []
+    skipped: list[DataFile] = []
     for source in found:
         is_data = source.named_directly or not rules.is_no_data(source.path.name)
         (kept if is_data else skipped).append(source)
@@ -78,12 +78,12 @@ def _only_data(found: list[Source], rules: FileRules) -> list[Source]:
     return kept
 
 
-def _each_real_file_once(found: list[Source]) -> list[Source]:
-    def real_names_first(source: Source) -> tuple[bool, list[str]]:
+def _each_real_file_once(found: list[DataFile]) -> list[DataFile]:
+    def real_names_first(source: DataFile) -> tuple[bool, list[str]]:
         path = source.path.absolute()
         return os.path.realpath(path) != str(path), walking.sort_key(str(path))
 
-    kept: dict[tuple[int, int], Source] = {}
+    kept: dict[tuple[int, int], DataFile] = {}
     repeats = []
     for source in sorted(found, key=real_names_first):
         if kept.setdefault(source.real_file, source) is not source:
@@ -93,34 +93,34 @@ def _each_real_file_once(found: list[Source]) -> list[Source]:
     return list(kept.values())
 
 
-def _listed(found: list[Source]) -> str:
+def _listed(found: list[DataFile]) -> str:
     shown = ", ".join(str(source.path) for source in found[:_NAMES_SHOWN])
     more = len(found) - _NAMES_SHOWN
     return f"{shown} and {more:,} more" if more > 0 else shown
 
 
-def _expand_one(entry: str, config: DataConfig, split: str, rules: FileRules) -> list[Source]:
+def _expand_one(entry: str, config: DataConfig, split: str, rules: FileRules) -> list[DataFile]:
     path = Path(entry).expanduser()
     # A folder with a set's name may hold all its splits, so only a file hides the name.
     if not path.is_file() and (chosen := named.parse(entry, split)):
         encoding = "raw" if chosen[0] == "enwik8" else None
-        return [Source(named.fetch(*chosen, config.cache), "text", encoding)]
+        return [DataFile(named.fetch(*chosen, config.cache), "text", encoding)]
     if entry.startswith(hub_sets.PREFIX) and not path.exists():
         encoding = None if rules.reads_local_sets else config.encoding  # our own rows are UTF-8
         downloaded = rules.fetch_hub_set(entry, split, config.cache)
-        return [Source(file, format_of(file.name), encoding) for file in downloaded]
+        return [DataFile(file, format_of(file.name), encoding) for file in downloaded]
     is_for_plain_files = config.doc_separator is not None or config.encoding is not None
     if rules.reads_local_sets and path.is_dir() and hub_sets.is_local_set(path, is_for_plain_files):
         console.say_once(
             f"{entry} is read as a data set. To read its files as they are, name those."
         )
-        return [Source(hub_sets.read_local(path, split, config.cache), "jsonl")]
+        return [DataFile(hub_sets.read_local(path, split, config.cache), "jsonl")]
     if not path.is_dir() and (pair := _pair(path)):
         return [pair]
     if path.is_file():
         if path.suffix.lower() == ".idx":
             raise UserError(f"{path} has no .bin beside it. A Megatron data set needs both files.")
-        return [Source(path, format_of(path.name), config.encoding)]
+        return [DataFile(path, format_of(path.name), config.encoding)]
     if path.exists() and not path.is_dir():
         raise UserError(f"{entry} is not a regular file. Save its contents to one, and pass that.")
     sources = list(_find(path, config, rules))
@@ -139,7 +139,7 @@ def _expand_one(entry: str, config: DataConfig, split: str, rules: FileRules) ->
     )
 
 
-def _warn_of_held_out_splits(entry: str, found: list[Source]) -> None:
+def _warn_of_held_out_splits(entry: str, found: list[DataFile]) -> None:
     """Where only some files of a folder are named so, it is likely a data set with its splits."""
     names = {*hub_sets.SPLIT_NAMES["valid"], *hub_sets.SPLIT_NAMES["test"]}
     root = os.path.commonpath([source.path.absolute().parent for source in found] or [Path("/")])
@@ -152,7 +152,7 @@ def _warn_of_held_out_splits(entry: str, found: list[Source]) -> None:
         )
 
 
-def _find(path: Path, config: DataConfig, rules: FileRules) -> Iterator[Source]:
+def _find(path: Path, config: DataConfig, rules: FileRules) -> Iterator[DataFile]:
     """The files of a folder or a glob."""
     ours = {config.cache.resolve(), Path(config.proj_dir).expanduser().resolve()}
     matches = [path] if path.is_dir() else rules.matches(*walking.split_pattern(path), ours)
@@ -165,7 +165,7 @@ def _find(path: Path, config: DataConfig, rules: FileRules) -> Iterator[Source]:
             yield replace(_source(match, config), named_directly=is_named)
 
 
-def _files_in(folder: Path, config: DataConfig) -> list[Source]:
+def _files_in(folder: Path, config: DataConfig) -> list[DataFile]:
     # A broken link is kept, so that it is reported.
     plain = [child for child in walking.children(folder) if child.is_file() or not child.exists()]
     indexes = [child for child in plain if child.suffix.lower() == ".idx"]
@@ -177,17 +177,17 @@ def _files_in(folder: Path, config: DataConfig) -> list[Source]:
     return [_source(child, config) for child in plain]
 
 
-def _source(path: Path, config: DataConfig) -> Source:
-    plain = Source(path, format_of(path.name), config.encoding, named_directly=False)
+def _source(path: Path, config: DataConfig) -> DataFile:
+    plain = DataFile(path, format_of(path.name), config.encoding, named_directly=False)
     return _pair(path) or plain
 
 
-def _pair(path: Path) -> Source | None:
+def _pair(path: Path) -> DataFile | None:
     if path.suffix.lower() in (".bin", ".idx"):
         path = path.with_suffix("")
     elif path.is_file():
         return None
     for data, index in ((".bin", ".idx"), (".BIN", ".IDX")):
         if Path(f"{path}{data}").is_file() and Path(f"{path}{index}").is_file():
-            return Source(Path(f"{path}{data}"), "binidx", index=Path(f"{path}{index}"))
+            return DataFile(Path(f"{path}{data}"), "binidx", index=Path(f"{path}{index}"))
     return None

@@ -16,7 +16,7 @@ from typing import IO, Any, cast
 from rwkvtrain.base import files
 from rwkvtrain.base.errors import UserError, first_line
 from rwkvtrain.data.readers.read_warnings import ReadWarnings
-from rwkvtrain.data.readers.sources import Source, format_of
+from rwkvtrain.data.readers.sources import DataFile, format_of
 from rwkvtrain.data.readers.walking import FileRules, is_clutter, sort_key
 
 BLOCK = 1 << 20
@@ -44,7 +44,10 @@ class _CountedFile(io.FileIO):
 
 
 def open_streams(
-    source: Source, advance: Callable[[int], object], read_warnings: ReadWarnings, rules: FileRules
+    source: DataFile,
+    advance: Callable[[int], object],
+    read_warnings: ReadWarnings,
+    rules: FileRules,
 ) -> Iterator[Stream]:
     """The file, or each file in its archive. `advance` hears of every byte read from disk."""
 
@@ -68,7 +71,7 @@ def open_streams(
                     yield opened(inner, data)
 
 
-def formats_inside(source: Source, rules: FileRules) -> list[str]:
+def formats_inside(source: DataFile, rules: FileRules) -> list[str]:
     if source.format != "zip":
         return [source.format]
     with source.path.open("rb") as file, _archive(str(source.path), file) as archive:

@@ -15,5 +15,5 @@ def reader_of(data_version: int) -> Reader:
     return _READERS[data_version]
 
 
-def find_sources(entries: Sequence[str], config: DataConfig, split: str) -> list[sources.Source]:
+def find_sources(entries: Sequence[str], config: DataConfig, split: str) -> list[sources.DataFile]:
     return sources.expand(entries, config, split, reader_of(config.data_version))
