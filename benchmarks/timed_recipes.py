@@ -24,7 +24,7 @@ from rwkvtrain import finetune
 from rwkvtrain.training.callbacks import Event
 from tests.simulator import recipes
 
-COLUMNS = ("Recipe", "Batch tokens", "Step, ms", "Range", "Launching, ms", "Tokens/s", "Peak GiB")
+COLUMNS = ("Recipe", "Step tokens", "Step, ms", "Range", "Launching, ms", "Tokens/s", "Peak GiB")
 WARM_STEPS, MIN_STEPS, MIN_SECONDS = 2, 4, 2.0
 
 

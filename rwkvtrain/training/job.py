@@ -1,6 +1,5 @@
 """Set a run up on this machine. What is slow or fallible comes before the process group."""
 
-import dataclasses
 from dataclasses import dataclass
 
 import torch
@@ -65,9 +64,10 @@ def prepare(
     resolved = resolve.resolve(arguments, resume_from, machine)
     rendezvous.agree(_settings_by_name(resolved), topic="resolved")
     # config.yaml leaves the device and the kernels open, for the next machine.
-    in_use = {"device": machine.device.type, "kernel": machine.backend.name}
-    settings = resolved.settings.with_overrides(**in_use)
-    schedule = dataclasses.replace(resolved.schedule, settings=settings)
+    forecast = resolved.forecast.with_settings(
+        device=machine.device.type, kernel=machine.backend.name
+    )
+    settings, schedule = forecast.settings, forecast.schedule
     objective = machine.objective(settings, resolved.ds_config.zero_stage)
     machine.model.kernel, machine.model.tokenizer = settings.kernel, machine.tokenizer
     machine.model.data_version = settings.data_version
@@ -98,8 +98,8 @@ def prepare(
     return Job(
         settings=settings,
         schedule=schedule,
-        layout=dataclasses.replace(resolved.layout, settings=settings),
-        forecast=resolved.forecast.with_settings(**in_use),
+        layout=forecast.costs.layout,
+        forecast=forecast,
         ds_config=resolved.ds_config,
         device=machine.device,
         backend=machine.backend,

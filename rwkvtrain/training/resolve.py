@@ -15,7 +15,7 @@ from rwkvtrain.base.errors import UserError
 from rwkvtrain.config.flags import Arguments
 from rwkvtrain.config.learning_rates import default_lr_final, finetuning_lr
 from rwkvtrain.config.objectives import check_objective, with_objective_defaults
-from rwkvtrain.config.schedule import NEW_RUN, Schedule
+from rwkvtrain.config.schedule import NEW_RUN
 from rwkvtrain.config.settings import AUTO_BATCH, Settings
 from rwkvtrain.data import loading
 from rwkvtrain.data.readers import hub_sets, named, versions
@@ -29,7 +29,6 @@ from rwkvtrain.models.io import opening
 from rwkvtrain.models.io.stored import address
 from rwkvtrain.models.spec import AdapterSpec, ModelSpec
 from rwkvtrain.planning import batching
-from rwkvtrain.planning.batch_layout import BatchLayout
 from rwkvtrain.planning.cards import Card
 from rwkvtrain.planning.cluster import Cluster
 from rwkvtrain.planning.costs import Costs
@@ -80,14 +79,15 @@ class Machine(Protocol):
 
 @dataclass(frozen=True)
 class Resolved:
-    settings: Settings
-    schedule: Schedule
-    layout: BatchLayout
-    forecast: Forecast  # of memory and time
+    forecast: Forecast  # holds the final settings; the schedule and the layout follow from them
     ds_config: DeepSpeedConfig
     # Before `auto` or a resume changed --batch_size and --grad_accum. A resume compares these.
     asked: Settings
     sample_prompts: list[Prompt]
+
+    @property
+    def settings(self) -> Settings:
+        return self.forecast.settings
 
 
 def resolve(arguments: Arguments, resume_from: Checkpoint | None, machine: Machine) -> Resolved:
@@ -158,15 +158,7 @@ def resolve(arguments: Arguments, resume_from: Checkpoint | None, machine: Machi
         resume.check_best_is_kept(forecast.schedule, resume_from, sizes.data)
         resume.review_changes(forecast.schedule, resume_from, processes)
     limits.check_activation_memory(forecast)
-    return Resolved(
-        settings,
-        forecast.schedule,
-        forecast.costs.layout,
-        forecast,
-        ds_config,
-        asked,
-        sample_prompts,
-    )
+    return Resolved(forecast, ds_config, asked, sample_prompts)
 
 
 def continued_adapter(settings: Settings, standalone: AdapterSpec | None) -> AdapterSpec | None:

@@ -103,3 +103,9 @@ def test_what_needs_no_data_is_refused_before_any_is_read(flags, variables, said
         monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match=said):
         plan.run(**TINY | flags, data_tokens=10**6, gpus="3xV100")
+
+
+def test_a_state_that_cannot_be_tuned_is_refused_before_any_data_is_read(base, monkeypatch):
+    monkeypatch.setattr(offline.HypotheticalMachine, "load_data_and_model", None)
+    with pytest.raises(UserError, match="--tune_state is for RWKV-5, 6 and 7, not RWKV"):
+        plan.run(load_model=base.final, tune_state=True, data_tokens=10**6, gpus="1xV100")
