@@ -57,6 +57,12 @@ esac
 
 stamp=.venv/installed-$build-$(cat pyproject.toml constraints.txt launch/setup.sh | cksum | cut -d' ' -f1)
 [[ -e $stamp${1:-} ]] && exit
+# Jobs that start together take turns, since two pips would spoil each other's packages.
+# Some cluster file systems have no locks.
+mkdir -p .venv
+exec 9>.venv/install.lock
+flock 9 2>/dev/null || true
+[[ -e $stamp${1:-} ]] && exit
 
 if [[ ! -x .venv/bin/pip ]]; then
   python=${PYTHON:-python3}

@@ -7,6 +7,7 @@ import shutil
 import sys
 import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -68,6 +69,20 @@ def test_a_retry_on_debian_12_installs_torch_and_a_failure_shows_its_cause(index
     assert "Invalid requirement: 'no such == line'" in ran.stderr
     assert "install.log" in ran.stderr
     assert "Installing torch" not in execute([checkout / "launch/setup.sh"], index).stdout
+
+
+def test_set_ups_that_start_together_install_once(tmp_path):
+    shutil.copytree(ROOT / "launch", tmp_path / "launch")
+    for name in ("pyproject.toml", "constraints.txt"):
+        written(tmp_path, name, "")
+    python = '#!/bin/sh\necho "$*" >>calls\nsleep 0.1\necho 2.13.0+cpu\n'
+    for name in ("pip", "python"):
+        written(tmp_path, f".venv/bin/{name}", python).chmod(0o755)
+    with ThreadPoolExecutor() as pool:
+        command = [tmp_path / "launch/setup.sh"]
+        runs = [pool.submit(execute, command, {"TORCH_BUILD": "cpu"}) for _ in range(3)]
+    assert [run.result().returncode for run in runs] == [0, 0, 0]
+    assert (tmp_path / "calls").read_text().count("--editable") == 1
 
 
 @pytest.mark.parametrize(("mode", "is_shared"), [("Default", True), ("Exclusive_Process", False)])
