@@ -1,5 +1,5 @@
-// SpikeGPT's leaky integrate-and-fire neuron, with the gate before it and the residual addition
-// after it. The formulas are in rwkvtrain/ops/reference.py.
+// SpikeGPT's leaky integrate-and-fire neuron, with the gate before it. The formulas are in
+// rwkvtrain/ops/reference.py.
 //
 // The reset makes forward sequential, so only that part runs on one thread per channel, from
 // shared memory; the whole block loads, gates and stores, and the next tile is in flight meanwhile.
@@ -37,10 +37,11 @@ __device__ inline float gated(float value, float sigmoid_gate) {
   return __fmul_rn(value, sigmoid_gate);
 }
 
-// A thread's part of a tile's currents, in vectors that match those of the fp32 stream.
+using Fp32Rows = Rows<float>;
+
+// A thread's part of a tile's currents, in vectors that match those of the fp32 tile.
 template <bool GATED>
 struct Currents {
-  using Fp32Rows = Rows<float>;
   Vector<Element, Fp32Rows::VECTOR> values[Fp32Rows::COUNT], gates[Fp32Rows::COUNT];
 
   __device__ void fetch(const Element* value, const Element* gate, const TileIndex& where,
@@ -88,12 +89,23 @@ __device__ inline float run_neuron(Staged<float>& tile, float membrane, int step
   return reset(tile.cells[(steps - 1) / STEPS][(steps - 1) % STEPS][lane]);
 }
 
+__device__ inline void write_spikes(Element* spikes, const Fp32Rows& charges,
+                                    const TileIndex& where, int begin) {
+  EACH(index, Fp32Rows::COUNT) {
+    float charged[Fp32Rows::VECTOR], fired[Fp32Rows::VECTOR];
+    from_vector(charged, charges.vectors[index]);
+    // A charge that has overflowed gives NaN, where a spike alone would hide it.
+    EACH(i, Fp32Rows::VECTOR) fired[i] = fire(charged[i]) + 0.f * charged[i];
+    const int step = begin + Fp32Rows::step(index), lane = Fp32Rows::lane();
+    store(spikes + where.in_tile(step, lane), fired, where.left(step, lane));
+  }
+}
+
 template <bool GATED>
 __device__ inline void forward(LaunchRange launch, const float* first_state, float* state,
-                               float* __restrict__ saved, const float* __restrict__ residual,
-                               const Element* __restrict__ value, const Element* __restrict__ gate,
-                               float* __restrict__ output, Staged<float>& staged) {
-  using Fp32Rows = Rows<float>;
+                               float* __restrict__ saved, const Element* __restrict__ value,
+                               const Element* __restrict__ gate, Element* __restrict__ spikes,
+                               Staged<float>& staged) {
   const TileIndex where(launch);
   if (where.length <= 0) return;
   const int chunks = ceil_div(launch.length, STEPS);  // that `saved` has room for
@@ -105,8 +117,6 @@ __device__ inline void forward(LaunchRange launch, const float* first_state, flo
 
   for (int start = 0; start < where.length; start += TILE) {
     const int begin = start + threadIdx.y * STEPS;
-    Fp32Rows sums;
-    sums.fetch(residual, where, begin);
     staged.put(currents.rows());
     currents.fetch(value, gate, where, begin + TILE);
     __syncthreads();  // currents written
@@ -117,24 +127,14 @@ __device__ inline void forward(LaunchRange launch, const float* first_state, flo
     }
     __syncthreads();  // charges written
 
-    const Fp32Rows charges = staged.rows();
-    EACH(index, Fp32Rows::COUNT) {
-      float sum[Fp32Rows::VECTOR], charged[Fp32Rows::VECTOR];
-      from_vector(sum, sums.vectors[index]);
-      from_vector(charged, charges.vectors[index]);
-      // A charge that has overflowed gives NaN, where a spike alone would hide it.
-      EACH(i, Fp32Rows::VECTOR) sum[i] += fire(charged[i]) + 0.f * charged[i];
-      sums.vectors[index] = to_vector<float>(sum);
-    }
-    sums.write(output, where, begin);
+    write_spikes(spikes, staged.rows(), where, begin);
   }
   if (runs_neuron) state[where.in_row(0, 1)] = membrane;
 }
 
 // The gradients of `value` and `gate` leave through the tiles that those came by.
 struct BackwardMemory {
-  Staged<Element> value, gate;
-  Staged<float> grad;
+  Staged<Element> value, gate, grad;
   ScanBuffer<Adjoint> buffer;
 };
 
@@ -142,7 +142,7 @@ template <bool GATED>
 __device__ inline void backward(LaunchRange launch, const float* grad_last, float* grad_state,
                                 const float* __restrict__ saved, const Element* __restrict__ value,
                                 const Element* __restrict__ gate,
-                                const float* __restrict__ grad_output,
+                                const Element* __restrict__ grad_output,
                                 Element* __restrict__ grad_value, Element* __restrict__ grad_gate,
                                 BackwardMemory& staged) {
   const TileIndex where(launch);
@@ -151,8 +151,7 @@ __device__ inline void backward(LaunchRange launch, const float* grad_last, floa
   const float* later = where.ends_sequence ? grad_last : grad_state;
   Adjoint carried = {later ? later[where.in_row(0, 1)] : 0.f, 0.f};
 
-  Rows<Element> values, gates;
-  Rows<float> grads;
+  Rows<Element> values, gates, grads;
   float first_membrane;
   const auto fetch = [&](int begin) {
     values.fetch(value, where, begin);
@@ -183,7 +182,7 @@ __device__ inline void backward(LaunchRange launch, const float* grad_last, floa
       const float z = PI * (charged - 1.f), surrogate = reciprocal(1.f + z * z);
       const float factor = 0.5f * (1.f - fire(charged) - charged * surrogate);
       // A step past the end has a zero gradient, and must pass the state's gradient on.
-      adjoints[i] = {0.5f * staged.grad.column(i) * surrogate,
+      adjoints[i] = {0.5f * to_float(staged.grad.column(i)) * surrogate,
                      begin + i < where.length ? factor : 1.f};
       chunk_adjoint = join(adjoints[i], chunk_adjoint);
       membrane = reset(charged);
@@ -210,22 +209,21 @@ __device__ inline void backward(LaunchRange launch, const float* grad_last, floa
 
 extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
     lif_forward(LaunchRange launch, const float* first_state, float* state, float* saved,
-                const float* residual, const Element* current, float* output) {
+                const Element* current, Element* spikes) {
   __shared__ Staged<float> staged;
-  forward<false>(launch, first_state, state, saved, residual, current, nullptr, output, staged);
+  forward<false>(launch, first_state, state, saved, current, nullptr, spikes, staged);
 }
 
 extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
     gated_lif_forward(LaunchRange launch, const float* first_state, float* state, float* saved,
-                      const float* residual, const Element* value, const Element* gate,
-                      float* output) {
+                      const Element* value, const Element* gate, Element* spikes) {
   __shared__ Staged<float> staged;
-  forward<true>(launch, first_state, state, saved, residual, value, gate, output, staged);
+  forward<true>(launch, first_state, state, saved, value, gate, spikes, staged);
 }
 
 extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
     lif_backward(LaunchRange launch, const float* grad_last, float* grad_state, const float* saved,
-                 const Element* current, const float* grad_output, Element* grad_current) {
+                 const Element* current, const Element* grad_output, Element* grad_current) {
   __shared__ BackwardMemory staged;
   backward<false>(launch, grad_last, grad_state, saved, current, nullptr, grad_output, grad_current,
                   nullptr, staged);
@@ -234,7 +232,7 @@ extern "C" __global__ void __launch_bounds__(LANES * CHUNKS)
 extern "C" __global__ void __launch_bounds__(LANES* CHUNKS)
     gated_lif_backward(LaunchRange launch, const float* grad_last, float* grad_state,
                        const float* saved, const Element* value, const Element* gate,
-                       const float* grad_output, Element* grad_value, Element* grad_gate) {
+                       const Element* grad_output, Element* grad_value, Element* grad_gate) {
   __shared__ BackwardMemory staged;
   backward<true>(launch, grad_last, grad_state, saved, value, gate, grad_output, grad_value,
                  grad_gate, staged);

@@ -1,5 +1,5 @@
-// SpikeGPT's leaky integrate-and-fire neuron for CPUs, with the gate before it and the residual
-// addition after it. The formulas are in rwkvtrain/ops/reference.py.
+// SpikeGPT's leaky integrate-and-fire neuron for CPUs, with the gate before it. The formulas are in
+// rwkvtrain/ops/reference.py.
 #include "common.h"
 
 namespace {
@@ -11,7 +11,7 @@ inline Vec fire(Vec charged) { return select(charged >= 1.f, splat(1.f), Vec{});
 
 template <bool GATED>
 void forward(Shape shape, const float* first_state, float* state, float* saved,
-             const float* residual, const Element* value, const Element* gate, float* output) {
+             const Element* value, const Element* gate, Element* spikes) {
   const int saves = ceil_div(shape.time, SAVE_EVERY);
   for_each_slab(shape, [=](const Slab slab) {
     const int ahead = STEPS_AHEAD * slab.channels;
@@ -21,13 +21,13 @@ void forward(Shape shape, const float* first_state, float* state, float* saved,
       if (t % SAVE_EVERY == 0) slab.store_row(saved, t / SAVE_EVERY, saves, membrane);
       slab.for_each_vector([&](int j, int c, int n) {
         const int64_t at = slab.at_step(t) + c;
-        prefetch(value + at, ahead), prefetch(residual + at, ahead), prefetch(output + at, ahead);
+        prefetch(value + at, ahead), prefetch(spikes + at, ahead);
         if constexpr (GATED) prefetch(gate + at, ahead);
         Vec current = load(value + at, n);
         if constexpr (GATED) current *= sigmoid(load(gate + at, n));
         const Vec charged = charge(membrane[j], current), spike = fire(charged);
         // A charge that has overflowed gives NaN, where a spike alone would hide it.
-        store(output + at, n, load(residual + at, n) + (spike + 0.f * charged));
+        store(spikes + at, n, spike + 0.f * charged);
         membrane[j] = charged * (1.f - spike);
       });
     }
@@ -37,7 +37,7 @@ void forward(Shape shape, const float* first_state, float* state, float* saved,
 
 template <bool GATED>
 void backward(Shape shape, const float* grad_last, float* grad_state, const float* saved,
-              const Element* value, const Element* gate, const float* grad_output,
+              const Element* value, const Element* gate, const Element* grad_output,
               Element* grad_value, Element* grad_gate) {
   const int saves = ceil_div(shape.time, SAVE_EVERY);
   for_each_slab(shape, [=](const Slab slab) {
@@ -84,18 +84,17 @@ void backward(Shape shape, const float* grad_last, float* grad_state, const floa
 }  // namespace
 
 extern "C" void lif_forward(Shape shape, const float* first_state, float* state, float* saved,
-                            const float* residual, const Element* current, float* output) {
-  forward<false>(shape, first_state, state, saved, residual, current, nullptr, output);
+                            const Element* current, Element* spikes) {
+  forward<false>(shape, first_state, state, saved, current, nullptr, spikes);
 }
 
 extern "C" void gated_lif_forward(Shape shape, const float* first_state, float* state, float* saved,
-                                  const float* residual, const Element* value, const Element* gate,
-                                  float* output) {
-  forward<true>(shape, first_state, state, saved, residual, value, gate, output);
+                                  const Element* value, const Element* gate, Element* spikes) {
+  forward<true>(shape, first_state, state, saved, value, gate, spikes);
 }
 
 extern "C" void lif_backward(Shape shape, const float* grad_last, float* grad_state,
-                             const float* saved, const Element* current, const float* grad_output,
+                             const float* saved, const Element* current, const Element* grad_output,
                              Element* grad_current) {
   backward<false>(shape, grad_last, grad_state, saved, current, nullptr, grad_output, grad_current,
                   nullptr);
@@ -103,7 +102,7 @@ extern "C" void lif_backward(Shape shape, const float* grad_last, float* grad_st
 
 extern "C" void gated_lif_backward(Shape shape, const float* grad_last, float* grad_state,
                                    const float* saved, const Element* value, const Element* gate,
-                                   const float* grad_output, Element* grad_value,
+                                   const Element* grad_output, Element* grad_value,
                                    Element* grad_gate) {
   backward<true>(shape, grad_last, grad_state, saved, value, gate, grad_output, grad_value,
                  grad_gate);

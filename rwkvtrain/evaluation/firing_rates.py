@@ -21,14 +21,12 @@ class SpikeCounter(ExitStack):
     def __init__(self, model: Model) -> None:
         super().__init__()
         blocks = [m for m in model.modules() if isinstance(m, Block) and model.spec.spiking]
-        pairs = [pair for b in blocks for pair in zip((b.ln1, b.ln2), b.mixers, strict=True)]
+        mixers = [mixer for block in blocks for mixer in block.mixers]
         self._model = model
         self._n_embd, self._loss_tokens = model.spec.n_embd, 0
-        self._spikes: list[Tensor | int] = [0] * len(pairs)
+        self._spikes: list[Tensor | int] = [0] * len(mixers)
         self._to_come: list[Tensor] = []  # for each layer, which tokens are scored
-        self._streams: list[Tensor] = []  # the one that the running mixer adds its spikes to
-        for index, (norm, mixer) in enumerate(pairs):
-            self.enter_context(norm.register_forward_hook(self._note_stream))
+        for index, mixer in enumerate(mixers):
             self.enter_context(mixer.register_forward_hook(functools.partial(self._count, index)))
 
     def counted(self, batch: Batch, score: Callable[[], Tensor]) -> Tensor:
@@ -39,7 +37,7 @@ class SpikeCounter(ExitStack):
         self._loss_tokens += int(scored.sum())
         before = list(self._spikes)
         while True:
-            self._spikes, self._streams = list(before), []
+            self._spikes = list(before)
             self._to_come = [scored] * len(before)
             widened = self._model.widened
             result = score()
@@ -50,11 +48,8 @@ class SpikeCounter(ExitStack):
         """To add up over the ranks, for `rates`."""
         return [self._loss_tokens * self._n_embd, *map(int, self._spikes)]
 
-    def _note_stream(self, _: object, __: object, outputs: Any) -> None:
-        self._streams.append(outputs[0])
-
     def _count(self, index: int, _: object, __: object, outputs: Any) -> None:
-        fired = outputs[0].x - self._streams.pop() > 0.5  # the kernel has added them already
+        fired = outputs[0].delta > 0
         length, scored = fired.shape[1], self._to_come[index].to(fired.device)
         # Segments take their turn. ZeRO-3 may pad them.
         scored = F.pad(scored, (0, max(0, length - scored.shape[1])))

@@ -60,8 +60,8 @@ class TimeMix(nn.Module):
         if not self.spiking:
             return Residual(x, self.output(rwkv)), {"shift": shift, "wkv": wkv_state}
         # x = x + LIF(W_o · rwkv)
-        x, membrane = run(LIF, x, self.output(rwkv), state=state.get("membrane"))
-        return Residual(x), {"shift": shift, "wkv": wkv_state, "membrane": membrane}
+        spikes, membrane = run(LIF, self.output(rwkv), state=state.get("membrane"))
+        return Residual(x, spikes), {"shift": shift, "wkv": wkv_state, "membrane": membrane}
 
     def init_weights(self, layer: int, spec: ModelSpec) -> None:
         ratio_0_to_1, ratio_1_to_almost0 = (
@@ -101,8 +101,8 @@ class ChannelMix(nn.Module):
         if not self.spiking:
             return Residual(run(GATED_ADD, x, kv, r)[0]), {"shift": shift}
         # x = x + LIF(σ(r) ⊙ kv)
-        x, membrane = run(GATED_LIF, x, kv, r, state=state.get("membrane"))
-        return Residual(x), {"shift": shift, "membrane": membrane}
+        spikes, membrane = run(GATED_LIF, kv, r, state=state.get("membrane"))
+        return Residual(x, spikes), {"shift": shift, "membrane": membrane}
 
     def _mus(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.TIME_MIX_NAMES]

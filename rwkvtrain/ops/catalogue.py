@@ -114,10 +114,8 @@ WKV4 = Op(
     initial_state=(0.0, 0.0, reference.NO_EXPONENT),
     constrain=_negative_decay,
 )
-LIF = Op("lif", (_RESIDUAL, Input("current")), reference.lif, state_dim=1)
-GATED_LIF = Op(
-    "gated_lif", (_RESIDUAL, Input("value"), Input("gate")), reference.gated_lif, state_dim=1
-)
+LIF = Op("lif", (Input("current"),), reference.lif, state_dim=1)
+GATED_LIF = Op("gated_lif", (Input("value"), Input("gate")), reference.gated_lif, state_dim=1)
 GATED_ADD = Op("gated_add", (_RESIDUAL, Input("value"), Input("gate")), reference.gated_add)
 SQUARED_RELU = Op("squared_relu", (Input("x"),), reference.squared_relu)
 SWIGLU = Op("swiglu", (Input("gate"), Input("up")), reference.swiglu)

@@ -51,8 +51,8 @@ def wkv4(
     return output.to(key.dtype), torch.stack([numerator, denominator, max_exponent], dim=1)
 
 
-def lif(residual: Tensor, current: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """The residual stream plus the spikes of a leaky integrate-and-fire neuron.
+def lif(current: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The spikes of a leaky integrate-and-fire neuron.
 
     Its time constant is 2, its threshold 1, and it resets to 0.
     """
@@ -63,13 +63,12 @@ def lif(residual: Tensor, current: Tensor, state: Tensor) -> tuple[Tensor, Tenso
         # A charge that has overflowed gives NaN, where a spike alone would hide it.
         spikes.append(heaviside(charged - 1) + 0 * charged.detach())
         membrane = charged * (1 - spikes[-1])
-    return residual + torch.stack(spikes, dim=1), membrane[:, None]
+    return torch.stack(spikes, dim=1).to(current.dtype), membrane[:, None]
 
 
-def gated_lif(
-    residual: Tensor, value: Tensor, gate: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    return lif(residual, torch.sigmoid(gate.to(residual.dtype)) * value, state)
+def gated_lif(value: Tensor, gate: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    spikes, state = lif(torch.sigmoid(gate.to(state.dtype)) * value, state)
+    return spikes.to(value.dtype), state
 
 
 def gated_add(residual: Tensor, value: Tensor, gate: Tensor) -> Tensor:
@@ -164,9 +163,9 @@ class _Heaviside(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> Tensor:
         ctx.save_for_backward(z)
-        return (z >= 0).to(z.dtype)
+        return torch.ge(z, 0, out=torch.empty_like(z))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (z,) = ctx.saved_tensors
-        return grad / (1 + (math.pi * z) ** 2)
+        return grad / torch.addcmul(z.new_ones(()), z, z, value=math.pi**2)

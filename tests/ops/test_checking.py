@@ -73,10 +73,9 @@ def test_it_meets_what_a_run_launches(model_type, n_embd, head_size, vocab_size,
 def test_a_card_s_rounding_flips_no_spike_in_it(width, dtype):
     """Or a good card would fail the check. Only the gate is approximate there, so LIF is safe."""
     inputs = checking.inputs_for(GATED_LIF, (2, 420, width), dtype)
-    residual, current, gate = (x.double() for x in inputs)
+    current, gate = (x.double() for x in inputs)
     above, below = (
-        ReferenceBackend().run(GATED_LIF, residual, current * (1 + error), gate)[0]
-        for error in (1e-5, -1e-5)
+        ReferenceBackend().run(GATED_LIF, current * (1 + error), gate)[0] for error in (1e-5, -1e-5)
     )
     assert torch.equal(above, below)
 

@@ -54,7 +54,7 @@ def test_reference_wkv_gradients_match_finite_differences():
 
 def test_lif_by_hand(backend):
     (current,) = on(backend, [torch.tensor([1.0, 1.5, 4.0, 1.0]).view(1, 4, 1)])
-    spikes, membrane = backend.run(LIF, torch.zeros_like(current), current.requires_grad_())
+    spikes, membrane = backend.run(LIF, current.requires_grad_())
     assert spikes.flatten().tolist() == [0, 1, 1, 0]  # a charge of exactly 1 fires
     assert membrane.item() == 0.5
     (gradient,) = torch.autograd.grad(spikes[0, 1, 0], current)
