@@ -12,6 +12,8 @@ from rwkvtrain.ops.catalogue import Op
 from rwkvtrain.ops.compiled import CompiledBackend, Glue
 from rwkvtrain.ops.wkv_tiles import HEAD_SIZE, SPAN, TILED_BUILDS, choose_tiles, runs_in_tiles
 
+_SEQUENCES = ("r", "k", "v", "w", "kk", "kk_a")  # RWKV-5 has the first three, and RWKV-6 four
+
 
 @dataclass(frozen=True)
 class Tiled:
@@ -26,11 +28,11 @@ class Tiled:
 
 
 class _Tensors(NamedTuple):
-    """The arguments of every pass. All but `inputs` and `grads` are in fp32."""
+    """The arguments of a pass. It gets only those that it uses, and null pointers for the rest."""
 
     params: Tensor
-    inputs: Sequence[Tensor]
-    grads: Sequence[Tensor] = ()
+    inputs: Sequence[Tensor | None]  # these two are in the activations' type, all others in fp32
+    grads: Sequence[Tensor | None] = ()
     start: Tensor | None = None  # the matrix that a pass by value starts from; None is zeros
     end: Tensor | None = None  # and where it leaves it, if anywhere
     y: Tensor | None = None
@@ -104,27 +106,30 @@ class _Tiled(torch.autograd.Function):
         partial_grads = backend.new_grad_buffer(
             len(span_states), *params.shape, needs_zeroing=params_want_grad
         )
-        tensors = _Tensors(
+        in_all = _Tensors(
             params,
             activations,
-            grads,
-            start=_in_fp32(grad_last),
-            end=grad_first,
             grad_y=params.new_zeros(like.shape) if grad_y is None else _in_fp32(grad_y),
-            sa=sa,
             grad_sa=None if sa is None else torch.empty_like(sa),
-            span_states=span_states,
             grad_span_states=torch.empty_like(span_states),
+        )
+        by_key = in_all._replace(
+            sa=sa,
             decay_grad_terms=params.new_empty(like.shape),
             decay_grad_at_span_ends=torch.empty_like(partial_grads),
-            grad_params=partial_grads,
         )
-        # Three scans: dv and d sa; dr and d kk; dk, d kk_a and dw. Directions are in time.
-        grad_v_pass = ctx.by_value, "backward"
-        grad_r_pass = ctx.by_key, "forward"
-        grad_k_pass = ctx.by_key, "backward"
-        for kernel, direction_in_time in (grad_v_pass, grad_r_pass, grad_k_pass):
-            backend.launch(kernel, direction_in_time, like, list(tensors))
+        of_values = in_all._replace(
+            inputs=_only(activations, "r", "k", "w", "kk", "kk_a"),
+            grads=_only(grads, "v"),
+            start=_in_fp32(grad_last),
+            end=grad_first,
+        )
+        of_reads = by_key._replace(grads=_only(grads, "r", "kk"), span_states=span_states)
+        of_writes = by_key._replace(grads=_only(grads, "k", "w", "kk_a"), grad_params=partial_grads)
+        # The directions are those in time.
+        backend.launch(ctx.by_value, "backward", like, list(of_values))
+        backend.launch(ctx.by_key, "forward", like, list(of_reads))
+        backend.launch(ctx.by_key, "backward", like, list(of_writes))
         return (
             None,
             None,
@@ -133,6 +138,11 @@ class _Tiled(torch.autograd.Function):
             partial_grads.sum(0) if params_want_grad else None,
             *grads,
         )
+
+
+def _only(tensors: Sequence[Tensor], *names: str) -> list[Tensor | None]:
+    named = zip(_SEQUENCES, tensors, strict=False)
+    return [tensor if name in names else None for name, tensor in named]
 
 
 def _in_fp32(tensor: Tensor | None) -> Tensor | None:
