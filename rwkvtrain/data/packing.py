@@ -27,12 +27,14 @@ from rwkvtrain.data.examples import (
 from rwkvtrain.data.order import Shuffled, pool_size
 
 MAX_SHAPES = 12  # each costs a capture at the start, and the driver's memory for its graphs
-_ENOUGH_PADDING = 0.03  # of the positions; no further shape is added below this
+_ENOUGH_PADDING = 0.02  # of the positions; no further shape is added below this
 # If the LM head needs less than this fraction of the tokens, it takes only those.
 _WORTH_SKIPPING = 0.95
 _LOSS_TOKENS_MARGIN = 1.02  # headroom over the most in a sampled batch of that size
 _ALIGNMENT, _MAX_CANDIDATES = 8, 256  # tensor cores need sizes that divide by 8
 _SAMPLED_EXAMPLES, _SAMPLED_PASSES = 4096, 8
+# The rare batch above it is split in two, so that it does not set the whole run's memory.
+_BUDGET_QUANTILE = 0.98
 _RUNGS = 8
 # A chat is long if it has over four times the tokens that three in four stay within.
 _USUAL_QUANTILE, _LONG_FACTOR = 0.75, 4
@@ -127,9 +129,10 @@ class LengthStats:
         return indices.reshape(-1, global_batch)
 
     def token_budget(self, batch_size: int, grouped: bool) -> int:
-        """The most tokens in `batch_size` consecutive examples of the sample, or in any one."""
-        in_the_sample = int(self.tokens[self.steps(batch_size, grouped)].sum(1).max())
-        return max(self.sequences_per_example * self.max_length, in_the_sample)
+        """Room for nearly any `batch_size` consecutive examples of the sample, and for any one."""
+        totals = self.tokens[self.steps(batch_size, grouped)].sum(1)
+        nearly_all = int(np.quantile(totals, _BUDGET_QUANTILE, method="higher"))
+        return max(self.sequences_per_example * self.max_length, nearly_all)
 
     def usual_examples(self, batch_size: int, global_batch: int, grouped: bool) -> int:
         """About the `Packer`'s `max_examples`, without the work of planning one."""
@@ -305,17 +308,24 @@ def _ladder(token_budget: int, scored_fraction: float) -> tuple[np.ndarray, np.n
 
 
 def _choose_padded_sizes(tokens: np.ndarray, token_budget: int, most: int) -> list[int]:
-    """Greedily: start with the largest, then add whichever size removes the most padding."""
+    """The fewest sizes that pad little enough, or else the `most` that pad least."""
     multiple = _rounded_up(token_budget / _MAX_CANDIDATES, _ALIGNMENT)
-    sizes = [_rounded_up(token_budget, _ALIGNMENT)]
-    candidates = {min(_rounded_up(count, multiple), sizes[0]) for count in tokens.tolist()} - {
-        *sizes
-    }
-    while candidates and len(sizes) < most and _padding_fraction(tokens, sizes) > _ENOUGH_PADDING:
-        best = min(sorted(candidates), key=lambda size: _padding_fraction(tokens, [*sizes, size]))
-        candidates.remove(best)
-        sizes.append(best)
-    return sorted(sizes)
+    largest = _rounded_up(token_budget, _ALIGNMENT)
+    rounded = {min(_rounded_up(count, multiple), largest) for count in tokens.tolist()}
+    candidates = np.array(sorted(rounded | {largest}))
+    held = np.searchsorted(np.sort(tokens), candidates, side="right")
+    # [i, j]: the positions that size i computes, if j is the next smaller size.
+    own_positions = candidates[:, None] * (held[:, None] - held).astype(float)
+    own_positions[np.triu_indices(len(candidates))] = np.inf
+    # For each candidate: the best sizes that end in it, and the positions that they compute.
+    best, positions = [[size] for size in candidates.tolist()], (candidates * held).astype(float)
+    for _ in range(min(most, len(candidates)) - 1):
+        if _padding_fraction(tokens, best[-1]) <= _ENOUGH_PADDING:
+            break
+        totals = positions + own_positions
+        best = [[*best[j], int(size)] for j, size in zip(totals.argmin(1), candidates, strict=True)]
+        positions = totals.min(1)
+    return best[-1]
 
 
 def _padding_fraction(tokens: np.ndarray, sizes: Sequence[int]) -> float:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rwkvtrain.data import packing
 from rwkvtrain.data.examples import IGNORE
 from rwkvtrain.data.packing import MAX_SHAPES, LengthStats, PackedShape, Packer, plan_packing
 from rwkvtrain.data.sampler import Sampler
@@ -97,6 +98,24 @@ def test_few_positions_are_spare_and_as_many_as_planned(batch_size, grad_accum, 
     assert spare == pytest.approx(packer.padding_fraction, abs=0.02)
     assert len(packer.shapes) <= MAX_SHAPES + 1
     assert sum(shape.lm_head_tokens for shape in shapes) < 0.8 * computed
+
+
+@given(tokens=st.lists(st.integers(1, 80), min_size=1, max_size=12), most=st.integers(1, 4))
+def test_no_other_sizes_of_that_number_pad_less(tokens, most):
+    tokens = np.array(tokens)
+    sizes = packing._choose_padded_sizes(tokens, 80, most)
+    assert sizes == sorted(set(sizes))
+    assert (sizes[-1], len(sizes) <= most) == (80, True)
+    others = itertools.combinations(range(8, 80, 8), len(sizes) - 1)
+    least = min(packing._padding_fraction(tokens, [*smaller, 80]) for smaller in others)
+    assert packing._padding_fraction(tokens, sizes) == least
+
+
+def test_one_large_batch_in_a_hundred_does_not_set_the_budget():
+    tokens = np.array([100] * 4 + [50] * 396)
+    packer = plan_packing(LengthStats(tokens, tokens, 100, 400), 4, 4, 1, False, True)
+    assert packer.token_budget == packer.shapes[-1].tokens == 200
+    assert packer.assign_microbatches([100] * 4, 1) == [[0, 2], [1, 3]]
 
 
 @given(lengths=st.lists(st.integers(1, 40), max_size=30), processes=st.integers(1, 4))
