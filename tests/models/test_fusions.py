@@ -81,6 +81,18 @@ def test_the_fused_lora_is_peft_s(tmp_path, kind, lora_dropout):
     assert fused.trainable_parameters().keys() == plain.trainable_parameters().keys()
 
 
+@pytest.mark.parametrize("kind", ["RWKV-7", "gpt2", "llama in nf4"])
+def test_so_is_one_whose_backward_merges_the_weights(tmp_path, kind, monkeypatch):
+    base = live_model(kind) if "RWKV" in kind else transformer(tmp_path, kind.split()[0])
+    plain = with_lora(base)
+    if "nf4" in kind:
+        quantization.quantize(plain, CPU)
+    fused = copy.deepcopy(plain)
+    assert lora.fuse(fused.network)
+    monkeypatch.setattr(lora, "_is_worth_merging", lambda _: True)
+    assert_same_results(fused, plain)
+
+
 def test_each_lora_drops_other_inputs_and_none_in_evaluation():
     model, x = with_lora(live_model(), lora_dropout=0.5), torch.ones(4, 16)
     results(model)

@@ -103,8 +103,22 @@ class _LoraLinear(torch.autograd.Function):
         (x, a, b, low_rank), dropout = ctx.saved_tensors, ctx.dropout
         grad_low_rank = scaled_mm(grad, b, ctx.scale)
         grad_a, grad_b = grad_low_rank.T @ (dropout(x) if dropout else x), grad.T @ low_rank
-        grad_x = None
-        if ctx.needs_input_grad[0]:
+        if not ctx.needs_input_grad[0]:
+            return None, grad_a, grad_b, None, None, None
+        weight = _frozen_matrix(ctx.base, x.dtype)
+        if _is_worth_merging(grad) and not dropout:
+            grad_x = grad @ torch.addmm(weight, b, a, alpha=ctx.scale)
+        else:
             grad_x = dropout(grad_low_rank @ a) if dropout else grad_low_rank @ a
-            grad_x.addmm_(grad, _frozen_matrix(ctx.base, x.dtype))
+            grad_x.addmm_(grad, weight)
         return grad_x, grad_a, grad_b, None, None, None
+
+
+def _is_worth_merging(grad: Tensor) -> bool:
+    """Whether to read and write the weight moves fewer bytes than to write the input's gradient.
+
+    The merged weight is rounded like that gradient itself. Forward never merges, since there the
+    rounding would hide a small update from the loss.
+    """
+    tokens, outputs = grad.shape
+    return tokens > 2 * outputs
