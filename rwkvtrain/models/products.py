@@ -10,14 +10,16 @@ from torch.autograd.function import once_differentiable
 _TRIED_SIZE = 64
 
 
-def addmm_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, where the factors may be in 16 bits and the total is in fp32."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    elif _has_fp32_results(left.device, left.dtype):
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total += left @ right
+def accumulated(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total += left @ right`, in fp32 even if the factors are in 16 bits. None starts a sum."""
+    dtype = torch.promote_types(left.dtype, torch.float32)
+    if left.dtype == dtype:
+        return left @ right if total is None else total.addmm_(left, right)
+    if not _has_fp32_results(left.device, left.dtype):
+        return (left @ right).float() if total is None else total.add_(left @ right)
+    if total is None:
+        return torch.mm(left, right, out_dtype=dtype)
+    return torch.addmm(total, left, right, out_dtype=dtype, out=total)
 
 
 def mm_to_fp32(left: Tensor, right: Tensor) -> Tensor:

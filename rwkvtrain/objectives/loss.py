@@ -109,7 +109,7 @@ class _LinearLoss(torch.autograd.Function):
         weight = aligned(weight, hidden.dtype)
         needs_grad = [wants_gradient(grad_output) and needed for needed in ctx.needs_input_grad[:2]]
         grad_hidden = torch.empty_like(hidden) if needs_grad[0] else None
-        grad_weight = torch.zeros_like(weight, dtype=sum_dtype) if needs_grad[1] else None
+        grad_weight = None
         per_token = []
         for chunk in _chunks(len(hidden), len(weight)):
             logits = hidden[chunk] @ weight.T
@@ -117,8 +117,8 @@ class _LinearLoss(torch.autograd.Function):
             grad_logits = logits  # the kernel has written it over them
             if grad_hidden is not None:
                 torch.mm(grad_logits, weight, out=grad_hidden[chunk])
-            if grad_weight is not None:
-                products.addmm_(grad_weight, grad_logits.T, hidden[chunk])
+            if needs_grad[1]:
+                grad_weight = products.accumulated(grad_weight, grad_logits.T, hidden[chunk])
             del logits, grad_logits  # or two chunks would exist at once
         sums = torch.cat(per_token).sum(0, dtype=torch.float64)
         ctx.save_for_backward(
@@ -170,8 +170,6 @@ class _LinearTokenNlls(torch.autograd.Function):
         hidden, weight, labels = ctx.saved_tensors
         token_weights, grad_hidden = grad_nlls[:, None] / _SOFTMAX_SCALE, torch.empty_like(hidden)
         grad_weight = None
-        if ctx.needs_input_grad[1]:
-            grad_weight = torch.zeros_like(weight, dtype=grad_nlls.dtype)
         for chunk in _chunks(len(hidden), len(weight)):
             grad_logits = hidden[chunk] @ weight.T  # the kernel writes it over these logits
             ctx.backend.cross_entropy(
@@ -179,9 +177,9 @@ class _LinearTokenNlls(torch.autograd.Function):
             )
             # The tokens' weights go onto the thin factors, which saves a pass over the logits.
             torch.mul(grad_logits @ weight, token_weights[chunk], out=grad_hidden[chunk])
-            if grad_weight is not None:
+            if ctx.needs_input_grad[1]:
                 weighted = (hidden[chunk] * token_weights[chunk]).to(hidden.dtype)
-                products.addmm_(grad_weight, grad_logits.T, weighted)
+                grad_weight = products.accumulated(grad_weight, grad_logits.T, weighted)
             del grad_logits
         if grad_weight is not None:
             grad_weight = grad_weight[: ctx.vocab_size].to(ctx.weight_dtype)
