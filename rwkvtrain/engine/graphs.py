@@ -94,15 +94,18 @@ class CapturedGraphs:
     def holds(self, batch: Batch) -> bool:
         return batch.length <= self._static_batch.length
 
-    def replay(self, batch: Batch) -> Loss:
-        """Like the module's forward: the loss's backward gives its parameters their gradients."""
+    def replay(self, batch: Batch, lends_grads: bool = False) -> Loss:
+        """Like the module's forward: the loss's backward gives its parameters their gradients.
+
+        With `lends_grads` those are the graphs' own buffers, which the next replay overwrites.
+        """
         self._static_batch.copy_(batch)
         self._replay_forward()
         total = self._static_loss.loss_sum.clone()
         # A chain of autograd nodes, built from its far end, so that backward meets them in order.
         for graph in reversed(self._backward_graphs):
             grad_loss = self._static_grad_loss if graph is self._backward_graphs[0] else None
-            total = _ReplayInBackward.apply(total, graph, grad_loss, *graph.grads)
+            total = _ReplayInBackward.apply(total, graph, grad_loss, lends_grads, *graph.grads)
         return Loss(total, self._static_loss.metric_sums.clone())
 
     def replay_without_hooks(self, batch: Batch) -> tuple[Tensor, dict[nn.Parameter, Tensor]]:
@@ -122,9 +125,14 @@ class _ReplayInBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, loss: Tensor, graph: _BackwardGraph, static_grad_loss: Tensor | None, *_: Tensor
+        ctx: Any,
+        loss: Tensor,
+        graph: _BackwardGraph,
+        static_grad_loss: Tensor | None,
+        lends_grads: bool,
+        *_: Tensor,
     ) -> Tensor:
-        ctx.graph, ctx.static_grad_loss = graph, static_grad_loss
+        ctx.graph, ctx.static_grad_loss, ctx.lends_grads = graph, static_grad_loss, lends_grads
         return loss.detach()
 
     @staticmethod
@@ -132,9 +140,9 @@ class _ReplayInBackward(torch.autograd.Function):
         if ctx.static_grad_loss is not None:
             ctx.static_grad_loss.copy_(grad_loss)
         ctx.graph.replay()
-        # Since we keep a reference to each buffer, autograd copies or adds it into `.grad`. It
-        # would otherwise adopt the buffer, which the next replay overwrites.
-        return grad_loss, None, None, *ctx.graph.grads.values()
+        # Autograd copies a buffer into `.grad`, since we hold it too. An alias it adopts as it is.
+        grads = [grad.detach() if ctx.lends_grads else grad for grad in ctx.graph.grads.values()]
+        return grad_loss, None, None, None, *grads
 
 
 @contextmanager

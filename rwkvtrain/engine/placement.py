@@ -13,6 +13,7 @@ from rwkvtrain.engine.optimizers import Groups, parameter_groups
 from rwkvtrain.engine.train_module import TrainModule
 from rwkvtrain.engine.zero_config import automatic_bucket
 from rwkvtrain.models.interface import Model, move_weight
+from rwkvtrain.models.layers import Constants
 from rwkvtrain.objectives.objective import Objective
 
 _SMALL_FLAT = 1 << 18  # elements: they fit a CPU's cache, and are not worth a launch of their own
@@ -33,6 +34,7 @@ def for_autocast(objective: Objective, settings: EngineConfig, device: torch.dev
     flats, groups = flatten(model, parameter_groups(model, settings), options, dtype)
     for parameter in objective.parameters():
         move_weight(parameter, device, dtype if parameter in frozen else torch.float32)
+    _keep_frozen_constants(model)
     return Placed(TrainModule(objective.to(device), flats, autocast_dtype=dtype), groups)
 
 
@@ -47,7 +49,13 @@ def for_zero(
     options = FlatOptions(device, dtype, max_numel, first_flat_numel=max_numel // 4)
     flats, groups = flatten(model, parameter_groups(model, settings), options, dtype)
     model.cast(device, dtype)
+    _keep_frozen_constants(model)
     return Placed(TrainModule(objective, flats), groups)
+
+
+def _keep_frozen_constants(model: Model) -> None:
+    """No adapter trains the vectors that the kernels take, so they are stacked only once."""
+    model.frozen_constants = Constants() if model.adapter else None
 
 
 def _max_flat_numel(model: Model) -> int:

@@ -28,6 +28,7 @@ class TrainModule(nn.Module):
         }
         # CUDA graphs by packed shape. The key None is for padded batches.
         self.captured: dict[PackedShape | None, CapturedGraphs] = {}
+        self.lends_grads = False  # set by an engine that is done with each `.grad` after backward
 
     def forward(self, batch: Batch | Callable[[], Any]) -> Any:
         """A batch's `Loss`; or the result of a function that runs the model by itself."""
@@ -35,7 +36,7 @@ class TrainModule(nn.Module):
         if isinstance(batch, Batch) and is_training_step:
             graphs = self.captured.get(batch.packed_shape)
             if graphs and graphs.holds(batch):  # a long chat fits none, and runs eagerly
-                return graphs.replay(self.with_dropout_seeds(batch))
+                return graphs.replay(self.with_dropout_seeds(batch), self.lends_grads)
         for flat in self._flats:
             flat.bind_views()
         device_type, dtype = next(self.parameters()).device.type, self._autocast_dtype
@@ -75,5 +76,6 @@ class TrainModule(nn.Module):
     def unflatten(self) -> None:
         """Leave an ordinary model, whose layers own their parameters."""
         self.captured = {}
+        self.objective.model.frozen_constants = None
         for flat in self._flats:
             flat.unflatten()

@@ -21,6 +21,7 @@ from rwkvtrain.engine.muon import MatrixShard
 from rwkvtrain.engine.optimizers import make_optimizer, parameter_groups
 from rwkvtrain.engine.rendezvous import World
 from rwkvtrain.engine.train_module import TrainModule
+from rwkvtrain.engine.zero_config import SMALL_BUCKET
 from rwkvtrain.engine.zero_json import Json
 from rwkvtrain.models.interface import move_weight
 from rwkvtrain.objectives.batch import Batch
@@ -99,6 +100,8 @@ class ZeroEngine(Engine):
         self._register_timing_hooks()
         if self.zero_stage == 2 and self._zero.overlap_comm and self._zero.contiguous_gradients:
             self._overlap_grad_reduce()
+            if self.device.type == "cuda" and not offload:
+                self._reduce_in_place()
         if self.device.type == "cuda" and self.zero_stage != 3 and not offload:
             zero_passes.shorten(self._zero, world.size)
 
@@ -122,6 +125,21 @@ class ZeroEngine(Engine):
 
         zero.allreduce_and_copy = without_sync
         self._hooks = [x.register_post_accumulate_grad_hook(send_if_large) for x in self.parameters]
+
+    def _reduce_in_place(self) -> None:
+        """Leave each large gradient where backward wrote it, for the exchange and the update."""
+        zero = self._zero
+        # DeepSpeed exchanges in place whatever is larger than its bucket.
+        zero.reduce_bucket_size = min(zero.reduce_bucket_size, SMALL_BUCKET)
+        self.train_module.lends_grads = True
+
+        def copy_if_overwritten(parameter: Any, *_: object) -> None:
+            is_in_the_bucket = parameter.numel() <= zero.reduce_bucket_size
+            if is_in_the_bucket or not zero.is_gradient_accumulation_boundary():
+                parameter.grad.data = parameter.grad.clone()
+
+        if zero.gradient_accumulation_dtype == zero.dtype:  # a sum in fp32 has its own buffer
+            zero.copy_grads_in_partition = copy_if_overwritten
 
     def _matrix_shard(self, name: str) -> MatrixShard:
         """Under stages 1 and 2, where each process has one shard of each group."""

@@ -39,7 +39,7 @@ _LAUNCHER_ZERO = {
     "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "zero_optimization.offload_param.device",
 }
 _AS_THE_LAUNCHER_SAYS: dict[object, str] = {"fp32": "no"}
-_SMALL_BUCKET = 1 << 20  # elements
+SMALL_BUCKET = 1 << 20  # elements
 _SECTIONS = {"fp16": ("fp16",), "bf16": ("bf16", "bfloat16")}
 _COS_MIN_RATIO = "scheduler.params.cos_min_ratio"
 _JSON_CURE = 'set the JSON\'s value to "auto"'
@@ -216,7 +216,7 @@ class DeepSpeedConfig:
         bucket = automatic_bucket(size.parameters, size.largest_tensor)
         automatic = {
             # ZeRO allocates two whole buckets, however few gradients an adapter has.
-            "reduce_bucket_size": min(bucket, max(size.parameters - size.frozen, _SMALL_BUCKET)),
+            "reduce_bucket_size": min(bucket, max(size.parameters - size.frozen, SMALL_BUCKET)),
             "allgather_bucket_size": 6 * bucket,
             "stage3_prefetch_bucket_size": bucket,
             # DeepSpeed's defaults would keep a billion gathered weights in every process.

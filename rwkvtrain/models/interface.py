@@ -16,7 +16,7 @@ from rwkvtrain.config.sections import RuntimeConfig
 from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.models.adapters.lora import SeededDropout
 from rwkvtrain.models.adapters.nf4 import Nf4Linear
-from rwkvtrain.models.layers import ForwardContext
+from rwkvtrain.models.layers import Constants, ForwardContext
 from rwkvtrain.models.linear import is_linear
 from rwkvtrain.models.shared_prefixes import SharingBackend
 from rwkvtrain.models.spec import AdapterSpec, ModelSpec
@@ -25,6 +25,7 @@ from rwkvtrain.ops.backend import Backend, Packing, ReferenceBackend
 from rwkvtrain.ops.catalogue import OpsInUse
 
 _FAR_LOGIT = 256  # from here on, bf16 holds only even numbers. Pythia-70m's lie near 1,000.
+_WIDE = 768  # channels
 
 
 def move_weight(parameter: Tensor, device: torch.device, dtype: torch.dtype) -> None:
@@ -66,6 +67,7 @@ class Model(nn.Module, ABC):
         self.find_tokenizer: Callable[[], Tokenizer] | None = None
         self.in_fp16 = False  # by its weights' type, or under an engine's autocast
         self.widened: tuple[str, ...] = ()  # see `widening.py`
+        self.frozen_constants: Constants | None = None  # while an engine trains an adapter
 
     def configure(self, runtime: RuntimeConfig) -> None:
         self.kernel, self.t_max = runtime.kernel, runtime.t_max
@@ -296,6 +298,15 @@ class Model(nn.Module, ABC):
         """The order in a flat parameter that lets `layers.stack_params` skip its copy."""
         return names
 
+    @property
+    def saves_lerp_pairs(self) -> bool:
+        """Whether, in 16 bits, a channel mix saves its two lerps instead of recomputing them.
+
+        That gains 1% of a step, for an eighth more activations. So it is for wide models that
+        train in full, where the weights and the optimizer take much of the memory.
+        """
+        return self.spec.n_embd >= _WIDE and not self.adapter
+
     def forward_context(self, like: Tensor, packing: Packing | None = None) -> ForwardContext:
         """For a forward on the device of `like`, and in its dtype unless autocast is on."""
         dtype = hardware.autocast_dtype(like)
@@ -307,4 +318,7 @@ class Model(nn.Module, ABC):
         backend = backend.with_packing(packing)
         if packing and packing.shared:
             backend = SharingBackend(backend, packing.shared)
-        return ForwardContext(backend, dtype, recompute_lerps)
+        saves_pairs = self.saves_lerp_pairs and dtype.itemsize == 2
+        # One that was made in inference mode could not be saved for backward.
+        constants = self.frozen_constants if torch.is_grad_enabled() else None
+        return ForwardContext(backend, dtype, recompute_lerps, saves_pairs, constants)

@@ -23,7 +23,7 @@ LARGE_MATRIX = 1 << 20  # elements; to make a smaller one orthogonal takes no ti
 
 
 class Constants:
-    """What a forward derives from the weights alone, kept from one token to the next."""
+    """What a forward derives from the weights alone, kept from one token or step to the next."""
 
     def __init__(self) -> None:
         self._values: dict[Hashable, Tensor] = {}
@@ -49,7 +49,8 @@ class ForwardContext:
     backend: Backend  # which holds a packed batch's `cu_seqlens`
     dtype: torch.dtype  # of the matrix products; the residual stream is fp32 or better
     recompute_lerps: bool = False  # in backward, instead of saving them
-    constants: Constants | None = None  # only in decoding
+    saves_pairs: bool = False  # of lerps, all the same; see `Model.saves_lerp_pairs`
+    constants: Constants | None = None  # in decoding, and while an adapter trains
 
     def constant(self, layer: nn.Module, name: str, make: Callable[[], Tensor]) -> Tensor:
         return self.constants.get((layer, name), make) if self.constants else make()
@@ -99,7 +100,7 @@ class TokenShiftNorm(nn.Module):
         shift = state.get("shift")
         (x, *lerps), new_shift = backend.add_norm_token_shift(op, params, residual, shift)
         # They are recomputed from x, which is saved anyway. A lone one is not worth that pass.
-        recomputes = context.recompute_lerps and len(lerps) > 1
+        recomputes = context.recompute_lerps and len(lerps) > (2 if context.saves_pairs else 1)
         unsaved = recompute_in_backward(lerps, partial(backend.some_lerps, op, params, x, shift))
         with unsaved if recomputes else nullcontext():
             outputs = [project(lerp) for project, lerp in zip(projections, lerps, strict=True)]

@@ -289,6 +289,8 @@ class Costs:
     def activation_bytes_per_token_and_block(self) -> float:
         model_stats, settings = self.model_stats, self.settings
         saved = 4 * model_stats.fp32_activations + self.itemsize * model_stats.compute_activations
+        if self.itemsize == 2:
+            saved += 2 * model_stats.saved_lerps
         if model_stats.fusable_activations and settings.fuses_layers:
             saved -= self.itemsize * model_stats.fusable_activations
             saved -= (4 - self._residual_itemsize) * model_stats.fp32_activations

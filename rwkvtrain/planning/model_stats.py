@@ -32,7 +32,8 @@ class ModelStats:
     trainable_matmul_params: int
     fp32_activations: float  # numbers per token and block
     compute_activations: float
-    fusable_activations: float  # of those, the ones that llama_fusions.py does not keep
+    saved_lerps: int  # further ones, only in 16 bits
+    fusable_activations: float  # the compute activations that llama_fusions.py does not keep
     launches: int
     recurrence_flops: int  # per token
     attention_heads: int
@@ -61,6 +62,7 @@ class ModelStats:
             in_compute_dtype = (
                 _linear_activations(model) / spec.n_layer - block.fp32_vectors * spec.n_embd
             )
+        saves_pair = model.saves_lerp_pairs and family_of(spec).channel_mix_lerps == 2
         adapted = 2 if model.adapter and model.adapter.rank else 1
         has_new_embeddings = model.adapter and model.adapter.new_ids
         in_four_bits = [layer for layer in model.modules() if isinstance(layer, Nf4Linear)]
@@ -83,6 +85,7 @@ class ModelStats:
             trainable_matmul_params=sum(m.numel() for m in matrices if m.requires_grad),
             fp32_activations=block.fp32_vectors * spec.n_embd,
             compute_activations=in_compute_dtype,
+            saved_lerps=2 * spec.n_embd if saves_pair else 0,
             fusable_activations=_fusable_activations(model),
             launches=(block.launches * adapted * spec.n_layer) + 70,
             recurrence_flops=block.recurrence_flops * spec.n_layer * spec.n_att * spec.head_size,

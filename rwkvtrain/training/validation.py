@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+import torch
+
 from rwkvtrain.base import checksums, console, run_record
 from rwkvtrain.data import loading
 from rwkvtrain.data.examples import Examples
@@ -121,6 +123,9 @@ class Validator:
         score, figures = None, LossFigures()
         if not run.settings.declaration.learns_from_rewards:
             score, figures = self._loss(split, examples, max_examples)
+        if run.engine.train_module.captured:
+            # Scoring cannot use the graphs' pool, and its blocks are too small for the update.
+            torch.cuda.empty_cache()
         scores = run.reporter.score(split, score, figures, rewards)
         (run.provenance.after if run.progress.step else run.provenance.before).update(scores)
         return score

@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from rwkvtrain.config.settings import Settings
+from rwkvtrain.models import interface
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.stack import Block, LanguageModel
 from rwkvtrain.objectives.batch import Batch
 from rwkvtrain.objectives.next_token import NextTokenObjective
+from rwkvtrain.ops import glue
 from rwkvtrain.tools.bench import memory, steps
 from tests.models.live import live_model, random_tokens
 
@@ -48,6 +50,18 @@ def test_grad_cp_changes_no_bit_even_with_dropout(model_type):
         torch.manual_seed(0)
         found.append(gradients(model, NextTokenObjective(model)(Batch(tokens, tokens))[0]))
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("model_type", ["SpikeGPT", "RWKV-6"])
+def test_saving_pairs_of_lerps_spares_a_pass_and_changes_no_bit(model_type, monkeypatch):
+    model, tokens = live_model(model_type).bfloat16(), random_tokens(2, 20)
+    found, passes, real = [], [], glue.some_lerps
+    monkeypatch.setattr(glue, "some_lerps", lambda *x: passes.append(x[1].size) or real(*x))
+    for wide in (17, 16):
+        monkeypatch.setattr(interface, "_WIDE", wide)
+        found.append(gradients(model, NextTokenObjective(model)(Batch(tokens, tokens))[0]))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+    assert passes == [2, 3, 2, 3, 3, 3]
 
 
 @pytest.mark.parametrize("model_type", ["RWKV-4", "SpikeGPT", "RWKV-5", "RWKV-6", "RWKV-7"])

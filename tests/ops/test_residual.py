@@ -6,14 +6,19 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rwkvtrain.config.settings import Settings
+from rwkvtrain.engine import placement
 from rwkvtrain.evaluation.firing_rates import SpikeCounter
 from rwkvtrain.objectives.batch import Batch
+from rwkvtrain.objectives.next_token import NextTokenObjective
 from rwkvtrain.ops.backend import Residual
 from rwkvtrain.ops.catalogue import random_inputs, token_shift
 from tests.conftest import cpu_backend
 from tests.models.live import live_model, random_tokens
+from tests.models.test_fusions import with_lora
 from tests.ops.cases import assert_fused_residual_matches_float64
 
+CPU = torch.device("cpu")
 SEEDS = torch.tensor([11, 12, 13], dtype=torch.int32)
 
 
@@ -73,6 +78,23 @@ def test_spikes_are_counted_on_the_summed_residual():
     counter.counted(Batch(tokens, tokens), lambda: model.hidden(tokens, None, SEEDS))
     _, *spikes = counter.numbers()
     assert spikes[2] == (streams[1] - streams[0]).round().sum() > 0
+
+
+@pytest.mark.parametrize("model_type", ["RWKV-4", "RWKV-6", "RWKV-7"])
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_only_an_adapter_s_run_stacks_the_vectors_once(model_type, is_adapted):
+    model, tokens = live_model(model_type), random_tokens(2, 9)
+    objective = NextTokenObjective(with_lora(model) if is_adapted else model)
+    expected = objective(Batch(tokens, tokens)).loss_sum
+    module, _ = placement.for_autocast(objective, Settings(precision="fp32").engine, CPU)
+    module.cast_weights()
+    for _ in range(2):
+        assert module(Batch(tokens, tokens)).loss_sum == expected
+    for vector in (model.blocks[1].ln2.weight, model.blocks[1].ln1.bias):
+        vector.detach().add_(1)
+    assert (module(Batch(tokens, tokens)).loss_sum == expected) == is_adapted
+    module.unflatten()
+    assert objective(Batch(tokens, tokens)).loss_sum != expected
 
 
 @pytest.mark.parametrize("model_type", ["SpikeGPT", "RWKV-4"])
