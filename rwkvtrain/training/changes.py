@@ -9,8 +9,9 @@ from rwkvtrain.base.provenance import Change, Provenance
 from rwkvtrain.base.run_record import RunRecord, has_score
 from rwkvtrain.config import recipe_file
 from rwkvtrain.config.flag import OnResume
-from rwkvtrain.config.flag_table import FLAGS
+from rwkvtrain.config.flag_table import FLAGS, LATEST
 from rwkvtrain.config.schedule import Schedule
+from rwkvtrain.config.sections import DENSE
 from rwkvtrain.config.settings import Settings
 from rwkvtrain.training.checkpoint import Checkpoint, Progress
 
@@ -27,6 +28,7 @@ _TRAINING_FLAG_GROUPS: tuple[str, ...] = (
 )
 _ROLLOUT_FLAG_GROUPS = ("reward", "samples", "temperature", "answer")
 _LR_FLAGS = ("lr_init", "lr_final", "lr_schedule", "warmup_steps", "warmup_tokens")
+_KIND_OF_RUN = ("objective", "lora_rank", "tune_state", "quant", "optimizer", "seed")
 _NOTABLE_LIFT = 1.5  # of the learning rate, from one step to the next
 
 
@@ -35,9 +37,18 @@ def review_changes(
 ) -> None:
     """Say what differs from the checkpoint. A finished run's result keeps its own settings."""
     changes = _changes(settings, schedule, resume_from)
+    left_out = _left_out(settings)
     if schedule.steps == resume_from.progress.step:
         _refuse_relabelling(changes, resume_from, processes)
+        if left_out:
+            raise UserError(
+                f"The run in {settings.proj_dir} has ended, and was trained with {left_out}, which "
+                "this command leaves out. For a run without that, choose another --proj_dir. "
+                f"To open this one, pass --resume {settings.proj_dir}."
+            )
         return
+    if left_out:
+        console.say(f"The run keeps its {left_out}, which this command leaves out")
     for change in changes:
         if change.name == "global_batch":
             console.warn(
@@ -48,6 +59,18 @@ def review_changes(
             console.say(f"Changed on resume: {change}")
     if any(x.name in _LR_FLAGS or FLAGS[x.name].group == "length" for x in changes):
         _announce_lr(schedule, resume_from)
+
+
+def _left_out(settings: Settings) -> str:
+    """A bare --resume in a full command also starts runs, so it may have been meant for another."""
+    if settings.resume != LATEST or "data_file" in settings.inherited:
+        return ""
+    kept = {name: getattr(settings, name) for name in _KIND_OF_RUN if name in settings.inherited}
+    return " ".join(
+        f"--{name}" if value is True else f"--{name} {value}"
+        for name, value in kept.items()
+        if value not in (getattr(Settings(), name), DENSE)
+    )
 
 
 def _changes(settings: Settings, schedule: Schedule, resume_from: Checkpoint) -> list[Change]:

@@ -78,3 +78,15 @@ def test_a_resume_can_drop_the_samples_and_the_patience(tmp_path, flags, capsys)
     assert command(capsys, "finetune", *words)[0] == 0
     config = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
     assert not (config.get("sample_file") or config["patience"])
+
+
+@pytest.mark.parametrize("own", [{"seed": 3}, {"optimizer": "muon"}], ids=str)
+def test_a_copy_of_a_command_does_not_take_an_ended_run_for_its_own(tmp_path, flags, own, capsys):
+    ((name, value),) = own.items()
+    copy = as_flags(**flags, proj_dir=tmp_path / "run", resume=True)
+    for _ in range(2):
+        assert command(capsys, "finetune", *copy, *as_flags(**own))[0] == 0
+    assert f"with --{name} {value}, which this command leaves" in refused(capsys, "finetune", *copy)
+    assert command(capsys, "finetune", "--resume", tmp_path / "run")[0] == 0
+    status, said, _ = command(capsys, "finetune", *copy, "--max_steps=4")
+    assert (status, f"keeps its --{name} {value}" in said) == (0, True)
