@@ -58,7 +58,7 @@ def _describe_reward(result: dict[str, Any]) -> str:
     how = f"greedy, with up to {protocol['max_new_tokens']:,} tokens in an answer"
     rows = {
         "reward": task_score.shown(result),
-        f"{unit}s rewarded": f"{result['rewarded']:,} ({how})",
+        f"{unit}s judged": f"{result['rewarded']:,} ({how})",
     }
     if "loss" not in result and (covered := _covered(protocol)):
         rows["data"] = covered

@@ -102,6 +102,27 @@ def test_unlike_losses_get_a_caution_and_bits_per_byte(study, tmp_path, capsys):
         assert part in said
 
 
+@pytest.mark.parametrize("same_tokens", [True, False])
+def test_the_caution_goes_by_the_tokens_and_not_by_the_flags(study, same_tokens):
+    first, second = groups.by_seed(history.read_all([str(study)]))[:2]
+    first.runs[0].fingerprints["data_file"] = "a"
+    second.runs[0].fingerprints["data_file"] = "a" if same_tokens else "b"
+    if same_tokens:
+        second.runs[0].settings["tokenizer"] = "bytes"
+    assert groups.may_differ_in_unit([first, second]) != same_tokens
+
+
+def test_a_number_that_only_follows_another_choice_is_no_sweep(tmp_path):
+    def swept(*choices):
+        for index, (optimizer, rate) in enumerate(choices):
+            recorded(tmp_path / f"{index}", (1, {"loss": 1.0}), optimizer=optimizer, lr_init=rate)
+        return groups.swept_setting(groups.by_seed(history.read_all([str(tmp_path)])))
+
+    assert swept(("adamw", 0.1), ("muon", 0.2)) is None
+    recorded(tmp_path / "more", (1, {"loss": 1.0}), optimizer="muon", lr_init=0.3)
+    assert swept() == "lr_init"
+
+
 def test_names_stay_text_in_markdown(tmp_path):
     markdown = pytest.importorskip("markdown_it").MarkdownIt().enable("table")
     rwkvtrain.report.run(

@@ -215,7 +215,8 @@ def _draw_sweep(axes: Axes, groups: list[Group]) -> None:
         point = np.clip(
             [values[index], spread.mean, spread.deviation or 0], -_MAX_DRAWN, _MAX_DRAWN
         )
-        lines.setdefault(", ".join(own[index] for own in others.values()), []).append(tuple(point))
+        choice = ", ".join(own[index] or "default" for own in others.values())
+        lines.setdefault(choice, []).append(tuple(point))
         if len(groups) <= MAX_CURVES:
             axes.plot(*point[:2], "o", color=colour(index), ms=7, zorder=3)
     styles = itertools.cycle(("-", "--", ":", "-."))
@@ -224,7 +225,7 @@ def _draw_sweep(axes: Axes, groups: list[Group]) -> None:
         x, y, deviations = np.array(sorted(points)).T
         drawn.append(axes.errorbar(x, y, deviations, color="grey", ls=style, marker=".", capsize=3))
     if len(lines) > 1:
-        names = [_label(x, 30) or "default" for x in lines]
+        names = [_label(x, 30) for x in lines]
         _name_entries(axes.legend(drawn, ["line"] * len(drawn)), names)
     if 0 < 8 * min(values) <= max(values):
         axes.set_xscale("log")

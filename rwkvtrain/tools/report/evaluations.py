@@ -103,7 +103,7 @@ def _describe(result: dict[str, Any]) -> str:
     parts = [f"{result[key]:,} {key}" for key in ("tokens", "pairs", "answers") if key in result]
     if "rewarded" in result:
         unit = "episodes" if protocol.get("environment") else "answers"
-        parts.append(f"{result['rewarded']:,} {unit} rewarded")
+        parts.append(f"{result['rewarded']:,} {unit} judged")
     if split := protocol.get("run_split"):
         parts.append(f"the run's {'validation' if split == 'valid' else split} data")
     if protocol.get("trained_on"):

@@ -16,6 +16,7 @@ from rwkvtrain.tools.report.history import Run
 _INCIDENTAL = {"seed", "proj_dir", "cache_dir", "wandb", "tensorboard", "timeout", "time_limit"}
 _INCIDENTAL |= {"save_every", "save_interval", "epoch_save_frequency", "keep_last", "sample_file"}
 _INCIDENTAL |= {"device", "kernel", "t_max", "cuda_graphs", "max_new_tokens"}
+_DATA_FLAGS = ("data_file", "valid_file", "test_file")
 _TOKENS_BY_SEED = 0.1  # how much the order of the examples may change a step's mean size
 _UNSET = {"warmup_steps": "0", "warmup_tokens": "0"}
 
@@ -111,18 +112,26 @@ def differing_settings(groups: list[Group]) -> dict[str, list[str]]:
 
 def may_differ_in_unit(groups: list[Group]) -> bool:
     """Whether one group's loss may measure something else than another's."""
-    deciding = {"tokenizer", "load_model", "data_file", "valid_file", "test_file"}
+    recorded = [group.runs[0].fingerprints for group in groups]
+    if all(recorded):  # they are of the tokens, whichever flag or model chose the tokenizer
+        return any(len({own.get(flag) for own in recorded}) > 1 for flag in _DATA_FLAGS)
+    deciding = {"tokenizer", "load_model", "teacher_model", *_DATA_FLAGS}
     return not deciding.isdisjoint(differing_settings(groups))
 
 
 def swept_setting(groups: list[Group]) -> str | None:
-    """The one number that differs, if there is just one."""
+    """The one number that differs, if there is just one, and two groups differ in nothing else."""
+    others = differing_settings(groups)
     numbers = [
         name
-        for name, values in differing_settings(groups).items()
+        for name, values in others.items()
         if all(as_number(value) is not None for value in values)
     ]
-    return numbers[0] if len(numbers) == 1 else None
+    if len(numbers) != 1:
+        return None
+    del others[numbers[0]]
+    choices = {tuple(values[row] for values in others.values()) for row in range(len(groups))}
+    return numbers[0] if len(choices) < len(groups) else None
 
 
 def as_number(word: str) -> float | None:

@@ -178,7 +178,10 @@ def _notes(groups: list[Group], columns: dict[str, list[Spread | None]]) -> list
     if any(run.tasks for run in runs):
         notes.append("The tasks differ in their rewards, limits or data, so each has its columns.")
     if grouping.may_differ_in_unit(groups) and not all(run.learns_from_rewards for run in runs):
-        notes.append("Losses compare only where the data and the tokenizer are the same.")
+        notes.append(
+            "The runs' tokens differ. Losses and perplexities compare only where the data and the "
+            "tokenizer are the same."
+        )
     if kept := [group.name for group in groups if group.settings.get("overlap") == "keep"]:
         notes.append(f"What was scored may also have been trained on in: {', '.join(kept)}.")
     return notes
