@@ -317,7 +317,7 @@ def test_mistakes(flags, home, tmp_path, capsys, monkeypatch):
     ):
         assert message in refused(capsys, *flags, "--task_dir", tmp_path, *words)
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    assert "'.[tasks]'" in refused(capsys, *flags, "--tasks", "choice")
+    assert "pip install 'lm-eval>=" in refused(capsys, *flags, "--tasks", "choice")
 
 
 @pytest.mark.parametrize("chat", [False, True])

@@ -133,7 +133,7 @@ def test_what_cannot_work_is_refused(tmp_path, text_file, capsys, monkeypatch):
     if sys.platform == "linux":
         assert "ZeRO-3 cannot" in refused(capsys, "finetune", *flags, "--deepspeed=zero3")
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    assert "'.[quant]'" in refused(capsys, "finetune", *flags)
+    assert "pip install 'bitsandbytes" in refused(capsys, "finetune", *flags)
 
 
 FETCHES = """

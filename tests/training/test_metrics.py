@@ -124,7 +124,7 @@ def test_tensorboard_has_every_step_once(tmp_path, text_file, tuning):
 def test_without_tensorboard_the_error_names_its_extra(tmp_path, text_file, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     flags = tiny_flags(tmp_path / "run", text_file, tensorboard=True)
-    assert "'.[tensorboard]'" in refused(capsys, "finetune", *flags)
+    assert "pip install 'tensorboard>=" in refused(capsys, "finetune", *flags)
     assert not (tmp_path / "run").exists()
 
 

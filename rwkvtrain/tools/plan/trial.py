@@ -8,7 +8,7 @@ import time
 import psutil
 import torch
 
-from rwkvtrain.base import files, hardware
+from rwkvtrain.base import console, files, hardware
 from rwkvtrain.config.flags import Arguments
 from rwkvtrain.data.examples import longest_sequence
 from rwkvtrain.data.packing import Packer, usual_length
@@ -72,6 +72,7 @@ def _time_steps(
         spent = sum(times[1:]) + times[-1]
         return {"enough": spent >= TIMED_SECONDS or len(times) >= schedule.steps}
 
+    console.say("Timing two steps or more. With --gpus, a plan is made on paper and takes none.")
     over: list[str] = []
     while not over:
         began = time.perf_counter()
