@@ -95,6 +95,10 @@ class ZeroEngine(Engine):
         if settings.precision == "fp16":
             self._scaler = self._zero.loss_scaler
             self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
+            # DeepSpeed would double the scale before it unscales, and so halve that step's
+            # gradient. `_finish_step` updates it instead.
+            self._update_scale = self._scaler.update_scale
+            self._scaler.update_scale = lambda _: None
         self.optimizer.set_matrix_shards(self._matrix_shard, self.device)
         self._create_optimizer_state(0)
         self._register_timing_hooks()
@@ -179,7 +183,10 @@ class ZeroEngine(Engine):
 
     def _finish_step(self) -> Tensor:
         # Accelerate's backward has already made DeepSpeed take the step.
-        if getattr(self._zero, "overflow", False):
+        has_overflowed = getattr(self._zero, "overflow", False)
+        if self._scaler:
+            self._update_scale(has_overflowed)
+        if has_overflowed:
             return torch.tensor(math.inf)
         return torch.as_tensor(self._deepspeed.get_global_grad_norm())
 
