@@ -160,8 +160,9 @@ class FlagValues:
     device: str = choice("device", "auto", ("auto", "cuda", "cpu"), "Where the model runs.",
         per_launch=True)
     precision: str = choice("device", "auto", ("auto", "fp32", "fp16", "bf16"),
-        "auto trains in bf16 from sm_80, fp16 on sm_70 and sm_75, and bf16 on a CPU that has it "
-        "where that is faster and as good; else in fp32. It evaluates and generates in fp32.",
+        "auto trains in bf16 from sm_80, or fp16 if the model needs its digits; in fp16 on sm_70 "
+        "and sm_75; and in bf16 on a CPU that has it where that is faster and as good; else in "
+        "fp32. It evaluates and generates in fp32.",
         per_launch=True, on_resume=REPORTED)
     kernel: str = choice("device", "auto", ("auto", "cuda", "cpu", "reference"),
         "auto takes the best that works; a named backend fails rather than falls back.",

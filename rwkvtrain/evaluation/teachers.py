@@ -22,6 +22,7 @@ from rwkvtrain.models.io.stored import StoredModel
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.objectives.teacher import Teacher
 from rwkvtrain.ops import choice
+from rwkvtrain.ops.backend import Backend
 from rwkvtrain.ops.catalogue import DIVERGENCE
 
 _SHARED_SETTINGS = ("quant", "tokenizer", "cache_dir", "kernel", "t_max", "precision", "compile")
@@ -150,24 +151,34 @@ def build(
 ) -> Model:
     """Still on the host. Its kernels, and that of the divergence, have passed their self-check."""
     own, dtype = as_loaded(settings), hardware.DTYPES[settings.precision]
-    in_use = family_of(stored.spec).ops_in_use(stored.spec)
-    in_use = replace(in_use, names=(*in_use.names, DIVERGENCE.name))
-    chosen = choice.choose(own.kernel, own.t_max, device, dtype, in_use)
-    if chosen.fell_back:
-        console.warn(f"The teacher's kernels: {chosen.summary}")
+    backend = _checked_kernels(stored.spec, own.kernel, own.t_max, device, dtype)
     with errors_renamed():
         model = model_loading.open_stored(
             stored, own, device, lambda: opening.probe_texts(tokenizer), tokenizer=tokenizer
         )
     if own.fuses_layers:
-        model.fuse(chosen.backend, device, dtype)
+        model.fuse(backend, device, dtype)
     console.say(f"Teacher: {opening.describe(model.requires_grad_(False))}")
     return model
 
 
+def _checked_kernels(
+    spec: ModelSpec, kernel: str, t_max: int, device: torch.device, dtype: torch.dtype
+) -> Backend:
+    in_use = family_of(spec).ops_in_use(spec)
+    in_use = replace(in_use, names=(*in_use.names, DIVERGENCE.name))
+    chosen = choice.choose(kernel, t_max, device, dtype, in_use)
+    if chosen.fell_back:
+        console.warn_once(f"The teacher's kernels: {chosen.summary}")
+    return chosen.backend
+
+
 def on_device(model: Model, settings: Settings, device: torch.device) -> Teacher:
+    dtype = hardware.DTYPES[settings.precision]
+    # Again, since --precision auto may have changed its mind once it saw the models.
+    _checked_kernels(model.spec, model.kernel, model.t_max, device, dtype)
     try:
-        return Teacher(model, device, hardware.DTYPES[settings.precision])
+        return Teacher(model, device, dtype)
     except RuntimeError as error:
         if not hardware.is_out_of_memory(error):
             raise

@@ -45,6 +45,7 @@ class Model(nn.Module, ABC):
     # Whether the logits are exactly `head(hidden)`, so that the loss may be fused with the head.
     has_linear_lm_head = True
     mean_logit = 0.0  # on a short text, if that has been tried
+    attention_score = 0.0  # the size that a quarter of its layers reach on that text
     attention_heads, has_fused_attention = 0, True
     cached_numel = 0  # keys and values, for each token
     end_tokens: frozenset[int] = frozenset()  # those at which its authors stop generating

@@ -43,6 +43,7 @@ class ModelStats:
     why_packing_unsupported: str | None
     has_tied_head: bool
     mean_logit: float
+    attention_score: float
     teacher: "ModelStats | None" = None
 
     def with_teacher(self, model: Model) -> "ModelStats":
@@ -96,6 +97,7 @@ class ModelStats:
             why_packing_unsupported=model.why_packing_unsupported(),
             has_tied_head=model.head.weight is model.embedding.weight,
             mean_logit=model.mean_logit,
+            attention_score=model.attention_score,
         )
 
 

@@ -113,7 +113,7 @@ def resolve(arguments: Arguments, resume_from: Checkpoint | None, machine: Machi
     settings = asked = ds_config.apply(settings, processes)
     limits.check_examples_per_step(settings, processes)  # the JSON may have set the batch
     limits.check_lr(settings)
-    precision_is_open = settings.precision == "auto" and capability is None
+    precision_is_open = settings.precision == "auto"
     settings = _with_precision(settings, ds_config, capability)
 
     # The model's metadata.
@@ -138,9 +138,8 @@ def resolve(arguments: Arguments, resume_from: Checkpoint | None, machine: Machi
 
     # The sizes of the data and the model. All that needs neither has been checked by now.
     sizes = machine.load_data_and_model(settings, spec, resume_from)
-    if precision_is_open and settings.precision == "fp32":
-        saved = resume_from.settings.precision if resume_from else None
-        preferred = precision.on_a_cpu(settings.plan, sizes.model_stats, saved)
+    if precision_is_open:
+        preferred = _preferred_precision(settings, capability, sizes.model_stats, resume_from)
         if ds_config.allowed_precision(preferred) == preferred:
             settings = settings.with_overrides(precision=preferred)
     settings = _with_model_defaults(settings, sizes.model_stats.spec, ds_config)
@@ -201,6 +200,21 @@ def _with_precision(
     if ds_config.json and not ds_config.zero_stage:
         console.say(f"{ds_config.label} has no ZeRO stage, so its settings run without DeepSpeed")
     return settings.with_overrides(precision=chosen)
+
+
+def _preferred_precision(
+    settings: Settings,
+    capability: hardware.Capability | None,
+    model: ModelStats,
+    resume_from: Checkpoint | None,
+) -> str:
+    """For `auto`, once the model is known. So far `settings` has what suits the hardware."""
+    saved = resume_from.settings.precision if resume_from else None
+    if capability is None and settings.precision == "fp32":
+        return precision.on_a_cpu(settings.plan, model, saved)
+    if settings.precision == "bf16":
+        return precision.on_a_card_with_bf16(model, saved)
+    return settings.precision
 
 
 def _with_stored_model(settings: Settings, metadata: ModelMetadata) -> Settings:

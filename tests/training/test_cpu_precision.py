@@ -57,6 +57,17 @@ def write_offset_model(folder, hidden_size):
     return folder
 
 
+def write_model_with_large_scores(folder, hidden_size):
+    """As Pythia-410m, it has ordinary logits, and queries and keys that share a large offset."""
+    served.write_tokenizer(folder, "plain")
+    inner = served.write_model(folder, "gpt_neox", hidden_size=hidden_size, intermediate_size=32)
+    for layer in inner.gpt_neox.layers:
+        # By head, then query, key and value. A head's last channel is not rotated.
+        layer.attention.query_key_value.bias.data.view(4, 3, -1)[:, :2, -1] = 200
+    inner.save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.parametrize("adapter", ["full", "lora", "new tokens"])
 def test_logits_near_a_thousand_keep_their_differences_in_16_bits(run, tmp_path, adapter):
     flags = {"load_model": write_offset_model(tmp_path / "base", 32), "ctx_len": 32}
@@ -72,5 +83,12 @@ def test_logits_near_a_thousand_keep_their_differences_in_16_bits(run, tmp_path,
     assert_same_bits(tmp_path / "run", tmp_path / "whole")
 
 
-def test_auto_leaves_such_a_model_in_fp32(run, tmp_path):
-    assert run("run", load_model=write_offset_model(tmp_path / "base", 512)) == "fp32"
+@pytest.mark.parametrize("write", [write_offset_model, write_model_with_large_scores])
+def test_auto_leaves_such_a_model_in_fp32(run, tmp_path, write):
+    assert run("run", load_model=write(tmp_path / "base", 512)) == "fp32"
+
+
+def test_the_attention_of_pythia_is_told_from_an_ordinary_model_s(shared, tmp_path):
+    served.write_model(tmp_path, num_key_value_heads=2)
+    assert 0 < rwkvtrain.load_model(tmp_path).attention_score < 100
+    assert rwkvtrain.load_model("EleutherAI/pythia-70m").attention_score > 10_000

@@ -1,12 +1,14 @@
 """One short forward of a transformers model as it is loaded, to learn what no config tells."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from rwkvtrain.base.mapped import MappedFiles
 
@@ -21,9 +23,43 @@ class Trial:
     has_linear_lm_head: bool = True  # whether the logits are exactly `head(hidden)`
     is_causal: bool = True
     mean_logit: float = 0.0
+    attention_score: float = 0.0  # the size that a quarter of the layers reach
     # By name: the modules that a text never calls, and those that give anything but a plain result.
     idle: frozenset[str] = frozenset()
     giving_more: frozenset[str] = frozenset()
+
+
+class _AttentionScores(TorchFunctionMode):
+    """Notes each layer's largest score, which fused attention does not give out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._peaks: list[float] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            given = dict(zip(("query", "key"), args, strict=False)) | kwargs
+            self._peaks.append(_largest_score(given["query"], given["key"], given.get("scale")))
+        return func(*args, **kwargs)
+
+    @property
+    def upper_quartile(self) -> float:
+        """So that one odd layer does not speak for a deep model."""
+        peaks = sorted(self._peaks, reverse=True)
+        return peaks[(len(peaks) - 1) // 4] if peaks else 0.0
+
+
+def _largest_score(query: Tensor, key: Tensor, scale: float | None) -> float:
+    key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
+    products = query.float() @ key.float().mT
+    return float(products.abs().max()) * (scale or query.shape[-1] ** -0.5)
 
 
 @torch.no_grad()
@@ -32,6 +68,7 @@ def run(inner: Any) -> Trial:
     names = {module: name for name, module in inner.named_modules()}
     outputs: dict[nn.Module, bool] = {}  # whether each was plain
     at_head: list[Tensor] = []
+    scores = _AttentionScores()
 
     def note(module: nn.Module, inputs: tuple[Tensor, ...], output: object) -> Tensor | None:
         outputs[module] = isinstance(output, Tensor) and _is_shaped_as_a_product(module, output)
@@ -43,7 +80,7 @@ def run(inner: Any) -> Trial:
         return planted.clone()
 
     with _pages_released(inner):
-        with ExitStack() as stack:
+        with scores, ExitStack() as stack:
             for module in names:
                 stack.enter_context(module.register_forward_hook(note))
             logits = inner(input_ids=tokens, use_cache=False).logits
@@ -55,6 +92,7 @@ def run(inner: Any) -> Trial:
     return Trial(
         has_linear_lm_head=has_linear_lm_head,
         mean_logit=float(first.mean()),
+        attention_score=scores.upper_quartile,
         is_causal=not leak > _leak_tolerance(logits.dtype) * effect,
         idle=frozenset(name for module, name in names.items() if module not in outputs),
         giving_more=frozenset(names[module] for module, is_one in outputs.items() if not is_one),

@@ -81,6 +81,7 @@ class HuggingFaceModel(Model):
         )
         self.has_linear_lm_head = self._trial.has_linear_lm_head
         self.mean_logit = self._trial.mean_logit
+        self.attention_score = self._trial.attention_score
         if not self.has_linear_lm_head:
             console.say_once(
                 "This model alters its logits, so the loss holds a whole batch of them"
