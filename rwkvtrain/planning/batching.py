@@ -59,16 +59,19 @@ def largest_local_batch(
 def overflowing_layers(
     objective: Objective, costs: Costs, device: torch.device, batch: Batch
 ) -> list[str]:
-    """Those that overflow fp16 on this batch, in a copy of the model as the engine will hold it."""
+    """Those that overflow fp16 on this batch, in a copy of the model as the engine will hold it.
+
+    They are named as in `Objective.widened`, with the teacher's among them.
+    """
     found: list[str] = []
 
     def search() -> None:
         train_module = _placed_copy(objective, costs, device)
-        found.extend(
-            overflow.widen(
-                train_module.objective.model, lambda: train_module(batch.to(device)).metric_sums
-            )
-        )
+        placed, on_device = train_module.objective, batch.to(device)
+        if placed.teacher:  # first, or its overflow would be sought in the student
+            placed.teacher.widen_for([on_device])
+        overflow.widen(placed.model, lambda: train_module(on_device).metric_sums)
+        found.extend(placed.widened)
 
     if costs.settings.precision == "fp16" and _may_try(costs, device):
         _succeeds(search)

@@ -10,7 +10,7 @@ from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.engine.rendezvous import Rendezvous
 from rwkvtrain.evaluation import task_score, teachers
 from rwkvtrain.generation import model_loading
-from rwkvtrain.models import building, overflow, widening
+from rwkvtrain.models import building, overflow
 from rwkvtrain.models.adapters import nf4, untrained_tokens
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
@@ -103,7 +103,7 @@ class LocalMachine:
             first = objective.collate([self.data.examples.example(0)])
             own = batching.overflowing_layers(objective, costs, self.device, first)
             by_rank = self._rendezvous.all_gather("widened", own)
-            widening.apply(self.model, overflow.outermost(itertools.chain(*by_rank)))
+            objective.widen(overflow.outermost(itertools.chain(*by_rank)))
         own_largest = batching.largest_local_batch(objective, costs, self.device, limit)
         return min(self._rendezvous.all_gather("batch", own_largest))
 

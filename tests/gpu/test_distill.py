@@ -6,8 +6,12 @@ import pytest
 import torch
 
 import rwkvtrain
+from rwkvtrain.data.readers.english import english_text
+from rwkvtrain.objectives.objective import TEACHERS
+from rwkvtrain.planning import batching
 from tests.gpu.helpers import assert_replays_follow
 from tests.models.live import live_model
+from tests.overflowing import widened_in
 from tests.runs import curve
 from tests.training.test_distill import write_teacher
 
@@ -48,3 +52,24 @@ def test_a_teacher_that_overflows_is_widened_inside_the_graphs(text_file, tmp_pa
     rwkvtrain.finetune.run(**flags, device="cpu", proj_dir=tmp_path / "cpu")
     assert min(curve(tmp_path / "card", "widened")) > 0
     assert curve(tmp_path / "card") == pytest.approx(curve(tmp_path / "cpu"), rel=0.02)
+
+
+def test_the_search_for_a_batch_has_the_widened_layers_of_both(tmp_path, monkeypatch):
+    teacher = live_model("RWKV-7")
+    teacher.blocks[1].ffn.key.weight.data *= 1e3
+    torch.save(teacher.state_dict(), tmp_path / "teacher.pth")
+    (text := tmp_path / "text.txt").write_text(english_text()[:400], encoding="utf-8")
+    tried = set()
+
+    def try_batch(objective, *others, real=batching.try_batch):
+        tried.add(frozenset(objective.widened))
+        real(objective, *others)
+
+    monkeypatch.setattr(batching, "try_batch", try_batch)
+    flags = {"objective": "distill", "teacher_model": tmp_path / "teacher.pth", "data_file": text}
+    flags |= {"load_model": tmp_path / "teacher.pth", "ctx_len": 8, "max_steps": 1}
+    flags |= {"batch_size": "auto", "global_batch": 2, "precision": "fp16", "cuda_graphs": "off"}
+    rwkvtrain.finetune.run(**flags, proj_dir=tmp_path / "run")
+    widened = widened_in(tmp_path / "run")
+    assert {name.startswith(TEACHERS) for name in widened} == {False, True}
+    assert tried == {frozenset(widened)}
