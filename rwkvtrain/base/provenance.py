@@ -17,6 +17,7 @@ from rwkvtrain.base.errors import NewerFormatError, UserError
 from rwkvtrain.base.run_record import CONFIG, MODEL, PROVENANCE, STATE, RunRecord
 
 SPLITS = ("valid", "test")
+SPLIT_TITLES = {"valid": "validation", "test": "test"}
 
 Scores = dict[str, float | None]  # by their keys in metrics.jsonl, such as valid_loss
 
@@ -49,6 +50,21 @@ class Provenance:
     joins_records: bool = False  # whether its run scores a text's records as one stream
     cuts: dict[str, dict[str, int]] = field(default_factory=dict)  # of its chats, by flag
     code: dict[str, str] = field(default_factory=dict)  # the hashes of the user's rewards, by name
+    seen_earlier: list[str] = field(default_factory=list)  # splits that an earlier run trained on
+
+    def may_overlap(self, split: str) -> bool:
+        """Whether training may have seen that data. Its scores are then never called held-out."""
+        return self.settings.get("overlap") == "keep" or split in self.seen_earlier
+
+    @property
+    def overlap_caveat(self) -> str | None:
+        """The sentence that goes with such scores."""
+        if self.settings.get("overlap") == "keep":
+            return "Training may have seen the same data: the run did not remove overlap."
+        if not self.seen_earlier:
+            return None
+        what = " and ".join(SPLIT_TITLES[split] for split in self.seen_earlier)
+        return f"The first weights or the teacher may have been trained on the {what} data."
 
     def scored_on(self, split: str) -> tuple[object, ...]:
         """Two scores are comparable only if this is the same for both."""

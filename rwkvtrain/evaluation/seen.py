@@ -68,6 +68,18 @@ def was_trained_on(
     return any(_trained_in(x, scored, config, flag, tokenizer) for x in _stages_of(stored))
 
 
+def was_trained_on_earlier(
+    scored: dict[str, Subset],
+    config: DataConfig,
+    flag: str,
+    stored: StoredModel,
+    tokenizer: Tokenizer,
+) -> bool:
+    """In a run that it comes from, whatever its own has done."""
+    _, *earlier = _stages_of(stored)
+    return any(_trained_in(x, scored, config, flag, tokenizer) for x in earlier)
+
+
 def share_files(ours: Sequence[str], theirs: Sequence[str]) -> bool:
     """Whether an entry of one list is, holds or matches an entry of the other."""
     first, second = _resolved(ours), _resolved(theirs)
@@ -127,7 +139,10 @@ def _trained_in(
     run = stage.provenance
     if not run or "data_file" not in run.data:
         return False
-    is_its_split = _split_of(scored, run) is not None
+    split = _split_of(scored, run)
+    if split in run.seen_earlier:  # by a run that may be gone since
+        return True
+    is_its_split = split is not None
     if is_its_split and run.settings.get("overlap") == "drop":
         return False
     is_cut = flag == "data_file" and config.valid_fraction

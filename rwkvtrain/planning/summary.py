@@ -148,7 +148,7 @@ def announce(forecast: Forecast) -> None:
     if forecast.settings.declaration.learns_from_rewards:
         time += " if every answer is of the longest"
     if forecast.data.reward_fingerprint and forecast.data.valid_examples:
-        time += ", plus the answers to the held-out prompts"
+        time += ", plus the answers to the validation's prompts"
     if forecast.settings.sample_file:  # whose answers' lengths nobody knows yet
         time += ", plus the answers to --sample_file"
     console.say(

@@ -6,9 +6,8 @@ from rwkvtrain.config.settings import Settings
 from rwkvtrain.data import chat_form, loading, training_data
 from rwkvtrain.data.loading import ModelVocabulary
 from rwkvtrain.data.tokenization.added_tokens import ExtendedTokenizer
-from rwkvtrain.data.tokenization.tokenizers import Tokenizer
 from rwkvtrain.data.training_data import TrainingData
-from rwkvtrain.evaluation import seen, teachers
+from rwkvtrain.evaluation import teachers
 from rwkvtrain.models.io import weights
 from rwkvtrain.models.io.stored import StoredModel
 from rwkvtrain.training import ref_logps_store, resume
@@ -81,21 +80,6 @@ def load_data(
         name = settings.teacher_model or ""
         teachers.say_if_chats_differ(name, extended_tokenizer.tokenizer, teacher)
     return extended_tokenizer, data
-
-
-def say_if_seen(
-    settings: Settings, stored: StoredModel, data: TrainingData, tokenizer: Tokenizer
-) -> None:
-    """This run can keep its held-out data from its own steps, but not from an earlier run's."""
-    held = {"valid_file" if settings.valid_file else "data_file": data.valid_subsets}
-    held["test_file"] = {"": data.test_subset} if data.test_subset else {}
-    for flag, subsets in held.items():
-        if subsets and seen.was_trained_on(subsets, settings.data, flag, stored, tokenizer):
-            what = "test" if flag == "test_file" else "validation"
-            console.warn(
-                f"{stored.name} was trained on this run's {what} data, so those scores are no "
-                "held-out ones. Hold out what its own run held out, or name new data."
-            )
 
 
 def read_teacher(settings: Settings, resume_from: Checkpoint | None) -> StoredModel | None:

@@ -97,6 +97,7 @@ def prepare(
         joins_records=identity.rounds_passes,
         cuts=machine.data.cuts,
         code=machine.task.hashes,
+        seen_earlier=machine.seen_earlier,
     )
     length_stats = forecast.data.length_stats
     progress = Progress()

@@ -15,6 +15,7 @@ from rwkvtrain.models.adapters import nf4, untrained_tokens
 from rwkvtrain.models.families import new_spec
 from rwkvtrain.models.interface import Model
 from rwkvtrain.models.io import opening
+from rwkvtrain.models.io.stored import StoredModel
 from rwkvtrain.models.spec import ModelSpec
 from rwkvtrain.objectives.objective import Objective
 from rwkvtrain.objectives.registry import make_objective
@@ -24,7 +25,7 @@ from rwkvtrain.planning.forecast import DataSize
 from rwkvtrain.planning.model_stats import ModelStats
 from rwkvtrain.planning.out_of_memory import memory_explained
 from rwkvtrain.rewards.task import Task
-from rwkvtrain.training import inputs, limits, resolve
+from rwkvtrain.training import earlier_runs, inputs, limits, resolve
 from rwkvtrain.training.checkpoint import Checkpoint
 from rwkvtrain.training.resolve import ModelMetadata, SizesAndDevice
 
@@ -64,8 +65,7 @@ class LocalMachine:
         self.extended_tokenizer, self.data = inputs.load_data(
             settings, model_vocabulary, resume_from, teachers_vocabulary
         )
-        for source in () if resume_from else filter(None, (self.stored, teacher)):
-            inputs.say_if_seen(settings, source, self.data, self.tokenizer)
+        self.seen_earlier = self._splits_seen_earlier(settings, teacher, resume_from)
         if self.task:
             self._check_task(settings)
         standalone = inputs.metadata_of(self.stored).standalone_adapter if self.stored else None
@@ -87,6 +87,16 @@ class LocalMachine:
         return SizesAndDevice(
             DataSize.of(self.data, settings.seed), stats, cards.detect(self.device)
         )
+
+    def _splits_seen_earlier(
+        self, settings: Settings, teacher: StoredModel | None, resume_from: Checkpoint | None
+    ) -> list[str]:
+        if resume_from and self.stored:
+            return earlier_runs.splits_seen_before_resume(
+                resume_from, self.stored, settings.data, self.data, self.tokenizer
+            )
+        models = [model for model in (self.stored, teacher) if model]
+        return earlier_runs.splits_seen_by(models, settings.data, self.data, self.tokenizer)
 
     def _check_task(self, settings: Settings) -> None:
         splits = {"the validation data": self.data.valid, "--test_file": self.data.test}

@@ -23,6 +23,8 @@ def announce(result: Result, run: RunState, forecast: Forecast) -> None:
         _compare_rewards(run.provenance, forecast)
     else:
         _compare_validations(progress, forecast, run.folder)
+    if run.provenance.after and (caveat := run.provenance.overlap_caveat):
+        console.say(caveat)
     lines = [line for line in result.history if line["step"] <= run.provenance.step]
     run.engine.objective.review(lines, forecast.validated_examples, forecast.settings.lr_init)
 

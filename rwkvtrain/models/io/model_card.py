@@ -7,7 +7,7 @@ import yaml
 
 from rwkvtrain import __version__
 from rwkvtrain.base import console, files, hub, sharing
-from rwkvtrain.base.provenance import Change, Provenance, Scores
+from rwkvtrain.base.provenance import SPLITS, Change, Provenance, Scores
 from rwkvtrain.config.objectives import METRICS, NEXT_TOKEN, OBJECTIVES
 from rwkvtrain.config.sections import NF4
 from rwkvtrain.models.families import family_of
@@ -165,10 +165,10 @@ def _scores(run: Provenance, is_stacked: bool) -> str:
     if not (rewards or lines):
         return ""
     table = "\n".join(["| | Before | After |", "|---|---|---|", *rewards, *lines])
-    where = "" if _may_overlap(run) else " on held-out data"
+    where = "" if any(map(run.may_overlap, SPLITS)) else " on held-out data"
     note = f"Measured{where} during the run, before any rounding for this export."
-    if _may_overlap(run):
-        note += " Training may have seen the same data: the run did not remove overlap."
+    if caveat := run.overlap_caveat:
+        note += f" {caveat}"
     if windows and any(run.after.get(key) is not None for key in ("valid_loss", "valid_reward")):
         note += f" Validation took a sample of at most {console.count(windows, 'example')}."
     if run.from_adapter or is_stacked:
@@ -218,10 +218,6 @@ def _task(run: Provenance) -> str:
     return f"{text}, scored by {', '.join(names)}." if names else f"{text}."
 
 
-def _may_overlap(run: Provenance) -> bool:
-    return run.settings.get("overlap") == "keep"
-
-
 def _data(run: Provenance) -> str:
     lines = []
     for flag, title in _SOURCES.items():
@@ -231,7 +227,7 @@ def _data(run: Provenance) -> str:
         if len(sources) > _MAX_SOURCES:
             parts.append(f"{len(sources) - _MAX_SOURCES:,} more")
         if flag == "valid_file" and not sources and run.settings.get("valid_fraction"):
-            how = "split off" if _may_overlap(run) else "held out"
+            how = "split off" if run.may_overlap("valid") else "held out"
             parts.append(f"{how} from the training data")
         if fingerprint := run.data.get(flag):
             parts.append(f"fingerprint {_code(fingerprint)}")

@@ -58,6 +58,7 @@ class Run:
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)  # by flag
     # By split, its task's label, but only where the runs of the report have several tasks.
     tasks: dict[str, str] = dataclasses.field(default_factory=dict)
+    may_overlap: bool = False  # whether training may have seen what was scored
 
     @property
     def task(self) -> str:
@@ -192,6 +193,7 @@ def _read(name: str, metrics: Path) -> Run:
         origins=origins,
         rewards=rewards,
         fingerprints=recorded.data if recorded else {},
+        may_overlap=typed.get("overlap") == "keep" or bool(recorded and recorded.seen_earlier),
     )
 
 

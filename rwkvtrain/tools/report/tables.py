@@ -182,7 +182,7 @@ def _notes(groups: list[Group], columns: dict[str, list[Spread | None]]) -> list
             "The runs' tokens differ. Losses and perplexities compare only where the data and the "
             "tokenizer are the same."
         )
-    if kept := [group.name for group in groups if group.settings.get("overlap") == "keep"]:
+    if kept := [group.name for group in groups if any(run.may_overlap for run in group.runs)]:
         notes.append(f"What was scored may also have been trained on in: {', '.join(kept)}.")
     return notes
 
