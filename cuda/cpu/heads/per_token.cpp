@@ -11,7 +11,8 @@ INLINE float rsqrt_of(float x) { return 1.f / std::sqrt(x); }
 namespace {
 
 constexpr int FORWARD_SLICE = 8;  // tokens; few, so that the decoder's rows reach all threads
-constexpr int AHEAD = 256;        // elements
+// In elements. With up to 19 tensors side by side, more would overfill the first-level cache.
+constexpr int AHEAD = 256 / sizeof(Element);
 
 template <typename Stored>
 INLINE V read(const Stored* from) {
