@@ -58,7 +58,8 @@ def test_firing_rates_count_each_spike_once_and_no_padding(flags, capsys, monkey
 
 def test_a_run_ends_with_its_test_score(tmp_path, text_file, capsys):
     result = train(tmp_path, text_file, test_file=text_file, overlap="keep", ctx_len=128)
-    last = capsys.readouterr().out.splitlines()[-1]
+    *_, last, caveat = capsys.readouterr().out.splitlines()
+    assert "did not remove overlap" in caveat
     found = json_of(capsys, "evaluate", "--load_model", result.final, "--data_file", text_file)
     assert last.startswith("Test: loss")
     assert float(last.split("bits per byte ")[1].split(";")[0]) == pytest.approx(
