@@ -182,6 +182,9 @@ class Engine(ABC):
         self.widened = objective.widened
         return [name for name in self.widened if name not in before]
 
+    def adapt_to_graphs(self) -> None:  # noqa: B027
+        """Called in all processes, once they have captured their CUDA graphs."""
+
     def any_in_lockstep(self, holds: bool) -> bool:
         """Over the processes that must call the model's layers together: under ZeRO-3, all."""
         return holds

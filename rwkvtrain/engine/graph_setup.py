@@ -79,6 +79,7 @@ def start_graphs(
         module.release_autograd_graph()
         graphs.release_memory()
     if not reason:
+        engine.adapt_to_graphs()
         return "CUDA graphs: on; a replay gave the gradients of an eager step"
     if may_refuse:
         refuse_if_required(settings, reason)

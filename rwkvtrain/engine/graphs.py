@@ -140,7 +140,7 @@ class _ReplayInBackward(torch.autograd.Function):
         if ctx.static_grad_loss is not None:
             ctx.static_grad_loss.copy_(grad_loss)
         ctx.graph.replay()
-        # Autograd copies a buffer into `.grad`, since we hold it too. An alias it adopts as it is.
+        # Autograd copies a buffer into `.grad`, since we hold it too. It adopts a detached alias.
         grads = [grad.detach() if ctx.lends_grads else grad for grad in ctx.graph.grads.values()]
         return grad_loss, None, None, None, *grads
 

@@ -41,7 +41,7 @@ def for_autocast(objective: Objective, settings: EngineConfig, device: torch.dev
 def for_zero(
     objective: Objective, settings: EngineConfig, device: torch.device, bucket: float = math.inf
 ) -> Placed:
-    """For stages 1 and 2. A gradient that fits ZeRO's bucket is reduced while backward goes on."""
+    """For stages 1 and 2. Each flat parameter's gradient is reduced while backward goes on."""
     model, dtype = objective.model, hardware.DTYPES[settings.precision]
     max_numel = int(min(bucket, _max_flat_numel(model)))
     # The first blocks' gradient comes last, with no backward left to hide its reduction. So their

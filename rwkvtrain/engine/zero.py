@@ -102,10 +102,11 @@ class ZeroEngine(Engine):
         self.optimizer.set_matrix_shards(self._matrix_shard, self.device)
         self._create_optimizer_state(0)
         self._register_timing_hooks()
-        if self.zero_stage == 2 and self._zero.overlap_comm and self._zero.contiguous_gradients:
+        self._overlaps_grad_reduce = (
+            self.zero_stage == 2 and self._zero.overlap_comm and self._zero.contiguous_gradients
+        )
+        if self._overlaps_grad_reduce:
             self._overlap_grad_reduce()
-            if self.device.type == "cuda" and not offload:
-                self._reduce_in_place()
         if self.device.type == "cuda" and self.zero_stage != 3 and not offload:
             zero_passes.shorten(self._zero, world.size)
 
@@ -130,9 +131,14 @@ class ZeroEngine(Engine):
         zero.allreduce_and_copy = without_sync
         self._hooks = [x.register_post_accumulate_grad_hook(send_if_large) for x in self.parameters]
 
-    def _reduce_in_place(self) -> None:
-        """Leave each large gradient where backward wrote it, for the exchange and the update."""
+    def adapt_to_graphs(self) -> None:
+        """Under ZeRO-2, exchange each large gradient in the graphs' own buffer, and leave it there.
+
+        An eager backward's gradients would have to be kept until the card has sent them.
+        """
         zero = self._zero
+        if not self._overlaps_grad_reduce or self._deepspeed.zero_use_cpu_optimizer():
+            return
         # DeepSpeed exchanges in place whatever is larger than its bucket.
         zero.reduce_bucket_size = min(zero.reduce_bucket_size, SMALL_BUCKET)
         self.train_module.lends_grads = True

@@ -11,8 +11,10 @@ from tests.runs import assert_same_bits, curve, launch_many
 pytestmark = [needs_two_cards, pytest.mark.xdist_group("two cards")]
 
 ENGINES = {"ddp": None, "zero1": "zero1.json", "zero2": "zero2-v100", "zero3": "zero3"}
-ENGINES["in-place"] = "in-place.json"  # most matrices outgrow its bucket, as a real model's do
-WITH_GRAPHS = ["ddp", "zero1", "zero2", "in-place"]
+# By the type of their sums. Most matrices outgrow their bucket, as a real model's do.
+IN_PLACE = ["in-place-fp16", "in-place-fp32"]
+ENGINES |= {name: f"{name}.json" for name in IN_PLACE}
+WITH_GRAPHS = ["ddp", "zero1", "zero2", *IN_PLACE]
 SETTINGS = SMALL | {"batch_size": 1, "grad_accum": 2, "precision": "fp16", "max_steps": 3}
 SETTINGS |= {"valid_fraction": 0.1, "eval_windows": 3}
 
@@ -23,7 +25,9 @@ def home(tmp_path_factory):
     (home / "text.txt").write_text(english_text()[:2000])
     (home / "zero1.json").write_text('{"zero_optimization": {"stage": 1}}')
     in_place = {"stage": 2, "overlap_comm": True, "reduce_bucket_size": 2000}
-    (home / "in-place.json").write_text(json.dumps({"zero_optimization": in_place}))
+    for name in IN_PLACE:
+        config = {"zero_optimization": in_place, "data_types": {"grad_accum_dtype": name[-4:]}}
+        (home / f"{name}.json").write_text(json.dumps(config))
     return home
 
 
@@ -35,7 +39,7 @@ def printed(home):
         common["deepspeed"] = home / preset if str(preset).endswith(".json") else preset
         replaying = common | {"cuda_graphs": "on" if name in WITH_GRAPHS else "off"}
         runs.append(replaying | {"proj_dir": home / name})
-        if name not in ("zero1", "in-place"):
+        if name not in ("zero1", *IN_PLACE):
             resumed = replaying | {"proj_dir": home / f"{name}-resumed"}
             runs += [resumed | {"signal_at": 2}, resumed | {"resume": True}]
         if name in WITH_GRAPHS:
@@ -55,7 +59,7 @@ def test_replays_follow_the_eager_steps_that_all_take_if_one_cannot_capture(engi
     assert_replays_follow(home / engine, home / f"{engine}-eager")
 
 
-@pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3", "in-place"])
+@pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3", *IN_PLACE])
 def test_zero_follows_ddp(engine, home, printed):
     for key in ("loss", "valid_loss"):  # ZeRO rounds all weights to fp16, and DDP only matrices
         assert curve(home / engine, key) == pytest.approx(curve(home / "ddp", key), abs=0.01)
