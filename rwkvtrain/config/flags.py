@@ -42,6 +42,7 @@ class Arguments:
     command: str
     layers: tuple[RawFlags, ...]  # an empty value resets that setting to its default
     names: tuple[str, ...] = ()
+    is_repeated: bool = False  # whether the very same has worked on its run before
 
     @functools.cached_property
     def settings(self) -> Settings:

@@ -33,7 +33,7 @@ _WORTH_SKIPPING = 0.95
 _LOSS_TOKENS_MARGIN = 1.02  # headroom over the most in a sampled batch of that size
 _ALIGNMENT, _MAX_CANDIDATES = 8, 256  # tensor cores need sizes that divide by 8
 _SAMPLED_EXAMPLES, _SAMPLED_PASSES = 4096, 8
-# The rare batch above it is split in two, so that it does not set the whole run's memory.
+# The rare step above it takes a further batch, and so does not set the whole run's memory.
 _BUDGET_QUANTILE = 0.98
 _RUNGS = 8
 # A chat is long if it has over four times the tokens that three in four stay within.

@@ -49,7 +49,7 @@ class ForwardContext:
     backend: Backend  # which holds a packed batch's `cu_seqlens`
     dtype: torch.dtype  # of the matrix products; the residual stream is fp32 or better
     recompute_lerps: bool = False  # in backward, instead of saving them
-    saves_pairs: bool = False  # of lerps, all the same; see `Model.saves_lerp_pairs`
+    saves_pairs: bool = False  # an exception to that; see `Model.saves_lerp_pairs`
     constants: Constants | None = None  # in decoding, and while an adapter trains
 
     def constant(self, layer: nn.Module, name: str, make: Callable[[], Tensor]) -> Tensor:

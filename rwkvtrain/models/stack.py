@@ -6,7 +6,7 @@
 
 **A mixer that ends in a plain addition leaves it undone.** It returns both terms as a `Residual`,
 and the next layer norm's kernel does the addition and the dropout, in a pass that it makes anyway.
-Only the gated channel mixes of RWKV-4, 5 and 6, add in their own last kernel.
+Only the non-spiking channel mixes of RWKV-4, 5 and 6 add in their own last kernel.
 """
 
 from collections.abc import Callable, Mapping

@@ -37,18 +37,9 @@ def review_changes(
 ) -> None:
     """Say what differs from the checkpoint. A finished run's result keeps its own settings."""
     changes = _changes(settings, schedule, resume_from)
-    left_out = _left_out(settings)
     if schedule.steps == resume_from.progress.step:
         _refuse_relabelling(changes, resume_from, processes)
-        if left_out:
-            raise UserError(
-                f"The run in {settings.proj_dir} has ended, and was trained with {left_out}, which "
-                "this command leaves out. For a run without that, choose another --proj_dir. "
-                f"To open this one, pass --resume {settings.proj_dir}."
-            )
         return
-    if left_out:
-        console.say(f"The run keeps its {left_out}, which this command leaves out")
     for change in changes:
         if change.name == "global_batch":
             console.warn(
@@ -61,16 +52,24 @@ def review_changes(
         _announce_lr(schedule, resume_from)
 
 
-def _left_out(settings: Settings) -> str:
+def review_omissions(settings: Settings, schedule: Schedule, resume_from: Checkpoint) -> None:
     """A bare --resume in a full command also starts runs, so it may have been meant for another."""
     if settings.resume != LATEST or "data_file" in settings.inherited:
-        return ""
+        return
     kept = {name: getattr(settings, name) for name in _KIND_OF_RUN if name in settings.inherited}
-    return " ".join(
+    left_out = " ".join(
         f"--{name}" if value is True else f"--{name} {value}"
         for name, value in kept.items()
         if value not in (getattr(Settings(), name), DENSE)
     )
+    if left_out and schedule.steps == resume_from.progress.step:
+        raise UserError(
+            f"The run in {settings.proj_dir} has ended, and was trained with {left_out}, which "
+            "this command leaves out. For a run without that, choose another --proj_dir. "
+            f"To open this one, pass --resume {settings.proj_dir}."
+        )
+    if left_out:
+        console.say(f"The run keeps its {left_out}, which this command leaves out")
 
 
 def _changes(settings: Settings, schedule: Schedule, resume_from: Checkpoint) -> list[Change]:

@@ -31,6 +31,7 @@ def continued(arguments: Arguments, folder: RunFolder) -> Arguments:
     )
     is_fork = bool(source and source.path.resolve() != folder.path.resolve())
     is_repeated = fingerprint(arguments) in folder.commands()
+    arguments = dataclasses.replace(arguments, is_repeated=is_repeated)
     resuming = {"resume": RawValue(["true"], "--resume")}
     resuming["proj_dir"] = RawValue([str(folder.path)], "--proj_dir")
     if (

@@ -181,6 +181,8 @@ def resolve(arguments: Arguments, resume_from: Checkpoint | None, machine: Machi
     if resume_from:
         resume.check_best_is_kept(settings, forecast.schedule, resume_from, sizes.data)
         changes.review_changes(settings, forecast.schedule, resume_from, processes)
+        if arguments.command == "finetune" and not arguments.is_repeated:
+            changes.review_omissions(settings, forecast.schedule, resume_from)
     if not resume_from:
         limits.check_patience(settings.patience, forecast.validations)
     limits.check_activation_memory(forecast)

@@ -90,3 +90,11 @@ def test_a_copy_of_a_command_does_not_take_an_ended_run_for_its_own(tmp_path, fl
     assert command(capsys, "finetune", "--resume", tmp_path / "run")[0] == 0
     status, said, _ = command(capsys, "finetune", *copy, "--max_steps=4")
     assert (status, f"keeps its --{name} {value}" in said) == (0, True)
+
+
+def test_a_fork_s_own_command_is_not_taken_for_a_copy(tmp_path, flags, capsys):
+    worker.run(**flags, proj_dir=tmp_path / "first", seed=3)
+    fork = as_flags(**flags | {"max_steps": 4}, resume=tmp_path / "first", proj_dir=tmp_path / "b")
+    for _ in range(2):
+        status, said, _ = command(capsys, "finetune", *fork)
+        assert (status, "leaves out" in said) == (0, False)

@@ -115,7 +115,7 @@ class _LoraLinear(torch.autograd.Function):
 
 
 def _is_worth_merging(grad: Tensor) -> bool:
-    """Whether to read and write the weight moves fewer bytes than to write the input's gradient.
+    """Whether merging moves fewer bytes than a second pass over the input's gradient.
 
     The merged weight is rounded like that gradient itself. Forward never merges, since there the
     rounding would hide a small update from the loss.
