@@ -30,8 +30,8 @@ class Optimizer(ABC):
         """
 
     @abstractmethod
-    def blank_state(self, like: Tensor, updates: int) -> dict[str, Any]:
-        """The state after `updates` steps, with zeros for those tensors.
+    def blank_state(self, like: Tensor) -> dict[str, Any]:
+        """The state before any step, with zeros for those tensors.
 
         `like` may be many weights end to end, or under ZeRO this rank's shard of them.
         """
@@ -40,6 +40,12 @@ class Optimizer(ABC):
         self, shard_of: Callable[[str], muon.MatrixShard], device: torch.device
     ) -> None:
         """Learn where the weights lie, if the step is not element by element."""
+
+    def set_updates(self, updates: int) -> None:
+        """Count that many steps as taken, as AdamW's bias correction needs."""
+        for state in self.inner.state.values():
+            if "step" in state:
+                state["step"] = 0 * state["step"] + updates  # a tensor stays one
 
     def set_lr(self, lr: float) -> None:
         for group in self.inner.param_groups:
@@ -68,10 +74,10 @@ class AdamW(Optimizer):
     def state_names(self, weight_name: str) -> tuple[str, ...]:
         return _ADAMW_MOMENTS
 
-    def blank_state(self, like: Tensor, updates: int) -> dict[str, Any]:
-        step: Any = updates  # as DeepSpeed's CPU optimizer counts
+    def blank_state(self, like: Tensor) -> dict[str, Any]:
+        step: Any = 0  # as DeepSpeed's CPU optimizer counts
         if isinstance(self.inner, torch.optim.AdamW):
-            step = torch.tensor(float(updates), device=like.device)
+            step = torch.zeros((), device=like.device)
         return _adamw_state(like, step)
 
     def update(self, grad_scale: Tensor, found_inf: Tensor) -> None:
@@ -105,10 +111,10 @@ class Muon(Optimizer):
     def state_names(self, weight_name: str) -> tuple[str, ...]:
         return ("momentum",) if weight_name in self._matrices else _ADAMW_MOMENTS
 
-    def blank_state(self, like: Tensor, updates: int) -> dict[str, Any]:
+    def blank_state(self, like: Tensor) -> dict[str, Any]:
         if any(like is matrix.owner for matrix in self.inner.matrices.values()):
             return {"momentum": torch.zeros_like(like)}
-        return _adamw_state(like, torch.tensor(float(updates), device=like.device))
+        return _adamw_state(like, torch.zeros((), device=like.device))
 
 
 def _adamw_state(like: Tensor, step: Tensor | int) -> dict[str, Any]:

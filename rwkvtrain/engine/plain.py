@@ -34,7 +34,7 @@ class PlainEngine(Engine):
         self._bucket_views: list[Tensor | None] = []
         self.optimizer = make_optimizer(groups, settings)
         self.optimizer.set_matrix_shards(self._matrix_shard, self.device)
-        self._create_optimizer_state(0)
+        self._create_optimizer_state()
         self._wrapped = accelerator.prepare(self.train_module)
         self.train_module.cast_weights()
         if world.size > 1:
@@ -67,9 +67,9 @@ class PlainEngine(Engine):
         view = self.parameter_views[name]
         return MatrixShard(view.shape, view.parameter, view.start, slice(0, view.shape.numel()))
 
-    def _create_optimizer_state(self, updates: int) -> None:
+    def _create_optimizer_state(self) -> None:
         for parameter in self.parameters:
-            self.optimizer.inner.state[parameter] = self.optimizer.blank_state(parameter, updates)
+            self.optimizer.inner.state[parameter] = self.optimizer.blank_state(parameter)
 
     def _backward(self, loss: Tensor) -> None:
         self._accelerator.backward(loss * self._scale.scale if self._scale else loss)
@@ -100,7 +100,7 @@ class PlainEngine(Engine):
         return view.of(state[view.parameter][moment] if moment else view.parameter)
 
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
-        self._create_optimizer_state(updates)
+        self.optimizer.set_updates(updates)
         for name in self.parameter_views:
             for moment in self.optimizer.state_names(name):
                 self.gather(name, moment).copy_(read(name, moment))

@@ -80,6 +80,9 @@ class ZeroEngine(Engine):
         groups = self._adopt(self._place_weights(config, settings))
         self.optimizer = make_optimizer(groups, settings)
         self._deepspeed, _ = accelerator.prepare(self.train_module, self.optimizer.inner)
+        if self.device.type == "cuda":
+            # Or a small tensor would settle in a large block that DeepSpeed has freed, and pin it.
+            torch.cuda.empty_cache()
         self.train_module.cast_weights()
         self._wrapped, self._zero = self._deepspeed, self._deepspeed.optimizer
         # Accelerate may have swapped it for DeepSpeed's CPU optimizer. DeepSpeed does the
@@ -100,7 +103,7 @@ class ZeroEngine(Engine):
             self._update_scale = self._scaler.update_scale
             self._scaler.update_scale = lambda _: None
         self.optimizer.set_matrix_shards(self._matrix_shard, self.device)
-        self._create_optimizer_state(0)
+        self._create_optimizer_state()
         self._register_timing_hooks()
         self._overlaps_grad_reduce = (
             self.zero_stage == 2 and self._zero.overlap_comm and self._zero.contiguous_gradients
@@ -224,7 +227,7 @@ class ZeroEngine(Engine):
         self._set_local_shard(name, None, weight)
 
     def restore_moments(self, updates: int, read: Callable[[str, str], Tensor]) -> None:
-        self._create_optimizer_state(updates)
+        self.optimizer.set_updates(updates)
         for name in self.parameter_views:
             for moment in self.optimizer.state_names(name):
                 self._set_local_shard(name, moment, read(name, moment))
@@ -249,7 +252,7 @@ class ZeroEngine(Engine):
         self._accelerator.deepspeed_engine_wrapped = None
         super().close()
 
-    def _create_optimizer_state(self, updates: int) -> None:
+    def _create_optimizer_state(self) -> None:
         # Made ahead of the first step, because DeepSpeed would link each parameter to its shard
         # of the state after stepping only the first group.
         if self.zero_stage == 3:
@@ -259,7 +262,7 @@ class ZeroEngine(Engine):
                 shard for group in self.optimizer.inner.param_groups for shard in group["params"]
             ]
         for shard in shards:
-            self.optimizer.inner.state[shard] = self.optimizer.blank_state(shard, updates)
+            self.optimizer.inner.state[shard] = self.optimizer.blank_state(shard)
         if self.zero_stage != 3:
             self._zero._hp_optimizer_states_linked = False
             self._zero._lazy_init_hp_params_optimizer_state()

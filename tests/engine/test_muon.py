@@ -56,7 +56,7 @@ def test_it_steps_as_torch_s_muon_and_adamw_do():
         lambda name: muon.MatrixShard((w := weights[name]).shape, w, 0, slice(0, w.numel())),
         torch.device("cpu"),
     )
-    optimizer.inner.state |= {w: optimizer.blank_state(w, 0) for w in weights.values()}
+    optimizer.inner.state |= {w: optimizer.blank_state(w) for w in weights.values()}
     others = [g for g in optimizers.parameter_groups(theirs, settings) if not g["matrices"]]
     references = [
         torch.optim.Muon(matrices.values(), 0.01, 0.1, adjust_lr_fn="match_rms_adamw"),

@@ -16,7 +16,7 @@ class Momentum(optimizers.Optimizer):
     def state_names(self, weight_name):
         return ("momentum_buffer",)
 
-    def blank_state(self, like, updates):
+    def blank_state(self, like):
         return {"momentum_buffer": torch.zeros_like(like)}
 
 

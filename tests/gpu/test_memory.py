@@ -19,7 +19,7 @@ from rwkvtrain.planning.model_stats import ModelStats
 from rwkvtrain.tools.bench.steps import live_model
 from tests import forking, simulator
 from tests.rewards.helpers import GAME
-from tests.runs import json_of
+from tests.runs import as_flags, json_of
 from tests.simulator import blank_models
 from tests.simulator import cards as simulated
 from tests.simulator.recipes import RECIPES, flags_for
@@ -78,6 +78,13 @@ def test_the_largest_batch_keeps_its_graphs(recipe, card, processes, more, tmp_p
     assert run["graphs"]
     assert not [line for line in run["stderr"] if re.search("memory|fit|room", line)]
     assert run["peak_bytes"] > 0.7 * (simulated.CARDS[card].memory_mib << 20)
+
+
+def test_what_deepspeed_frees_at_its_start_is_not_pinned(tmp_path, text_file):
+    settings = {"load_model": blank_models.write("rwkv7-0.4b", tmp_path), "tokenizer": "bytes"}
+    settings |= {"data_file": text_file, "ctx_len": 64, "proj_dir": tmp_path / "run"}
+    run = watched(as_flags(**settings, deepspeed="zero2", cuda_graphs="off"))
+    assert run["pinned_bytes"] < 200 << 20  # the block has 1,720 MiB
 
 
 def test_ddp_holds_an_accumulated_gradient_once(tmp_path):

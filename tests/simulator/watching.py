@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import torch
+
 from rwkvtrain import finetune
 from rwkvtrain.base import console, tensorfile
 from rwkvtrain.engine.base import Engine, StepResult
@@ -88,6 +90,8 @@ def _print_summary(engine: Engine, run: Watched) -> None:
         "launches": run.steps[-1].counts.direct,
         "graphs": bool(engine.train_module.captured),
         "replayed": run.steps[-1].counts.replayed,
+        # Free, but in blocks that the allocator cannot give back.
+        "pinned_bytes": torch.cuda.memory_stats()["inactive_split_bytes.all.current"],
         "means": run.steps[-1].data.means,
     }
     if engine.world.rank == 0:
