@@ -13,6 +13,8 @@ from rwkvtrain.engine import graph_setup, graphs
 from rwkvtrain.engine.base import Engine
 from rwkvtrain.engine.graph_pool import GraphPool
 from rwkvtrain.engine.train_module import TrainModule
+from rwkvtrain.models import interface
+from rwkvtrain.models.adapters import lora
 from rwkvtrain.objectives.next_token import NextTokenObjective
 from rwkvtrain.tools.bench.steps import live_model
 from tests import simulator
@@ -55,6 +57,21 @@ def test_replays_follow_eager_steps_across_a_resume(case, tmp_path, text_file, c
     both_ways(tmp_path, text_file, **CASES[case])
     # A new model has matrices of zeros, and the check at the start must see behind them.
     assert all(sample.count_nonzero() > 0.1 * len(sample) for sample in checked_gradients)
+
+
+def test_saved_lerps_and_a_merged_backward_follow_the_plain_ways(tmp_path, text_file, monkeypatch):
+    """Both begin at sizes that are too large to simulate with values."""
+    base = run(tmp_path / "base", text_file, device="cpu", kernel="auto").final
+    jobs = {"pairs": SPIKING, "merged": LOADED | {"load_model": base, "lora_rank": 2}}
+    for name, settings in jobs.items():
+        run(tmp_path / f"{name}-plain", text_file, cuda_graphs="off", **settings)
+    monkeypatch.setattr(interface, "_WIDE", 0)
+    monkeypatch.setattr(lora, "_is_worth_merging", lambda _: True)
+    for name, settings in jobs.items():
+        run(tmp_path / name, text_file, cuda_graphs="on", **settings)
+        for key in ("loss", "grad_norm"):
+            plain = curve(tmp_path / f"{name}-plain", key)
+            assert curve(tmp_path / name, key) == pytest.approx(plain, rel=2e-3)
 
 
 @pytest.mark.parametrize(
