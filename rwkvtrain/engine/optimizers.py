@@ -44,8 +44,10 @@ class Optimizer(ABC):
     def set_updates(self, updates: int) -> None:
         """Count that many steps as taken, as AdamW's bias correction needs."""
         for state in self.inner.state.values():
-            if "step" in state:
-                state["step"] = 0 * state["step"] + updates  # a tensor stays one
+            if isinstance(state.get("step"), Tensor):
+                state["step"].fill_(updates)
+            elif "step" in state:
+                state["step"] = updates
 
     def set_lr(self, lr: float) -> None:
         for group in self.inner.param_groups:

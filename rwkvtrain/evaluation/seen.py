@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -63,21 +64,11 @@ def was_trained_on(
     flag: str,
     stored: StoredModel,
     tokenizer: Tokenizer,
+    only_earlier: bool = False,
 ) -> bool:
-    """In its own run, or in one that it comes from."""
-    return any(_trained_in(x, scored, config, flag, tokenizer) for x in _stages_of(stored))
-
-
-def was_trained_on_earlier(
-    scored: dict[str, Subset],
-    config: DataConfig,
-    flag: str,
-    stored: StoredModel,
-    tokenizer: Tokenizer,
-) -> bool:
-    """In a run that it comes from, whatever its own has done."""
-    _, *earlier = _stages_of(stored)
-    return any(_trained_in(x, scored, config, flag, tokenizer) for x in earlier)
+    """In a run that it comes from, or in its own unless `only_earlier`."""
+    stages = itertools.islice(_stages_of(stored), 1 if only_earlier else 0, None)
+    return any(_trained_in(x, scored, config, flag, tokenizer) for x in stages)
 
 
 def share_files(ours: Sequence[str], theirs: Sequence[str]) -> bool:

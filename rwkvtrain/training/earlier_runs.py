@@ -45,7 +45,7 @@ def splits_seen_before_resume(
         # A run of an earlier release has no such record, and has kept its overlap.
         elif is_same_data and saved.settings.get("overlap") == config.overlap:
             continue
-        elif seen.was_trained_on_earlier(subsets, config, flag, stored, tokenizer):
+        elif seen.was_trained_on(subsets, config, flag, stored, tokenizer, only_earlier=True):
             _warn("The model of an earlier run", split)
             found.append(split)
     return found

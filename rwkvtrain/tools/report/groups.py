@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rwkvtrain.config.learning_rates import default_lr_final
-from rwkvtrain.tools.report.history import Run
+from rwkvtrain.tools.report.history import DATA_FLAGS, Run
 
 # These change no result, or only its last bits.
 _INCIDENTAL = {"seed", "proj_dir", "cache_dir", "wandb", "tensorboard", "timeout", "time_limit"}
 _INCIDENTAL |= {"save_every", "save_interval", "epoch_save_frequency", "keep_last", "sample_file"}
 _INCIDENTAL |= {"device", "kernel", "t_max", "cuda_graphs", "max_new_tokens"}
-_DATA_FLAGS = ("data_file", "valid_file", "test_file")
 _TOKENS_BY_SEED = 0.1  # how much the order of the examples may change a step's mean size
 _UNSET = {"warmup_steps": "0", "warmup_tokens": "0"}
 
@@ -114,8 +113,8 @@ def may_differ_in_unit(groups: list[Group]) -> bool:
     """Whether one group's loss may measure something else than another's."""
     recorded = [group.runs[0].fingerprints for group in groups]
     if all(recorded):  # they are of the tokens, whichever flag or model chose the tokenizer
-        return any(len({own.get(flag) for own in recorded}) > 1 for flag in _DATA_FLAGS)
-    deciding = {"tokenizer", "load_model", "teacher_model", *_DATA_FLAGS}
+        return any(len({own.get(flag) for own in recorded}) > 1 for flag in DATA_FLAGS.values())
+    deciding = {"tokenizer", "load_model", "teacher_model", *DATA_FLAGS.values()}
     return not deciding.isdisjoint(differing_settings(groups))
 
 

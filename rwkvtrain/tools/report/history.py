@@ -36,7 +36,7 @@ _UNCHARTED = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _REWARD = re.compile(r"reward(_stderr|/.+)?", re.DOTALL)
-_DATA_FLAGS = {"train": "data_file", "valid": "valid_file", "test": "test_file"}
+DATA_FLAGS = {"train": "data_file", "valid": "valid_file", "test": "test_file"}
 _TASK_FLAGS = ("reward", "reward_weights", "environment", "max_turns", "max_new_tokens")
 
 Rewards = dict[str, dict[int, dict[str, float]]]  # by split, step and key, such as reward_stderr
@@ -144,7 +144,7 @@ def _with_inputs_told_apart(runs: list[Run]) -> list[Run]:
 
 def _with_tasks_told_apart(runs: list[Run]) -> list[Run]:
     """Rewards compare only if the same code scored answers of the same limits to the same data."""
-    for split, flag in _DATA_FLAGS.items():
+    for split, flag in DATA_FLAGS.items():
         scored = [
             run
             for run in runs
