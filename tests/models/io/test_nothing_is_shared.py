@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import re
 import shutil
 import socket
 import sys
@@ -27,6 +26,11 @@ OUTPUTS = {
     "official": ["a.pth", "a.safetensors", "a"],
     "llama": ["a.safetensors", "a"],
 }
+TRAIN_ON_A_SECRET_HOST = f"""
+import socket, sys, rwkvtrain
+socket.gethostname = lambda: "{SECRET}-laptop"
+rwkvtrain.finetune.run(sys.argv[1:])
+"""
 
 
 def add_to(path, **keys):
@@ -167,9 +171,7 @@ def test_wandb_gets_no_folder_command_or_host(tmp_path, text_file):
     options = {"load_model": base_in(home, "upstream"), "cache_dir": home / "cache"}
     flags = tiny_flags(home / "run", None, wandb="p", valid_fraction=0.1, **ON_A_BASE, **options)
     flags += ["--data_file", letters, other, "--data_weights", "1", "1"]
-    script = written(
-        home, "train.py", "import sys, rwkvtrain\nrwkvtrain.finetune.run(sys.argv[1:])"
-    )
+    script = written(home, "train.py", TRAIN_ON_A_SECRET_HOST)
     ran = execute([sys.executable, script, *flags], cwd=home)
     assert ran.returncode == 0, ran.stderr
 
@@ -178,5 +180,8 @@ def test_wandb_gets_no_folder_command_or_host(tmp_path, text_file):
     sent = b"".join(content for x in (log, folder / "files") for _, content in contents_of(x))
     for shared in ("base.pth", "valid_loss/other.txt", "valid_loss/source-1"):
         assert shared.encode() in sent
-    for private in (SECRET, "--max_steps", sys.prefix, socket.gethostname()):
-        assert not re.search(rf"(?<![a-z]){re.escape(private)}(?![a-z])".encode(), sent)
+    # A host as short as "vm" also turns up in wandb's random ids and checksums, so the real one is
+    # sought as a whole string: in protobuf after its length, in JSON between quotes.
+    host = socket.gethostname()
+    for private in (SECRET, "--max_steps", sys.prefix, chr(len(host)) + host, f'"{host}"'):
+        assert private.encode() not in sent
