@@ -3,6 +3,7 @@
 DeepSpeed divides the gradient before its exchange. Then it scans its shard for an overflow, copies
 it to fp64 for the norm, joins its pieces, copies it to fp32 and unscales it, each in a pass of its
 own. Here NCCL divides as it adds, one pass gives the norm, and one more the unscaled fp32 shard.
+A step's sum in fp32 takes each bucket without a copy, and keeps its place in memory.
 """
 
 import functools
@@ -28,11 +29,36 @@ def shorten(zero: Any, processes: int) -> None:
     zero.scaled_global_norm = shards.scaled_norm
     zero._get_preflattened_grad_partition = shards.unscaled
     zero.unscale_and_clip_grads = lambda *_: None
+    zero._add_to_grad_partition_buffer = _add_to_fp32_sum
+    if zero.partition_gradients and zero.overlap_comm:
+        _keep_fp32_sums(zero)
     # NCCL multiplies by 1 / processes in the gradient's own type, which is exact only for these.
     is_power_of_two = processes > 1 and processes.bit_count() == 1
     reduces_to_owners = zero.reduce_scatter and not zero.use_multi_rank_bucket_allreduce
     if is_power_of_two and reduces_to_owners:
         _average_in_nccl(zero)
+
+
+def _add_to_fp32_sum(total: Tensor | None, gradient: Tensor) -> None:
+    """A card widens each number as it adds. DeepSpeed would first copy the bucket to fp32."""
+    if total is not None:
+        total.add_(gradient)
+
+
+def _keep_fp32_sums(zero: Any) -> None:
+    """Clear the sums for each step, where DeepSpeed would free them and allocate them anew.
+
+    It does so on the exchange's stream, whose freed memory backward cannot use. There a bucket's
+    copy may settle in the freed block first, and then the sum needs a second block of its size.
+    """
+    groups = filter(zero._use_compact_grad_partition_buffer, range(len(zero.bit16_groups)))
+    sums = {group: zero._build_compact_grad_partition_buffer(group) for group in groups}
+
+    def cleared(group: int) -> Any:
+        sums[group].flat_partition.zero_()
+        return sums[group]
+
+    zero._build_compact_grad_partition_buffer = cleared
 
 
 def _average_in_nccl(zero: Any) -> None:

@@ -195,7 +195,8 @@ class Costs:
     def _scratch_outside_graphs(self) -> float:
         """Without graphs, updates and validations work in what backward has freed."""
         scoring = self._scoring()
-        if not self.cluster.zero_stage or self.optimizer_on_host:
+        # ZeRO-2's update needs only its shard of the gradient in fp32, which counts as held.
+        if self.cluster.zero_stage in (0, 2) or self.optimizer_on_host:
             return scoring
         # ZeRO concatenates its shard of the gradient and casts it to fp32. One such copy may be
         # counted already.

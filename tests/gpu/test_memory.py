@@ -87,6 +87,17 @@ def test_what_deepspeed_frees_at_its_start_is_not_pinned(tmp_path, text_file):
     assert run["pinned_bytes"] < 200 << 20  # the block has 1,720 MiB
 
 
+@pytest.mark.parametrize("graphs", ["off", "on"])
+def test_zero2_adds_up_gradients_in_its_planned_memory(graphs, tmp_path, text_file, capsys):
+    settings = {"load_model": blank_models.write("rwkv7-0.4b", tmp_path), "tokenizer": "bytes"}
+    settings |= {"data_file": text_file, "ctx_len": 512, "proj_dir": tmp_path / "run"}
+    flags = as_flags(**settings, deepspeed="zero2", cuda_graphs=graphs, batch_size=4, grad_accum=2)
+    run = watched(flags, processes=2)
+    with blank_weights_unread():
+        plan = json_of(capsys, "plan", *flags, "--gpus=2xV100")
+    assert plan["memory_bytes"] == pytest.approx(run["peak_bytes"], rel=0.1)
+
+
 def test_ddp_holds_an_accumulated_gradient_once(tmp_path):
     flags = flags_for("rwkv4-169m-wikitext-2", tmp_path)
     flags += ["--batch_size=4", "--cuda_graphs=off", "--eval_windows=4"]

@@ -11,13 +11,18 @@ from tests.runs import curve, final_weights
 
 @pytest.mark.parametrize(
     ("more", "scale_power", "overflows"),
-    [({"grad_clip": 0.05}, 10, True), ({"grad_clip": 100, "grad_accum": 2}, 6, False)],
-    ids=["clipped, after an overflow", "summed in fp32"],
+    [
+        ({"grad_clip": 0.05}, 10, True),
+        ({"grad_clip": 100, "grad_accum": 2, "max_steps": 2}, 6, False),
+        ({"grad_clip": 100, "grad_accum": 2}, 11, True),
+    ],
+    ids=["clipped, after an overflow", "summed in fp32", "summed in fp32, after an overflow"],
 )
 def test_it_takes_the_steps_that_deepspeed_takes(
     more, scale_power, overflows, tmp_path, text_file, monkeypatch
 ):
-    config = {"zero_optimization": {"stage": 2}, "fp16": {"initial_scale_power": scale_power}}
+    config = {"zero_optimization": {"stage": 2, "overlap_comm": True}}
+    config["fp16"] = {"initial_scale_power": scale_power}
     (path := tmp_path / "zero2.json").write_text(json.dumps(config))
     # With so large an epsilon, AdamW's step follows the size of the gradient.
     flags = {"adam_eps": 1.0, "lr_init": 0.5, "warmup_steps": 0, "max_steps": 1} | more
