@@ -28,8 +28,7 @@ struct Consumer {
     BLOCK_BARRIER();  // the first chunk is staged
 #pragma unroll 1
     for (int iteration = 0; iteration < range.chunks; ++iteration) {
-      if (!BY_KEY && enters_span(iteration))
-        store_span_state(range.chunk_at(iteration) / SPAN_CHUNKS);
+      if (!BY_KEY && crosses_border(iteration)) store_span_state(iteration);
       for_each_step(staged[iteration % 2], results[iteration % 2]);
       BLOCK_BARRIER();  // this chunk's results are written, and the next is staged
     }
@@ -175,35 +174,43 @@ struct Consumer {
     return range.in_state(key_of(i, j), value_of(i, j));
   }
   __device__ int in_span_state(int i, int j) const { return value_of(i, j) * HEAD + key_of(i, j); }
-  __device__ float* span_states() const {
-    return BACKWARDS ? tensors.grad_span_states : tensors.span_states;
+
+  __device__ bool crosses_border(int iteration) const {
+    return iteration > 0 && (range.chunk_at(iteration) + BACKWARDS) % SPAN_CHUNKS == 0;
   }
 
-  __device__ bool enters_span(int iteration) const {
-    return iteration == 0 || (range.chunk_at(iteration) + BACKWARDS) % SPAN_CHUNKS == 0;
-  }
-
-  __device__ __forceinline__ void load_matrix() {
-    if (BY_KEY) {
-      const float* span_state = range.span_state(span_states(), range.span);
-      EACH_ENTRY(i, j) matrix[i][j] = span_state[in_span_state(i, j)];
-    } else if (tensors.start) {
-      EACH_ENTRY(i, j) matrix[i][j] = tensors.start[in_state(i, j)];
+  // Calls `use(i, j, entry)` with S before the block's first step, or else G after its last.
+  template <bool GRADIENT, typename Use>
+  __device__ __forceinline__ void read_outside(Use use) const {
+    const bool has_neighbour = BY_KEY && (GRADIENT ? !range.ends_sequence : range.span > 0);
+    const float* given = GRADIENT ? tensors.grad_last_state : tensors.first_state;
+    if (has_neighbour) {
+      const float* span_state = GRADIENT ? range.state_after(tensors.grad_span_states, range.span)
+                                         : range.state_after(tensors.span_states, range.span - 1);
+      EACH_ENTRY(i, j) use(i, j, span_state[in_span_state(i, j)]);
+    } else if (given) {
+      EACH_ENTRY(i, j) use(i, j, given[in_state(i, j)]);
     } else {
-      EACH_ENTRY(i, j) matrix[i][j] = 0.f;
+      EACH_ENTRY(i, j) use(i, j, 0.f);
     }
   }
 
+  __device__ __forceinline__ void load_matrix() {
+    read_outside<BACKWARDS>([&](int i, int j, float entry) { matrix[i][j] = entry; });
+  }
+
   __device__ __forceinline__ void store_span_end() const {
-    const float* grad = range.span_state(tensors.grad_span_states, range.span);
     Owned sums = {};
-    EACH_ENTRY(i, j) sums[j] += matrix[i][j] * grad[in_span_state(i, j)];
+    read_outside<true>([&](int i, int j, float grad) { sums[j] += matrix[i][j] * grad; });
     publish(sums, tensors.span_ends + range.in_span(0));
   }
 
-  __device__ __forceinline__ void store_span_state(int number) const {
-    if (!span_states()) return;
-    float* span_state = range.span_state(span_states(), number);
+  // At the border that the iteration has just crossed.
+  __device__ __forceinline__ void store_span_state(int iteration) const {
+    float* span_states = BACKWARDS ? tensors.grad_span_states : tensors.span_states;
+    if (!span_states) return;
+    const int earlier_chunk = range.chunk_at(BACKWARDS ? iteration : iteration - 1);
+    float* span_state = range.state_after(span_states, earlier_chunk / SPAN_CHUNKS);
     EACH_ENTRY(i, j) span_state[in_span_state(i, j)] = matrix[i][j];
   }
 };

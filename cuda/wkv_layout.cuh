@@ -37,7 +37,7 @@ struct Sequences {
 struct Tensors {
   const float* params;
   Sequences inputs, grads;
-  const float* start;
+  const float *first_state, *grad_last_state;
   float *end, *y;
   const float* grad_y;
   float *sa, *grad_sa, *span_states, *grad_span_states, *terms, *span_ends, *grad_params;
@@ -64,7 +64,9 @@ struct BlockRange {
   int head_channel;   // the head's first
   int first_owned;    // within the head
   long long batch, origin;
-  long long first_slice;  // of its sequence, in the tensors that have one for each span
+  long long first_slice;   // of its sequence, in the tensors that have one for each span
+  long long first_border;  // and in those that have one for each border between two spans
+  bool ends_sequence;
 
   __device__ explicit BlockRange(LaunchRange all) : channels(all.channels) {
     const int parts = BY_KEY ? ceil_div(all.time, SPAN) : HEAD / WIDTH, heads = channels / HEAD;
@@ -78,6 +80,9 @@ struct BlockRange {
     first_owned = BY_KEY ? 0 : part * WIDTH;
     origin = (sequence.first + span * SPAN) * channels + head_channel;
     first_slice = sequence.first_slice(SPAN);
+    // Any two borders lie at least SPAN tokens apart, so each gets a place of its own.
+    first_border = sequence.first / SPAN;
+    ends_sequence = span * SPAN + steps == sequence.length;
   }
 
   __device__ int chunk_at(int iteration) const {
@@ -101,8 +106,8 @@ struct BlockRange {
     return (first_slice + span) * channels + head_channel + key;
   }
 
-  // The matrix with which a pass enters the span `number`, as [value][key].
-  __device__ float* span_state(float* span_states, int number) const {
-    return span_states + ((first_slice + number) * channels + head_channel) * HEAD;
+  // The matrix between the span `number` and the one after it, as [value][key].
+  __device__ float* state_after(float* span_states, int number) const {
+    return span_states + ((first_border + number) * channels + head_channel) * HEAD;
   }
 };

@@ -9,8 +9,9 @@
 //   by key, forwards     S       values     dr, d kk, terms              a head, SPAN steps
 //   by key, backwards    G       values     dk, d kk_a, dw               the same
 //
-// A span state is the matrix at the border of a span. The passes by key start from those, and so
-// are parallel over time. As in RWKV-LM's kernel, sa = -kk S.
+// A span state is the matrix at the border between two spans. The passes by key start from those,
+// and so are parallel over time. At a sequence's two ends the matrix is an argument, or zeros, so
+// none is stored there. As in RWKV-LM's kernel, sa = -kk S.
 //
 // The warps are specialised. Producers load a chunk of steps ahead into shared memory, and store
 // the results of the chunk before. Consumers hold the matrix, and touch only shared memory.
@@ -37,12 +38,13 @@ __device__ __forceinline__ void run_pass(LaunchRange launch, const Tensors& tens
 }
 
 #define PARAMETERS                                                                            \
-  const float *params, Sequences inputs, Sequences grads, const float *start, float *end,      \
-      float *y, const float *grad_y, float *sa, float *grad_sa, float *span_states,       \
-      float *grad_span_states, float *terms, float *span_ends, float *grad_params
+  const float *params, Sequences inputs, Sequences grads, const float *first_state,           \
+      const float *grad_last_state, float *end, float *y, const float *grad_y, float *sa,     \
+      float *grad_sa, float *span_states, float *grad_span_states, float *terms,              \
+      float *span_ends, float *grad_params
 #define ARGUMENTS                                                                             \
-  params, inputs, grads, start, end, y, grad_y, sa, grad_sa, span_states, grad_span_states,    \
-      terms, span_ends, grad_params
+  params, inputs, grads, first_state, grad_last_state, end, y, grad_y, sa, grad_sa,           \
+      span_states, grad_span_states, terms, span_ends, grad_params
 
 extern "C" __global__ void __launch_bounds__(CONSUMERS + HEAD, 2)
     FORWARD_KERNEL(LaunchRange launch, PARAMETERS) {

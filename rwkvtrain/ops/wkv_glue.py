@@ -33,13 +33,14 @@ class _Tensors(NamedTuple):
     params: Tensor
     inputs: Sequence[Tensor | None]  # these two are in the activations' type, all others in fp32
     grads: Sequence[Tensor | None] = ()
-    start: Tensor | None = None  # the matrix that a pass by value starts from; None is zeros
-    end: Tensor | None = None  # and where it leaves it, if anywhere
+    first_state: Tensor | None = None  # None stands for zeros, in this and the next
+    grad_last_state: Tensor | None = None
+    end: Tensor | None = None  # where a pass by value leaves its matrix, if anywhere
     y: Tensor | None = None
     grad_y: Tensor | None = None
     sa: Tensor | None = None  # RWKV-7: −kk · S, as in RWKV-LM's kernel
     grad_sa: Tensor | None = None
-    span_states: Tensor | None = None  # (spans, head, value, key); None without backward
+    span_states: Tensor | None = None  # (borders, head, value, key); None without backward
     grad_span_states: Tensor | None = None
     # For the decay's gradient, from one pass by key to the other:
     decay_grad_terms: Tensor | None = None
@@ -70,12 +71,13 @@ class _Tiled(torch.autograd.Function):
         else:
             last = params.new_empty(batch, HEAD_SIZE, channels)
         sa = torch.empty_like(y) if op.name == "wkv7" else None
-        span_states_shape = backend.num_slices(op, like, SPAN), heads, HEAD_SIZE, HEAD_SIZE
+        max_borders = (like.shape[:2].numel() - 1) // SPAN
+        span_states_shape = max_borders, heads, HEAD_SIZE, HEAD_SIZE
         span_states = params.new_empty(span_states_shape) if with_backward else None
         tensors = _Tensors(
             params,
             activations,
-            start=first,
+            first_state=first,
             end=last,
             y=y,
             sa=sa,
@@ -84,7 +86,7 @@ class _Tiled(torch.autograd.Function):
         backend.launch(ctx.by_value, "forward", like, list(tensors))
 
         ctx.backend, ctx.op = backend, op
-        ctx.save_for_backward(span_states, sa, *inputs)
+        ctx.save_for_backward(state, span_states, sa, *inputs)
         ctx.set_materialize_grads(False)  # training seldom uses the last state
         return y, last
 
@@ -93,7 +95,7 @@ class _Tiled(torch.autograd.Function):
     def backward(
         ctx: Any, grad_y: Tensor | None, grad_last: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        backend, (span_states, sa, *inputs) = ctx.backend, ctx.saved_tensors
+        backend, (state, span_states, sa, *inputs) = ctx.backend, ctx.saved_tensors
         state_wants_grad, params_want_grad = ctx.needs_input_grad[3:5]
         params, *activations = backend.as_kernel_inputs(ctx.op.kinds, inputs)
         like = activations[-1]
@@ -104,11 +106,12 @@ class _Tiled(torch.autograd.Function):
             backend.new_grad_buffer(batch, HEAD_SIZE, channels) if state_wants_grad else None
         )
         partial_grads = backend.new_grad_buffer(
-            len(span_states), *params.shape, needs_zeroing=params_want_grad
+            backend.num_slices(ctx.op, like, SPAN), *params.shape, needs_zeroing=params_want_grad
         )
         in_all = _Tensors(
             params,
             activations,
+            grad_last_state=_in_fp32(grad_last),
             grad_y=params.new_zeros(like.shape) if grad_y is None else _in_fp32(grad_y),
             grad_sa=None if sa is None else torch.empty_like(sa),
             grad_span_states=torch.empty_like(span_states),
@@ -121,10 +124,11 @@ class _Tiled(torch.autograd.Function):
         of_values = in_all._replace(
             inputs=_only(activations, "r", "k", "w", "kk", "kk_a"),
             grads=_only(grads, "v"),
-            start=_in_fp32(grad_last),
             end=grad_first,
         )
-        of_reads = by_key._replace(grads=_only(grads, "r", "kk"), span_states=span_states)
+        of_reads = by_key._replace(
+            grads=_only(grads, "r", "kk"), first_state=_in_fp32(state), span_states=span_states
+        )
         of_writes = by_key._replace(grads=_only(grads, "k", "w", "kk_a"), grad_params=partial_grads)
         # The directions are those in time.
         backend.launch(ctx.by_value, "backward", like, list(of_values))

@@ -10,7 +10,12 @@ from rwkvtrain.ops import wkv_tiles
 from rwkvtrain.ops.backend import ReferenceBackend
 from rwkvtrain.ops.catalogue import multihead_op, random_inputs
 from tests.conftest import cuda_backend
-from tests.ops.cases import assert_close, assert_matches_float64, results
+from tests.ops.cases import (
+    assert_close,
+    assert_matches_float64,
+    assert_packed_matches_float64,
+    results,
+)
 from tests.ops.test_cuda import cuda, emulated, emulator, run_sanitized
 from tests.ops.tiles import CASES, assert_tiles_match_float64
 
@@ -34,6 +39,18 @@ def test_lengths_around_a_chunk_and_a_span(name):
     backend, op = cuda_backend(), multihead_op(name, 64)
     for time in (1, 2, 7, 8, 9, 16, 127, 128, 129, 136, 256):
         assert_matches_float64(backend, op, (1, time, 64), carried=time % 2, seed=time)
+
+
+@pytest.mark.gpu
+@slow
+@pytest.mark.parametrize(
+    ("name", "carried", "lengths"),
+    [("wkv7", True, [129, 129, 128, 129]), ("wkv6", False, [127, 257, 0, 129])],
+)
+def test_each_border_of_a_packed_batch_has_its_own_span_state(name, carried, lengths):
+    """The borders lie as close as they can, and the last takes the buffer's last place."""
+    op = multihead_op(name, 64)
+    assert_packed_matches_float64(cuda_backend(), op, lengths, 64, 0, carried)
 
 
 @pytest.mark.gpu
