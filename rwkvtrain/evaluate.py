@@ -6,6 +6,7 @@ from typing import Any
 
 from rwkvtrain.base import console
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.provenance import SPLIT_TITLES
 from rwkvtrain.config import cli, flags
 from rwkvtrain.config.objectives import NEXT_TOKEN, OBJECTIVES
 from rwkvtrain.config.settings import Settings
@@ -126,7 +127,7 @@ def _covered(protocol: dict[str, Any]) -> str:
     """What the data is to the model's own run."""
     parts = []
     if split := protocol["run_split"]:
-        parts.append(f"the run's {'validation' if split == 'valid' else split} data")
+        parts.append(f"the run's {SPLIT_TITLES[split]} data")
     if protocol["trained_on"]:
         parts.append("not held out: the model was trained on some or all of it")
     return "; ".join(parts)

@@ -9,6 +9,7 @@ from typing import Any
 
 from rwkvtrain.base import files, sharing
 from rwkvtrain.base.errors import UserError
+from rwkvtrain.base.provenance import SPLIT_TITLES
 from rwkvtrain.config.objectives import NEXT_TOKEN
 from rwkvtrain.tools.report import naming, results
 
@@ -105,7 +106,7 @@ def _describe(result: dict[str, Any]) -> str:
         unit = "episodes" if protocol.get("environment") else "answers"
         parts.append(f"{result['rewarded']:,} {unit} judged")
     if split := protocol.get("run_split"):
-        parts.append(f"the run's {'validation' if split == 'valid' else split} data")
+        parts.append(f"the run's {SPLIT_TITLES.get(split, split)} data")
     if protocol.get("trained_on"):
         parts.append("trained on")
     if fraction := protocol.get("valid_fraction"):
