@@ -18,10 +18,11 @@ from tests.runs import curve, final_weights
     ],
     ids=["clipped, after an overflow", "summed in fp32", "summed in fp32, after an overflow"],
 )
+@pytest.mark.parametrize("overlap_comm", [False, True])
 def test_it_takes_the_steps_that_deepspeed_takes(
-    more, scale_power, overflows, tmp_path, text_file, monkeypatch
+    overlap_comm, more, scale_power, overflows, tmp_path, text_file, monkeypatch
 ):
-    config = {"zero_optimization": {"stage": 2, "overlap_comm": True}}
+    config = {"zero_optimization": {"stage": 2, "overlap_comm": overlap_comm}}
     config["fp16"] = {"initial_scale_power": scale_power}
     (path := tmp_path / "zero2.json").write_text(json.dumps(config))
     # With so large an epsilon, AdamW's step follows the size of the gradient.
